@@ -1,0 +1,1 @@
+//! The `#[jit]` attribute and the derives of sporecast.

@@ -1,0 +1,16 @@
+//! The native CPU back end.
+
+mod attention;
+mod conv;
+mod copy;
+mod gemm;
+mod index;
+mod kernel;
+mod loops;
+mod memory;
+mod pooling;
+mod random;
+mod reduce;
+mod rows;
+mod simd;
+mod threads;

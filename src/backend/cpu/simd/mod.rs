@@ -1,0 +1,195 @@
+//! Vectors of `f32` at the width of the instruction set, which is chosen when the program runs.
+//!
+//! A kernel is an `#[inline(always)]` function generic over [`Simd`], entered through [`vectorize!`]. Everything
+//! between that entry and the vector operations must be inlined, or it loses the instruction set.
+
+pub(crate) mod math;
+
+use pulp::Simd;
+use std::ops::{Add, Div, Mul, Neg, Sub};
+use std::sync::LazyLock;
+
+/// An instruction set that this machine can run.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Level {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2(pulp::x86::V3),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(pulp::x86::V4),
+    #[cfg(target_arch = "aarch64")]
+    Neon(pulp::aarch64::Neon),
+}
+
+impl Level {
+    /// The levels of this machine, from the portable one to the widest.
+    pub fn available() -> Vec<Self> {
+        let levels = [
+            Some(Self::Portable),
+            #[cfg(target_arch = "x86_64")]
+            pulp::x86::V3::try_new().map(Self::Avx2),
+            #[cfg(target_arch = "x86_64")]
+            pulp::x86::V4::try_new().map(Self::Avx512),
+            #[cfg(target_arch = "aarch64")]
+            pulp::aarch64::Neon::try_new().map(Self::Neon),
+        ];
+        levels.into_iter().flatten().collect()
+    }
+
+    /// The level that `SPORECAST_SIMD` names if the machine has it, or else the widest.
+    pub fn chosen() -> Self {
+        static CHOSEN: LazyLock<Level> = LazyLock::new(|| {
+            let (asked, levels) = (std::env::var("SPORECAST_SIMD").unwrap_or_default(), Level::available());
+            let named = levels.iter().find(|level| level.name() == asked);
+            named.or(levels.last()).copied().unwrap_or(Level::Portable)
+        });
+        *CHOSEN
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Portable => "portable",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => "neon",
+        }
+    }
+
+    /// The number of `f32` in a vector.
+    pub fn lanes(self) -> usize {
+        fn lanes<S: Simd>(_: S) -> usize {
+            S::F32_LANES
+        }
+        vectorize!(self, |simd| lanes(simd))
+    }
+}
+
+/// Evaluates `$body`, compiled for the instruction set `$level`, with `$simd` bound to its [`Simd`] token.
+macro_rules! vectorize {
+    ($level:expr, |$simd:ident| $body:expr) => {
+        match $level {
+            $crate::backend::cpu::simd::Level::Portable => {
+                $crate::backend::cpu::simd::vectorize!(@enter pulp::Scalar128b, $simd, $body)
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::backend::cpu::simd::Level::Avx2(token) => {
+                $crate::backend::cpu::simd::vectorize!(@enter token, $simd, $body)
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::backend::cpu::simd::Level::Avx512(token) => {
+                $crate::backend::cpu::simd::vectorize!(@enter token, $simd, $body)
+            }
+            #[cfg(target_arch = "aarch64")]
+            $crate::backend::cpu::simd::Level::Neon(token) => {
+                $crate::backend::cpu::simd::vectorize!(@enter token, $simd, $body)
+            }
+        }
+    };
+    (@enter $token:expr, $simd:ident, $body:expr) => {{
+        let $simd = $token;
+        pulp::Simd::vectorize($simd, #[inline(always)] || $body)
+    }};
+}
+
+pub(crate) use vectorize;
+
+/// One register of `f32`.
+#[derive(Clone, Copy)]
+pub(crate) struct Vector<S: Simd> {
+    pub simd: S,
+    pub raw: S::f32s,
+}
+
+impl<S: Simd> Vector<S> {
+    pub const LANES: usize = S::F32_LANES;
+
+    #[inline(always)]
+    pub fn splat(simd: S, value: f32) -> Self {
+        Self { simd, raw: simd.splat_f32s(value) }
+    }
+
+    /// # Safety
+    /// `LANES` elements are readable at `from`.
+    #[inline(always)]
+    pub unsafe fn load(simd: S, from: *const f32) -> Self {
+        // SAFETY: the caller's promise.
+        Self { simd, raw: unsafe { from.cast::<S::f32s>().read_unaligned() } }
+    }
+
+    /// # Safety
+    /// `LANES` elements are writable at `to`.
+    #[inline(always)]
+    pub unsafe fn store(self, to: *mut f32) {
+        // SAFETY: the caller's promise.
+        unsafe { to.cast::<S::f32s>().write_unaligned(self.raw) }
+    }
+
+    /// Loads the first `len` lanes and zeroes the rest.
+    ///
+    /// # Safety
+    /// `len` is at most `LANES`, and that many elements are readable at `from`.
+    #[inline(always)]
+    pub unsafe fn load_first(simd: S, from: *const f32, len: usize) -> Self {
+        // SAFETY: the mask covers only the elements that the caller vouches for.
+        Self {
+            simd,
+            raw: unsafe { simd.mask_load_ptr_f32s(simd.mask_between_m32s(0, len as u32).mask().into(), from) },
+        }
+    }
+
+    /// Stores the first `len` lanes.
+    ///
+    /// # Safety
+    /// `len` is at most `LANES`, and that many elements are writable at `to`.
+    #[inline(always)]
+    pub unsafe fn store_first(self, to: *mut f32, len: usize) {
+        // SAFETY: the mask covers only the elements that the caller vouches for.
+        unsafe { self.simd.mask_store_ptr_f32s(self.simd.mask_between_m32s(0, len as u32).mask().into(), to, self.raw) }
+    }
+
+    /// `self * factor + addend`, fused where the instruction set can.
+    #[inline(always)]
+    pub fn mul_add(self, factor: Self, addend: Self) -> Self {
+        Self { raw: self.simd.mul_add_e_f32s(self.raw, factor.raw, addend.raw), ..self }
+    }
+
+    /// Zero in the negative lanes; NaN stays NaN.
+    #[inline(always)]
+    pub fn relu(self) -> Self {
+        let zero = self.simd.splat_f32s(0.0);
+        Self { raw: self.simd.select_f32s(self.simd.less_than_f32s(self.raw, zero), zero, self.raw), ..self }
+    }
+
+    /// The sum of the lanes.
+    #[inline(always)]
+    pub fn sum(self) -> f32 {
+        self.simd.reduce_sum_f32s(self.raw)
+    }
+}
+
+macro_rules! operators {
+    ($($trait:ident $method:ident $lanewise:ident),*) => {$(
+        impl<S: Simd> $trait for Vector<S> {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self { raw: self.simd.$lanewise(self.raw, other.raw), ..self }
+            }
+        }
+    )*};
+}
+
+operators!(Add add add_f32s, Sub sub sub_f32s, Mul mul mul_f32s, Div div div_f32s);
+
+impl<S: Simd> Neg for Vector<S> {
+    type Output = Self;
+
+    #[inline(always)]
+    fn neg(self) -> Self {
+        Self { raw: self.simd.neg_f32s(self.raw), ..self }
+    }
+}

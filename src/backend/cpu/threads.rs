@@ -1,0 +1,160 @@
+//! The thread pool. Workers spin briefly between kernels and then park, so an idle process uses no CPU.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::*};
+use std::sync::{LazyLock, OnceLock};
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+/// Long enough to bridge the gap between two kernels or two calls.
+const SPIN: Duration = Duration::from_micros(200);
+const MOST_THREADS: usize = 256;
+
+/// The number of threads that share a kernel: `SPORECAST_THREADS`, or else one for each core.
+pub(crate) fn count() -> usize {
+    static COUNT: LazyLock<usize> = LazyLock::new(|| {
+        let asked = std::env::var("SPORECAST_THREADS").ok().and_then(|text| text.parse().ok());
+        asked.or_else(|| thread::available_parallelism().ok()).map_or(1, usize::from).min(MOST_THREADS)
+    });
+    *COUNT
+}
+
+/// How many tasks to cut a kernel into, when less than `grain` of its `work` is not worth handing to another thread.
+pub(crate) fn tasks_for(work: usize, grain: usize) -> usize {
+    (work / grain).clamp(1, count())
+}
+
+/// The part of `0..len` that task `task` of `tasks` takes.
+pub(crate) fn share(len: usize, task: usize, tasks: usize) -> std::ops::Range<usize> {
+    let edge = |task: usize| len / tasks * task + task.min(len % tasks);
+    edge(task)..edge(task + 1)
+}
+
+/// Calls `task` with each of `0..tasks` and waits for them all.
+///
+/// Each thread starts on its own [`share`], so kernels that split their rows alike find them in their own cache, and
+/// then helps the others. While the pool serves another caller, this one runs its tasks itself; results must
+/// therefore depend on `tasks` alone, never on which thread ran what.
+pub(crate) fn run(tasks: usize, task: &(dyn Fn(usize) + Sync)) {
+    if tasks <= 1 || count() == 1 || POOL.taken.swap(true, Acquire) {
+        return (0..tasks).for_each(task);
+    }
+    let threads = count().min(tasks);
+    let job = Job { task, tasks, threads, panicked: AtomicBool::new(false) };
+    for (thread, cursor) in POOL.cursors[..threads].iter().enumerate() {
+        cursor.0.store(share(tasks, thread, threads).start, Relaxed);
+    }
+    POOL.job.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
+    POOL.round.fetch_add(1, SeqCst);
+    // Waking a thread that is awake costs one atomic operation.
+    workers().iter().take(threads - 1).for_each(Thread::unpark);
+    job.work(0);
+    POOL.job.store(std::ptr::null_mut(), SeqCst);
+    let mut spins = 0u32;
+    while POOL.inside.0.load(SeqCst) != 0 {
+        spins = spins.saturating_add(1);
+        if spins < 1 << 12 { std::hint::spin_loop() } else { thread::yield_now() }
+    }
+    POOL.taken.store(false, Release);
+    if job.panicked.load(Relaxed) {
+        resume_unwind(Box::new("a kernel panicked"));
+    }
+}
+
+#[repr(align(64))]
+struct Line(AtomicUsize);
+
+struct Pool {
+    taken: AtomicBool,
+    job: AtomicPtr<Job<'static>>,
+    /// Counts jobs, so that a worker can tell when there is a new one.
+    round: AtomicUsize,
+    /// The workers that may be looking at the job.
+    inside: Line,
+    /// For each thread, the next task of its share.
+    cursors: [Line; MOST_THREADS],
+}
+
+static POOL: Pool = Pool {
+    taken: AtomicBool::new(false),
+    job: AtomicPtr::new(std::ptr::null_mut()),
+    round: AtomicUsize::new(0),
+    inside: Line(AtomicUsize::new(0)),
+    cursors: [const { Line(AtomicUsize::new(0)) }; MOST_THREADS],
+};
+
+struct Job<'a> {
+    task: &'a (dyn Fn(usize) + Sync),
+    tasks: usize,
+    threads: usize,
+    panicked: AtomicBool,
+}
+
+impl Job<'_> {
+    fn work(&self, thread: usize) {
+        let drain = || {
+            for owner in (thread..self.threads).chain(0..thread) {
+                let (cursor, end) = (&POOL.cursors[owner].0, share(self.tasks, owner, self.threads).end);
+                while let Ok(task) = cursor.fetch_update(Relaxed, Relaxed, |task| (task < end).then_some(task + 1)) {
+                    (self.task)(task);
+                }
+            }
+        };
+        if thread < self.threads && catch_unwind(AssertUnwindSafe(drain)).is_err() {
+            self.panicked.store(true, Relaxed);
+        }
+    }
+}
+
+/// The workers that the system let us start. The caller does the share of any that are missing.
+fn workers() -> &'static [Thread] {
+    static WORKERS: OnceLock<Vec<Thread>> = OnceLock::new();
+    let start = |thread| thread::Builder::new().name(format!("sporecast-{thread}")).spawn(move || serve(thread)).ok();
+    WORKERS.get_or_init(|| (1..count()).map_while(start).map(|handle| handle.thread().clone()).collect())
+}
+
+fn serve(thread: usize) {
+    let mut seen = 0;
+    loop {
+        seen = next_round(seen);
+        POOL.inside.0.fetch_add(1, SeqCst);
+        // SAFETY: `run` clears the pointer and then waits for `inside` to reach zero before the job goes away.
+        if let Some(job) = unsafe { POOL.job.load(SeqCst).as_ref() } {
+            job.work(thread);
+        }
+        POOL.inside.0.fetch_sub(1, SeqCst);
+    }
+}
+
+fn next_round(seen: usize) -> usize {
+    let mut deadline = Instant::now() + SPIN;
+    loop {
+        for _ in 0..64 {
+            match POOL.round.load(SeqCst) {
+                round if round == seen => std::hint::spin_loop(),
+                round => return round,
+            }
+        }
+        if Instant::now() > deadline {
+            thread::park();
+            deadline = Instant::now() + SPIN;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_task_runs_once_for_callers_side_by_side_and_nested() {
+        let exercise = || {
+            for tasks in (0..40).cycle().take(400) {
+                let counts: Vec<_> = (0..tasks).map(|_| AtomicUsize::new(0)).collect();
+                run(tasks, &|task| run(3, &|_| _ = counts[task].fetch_add(1, Relaxed)));
+                assert!(counts.iter().all(|count| count.load(Relaxed) == 3));
+            }
+        };
+        thread::scope(|scope| (0..3).for_each(|_| _ = scope.spawn(exercise)));
+    }
+}

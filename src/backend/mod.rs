@@ -1,0 +1,3 @@
+//! Devices, and the code that runs operations and planned graphs on them.
+
+pub(crate) mod cpu;

@@ -1,0 +1,132 @@
+//! The one error type. It is cheap to clone, because a failed tensor hands it to every later result.
+
+use std::fmt;
+use std::panic::Location;
+use std::sync::{Arc, OnceLock};
+
+/// The result of anything that reads a tensor or changes state.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The broad cause of an [`Error`], for programs that handle some causes and report the rest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// Shapes or axes do not fit the operation.
+    Shape,
+    /// An element type does not fit the operation.
+    DType,
+    /// An index lies outside its axis.
+    Index,
+    /// An argument or an element has a value that the operation refuses.
+    Value,
+    /// A tensor is too large, or memory ran out.
+    Memory,
+    /// A device is unknown or missing, or tensors are on different devices.
+    Device,
+    /// A gradient cannot be computed.
+    Gradient,
+    /// A value was used where compiled code cannot follow it.
+    Compile,
+    /// The operating system refused to read or write a file.
+    Io,
+    /// A file is damaged, or does not hold what was asked for.
+    Format,
+}
+
+/// What went wrong: the cause, and where they are known the operation, its operands, the cell and the caller's line.
+#[derive(Clone)]
+pub struct Error(Arc<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    message: String,
+    context: Option<(Origin, String)>,
+}
+
+/// The place in the user's program that asked for an operation.
+#[derive(Clone, Debug)]
+pub(crate) struct Origin {
+    pub operation: &'static str,
+    pub location: &'static Location<'static>,
+    pub cell: Option<Arc<CellPath>>,
+}
+
+/// One link in the chain of cells whose `call` was running.
+#[derive(Debug)]
+pub(crate) struct CellPath {
+    pub parent: Option<Arc<CellPath>>,
+    pub type_name: &'static str,
+    /// The field that holds this cell. The parent fills it in when its own call ends.
+    pub field: OnceLock<String>,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
+        Self(Arc::new(Details { kind, message: message.into(), context: None }))
+    }
+
+    /// Says where the error arose, unless it already does.
+    pub(crate) fn at(self, context: impl FnOnce() -> (Origin, String)) -> Self {
+        match self.0.context {
+            Some(_) => self,
+            None => Self(Arc::new(Details { context: Some(context()), ..Details::clone(&self.0) })),
+        }
+    }
+
+    /// The broad cause.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+}
+
+/// Builds an [`Error`] from the name of an [`ErrorKind`] and a format string.
+macro_rules! error {
+    ($kind:ident, $($message:tt)+) => {
+        $crate::error::Error::new($crate::error::ErrorKind::$kind, format!($($message)+))
+    };
+}
+
+/// Returns an [`error!`] from the function unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $kind:ident, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::error::error!($kind, $($message)+).into());
+        }
+    };
+}
+
+pub(crate) use {ensure, error};
+
+impl fmt::Display for CellPath {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(parent) = &self.parent {
+            write!(f, "{parent}.")?;
+        }
+        f.write_str(self.field.get().map_or(self.type_name, String::as_str))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Some((origin, operands)) = &self.0.context else { return f.write_str(&self.0.message) };
+        write!(f, "{}: {}", origin.operation, self.0.message)?;
+        if !operands.is_empty() {
+            write!(f, "\n  operands: {operands}")?;
+        }
+        if let Some(cell) = &origin.cell {
+            write!(f, "\n  in cell: {cell}")?;
+        }
+        write!(f, "\n  at {}", origin.location)
+    }
+}
+
+// `main` and `unwrap` print `Debug`, so it is the readable form too.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Error {}
