@@ -1,6 +1,7 @@
 //! The native CPU back end.
 
 mod attention;
+mod axes;
 mod conv;
 mod copy;
 mod gemm;
