@@ -1,5 +1,6 @@
 //! The thread pool. Workers spin briefly between kernels and then park, so an idle process uses no CPU.
 
+use crate::error::Result;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::*};
 use std::sync::{LazyLock, OnceLock};
@@ -59,6 +60,16 @@ pub(crate) fn run(tasks: usize, task: &(dyn Fn(usize) + Sync)) {
     if job.panicked.load(Relaxed) {
         resume_unwind(Box::new("a kernel panicked"));
     }
+}
+
+/// As [`run`], for tasks that can fail. Returns the error of one that did.
+pub(crate) fn try_run(tasks: usize, task: &(dyn Fn(usize) -> Result<()> + Sync)) -> Result<()> {
+    if tasks == 1 {
+        return task(0);
+    }
+    let failure = OnceLock::new();
+    run(tasks, &|index| _ = task(index).map_err(|error| failure.set(error)));
+    failure.into_inner().map_or(Ok(()), Err)
 }
 
 #[repr(align(64))]

@@ -1,1 +1,229 @@
-//! The gemm kernels.
+//! Matrix products of strided operands, with batch axes and an epilogue. This file walks the batch and hands parts
+//! to threads; `product` cuts a part into cache-sized blocks, and `tile` multiplies in registers.
+
+mod dots;
+mod matrix;
+mod panels;
+mod plain;
+mod product;
+mod scratch;
+mod split;
+#[cfg(test)]
+pub(super) mod tests;
+mod tile;
+
+pub(super) use matrix::{Matrix, Sizes, blocks};
+pub(crate) use panels::{Packed, pack};
+pub(super) use panels::{copy_panel, whole_vectors};
+pub(super) use product::{Product, scratch_len};
+pub(super) use scratch::Scratch;
+pub(super) use tile::{Target, panel_width};
+
+use super::kernel::{Address, Epilogue, Kernel, Operand};
+use super::simd::{Level, vectorize};
+use super::threads;
+use crate::dtype::DType;
+use crate::error::Result;
+use smallvec::SmallVec;
+use split::Split;
+use std::num::Wrapping;
+use std::ops::Range;
+
+/// Is called with the rows and columns of finished blocks of the output, on the thread that computed them. The
+/// blocks cover each element once.
+pub(crate) type Then<'a> = &'a (dyn Fn(Range<usize>, Range<usize>) + Sync);
+
+/// A prepared product.
+pub(crate) struct Gemm {
+    level: Level,
+    dtype: DType,
+    epilogue: Epilogue,
+    sizes: Sizes,
+    a_strides: [isize; 2],
+    b_strides: [isize; 2],
+    /// From the innermost to the outermost.
+    batch: SmallVec<[BatchAxis; 2]>,
+    products: usize,
+    split: Split,
+}
+
+struct BatchAxis {
+    len: usize,
+    a_stride: isize,
+    b_stride: isize,
+}
+
+/// Prepares `a [batch.., M, K]` times `b [batch.., K, N]` in F32, F64 or I64, into a row-major output. Only F32
+/// without batch axes may have an epilogue.
+pub(crate) fn prepare(level: Level, epilogue: Epilogue, inputs: &[Operand], output: Operand) -> Gemm {
+    let (a, b, rank) = (inputs[0], inputs[1], output.shape.len() - 2);
+    let mut sizes = Sizes { rows: a.shape[rank], depth: a.shape[rank + 1], columns: b.shape[rank + 1] };
+    let mut a_strides = [a.strides[rank], a.strides[rank + 1]];
+    let mut batch = SmallVec::<[BatchAxis; 2]>::new();
+    let is_empty = output.shape.contains(&0);
+    for axis in (0..rank).rev().filter(|&axis| !is_empty && a.shape[axis] != 1) {
+        let (len, a_stride, b_stride) = (a.shape[axis], a.strides[axis], b.strides[axis]);
+        // Products that share `b` and whose rows follow each other are one taller product.
+        if batch.is_empty() && b_stride == 0 && (sizes.rows == 1 || a_stride == a_strides[0] * sizes.rows as isize) {
+            a_strides[0] = if sizes.rows == 1 { a_stride } else { a_strides[0] };
+            sizes.rows *= len;
+        } else {
+            batch.push(BatchAxis { len, a_stride, b_stride });
+        }
+    }
+    let products = if is_empty { 0 } else { batch.iter().map(|axis| axis.len).product() };
+    let b_strides = [b.strides[rank], if sizes.columns == 1 { 1 } else { b.strides[rank + 1] }];
+    let split = Split::new(products, sizes, panel_width(level));
+    Gemm { level, dtype: output.dtype, epilogue, sizes, a_strides, b_strides, batch, products, split }
+}
+
+impl Gemm {
+    /// Whether a kept [`pack`] of `b` would make runs faster. It does unless `b` is laid out much like one already.
+    pub fn wants_packed(&self) -> bool {
+        let (Sizes { depth, columns, .. }, [row_stride, column_stride]) = (self.sizes, self.b_strides);
+        let is_panel = column_stride == 1
+            && row_stride.unsigned_abs() <= panel_width(self.level)
+            && columns.is_multiple_of(self.level.lanes());
+        self.dtype == DType::F32 && self.products == 1 && depth > 0 && !is_panel
+    }
+
+    /// As [`Kernel::run`]. `packed` and `then` are for F32 without batch axes; with `packed`, `b` is not read.
+    ///
+    /// # Safety
+    /// As for [`Kernel::run`]. `packed` was made at this level from a matrix of the shape of `b`. `then` touches no
+    /// part of the output but the block that it is given.
+    pub unsafe fn run_with(
+        &self,
+        inputs: &[Address],
+        outputs: &[Address],
+        packed: Option<&Packed>,
+        then: Option<Then>,
+    ) -> Result<()> {
+        let (level, out) = (self.level, outputs[0]);
+        let is_bare = self.epilogue == Epilogue::default() && packed.is_none() && then.is_none();
+        // SAFETY: the caller's promise; tasks write different parts of the output.
+        threads::try_run(self.split.tasks, &|task| unsafe {
+            match self.dtype {
+                DType::F64 => self.run_plain::<f64>(task, inputs, out, |sizes, matrices| {
+                    vectorize!(level, |_simd| plain::by_blocks(sizes, matrices))
+                }),
+                DType::I64 => self
+                    .run_plain::<Wrapping<i64>>(task, inputs, out, |sizes, matrices| plain::by_blocks(sizes, matrices)),
+                _ if is_bare && plain::is_tiny(self.sizes) => self.run_tiny::<f32>(task, inputs, out),
+                _ => return self.run_f32(task, inputs, out, packed, then),
+            }
+            Ok(())
+        })
+    }
+
+    unsafe fn run_f32(
+        &self,
+        task: usize,
+        inputs: &[Address],
+        out: Address,
+        packed: Option<&Packed>,
+        then: Option<Then>,
+    ) -> Result<()> {
+        let (level, Epilogue { bias, addend, relu }) = (self.level, self.epilogue);
+        let addend = addend.then(|| inputs[2 + usize::from(bias)].cast::<f32>().cast_const());
+        let bias = bias.then(|| inputs[2].cast::<f32>().cast_const());
+        let scratch = packed.is_none().then(|| Scratch::new(scratch_len(level))).transpose()?;
+        let scratch = scratch.as_ref().map_or(std::ptr::null_mut(), Scratch::start);
+        self.for_each_part(task, inputs, out, |[row, column], sizes, [a, b, out]| {
+            let target = Target { out, bias, addend, relu }.skip(row, column);
+            let shift = |range: Range<usize>, by| range.start + by..range.end + by;
+            let report = then.map(|then| move |rows, columns| then(shift(rows, row), shift(columns, column)));
+            let product = Product { level, sizes, a: a.skip(row, 0), b: b.skip(0, column), target };
+            let packed = packed.map(|packed| (packed, column));
+            // SAFETY: the promise of `run_with`.
+            unsafe { product.run_with(scratch, packed, report.as_ref().map(|report| report as _)) };
+        });
+        Ok(())
+    }
+
+    unsafe fn run_plain<T: plain::Number>(
+        &self,
+        task: usize,
+        inputs: &[Address],
+        out: Address,
+        multiply: impl Fn(Sizes, [Matrix<T>; 3]),
+    ) {
+        if plain::is_tiny(self.sizes) {
+            // SAFETY: the promise of `run_with`.
+            return unsafe { self.run_tiny::<T>(task, inputs, out) };
+        }
+        self.for_each_part(task, inputs, out, |[row, column], sizes, [a, b, out]| {
+            multiply(sizes, [a.skip(row, 0), b.skip(0, column), out.skip(row, column)]);
+        });
+    }
+
+    unsafe fn run_tiny<T: plain::Number>(&self, task: usize, inputs: &[Address], out: Address) {
+        self.for_each_part::<T>(task, inputs, out, |[row, column], sizes, [a, b, out]| {
+            // SAFETY: the promise of `run_with`.
+            unsafe { plain::by_elements(sizes, [a.skip(row, 0), b.skip(0, column), out.skip(row, column)]) }
+        });
+    }
+
+    /// Calls `visit` for each part of a task, with its first row and column, its sizes, and the whole `a`, `b` and
+    /// output of its product.
+    #[inline(always)]
+    fn for_each_part<T: Copy>(
+        &self,
+        task: usize,
+        inputs: &[Address],
+        out: Address,
+        visit: impl Fn([usize; 2], Sizes, [Matrix<T>; 3]),
+    ) {
+        let out = Matrix::with_rows(out.cast(), self.sizes.columns);
+        let whole = [Matrix::new(inputs[0], self.a_strides), Matrix::new(inputs[1], self.b_strides), out];
+        let parts = self.split.parts();
+        let (mut product, mut part, count) = match self.split.tasks {
+            1 => (0, 0, self.products * parts),
+            tasks => {
+                let share = threads::share(self.products * parts, task, tasks);
+                (share.start / parts, share.start % parts, share.len())
+            }
+        };
+        // Dividing finds a product's operands; those that follow along the innermost axis take a step each.
+        let (mut matrices, mut steps_left) = self.locate(whole, product);
+        for _ in 0..count {
+            let (rows, columns) = self.split.part(part, self.sizes);
+            visit(
+                [rows.start, columns.start],
+                Sizes { rows: rows.len(), columns: columns.len(), ..self.sizes },
+                matrices,
+            );
+            part += 1;
+            if let Some(axis) = self.batch.first().filter(|_| part == parts) {
+                (product, part) = (product + 1, 0);
+                (matrices, steps_left) = match steps_left {
+                    0 => self.locate(whole, product),
+                    _ => {
+                        let [a, b, out] = matrices;
+                        let out = out.skip(self.sizes.rows, 0);
+                        ([a.shifted(axis.a_stride), b.shifted(axis.b_stride), out], steps_left - 1)
+                    }
+                };
+            }
+        }
+    }
+
+    /// The matrices of a product, and the number of products after it along the innermost batch axis.
+    #[inline]
+    fn locate<T: Copy>(&self, [mut a, mut b, out]: [Matrix<T>; 3], product: usize) -> ([Matrix<T>; 3], usize) {
+        let mut rest = product;
+        for axis in &self.batch {
+            let index = (rest % axis.len) as isize;
+            (a, b, rest) = (a.shifted(index * axis.a_stride), b.shifted(index * axis.b_stride), rest / axis.len);
+        }
+        let steps_left = self.batch.first().map_or(0, |axis| axis.len - 1 - product % axis.len);
+        ([a, b, out.skip(product * self.sizes.rows, 0)], steps_left)
+    }
+}
+
+impl Kernel for Gemm {
+    unsafe fn run(&self, inputs: &[Address], outputs: &[Address]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.run_with(inputs, outputs, None, None) }
+    }
+}

@@ -6,6 +6,7 @@
 pub(crate) mod math;
 
 use pulp::Simd;
+use std::any::Any;
 use std::ops::{Add, Div, Mul, Neg, Sub};
 use std::sync::LazyLock;
 
@@ -96,6 +97,27 @@ macro_rules! vectorize {
 
 pub(crate) use vectorize;
 
+/// `simd`, if it is the token `T`. The compiler settles this.
+#[inline(always)]
+fn token<T: Simd>(simd: impl Simd) -> Option<T> {
+    (&simd as &dyn Any).downcast_ref().copied()
+}
+
+/// The number of `f32` in the widest vector of any level.
+pub(crate) const MOST_LANES: usize = 16;
+
+/// Asks for the cache line at `address`, which need not be valid, to be brought to the second-level cache.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const f32) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has the instruction, and it never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast())
+    };
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 /// One register of `f32`.
 #[derive(Clone, Copy)]
 pub(crate) struct Vector<S: Simd> {
@@ -134,10 +156,7 @@ impl<S: Simd> Vector<S> {
     #[inline(always)]
     pub unsafe fn load_first(simd: S, from: *const f32, len: usize) -> Self {
         // SAFETY: the mask covers only the elements that the caller vouches for.
-        Self {
-            simd,
-            raw: unsafe { simd.mask_load_ptr_f32s(simd.mask_between_m32s(0, len as u32).mask().into(), from) },
-        }
+        Self { simd, raw: unsafe { simd.mask_load_ptr_f32s(Self::first(simd, len), from) } }
     }
 
     /// Stores the first `len` lanes.
@@ -147,13 +166,76 @@ impl<S: Simd> Vector<S> {
     #[inline(always)]
     pub unsafe fn store_first(self, to: *mut f32, len: usize) {
         // SAFETY: the mask covers only the elements that the caller vouches for.
-        unsafe { self.simd.mask_store_ptr_f32s(self.simd.mask_between_m32s(0, len as u32).mask().into(), to, self.raw) }
+        unsafe { self.simd.mask_store_ptr_f32s(Self::first(self.simd, len), to, self.raw) }
+    }
+
+    /// The mask of the first `len` lanes. Rebuilding it selects the masked instruction over an indirect call.
+    #[inline(always)]
+    fn first(simd: S, len: usize) -> pulp::MemMask<S::m32s> {
+        simd.mask_between_m32s(0, len as u32).mask().into()
+    }
+
+    /// Loads a whole vector if `len` allows, and otherwise as [`Self::load_first`] does.
+    ///
+    /// # Safety
+    /// `len` or `LANES` elements, whichever is less, are readable at `from`.
+    #[inline(always)]
+    pub unsafe fn load_up_to(simd: S, from: *const f32, len: usize) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { if len >= Self::LANES { Self::load(simd, from) } else { Self::load_first(simd, from, len) } }
+    }
+
+    /// Stores every lane if `len` allows, and otherwise the first `len`.
+    ///
+    /// # Safety
+    /// `len` or `LANES` elements, whichever is less, are writable at `to`.
+    #[inline(always)]
+    pub unsafe fn store_up_to(self, to: *mut f32, len: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { if len >= Self::LANES { self.store(to) } else { self.store_first(to, len) } }
     }
 
     /// `self * factor + addend`, fused where the instruction set can.
     #[inline(always)]
     pub fn mul_add(self, factor: Self, addend: Self) -> Self {
+        if token::<pulp::Scalar128b>(self.simd).is_some() {
+            // Its fused operation would be a library call for each lane.
+            return self * factor + addend;
+        }
         Self { raw: self.simd.mul_add_e_f32s(self.raw, factor.raw, addend.raw), ..self }
+    }
+
+    /// The lanes of `self` and `other` in turn: those of their first halves, then those of their second halves.
+    #[inline(always)]
+    pub fn interleave(self, other: Self) -> [Self; 2] {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use bytemuck::cast;
+            if let Some(pulp::x86::V4 { avx512f, .. }) = token(self.simd) {
+                let (a, b) = (cast(self.raw), cast(other.raw));
+                let first = cast([0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23]);
+                let second = cast([8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31]);
+                return [
+                    Self { raw: cast(avx512f._mm512_permutex2var_ps(a, first, b)), ..self },
+                    Self { raw: cast(avx512f._mm512_permutex2var_ps(a, second, b)), ..self },
+                ];
+            }
+            if let Some(pulp::x86::V3 { avx, .. }) = token(self.simd) {
+                let (a, b) = (cast(self.raw), cast(other.raw));
+                let (low, high) = (avx._mm256_unpacklo_ps(a, b), avx._mm256_unpackhi_ps(a, b));
+                return [
+                    Self { raw: cast(avx._mm256_permute2f128_ps::<0x20>(low, high)), ..self },
+                    Self { raw: cast(avx._mm256_permute2f128_ps::<0x31>(low, high)), ..self },
+                ];
+            }
+        }
+        let sources = [self.raw, other.raw];
+        let mut mixed = sources;
+        let from: &[f32] = bytemuck::cast_slice(&sources);
+        for (index, lane) in bytemuck::cast_slice_mut(&mut mixed).iter_mut().enumerate() {
+            *lane = from[index % 2 * Self::LANES + index / 2];
+        }
+        [Self { raw: mixed[0], ..self }, Self { raw: mixed[1], ..self }]
     }
 
     /// Zero in the negative lanes; NaN stays NaN.

@@ -1,0 +1,139 @@
+//! Copies of the right operand in the layout that tiles read best: panels of a few columns, each one contiguous.
+
+use super::matrix::{Matrix, blocks};
+use super::tile::panel_width;
+use crate::backend::cpu::kernel::{Address, Operand};
+use crate::backend::cpu::memory::Block;
+use crate::backend::cpu::simd::{Level, MOST_LANES, Vector, vectorize};
+use crate::backend::cpu::threads;
+use crate::error::Result;
+use pulp::Simd;
+
+/// The elements that are worth handing to another thread.
+const GRAIN: usize = 1 << 16;
+
+/// A kept copy of a right operand. It serves any number of rows on the left, at the level that packed it.
+pub(crate) struct Packed {
+    block: Block,
+    depth: usize,
+    columns: usize,
+    lanes: usize,
+    width: usize,
+}
+
+impl Packed {
+    /// The panel that begins at `column`.
+    #[inline]
+    pub(super) fn panel(&self, column: usize) -> Matrix {
+        let width = self.width.min(whole_vectors(self.columns - column, self.lanes));
+        Matrix::with_rows(self.block.address().cast::<f32>().wrapping_add(column * self.depth), width)
+    }
+}
+
+/// Rounds `len` up to a multiple of `lanes`, a power of two.
+#[inline(always)]
+pub(crate) fn whole_vectors(len: usize, lanes: usize) -> usize {
+    (len + lanes - 1) & !(lanes - 1)
+}
+
+/// Packs `b`, an F32 matrix.
+///
+/// # Safety
+/// `address` is valid for `b`.
+pub(crate) unsafe fn pack(level: Level, b: Operand, address: Address) -> Result<Packed> {
+    let (&[.., depth, columns], &[.., row_stride, column_stride]) = (b.shape, b.strides) else {
+        unreachable!("a matrix has two axes")
+    };
+    let (lanes, width) = (level.lanes(), panel_width(level));
+    let len = depth.saturating_mul(whole_vectors(columns, lanes));
+    let packed = Packed { block: Block::new(len.saturating_mul(size_of::<f32>()))?, depth, columns, lanes, width };
+    let tasks = threads::tasks_for(len, GRAIN);
+    threads::run(tasks, &|task| {
+        for first in threads::share(columns.div_ceil(width), task, tasks).map(|panel| panel * width) {
+            let from = Matrix::new(address, [row_stride, column_stride]).skip(0, first);
+            // SAFETY: the caller vouches for `b`, and the block has room for every panel.
+            unsafe { copy_panel(level, from, depth, width.min(columns - first), packed.panel(first)) };
+        }
+    });
+    Ok(packed)
+}
+
+/// Copies `rows` by `columns` elements, and pads each row with zeros to a whole number of vectors.
+///
+/// # Safety
+/// `from` is readable for these sizes; `to` has contiguous rows and is writable, padding included.
+pub(crate) unsafe fn copy_panel(level: Level, from: Matrix, rows: usize, columns: usize, to: Matrix) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if from.row_stride == 1 && from.column_stride.unsigned_abs() > 1 {
+            vectorize!(level, |simd| copy_columns(simd, from, rows, columns, to))
+        } else {
+            vectorize!(level, |simd| copy_rows(simd, from, rows, columns, to))
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn copy_rows<S: Simd>(simd: S, from: Matrix, rows: usize, columns: usize, to: Matrix) {
+    for row in 0..rows {
+        for part in blocks(columns, S::F32_LANES) {
+            let (source, destination) = (from.at(row, part.start), to.at(row, 0).wrapping_add(part.start));
+            // SAFETY: the promise of `copy_panel`.
+            unsafe {
+                match from.column_stride {
+                    1 => Vector::load_up_to(simd, source, part.len()).store(destination),
+                    0 if part.len() == S::F32_LANES => Vector::splat(simd, *source).store(destination),
+                    stride => {
+                        Vector::splat(simd, 0.0).store(destination);
+                        (0..part.len())
+                            .for_each(|lane| *destination.add(lane) = *source.offset(lane as isize * stride));
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Reads contiguous columns, and turns square blocks of them into rows in registers.
+#[inline(always)]
+unsafe fn copy_columns<S: Simd>(simd: S, from: Matrix, rows: usize, columns: usize, to: Matrix) {
+    let lanes = S::F32_LANES;
+    for across in blocks(columns, lanes) {
+        for down in blocks(rows, lanes) {
+            let (from, to) = (from.skip(down.start, across.start), to.skip(down.start, across.start));
+            // SAFETY: the promise of `copy_panel`. With constant sizes, a full block compiles to straight code.
+            unsafe {
+                if down.len() == lanes && across.len() == lanes {
+                    transpose_block(simd, from, lanes, lanes, to);
+                } else {
+                    transpose_block(simd, from, down.len(), across.len(), to);
+                }
+            }
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn transpose_block<S: Simd>(simd: S, from: Matrix, rows: usize, columns: usize, to: Matrix) {
+    let lanes = S::F32_LANES;
+    let mut block = [Vector::splat(simd, 0.0); MOST_LANES];
+    for (column, vector) in block[..lanes].iter_mut().enumerate() {
+        if column < columns {
+            // SAFETY: the column has `rows` contiguous elements.
+            *vector = unsafe { Vector::load_up_to(simd, from.at(0, column), rows) };
+        }
+    }
+    // Each perfect shuffle rotates the bits of an element's index by one place.
+    for _ in 0..lanes.ilog2() {
+        let before = block;
+        for pair in 0..lanes / 2 {
+            [block[2 * pair], block[2 * pair + 1]] = before[pair].interleave(before[pair + lanes / 2]);
+        }
+    }
+    for (row, vector) in block[..lanes].iter().enumerate() {
+        if row < rows {
+            // SAFETY: the row is padded to a whole vector.
+            unsafe { vector.store(to.at(row, 0)) };
+        }
+    }
+}

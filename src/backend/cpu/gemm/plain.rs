@@ -1,0 +1,69 @@
+//! Products in plain Rust, which the compiler vectorises: for `f64` and `i64`, and for matrices of a few elements.
+
+use super::matrix::{Matrix, Sizes, blocks};
+use std::ops::{Add, Mul};
+
+const BLOCK_DEPTH: usize = 256;
+const TILE_ROWS: usize = 4;
+const TILE_COLUMNS: usize = 8;
+
+/// An element whose default is zero.
+pub(super) trait Number: Copy + Default + Add<Output = Self> + Mul<Output = Self> {}
+
+impl<T: Copy + Default + Add<Output = T> + Mul<Output = T>> Number for T {}
+
+/// Whether setting up a tile would take longer than the whole product.
+pub(super) fn is_tiny(sizes: Sizes) -> bool {
+    sizes.rows.saturating_mul(sizes.columns).saturating_mul(sizes.depth + 2) <= 64
+}
+
+/// # Safety
+/// The three matrices are valid for the sizes.
+#[inline(always)]
+pub(super) unsafe fn by_elements<T: Number>(sizes: Sizes, [a, b, out]: [Matrix<T>; 3]) {
+    for row in 0..sizes.rows {
+        for column in 0..sizes.columns {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let terms = (0..sizes.depth).map(|term| *a.at(row, term) * *b.at(term, column));
+                *out.at(row, column) = terms.fold(T::default(), T::add);
+            }
+        }
+    }
+}
+
+/// # Safety
+/// The three matrices are valid for the sizes.
+#[inline(always)]
+pub(super) unsafe fn by_blocks<T: Number>(sizes: Sizes, [a, b, out]: [Matrix<T>; 3]) {
+    let mut panel = [[T::default(); TILE_COLUMNS]; BLOCK_DEPTH];
+    // An empty sum still takes one pass, to write its zeros.
+    for terms in blocks(sizes.depth.max(1), BLOCK_DEPTH) {
+        let panel = &mut panel[..terms.len().min(sizes.depth)];
+        for columns in blocks(sizes.columns, TILE_COLUMNS) {
+            for (term, factors) in terms.clone().zip(&mut *panel) {
+                for (column, factor) in columns.clone().zip(factors) {
+                    // SAFETY: the caller's promise.
+                    *factor = unsafe { *b.at(term, column) };
+                }
+            }
+            for rows in blocks(sizes.rows, TILE_ROWS) {
+                let mut sums = [[T::default(); TILE_COLUMNS]; TILE_ROWS];
+                for (term, factors) in terms.clone().zip(&*panel) {
+                    for (row, sums) in sums.iter_mut().enumerate() {
+                        // SAFETY: the caller's promise; a short tile repeats its last row.
+                        let element = unsafe { *a.at((rows.start + row).min(rows.end - 1), term) };
+                        *sums = std::array::from_fn(|column| sums[column] + element * factors[column]);
+                    }
+                }
+                for (row, sums) in rows.zip(sums) {
+                    for (column, sum) in columns.clone().zip(sums) {
+                        let to = out.at(row, column);
+                        // SAFETY: the caller's promise; the first block has written what later ones read.
+                        unsafe { *to = if terms.start == 0 { sum } else { *to + sum } };
+                    }
+                }
+            }
+        }
+    }
+}
