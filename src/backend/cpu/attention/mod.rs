@@ -1,1 +1,173 @@
-//! The attention kernels.
+//! Scaled dot-product attention and its gradients, a block of queries by a block of keys at a time, so that the
+//! matrix of scores never exists as a whole. This file finds each head's matrices and hands them to threads.
+
+mod backward;
+mod forward;
+mod scores;
+#[cfg(test)]
+mod tests;
+
+use super::gemm::{Matrix, Product, Scratch, Sizes, Target, panel_width, scratch_len};
+use super::kernel::{Address, Kernel, Operand};
+use super::simd::Level;
+use super::threads;
+use crate::error::Result;
+use std::ops::Range;
+
+/// The multiplications that are worth handing to another thread.
+const GRAIN: usize = 1 << 17;
+/// The keys whose scores are held at once.
+const KEY_BLOCK: usize = 64;
+
+/// What is done to the product of a query and a key.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) struct Options {
+    pub scale: f32,
+    /// Query `i` sees key `j` only if `j <= i + (Tk - Tq)`.
+    pub causal: bool,
+}
+
+/// Prepares attention in F32. The inputs are `q [B, H, Tq, D]`, `k [B, H, Tk, D]`, `v [B, H, Tk, Dv]` and optionally
+/// an additive mask `[B, H, Tq, Tk]`. The outputs are `out [B, H, Tq, Dv]`, which need only have contiguous rows, and
+/// a contiguous `logsumexp [B, H, Tq]`. A query that sees no key gets zeros and a `logsumexp` of minus infinity.
+pub(crate) fn forward(level: Level, options: Options, inputs: &[Operand], outputs: &[Operand]) -> impl Kernel + use<> {
+    forward::Forward { attention: Attention::new(level, options, inputs), out: Strides::of(&outputs[0]) }
+}
+
+/// Prepares the gradients. The inputs are `grad_out`, `out`, `logsumexp` and then those of [`forward`]. The outputs
+/// are the gradients of `q`, `k` and `v`, which need only have contiguous rows.
+pub(crate) fn backward(level: Level, options: Options, inputs: &[Operand], outputs: &[Operand]) -> impl Kernel + use<> {
+    backward::Backward {
+        attention: Attention::new(level, options, &inputs[3..]),
+        results: [0, 1, 2].map(|index| Strides::of(&inputs[index])),
+        gradients: [0, 1, 2].map(|index| Strides::of(&outputs[index])),
+    }
+}
+
+/// The steps between batch items, heads, positions and features.
+#[derive(Clone, Copy)]
+struct Strides([isize; 4]);
+
+impl Strides {
+    fn of(operand: &Operand) -> Self {
+        let has_one_feature = operand.shape.get(3).is_none_or(|&len| len <= 1);
+        let strides = operand.strides;
+        Self([strides[0], strides[1], strides[2], if has_one_feature { 1 } else { strides[3] }])
+    }
+
+    /// The matrix of one head of one batch item.
+    fn matrix(self, address: Address, [item, head]: [usize; 2]) -> Matrix {
+        let Self([item_stride, head_stride, strides @ ..]) = self;
+        Matrix::new(address, strides).shifted(item as isize * item_stride + head as isize * head_stride)
+    }
+}
+
+/// What both directions know of the operation.
+struct Attention {
+    level: Level,
+    options: Options,
+    items: usize,
+    heads: usize,
+    queries: usize,
+    keys: usize,
+    key_features: usize,
+    value_features: usize,
+    /// The queries that are handled together, a whole number of vectors.
+    query_block: usize,
+    qkv: [Strides; 3],
+    mask: Option<Strides>,
+}
+
+/// The inputs of one head.
+struct Head {
+    q: Matrix,
+    k: Matrix,
+    v: Matrix,
+    mask: Option<Matrix>,
+}
+
+impl Attention {
+    fn new(level: Level, options: Options, inputs: &[Operand]) -> Self {
+        let (q, v) = (inputs[0].shape, inputs[2].shape);
+        // Narrow blocks skip more of what causality hides, which is much of a short sequence.
+        let is_narrow = options.causal && v[2] <= 2 * KEY_BLOCK;
+        Self {
+            level,
+            options,
+            items: q[0],
+            heads: q[1],
+            queries: q[2],
+            keys: v[2],
+            key_features: q[3],
+            value_features: v[3],
+            query_block: if is_narrow { panel_width(level).min(32) } else { panel_width(level).max(32) },
+            qkv: [0, 1, 2].map(|index| Strides::of(&inputs[index])),
+            mask: inputs.get(3).map(Strides::of),
+        }
+    }
+
+    /// The batch item and head with this flat index.
+    fn place(&self, index: usize) -> [usize; 2] {
+        [index / self.heads, index % self.heads]
+    }
+
+    fn head(&self, inputs: &[Address], place: [usize; 2]) -> Head {
+        let [q, k, v] = [0, 1, 2].map(|index| self.qkv[index].matrix(inputs[index], place));
+        Head { q, k, v, mask: self.mask.map(|mask| mask.matrix(inputs[3], place)) }
+    }
+
+    /// The number of keys that the queries before `end` may see.
+    fn keys_seen_before(&self, end: usize) -> usize {
+        if self.options.causal { (end + self.keys).saturating_sub(self.queries) } else { self.keys }
+    }
+
+    /// Shares `0..units` of the work between threads, and gives each a workspace with `len` free elements.
+    fn share(&self, units: usize, len: usize, work: &(dyn Fn(Range<usize>, Workspace) + Sync)) -> Result<()> {
+        let factors = [self.items, self.heads, self.queries + 8, self.keys, self.key_features + self.value_features];
+        let tasks = threads::tasks_for(factors.into_iter().fold(1, usize::saturating_mul), GRAIN).min(units);
+        let reserved = scratch_len(self.level);
+        threads::try_run(tasks, &|task| {
+            let scratch = Scratch::new(len.saturating_add(reserved))?;
+            let free = scratch.start().wrapping_add(reserved);
+            work(threads::share(units, task, tasks), Workspace { level: self.level, panels: scratch.start(), free });
+            Ok(())
+        })
+    }
+}
+
+/// One thread's scratch: a part for products to use, and a free part for blocks.
+#[derive(Clone, Copy)]
+struct Workspace {
+    level: Level,
+    panels: *mut f32,
+    free: *mut f32,
+}
+
+impl Workspace {
+    /// Sets aside a matrix from the free part.
+    fn take(&mut self, rows: usize, columns: usize) -> Matrix {
+        let matrix = Matrix::with_rows(self.free, columns);
+        self.free = matrix.at(rows, 0);
+        matrix
+    }
+
+    /// Adds `a` times `b` to `out` if `accumulate`, and otherwise stores it there.
+    ///
+    /// # Safety
+    /// The matrices are valid for the sizes, and `out` has contiguous rows.
+    #[inline]
+    unsafe fn multiply(&self, [rows, depth, columns]: [usize; 3], [a, b, out]: [Matrix; 3], accumulate: bool) {
+        let (sizes, target) = (Sizes { rows, depth, columns }, Target::new(out, accumulate));
+        // SAFETY: the caller's promise, and `share` reserved the scratch.
+        unsafe { Product { level: self.level, sizes, a, b, target }.run(self.panels) }
+    }
+}
+
+/// Zeroes the first `rows` and `columns` of `matrix`.
+///
+/// # Safety
+/// They are writable, and rows are contiguous.
+unsafe fn clear(matrix: Matrix, rows: usize, columns: usize) {
+    // SAFETY: the caller's promise.
+    (0..rows).for_each(|row| unsafe { matrix.at(row, 0).write_bytes(0, columns) });
+}

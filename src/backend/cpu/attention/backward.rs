@@ -1,0 +1,115 @@
+//! The backward direction. It computes each block of weights again from the scores and the `logsumexp`. One thread
+//! takes a whole head, so that the gradients of its keys and values are summed in one order.
+
+use super::scores::{Queries, transposed_copy};
+use super::{Attention, Head, KEY_BLOCK, Strides, Workspace, clear};
+use crate::backend::cpu::gemm::{Matrix, blocks};
+use crate::backend::cpu::kernel::{Address, Kernel};
+use crate::backend::cpu::simd::math::exp_bounded;
+use crate::backend::cpu::simd::{Vector, vectorize};
+use crate::error::Result;
+use pulp::Simd;
+use std::ops::Range;
+
+pub(super) struct Backward {
+    pub attention: Attention,
+    /// Those of `grad_out`, `out` and `logsumexp`.
+    pub results: [Strides; 3],
+    pub gradients: [Strides; 3],
+}
+
+impl Kernel for Backward {
+    unsafe fn run(&self, inputs: &[Address], outputs: &[Address]) -> Result<()> {
+        let attention = &self.attention;
+        let Attention { queries, keys, query_block, key_features, value_features, .. } = *attention;
+        let len = (key_features + 2 * value_features + 2 * KEY_BLOCK + 2) * query_block;
+        attention.share(attention.items * attention.heads, len, &|heads, workspace| {
+            for place in heads.map(|index| attention.place(index)) {
+                let [grad_out, out, logsumexp] = [0, 1, 2].map(|at| self.results[at].matrix(inputs[at], place));
+                let [grad_q, grad_k, grad_v] = [0, 1, 2].map(|at| self.gradients[at].matrix(outputs[at], place));
+                let head = attention.head(&inputs[3..], place);
+                let pass = Pass { attention, head, grad_out, out, logsumexp, grad_q, grad_k, grad_v, workspace };
+                // SAFETY: the caller's promise; `len` covers what a pass takes, and tasks have different heads.
+                unsafe {
+                    if queries == 0 {
+                        clear(grad_k, keys, key_features);
+                        clear(grad_v, keys, value_features);
+                    }
+                    // The last query sees every key, so its block goes first and initialises their gradients.
+                    for start in (0..queries).step_by(query_block).rev() {
+                        let range = start..queries.min(start + query_block);
+                        vectorize!(attention.level, |simd| pass.differentiate(simd, range));
+                    }
+                }
+            }
+        })
+    }
+}
+
+/// The work on one head.
+struct Pass<'a> {
+    attention: &'a Attention,
+    head: Head,
+    grad_out: Matrix,
+    out: Matrix,
+    logsumexp: Matrix,
+    grad_q: Matrix,
+    grad_k: Matrix,
+    grad_v: Matrix,
+    workspace: Workspace,
+}
+
+impl Pass<'_> {
+    #[inline(always)]
+    unsafe fn differentiate<S: Simd>(&self, simd: S, range: Range<usize>) {
+        let Self { attention, ref head, mut workspace, .. } = *self;
+        let Attention { key_features, value_features, .. } = *attention;
+        let [q, grad_q, grad_out] = [head.q, self.grad_q, self.grad_out].map(|matrix| matrix.skip(range.start, 0));
+        let (len, seen) = (range.len(), attention.keys_seen_before(range.end));
+        let (scale, follows_others) = (Vector::splat(simd, attention.options.scale), range.end < attention.queries);
+        // SAFETY: the promise of `run`. Every block has `width` columns, and is written before it is read.
+        unsafe {
+            if seen == 0 {
+                return clear(grad_q, len, key_features);
+            }
+            let queries = Queries::new(simd, attention, head, range.clone(), &mut workspace);
+            let grad_columns = transposed_copy(self.grad_out, range.clone(), value_features, &mut workspace);
+            let out_columns = transposed_copy(self.out, range.clone(), value_features, &mut workspace);
+            let logsumexp = transposed_copy(self.logsumexp, range, 1, &mut workspace).start;
+            let [weights, grad_scores] = [(); 2].map(|()| workspace.take(KEY_BLOCK, queries.width));
+            // The weighted mean of the gradients of a query's weights is its output times the gradient of that.
+            let means = workspace.take(1, queries.width).start;
+            for lane in blocks(len, S::F32_LANES).map(|lanes| lanes.start) {
+                let mut mean = scale.constant(0.0);
+                for feature in 0..value_features {
+                    let grad = Vector::load(simd, grad_columns.at(feature, lane));
+                    mean = grad.mul_add(Vector::load(simd, out_columns.at(feature, lane)), mean);
+                }
+                mean.store(means.add(lane));
+            }
+            for keys in blocks(seen, KEY_BLOCK) {
+                let [k, v, grad_k, grad_v] =
+                    [head.k, head.v, self.grad_k, self.grad_v].map(|all| all.skip(keys.start, 0));
+                queries.score(simd, keys.clone(), weights);
+                workspace.multiply([keys.len(), value_features, queries.width], [v, grad_columns, grad_scores], false);
+                for lane in blocks(len, S::F32_LANES).map(|lanes| lanes.start) {
+                    // A finite offset gives a query that sees no key weights of 0.
+                    let offset = Vector::load(simd, logsumexp.add(lane)).at_least(scale.constant(f32::MIN));
+                    let mean = Vector::load(simd, means.add(lane));
+                    let (weights, grad_scores) = (weights.skip(0, lane), grad_scores.skip(0, lane));
+                    for key in 0..keys.len() {
+                        // Rounding can leave a huge score above its own `logsumexp`.
+                        let exponent = (Vector::load(simd, weights.at(key, 0)) - offset).at_most(scale.constant(0.0));
+                        let (weight, grad) = (exp_bounded(exponent), Vector::load(simd, grad_scores.at(key, 0)));
+                        weight.store(weights.at(key, 0));
+                        (weight * ((grad - mean) * scale)).store(grad_scores.at(key, 0));
+                    }
+                }
+                workspace.multiply([keys.len(), len, value_features], [weights, grad_out, grad_v], follows_others);
+                workspace.multiply([keys.len(), len, key_features], [grad_scores, q, grad_k], follows_others);
+                let matrices = [grad_scores.transposed(), k, grad_q];
+                workspace.multiply([len, keys.len(), key_features], matrices, keys.start > 0);
+            }
+        }
+    }
+}
