@@ -13,5 +13,7 @@ mod pooling;
 mod random;
 mod reduce;
 mod rows;
+#[cfg(test)]
+mod samples;
 mod simd;
 mod threads;

@@ -40,6 +40,18 @@ impl<S: Simd> Vector<S> {
         bound.when(bound.less(self), self)
     }
 
+    /// The larger of each pair; NaN wins.
+    #[inline(always)]
+    pub fn maximum(self, other: Self) -> Self {
+        self.at_least(other).when(other.equal(other), other)
+    }
+
+    /// The smaller of each pair; NaN wins.
+    #[inline(always)]
+    pub fn minimum(self, other: Self) -> Self {
+        self.at_most(other).when(other.equal(other), other)
+    }
+
     #[inline(always)]
     pub fn abs(self) -> Self {
         Self { raw: self.simd.abs_f32s(self.raw), ..self }
