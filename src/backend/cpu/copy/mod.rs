@@ -1,6 +1,7 @@
 //! Copies between two layouts of one shape, for any element type.
 //! Two axes form a plane that is cut into tiles; the others are walked.
 
+pub(crate) mod staging;
 #[cfg(test)]
 mod tests;
 mod transpose;
@@ -9,6 +10,7 @@ use super::axes::Axes;
 use super::kernel::{Address, Kernel, Operand};
 use super::simd::{Level, Vector, vectorize};
 use super::threads;
+use crate::dtype::DType;
 use crate::error::Result;
 use pulp::Simd;
 use std::ops::Range;
@@ -55,6 +57,21 @@ pub(crate) fn prepare(level: Level, from: Operand, to: Operand) -> StridedCopy {
     let plane = Plane { shape: [rows.len, columns.len], to: strides(0), from: strides(1) };
     let tile = [area >> columns.len.min(width).next_power_of_two().ilog2(), width];
     StridedCopy { level, element, outer, plane, tile }
+}
+
+/// Copies four-byte elements at once. Each side is an address and its strides.
+///
+/// # Safety
+/// As for [`Kernel::run`].
+pub(crate) unsafe fn floats(
+    level: Level,
+    shape: &[usize],
+    from: (Address, &[isize]),
+    to: (Address, &[isize]),
+) -> Result<()> {
+    let operand = |strides| Operand { dtype: DType::F32, shape, strides };
+    // SAFETY: the caller's promise.
+    unsafe { prepare(level, operand(from.1), operand(to.1)).run(&[from.0], &[to.0]) }
 }
 
 impl Kernel for StridedCopy {

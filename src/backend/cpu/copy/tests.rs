@@ -1,5 +1,4 @@
 use super::*;
-use crate::dtype::DType;
 
 /// The offset of every position in row-major order, counted from the lowest.
 fn offsets(shape: &[usize], strides: &[isize]) -> Vec<usize> {

@@ -1,0 +1,194 @@
+//! Gathers with vectors over the target's channels, from weights packed into panels. The rows of a product are pixels
+//! that reach the same taps, wherever they lie: borders and strided gradients need no padding and waste no work.
+
+use super::product::{Bias, LANEWISE, Loop, Product, Row, SCALAR, block_width, even_part};
+use super::sweep::{Reach, Sweep};
+use super::{Arrays, Filters, Gather, at, offset};
+use crate::backend::cpu::kernel::Address;
+use crate::backend::cpu::memory::Block;
+use crate::backend::cpu::simd::Level;
+use crate::backend::cpu::{copy, threads};
+use crate::error::Result;
+use parking_lot::Mutex;
+use std::ops::Range;
+
+/// The most terms of a sum in one panel, which has to stay in the second cache.
+const PANEL_TERMS: usize = 576;
+/// The most pixels that pass over a panel before the next one takes its place.
+const BAND: usize = 400;
+
+/// The layout of packed weights: `[column][layer][tap down][tap across][depth][width]`. A column is `width` target
+/// channels of one group, or that many depthwise groups, and a layer is `depth` source channels.
+#[derive(Hash)]
+pub(super) struct Panels {
+    width: usize,
+    depth: usize,
+    columns_per_group: usize,
+    columns: usize,
+    layers: usize,
+    /// The elements in a panel.
+    len: usize,
+}
+
+/// Pixels that reach the same taps.
+struct Class {
+    reaches: [Reach; 2],
+    rows: Vec<Row>,
+}
+
+impl Panels {
+    pub fn new(level: Level, filters: Filters) -> Self {
+        let width = block_width(level, filters.vector_len());
+        let depth = even_part(filters.sources, PANEL_TERMS / filters.taps().max(1));
+        let columns_per_group = filters.vector_len().div_ceil(width);
+        let columns = columns_per_group * if filters.is_depthwise() { 1 } else { filters.groups };
+        let layers = filters.sources.div_ceil(depth).max(1);
+        Self { width, depth, columns_per_group, columns, layers, len: filters.taps() * depth * width }
+    }
+
+    /// The group of `column`, the first of its channels within that group, and how many it has.
+    fn column(&self, filters: Filters, column: usize) -> (usize, usize, usize) {
+        let first = column % self.columns_per_group * self.width;
+        let width = self.width.min(filters.vector_len() - first);
+        if filters.is_depthwise() { (first, 0, width) } else { (column / self.columns_per_group, first, width) }
+    }
+
+    fn tap_strides(&self, filters: Filters) -> [isize; 2] {
+        [filters.kernel[1], 1].map(|taps| (taps * self.depth * self.width) as isize)
+    }
+
+    /// # Safety
+    /// `weights` is valid for `gather`.
+    pub unsafe fn pack(&self, gather: &Gather, weights: Address) -> Result<Block> {
+        let (filters, panels) = (gather.filters, self.columns * self.layers);
+        let packed = Block::new(self.len.saturating_mul(panels).saturating_mul(4))?;
+        let ([group_stride, strides @ ..], [down, across]) = (gather.weight_strides, self.tap_strides(filters));
+        let from_strides =
+            [if filters.is_depthwise() { group_stride } else { strides[0] }, strides[1], strides[2], strides[3]];
+        let pack_panel = |panel: usize| {
+            let ((group, first, width), source) =
+                (self.column(filters, panel / self.layers), panel % self.layers * self.depth);
+            let shape = [width, self.depth.min(filters.sources - source), filters.kernel[0], filters.kernel[1]];
+            let from = weights.offset(4 * offset([group, first, source, 0, 0], gather.weight_strides));
+            let to = packed.address().offset((4 * panel * self.len) as isize);
+            // SAFETY: the shape lies within the weights and within this panel, which no other task touches.
+            unsafe {
+                if width < self.width {
+                    to.cast::<f32>().write_bytes(0, self.len);
+                }
+                copy::floats(gather.level, &shape, (from, &from_strides), (to, &[1, self.width as isize, down, across]))
+            }
+        };
+        let (tasks, outcome) = (threads::tasks_for(panels * self.len, 1 << 14).min(panels), Mutex::new(Ok(())));
+        threads::run(tasks, &|task| {
+            if let Err(error) = threads::share(panels, task, tasks).try_for_each(pack_panel) {
+                *outcome.lock() = Err(error);
+            }
+        });
+        outcome.into_inner().map(|()| packed)
+    }
+
+    /// # Safety
+    /// `arrays` are valid for `gather`, whose images have their channels innermost, and hold packed weights.
+    /// A depthwise source has whole vectors of channels.
+    pub unsafe fn run(&self, gather: &Gather, arrays: Arrays) {
+        let pixels = gather.pixels();
+        let tasks = gather.filters.tasks(pixels);
+        // A small image is shared out by columns, so that each thread reads only its own weights.
+        let by_columns = pixels <= BAND && self.columns.is_multiple_of(tasks);
+        let bands = if by_columns { 1 } else { pixels.div_ceil(BAND).next_multiple_of(tasks) };
+        let kinds = gather.sweeps.each_ref().map(Kinds::new);
+        threads::run(tasks, &|task| {
+            let (bands_here, columns) = match by_columns {
+                true => (0..1, threads::share(self.columns, task, tasks)),
+                false => (threads::share(bands, task, tasks), 0..self.columns),
+            };
+            let class = |down, across| Class { reaches: [down, across], rows: Vec::new() };
+            let classes = kinds[0]
+                .reaches
+                .iter()
+                .flat_map(|&down| kinds[1].reaches.iter().map(move |&across| class(down, across)));
+            let mut classes: Vec<Class> = classes.collect();
+            for band in bands_here {
+                classify(gather, &kinds, threads::share(pixels, band, bands), &mut classes);
+                let panels = columns.start * self.layers..columns.end * self.layers;
+                for panel in panels.clone() {
+                    // SAFETY: the caller's promise, and tasks take different pixels or different channels.
+                    unsafe { self.run_panel(gather, arrays, panel, panel + 1 < panels.end, &classes) }
+                }
+            }
+        });
+    }
+
+    /// # Safety
+    /// As for [`Self::run`]. The layers of a column run in order.
+    unsafe fn run_panel(&self, gather: &Gather, arrays: Arrays, panel: usize, another: bool, classes: &[Class]) {
+        let (filters, layer, tap_strides) = (gather.filters, panel % self.layers, self.tap_strides(gather.filters));
+        let (group, first, width) = self.column(filters, panel / self.layers);
+        let (source, channel) =
+            (group * filters.sources + layer * self.depth, (group * filters.targets + first) as isize);
+        let weights = at(arrays.weights, (panel * self.len) as isize).cast_const();
+        let mut product = Product::new(
+            at(arrays.source, source as isize),
+            weights,
+            [Loop::ONCE; 3],
+            width,
+            at(arrays.target, channel),
+        );
+        product.bias = arrays.bias.filter(|_| layer == 0).map_or(Bias::None, |bias| Bias::PerLane(at(bias, channel)));
+        let addend = if layer == 0 { arrays.addend } else { Some(arrays.target) };
+        product.addend = addend.map_or(std::ptr::null(), |addend| at(addend, channel));
+        product.relu = arrays.relu && layer + 1 == self.layers;
+        if another {
+            product.ahead = weights.wrapping_add(self.len)..weights.wrapping_add(2 * self.len);
+        }
+        let channels =
+            Loop { count: self.depth.min(filters.sources - layer * self.depth), left: 1, right: self.width as isize };
+        for Class { reaches, rows } in classes.iter().filter(|class| !class.rows.is_empty()) {
+            let [down, across] = [0, 1].map(|axis| gather.tap_loop(axis, reaches[axis], tap_strides[axis]));
+            product.loops = Loop::merged([down, across, channels]);
+            product.right = weights.wrapping_offset(offset(reaches.map(|reach| reach.tap), tap_strides));
+            // SAFETY: the reaches keep the loops within the source and the panel.
+            unsafe {
+                match filters.is_depthwise() {
+                    true => product.run::<LANEWISE>(gather.level, rows),
+                    false => product.run::<SCALAR>(gather.level, rows),
+                }
+            }
+        }
+    }
+}
+
+/// The different sets of taps along one axis, the largest first, and which of them each position reaches.
+struct Kinds {
+    reaches: Vec<Reach>,
+    of_position: Vec<usize>,
+}
+
+impl Kinds {
+    fn new(sweep: &Sweep) -> Self {
+        let key = |reach: &Reach| (std::cmp::Reverse(reach.taps), reach.tap);
+        let mut reaches = sweep.reaches.clone();
+        reaches.dedup_by_key(|reach| key(reach));
+        reaches.sort_unstable_by_key(key);
+        reaches.dedup_by_key(|reach| key(reach));
+        let kind = |reach| reaches.partition_point(|kind| key(kind) < key(reach));
+        Self { of_position: sweep.reaches.iter().map(kind).collect(), reaches }
+    }
+}
+
+/// Replaces the rows of `classes` by those of `pixels`.
+fn classify(gather: &Gather, [down, across]: &[Kinds; 2], pixels: Range<usize>, classes: &mut [Class]) {
+    classes.iter_mut().for_each(|class| class.rows.clear());
+    let (height, width) = (down.of_position.len(), across.of_position.len());
+    for line in pixels.start / width..pixels.end.div_ceil(width) {
+        let (image, y) = (line / height, line % height);
+        let classes = &mut classes[down.of_position[y] * across.reaches.len()..];
+        for x in pixels.start.saturating_sub(line * width)..width.min(pixels.end - line * width) {
+            let source = [image, 0, gather.sweeps[0].reaches[y].source, gather.sweeps[1].reaches[x].source];
+            let (left, output) =
+                (offset(source, gather.source.strides), offset([image, 0, y, x], gather.target.strides));
+            classes[across.of_position[x]].rows.push(Row { left, output });
+        }
+    }
+}

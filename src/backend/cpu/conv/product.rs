@@ -1,0 +1,322 @@
+//! The inner kernel of every convolution: a tile of registers that sums products over three strided loops.
+//! Layouts and directions differ only in what its rows, its vectors and its loops stand for.
+
+use crate::backend::cpu::simd::{Level, Vector, prefetch, vectorize};
+use pulp::Simd;
+use std::ops::Range;
+use std::ptr::null;
+
+/// Each row multiplies the vectors of the right operand by one scalar of the left.
+pub(super) const SCALAR: u8 = 0;
+/// Each row multiplies them by as many vectors of the left operand, lane by lane.
+pub(super) const LANEWISE: u8 = 1;
+/// Each row multiplies them all by one vector of the left operand, and they lie `vector_stride` apart.
+pub(super) const SHARED: u8 = 2;
+
+/// The bytes to fetch ahead for each step of a tile: about what memory delivers meanwhile.
+const FETCHED_PER_STEP: usize = 32;
+
+/// The most vectors in a row of a product.
+pub(super) fn most_vectors(level: Level) -> usize {
+    fn of<S: Simd>(_: S) -> usize {
+        S::REGISTER_COUNT / 8
+    }
+    vectorize!(level, |simd| of(simd))
+}
+
+/// The width of the fewest equal blocks of whole vectors that cover `len` elements.
+pub(super) fn block_width(level: Level, len: usize) -> usize {
+    even_part(len.div_ceil(level.lanes()), most_vectors(level)) * level.lanes()
+}
+
+/// The size, at most `most` and never zero, of the fewest equal parts that cover `len`.
+pub(super) fn even_part(len: usize, most: usize) -> usize {
+    len.max(1).div_ceil(len.max(1).div_ceil(most.max(1)))
+}
+
+/// One loop of a sum, and how far each operand moves in a step.
+#[derive(Clone, Copy)]
+pub(super) struct Loop {
+    pub count: usize,
+    pub left: isize,
+    pub right: isize,
+}
+
+impl Loop {
+    pub const ONCE: Self = Self { count: 1, left: 0, right: 0 };
+
+    /// Merges loops, the outermost first, so that the innermost is as long as it can be.
+    #[inline]
+    pub fn merged(mut loops: [Self; 3]) -> [Self; 3] {
+        for _ in 0..2 {
+            let [outer, middle, inner] = loops;
+            let count = inner.count as isize;
+            if inner.count == 1 {
+                loops = [Self::ONCE, outer, middle];
+            } else if middle.count == 1 || (middle.left, middle.right) == (inner.left * count, inner.right * count) {
+                loops = [Self::ONCE, outer, Self { count: middle.count * inner.count, ..inner }];
+            }
+        }
+        loops
+    }
+}
+
+/// Where one row starts in the left operand and in the output.
+#[derive(Clone, Copy)]
+pub(super) struct Row {
+    pub left: isize,
+    pub output: isize,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Bias {
+    None,
+    PerRow(*const f32),
+    PerLane(*const f32),
+}
+
+/// `output[row][lane] = bias + sum(left[row] * right[lane]) + addend[row][lane]`, and then perhaps ReLU.
+pub(super) struct Product {
+    pub left: *const f32,
+    pub right: *const f32,
+    pub vector_stride: isize,
+    pub loops: [Loop; 3],
+    /// The elements in a row of the output: from 1 to what [`most_vectors`] hold.
+    pub width: usize,
+    pub output: *mut f32,
+    pub bias: Bias,
+    /// Null, or laid out like the output, which it may be.
+    pub addend: *const f32,
+    pub relu: bool,
+    /// Memory that will be needed next. Running the product fetches it into the second cache, bit by bit.
+    pub ahead: Range<*const f32>,
+}
+
+impl Product {
+    pub fn new(left: *const f32, right: *const f32, loops: [Loop; 3], width: usize, output: *mut f32) -> Self {
+        let (bias, addend, ahead) = (Bias::None, null(), null()..null());
+        Self { left, right, vector_stride: 0, loops, width, output, bias, addend, relu: false, ahead }
+    }
+
+    /// # Safety
+    /// At every step of the loops, whole vectors are readable in the operands that `MODE` reads as vectors. `width`
+    /// elements of each row are valid in the output, the addend and a bias for each lane.
+    #[inline]
+    pub unsafe fn run<const MODE: u8>(&mut self, level: Level, rows: &[Row]) {
+        // SAFETY: the caller's promise.
+        vectorize!(level, |simd| unsafe { self.run_at::<_, MODE>(simd, rows) })
+    }
+
+    #[inline(always)]
+    unsafe fn run_at<S: Simd, const MODE: u8>(&mut self, simd: S, rows: &[Row]) {
+        // SAFETY: as for `run`.
+        unsafe {
+            match self.width.div_ceil(S::F32_LANES) {
+                1 => self.run_tiles::<S, MODE, 1>(simd, rows),
+                2 => self.run_tiles::<S, MODE, 2>(simd, rows),
+                vectors if const { S::REGISTER_COUNT >= 32 } => match vectors {
+                    3 => self.run_tiles::<S, MODE, 3>(simd, rows),
+                    _ => self.run_tiles::<S, MODE, 4>(simd, rows),
+                },
+                _ => unreachable!("a product is no wider than the registers allow"),
+            }
+        }
+    }
+
+    /// Cuts the rows into tiles of nearly equal height. Only some heights are compiled; the others round up.
+    #[inline(always)]
+    unsafe fn run_tiles<S: Simd, const MODE: u8, const VECTORS: usize>(&mut self, simd: S, mut rows: &[Row]) {
+        const fn tallest(mode: u8, vectors: usize, registers: usize) -> usize {
+            match mode {
+                LANEWISE => 3,
+                SCALAR if 9 * vectors < registers => 8,
+                _ => 6,
+            }
+        }
+        while !rows.is_empty() {
+            let height = match rows.len().div_ceil(const { tallest(MODE, VECTORS, S::REGISTER_COUNT) }) {
+                1 => rows.len(),
+                tiles @ 2..8 => (rows.len() as u32).div_ceil(tiles as u32) as usize,
+                _ => usize::MAX,
+            };
+            // SAFETY: as for `run`.
+            let done = unsafe {
+                if const { MODE == LANEWISE } {
+                    self.run_tile::<S, MODE, VECTORS, 3>(simd, rows)
+                } else if const { MODE == SCALAR } && height == 1 {
+                    self.run_tile::<S, MODE, VECTORS, 1>(simd, rows)
+                } else if const { MODE == SCALAR } && height == 2 {
+                    self.run_tile::<S, MODE, VECTORS, 2>(simd, rows)
+                } else if const { MODE == SCALAR } && height <= 4 {
+                    self.run_tile::<S, MODE, VECTORS, 4>(simd, rows)
+                } else if height <= 5 {
+                    self.run_tile::<S, MODE, VECTORS, 5>(simd, rows)
+                } else if const { tallest(MODE, VECTORS, S::REGISTER_COUNT) == 8 } && height > 6 {
+                    self.run_tile::<S, MODE, VECTORS, 8>(simd, rows)
+                } else {
+                    self.run_tile::<S, MODE, VECTORS, 6>(simd, rows)
+                }
+            };
+            rows = &rows[done..];
+            if let Bias::PerRow(bias) = &mut self.bias {
+                *bias = bias.wrapping_add(done);
+            }
+        }
+    }
+
+    /// Computes the first `ROWS` rows, repeating the last if there are fewer, and tells how many there were.
+    #[inline(never)]
+    unsafe fn run_tile<S: Simd, const MODE: u8, const VECTORS: usize, const ROWS: usize>(
+        &mut self,
+        simd: S,
+        rows: &[Row],
+    ) -> usize {
+        simd.vectorize(
+            #[inline(always)]
+            move || {
+                let Some(last) = rows.len().checked_sub(1) else { return 0 };
+                // SAFETY: as for `run`.
+                unsafe {
+                    let mut sums = self.start::<S, VECTORS, ROWS>(simd, last);
+                    let mut lefts = [self.left; ROWS];
+                    for (row, left) in lefts.iter_mut().enumerate() {
+                        *left = left.wrapping_offset(rows[row.min(last)].left);
+                    }
+                    self.accumulate::<S, MODE, VECTORS, ROWS>(simd, lefts, &mut sums);
+                    self.finish(simd, rows, last, sums);
+                }
+                ROWS.min(rows.len())
+            },
+        )
+    }
+
+    /// The lanes of the row that `vector` holds.
+    #[inline(always)]
+    fn lanes_in<S: Simd, const VECTORS: usize>(&self, vector: usize) -> Option<usize> {
+        (vector == VECTORS - 1 && self.width < VECTORS * S::F32_LANES).then_some(self.width % S::F32_LANES)
+    }
+
+    #[inline(always)]
+    unsafe fn load<S: Simd, const VECTORS: usize>(&self, simd: S, row: *const f32, vector: usize) -> Vector<S> {
+        // SAFETY: the caller vouches for `width` elements.
+        unsafe {
+            match self.lanes_in::<S, VECTORS>(vector) {
+                Some(lanes) => Vector::load_first(simd, row.add(vector * S::F32_LANES), lanes),
+                None => Vector::load(simd, row.add(vector * S::F32_LANES)),
+            }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn start<S: Simd, const VECTORS: usize, const ROWS: usize>(
+        &self,
+        simd: S,
+        last: usize,
+    ) -> [[Vector<S>; VECTORS]; ROWS] {
+        let mut sums = [[Vector::splat(simd, 0.0); VECTORS]; ROWS];
+        match self.bias {
+            Bias::None => {}
+            Bias::PerRow(bias) => {
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    // SAFETY: the bias has an element for each row.
+                    *sums = [Vector::splat(simd, unsafe { *bias.add(row.min(last)) }); VECTORS];
+                }
+            }
+            Bias::PerLane(bias) => {
+                for (vector, sum) in sums[0].iter_mut().enumerate() {
+                    // SAFETY: the bias has `width` elements.
+                    *sum = unsafe { self.load::<S, VECTORS>(simd, bias, vector) };
+                }
+                sums = [sums[0]; ROWS];
+            }
+        }
+        sums
+    }
+
+    #[inline(always)]
+    unsafe fn accumulate<S: Simd, const MODE: u8, const VECTORS: usize, const ROWS: usize>(
+        &mut self,
+        simd: S,
+        lefts: [*const f32; ROWS],
+        sums: &mut [[Vector<S>; VECTORS]; ROWS],
+    ) {
+        let [outer, middle, inner] = self.loops;
+        let vector_stride = if MODE == SHARED { self.vector_stride } else { S::F32_LANES as isize };
+        let fetching = MODE == SCALAR && self.ahead.start < self.ahead.end;
+        let (mut ahead, ahead_step) =
+            if fetching { (self.ahead.start, FETCHED_PER_STEP) } else { (std::ptr::from_ref(self).cast(), 0) };
+        for i in 0..outer.count as isize {
+            for j in 0..middle.count as isize {
+                let mut offset = i * outer.left + j * middle.left;
+                let mut right = self.right.wrapping_offset(i * outer.right + j * middle.right);
+                for _ in 0..inner.count {
+                    // SAFETY: the promise made to `run`, for this step.
+                    unsafe {
+                        let mut rights = [Vector::splat(simd, 0.0); VECTORS];
+                        for (vector, value) in rights.iter_mut().enumerate() {
+                            *value = Vector::load(simd, right.offset(vector as isize * vector_stride));
+                        }
+                        for (left, sums) in lefts.iter().zip(&mut *sums) {
+                            let left = left.wrapping_offset(offset);
+                            for (vector, sum) in sums.iter_mut().enumerate() {
+                                let factor = match MODE {
+                                    SCALAR => Vector::splat(simd, *left),
+                                    LANEWISE => Vector::load(simd, left.add(vector * S::F32_LANES)),
+                                    _ => Vector::load(simd, left),
+                                };
+                                *sum = factor.mul_add(rights[vector], *sum);
+                            }
+                        }
+                    }
+                    if MODE == SCALAR && VECTORS > 1 {
+                        prefetch(ahead);
+                        ahead = ahead.wrapping_byte_add(ahead_step);
+                    }
+                    (offset, right) = (offset + inner.left, right.wrapping_offset(inner.right));
+                }
+            }
+        }
+        if fetching {
+            self.ahead.start = ahead;
+        }
+    }
+
+    /// Reads every addend before it stores anything, so a repeated row is stored twice with the same values.
+    #[inline(always)]
+    unsafe fn finish<S: Simd, const VECTORS: usize, const ROWS: usize>(
+        &self,
+        simd: S,
+        rows: &[Row],
+        last: usize,
+        mut sums: [[Vector<S>; VECTORS]; ROWS],
+    ) {
+        if !self.addend.is_null() {
+            for (row, sums) in sums.iter_mut().enumerate() {
+                for (vector, sum) in sums.iter_mut().enumerate() {
+                    // SAFETY: the addend has `width` elements in each row.
+                    *sum = *sum
+                        + unsafe {
+                            self.load::<S, VECTORS>(simd, self.addend.offset(rows[row.min(last)].output), vector)
+                        };
+                }
+            }
+        }
+        if self.relu {
+            for sum in sums.as_flattened_mut() {
+                *sum = sum.relu();
+            }
+        }
+        for (row, sums) in sums.iter().enumerate() {
+            let output = self.output.wrapping_offset(rows[row.min(last)].output);
+            for (vector, sum) in sums.iter().enumerate() {
+                // SAFETY: the output has `width` elements in each row.
+                unsafe {
+                    match self.lanes_in::<S, VECTORS>(vector) {
+                        Some(lanes) => sum.store_first(output.add(vector * S::F32_LANES), lanes),
+                        None => sum.store(output.add(vector * S::F32_LANES)),
+                    }
+                }
+            }
+        }
+    }
+}
