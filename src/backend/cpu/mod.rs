@@ -2,8 +2,10 @@
 
 mod attention;
 mod axes;
+mod chain;
 mod conv;
 mod copy;
+mod cross_entropy;
 mod gemm;
 mod index;
 mod kernel;

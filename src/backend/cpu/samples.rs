@@ -1,7 +1,8 @@
 //! Arrays of any element type and layout, for the tests of kernels.
 
-use super::kernel::{Address, Operand};
+use super::kernel::{Address, Kernel, Operand};
 use crate::dtype::{Convert, DType, Number, with_element};
+use crate::error::Result;
 
 /// A repeatable number in `-1..1` that looks unrelated to those of other indices.
 pub(crate) fn noise(index: usize) -> f64 {
@@ -46,15 +47,15 @@ impl Sample {
     }
 
     pub fn from_numbers(dtype: DType, numbers: &[Number]) -> Self {
-        Self::blank(dtype, &[numbers.len()]).filled_with(|index| numbers[index])
+        Self::blank(dtype, &[numbers.len()]).filled_with(&|index| numbers[index])
     }
 
     /// Sets each element from its row-major index.
     pub fn filled(self, value: impl Fn(usize) -> f64) -> Self {
-        self.filled_with(|index| Number::Float(value(index)))
+        self.filled_with(&|index| Number::Float(value(index)))
     }
 
-    fn filled_with(self, value: impl Fn(usize) -> Number) -> Self {
+    fn filled_with(self, value: &dyn Fn(usize) -> Number) -> Self {
         for (index, position) in positions(&self.shape).enumerate() {
             // SAFETY: the position is within the memory, which is made of cells.
             with_element!(self.dtype, T => unsafe { *self.locate(&position).cast() = T::from_number(value(index)) });
@@ -64,6 +65,13 @@ impl Sample {
 
     pub fn operand(&self) -> Operand<'_> {
         Operand { dtype: self.dtype, shape: &self.shape, strides: &self.strides }
+    }
+
+    /// Prepares a kernel and runs it, with this as its output.
+    pub fn compute<K: Kernel>(&self, inputs: &[&Self], prepare: impl Fn(&[Operand], Operand) -> K) -> Result<()> {
+        let (operands, addresses): (Vec<_>, Vec<_>) = inputs.iter().map(|x| (x.operand(), x.address())).unzip();
+        // SAFETY: each address belongs to the operand that the kernel is prepared with.
+        unsafe { prepare(&operands, self.operand()).run(&addresses, &[self.address()]) }
     }
 
     pub fn address(&self) -> Address {

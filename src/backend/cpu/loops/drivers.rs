@@ -57,22 +57,42 @@ impl<T: Copy> Cursor<T> {
 
 /// One element at a time. A source that the function does not read has the type `()`.
 #[inline(always)]
-pub(super) unsafe fn run_plain<A: Copy, B: Copy, C: Copy, R>(
+pub(super) unsafe fn run_plain<A: Copy, B: Copy, C: Copy, R: Copy>(
     out: Address,
     sources: &[Source; 3],
     len: usize,
     mut function: impl FnMut(A, B, C) -> R,
 ) {
-    let (out, mut rooms) = (out.cast::<R>(), (Room::new(), Room::new(), Room::new()));
+    let (mut out, mut scalars) = (out.cast::<R>(), [0; 3]);
     // SAFETY: every access is within the first `len` elements of an array, or the copy of a scalar.
     unsafe {
-        let mut a = Cursor::<A>::new(sources[0], &mut rooms.0, 1);
-        let mut b = Cursor::<B>::new(sources[1], &mut rooms.1, 1);
-        let mut c = Cursor::<C>::new(sources[2], &mut rooms.2, 1);
-        for index in 0..len {
-            out.add(index).write(function(a.take(1).read(), b.take(1).read(), c.take(1).read()));
+        let sizes = const { [size_of::<A>(), size_of::<B>(), size_of::<C>()] };
+        let [(mut a, a_step), (mut b, b_step), (mut c, c_step)] = byte_steps(sources, sizes, &mut scalars);
+        let mut left = len;
+        while left != 0 {
+            *out = function(*a.cast(), *b.cast(), *c.cast());
+            (a, b, c) = (a.wrapping_add(a_step), b.wrapping_add(b_step), c.wrapping_add(c_step));
+            (out, left) = (out.wrapping_add(1), left.wrapping_sub(1));
         }
     }
+}
+
+/// The start of each source and the bytes between its elements. Scalars are copied, as the output may replace them.
+/// Keeping this out of line stops the compiler from making several versions of each of the many plain loops.
+#[inline(never)]
+unsafe fn byte_steps(sources: &[Source; 3], sizes: [usize; 3], scalars: &mut [u64; 3]) -> [(*const u8, usize); 3] {
+    let scalars = scalars.as_mut_ptr();
+    std::array::from_fn(|index| {
+        let (source, size, copy) = (sources[index], sizes[index], scalars.wrapping_add(index).cast::<u8>());
+        if size != 0 && !source.scalar {
+            return (source.address.0.cast_const(), size);
+        }
+        if size != 0 {
+            // SAFETY: the scalar is readable, and no larger than a `u64`.
+            unsafe { copy.copy_from_nonoverlapping(source.address.0, size) };
+        }
+        (copy.cast_const(), 0)
+    })
 }
 
 /// A block of elements at a time. Reading a whole block before writing it lets the compiler use vectors even though

@@ -22,7 +22,7 @@ fn call(run: Loop, level: Level, out: &Sample, sources: &[Source], len: usize) -
 }
 
 /// Runs a loop in every way that it may be called, and has `agrees` judge each result given its operands.
-fn check(name: &str, run: Loop, from: &[DType], to: DType, agrees: impl Fn(Number, &[Number]) -> bool) {
+fn check(name: &str, run: Loop, from: &[DType], to: DType, agrees: &dyn Fn(Number, &[Number]) -> bool) {
     let same = |a: Number, b: Number| a == b || a.to_f64().is_nan() && b.to_f64().is_nan();
     let inputs: Vec<_> = from.iter().enumerate().map(|(source, &dtype)| sample(dtype, source)).collect();
     let arrays: Vec<_> = inputs.iter().map(|input| Source::array(input.address())).collect();
@@ -100,7 +100,7 @@ fn unary_loops_on_floats_match_f64() {
     for dtype in floats() {
         for &(operation, exact) in table {
             let agrees = |found, x: &[Number]| rounds_to(found, exact(x[0].to_f64()), dtype);
-            check(&format!("{operation:?}"), unary(operation, dtype), &[dtype], dtype, agrees);
+            check(&format!("{operation:?}"), unary(operation, dtype), &[dtype], dtype, &agrees);
         }
     }
 }
@@ -118,7 +118,7 @@ fn binary_loops_on_floats_match_f64() {
     for dtype in floats() {
         for &(operation, exact) in table {
             let agrees = |found, x: &[Number]| rounds_to(found, exact(x[0].to_f64(), x[1].to_f64()), dtype);
-            check(&format!("{operation:?}"), binary(operation, dtype), &[dtype; 2], dtype, agrees);
+            check(&format!("{operation:?}"), binary(operation, dtype), &[dtype; 2], dtype, &agrees);
         }
     }
 }
@@ -169,12 +169,12 @@ fn integer_loops_wrap() {
         let wrap = |value: i128| Number::Int(if dtype == DType::Bool { value & 1 } else { value }).cast(dtype);
         for (operation, exact) in unaries.into_iter().filter(|entry| entry.0.accepts(dtype)) {
             let agrees = |found, x: &[Number]| found == wrap(exact(integer(x[0]), 0));
-            check(&format!("{operation:?}"), unary(operation, dtype), &[dtype], dtype, agrees);
+            check(&format!("{operation:?}"), unary(operation, dtype), &[dtype], dtype, &agrees);
         }
         for (operation, exact) in binaries.into_iter().filter(|entry| entry.0.accepts(dtype)) {
             let agrees = |found, x: &[Number]| found == wrap(exact(integer(x[0]), integer(x[1])));
             let run = binary(operation, dtype);
-            check(&format!("{operation:?}"), run, &[dtype; 2], dtype, agrees);
+            check(&format!("{operation:?}"), run, &[dtype; 2], dtype, &agrees);
             let operands = Sample::blank(dtype, &[3]).filled(|index| [1.0, 0.0, 1.0][index]);
             let (out, sources) = (Sample::blank(dtype, &[3]), [Source::array(operands.address()); 2]);
             assert!(call(run, Level::chosen(), &out, &sources, 1));
@@ -194,11 +194,11 @@ fn comparisons_and_selections_work_on_every_type() {
     ];
     for &dtype in DType::ALL {
         for (comparison, holds) in table {
-            check(&format!("{comparison:?}"), compare(comparison, dtype), &[dtype; 2], DType::Bool, |found, x| {
+            check(&format!("{comparison:?}"), compare(comparison, dtype), &[dtype; 2], DType::Bool, &|found, x| {
                 found == Number::Bool(holds.contains(&x[0].to_f64().partial_cmp(&x[1].to_f64())))
             });
         }
-        check("select", select(dtype), &[DType::Bool, dtype, dtype], dtype, |found, x| {
+        check("select", select(dtype), &[DType::Bool, dtype, dtype], dtype, &|found, x| {
             found == x[if x[0] == Number::Bool(true) { 1 } else { 2 }]
         });
     }
@@ -208,7 +208,7 @@ fn comparisons_and_selections_work_on_every_type() {
 fn casts_follow_the_definition() {
     for &from in DType::ALL {
         for &to in DType::ALL {
-            check("cast", cast(from, to), &[from], to, |found, x| {
+            check("cast", cast(from, to), &[from], to, &|found, x| {
                 found == x[0].cast(to) || found.to_f64().is_nan() && x[0].to_f64().is_nan()
             });
         }
@@ -241,7 +241,7 @@ fn half_casts_agree_with_the_half_crate_on_every_value_and_tie() {
 
 #[test]
 fn multiply_add_rounds_twice() {
-    check("multiply_add", multiply_add(), &[DType::F32; 3], DType::F32, |found, x| {
+    check("multiply_add", multiply_add(), &[DType::F32; 3], DType::F32, &|found, x| {
         let [a, b, c] = [0, 1, 2].map(|source| x[source].to_f64() as f32);
         close(found.to_f64(), (a * b + c).into(), 0.0)
     });

@@ -38,7 +38,7 @@ fn split_power<S: Simd>(x: Vector<S>) -> (Vector<S>, Vector<S>) {
 /// `e^x` as two factors, for `x` from -87.5 to 89.
 #[inline(always)]
 fn exp_factors<S: Simd>(x: Vector<S>) -> (Vector<S>, Vector<S>) {
-    const TWICE_EXP: [f32; 6] = [2.0, 2.0, 0.999_984_6, 0.333_342_32, 0.083_780_47, 0.016_624_907];
+    const TWICE_EXP: [f32; 6] = [2.0, 2.0, 0.999_984_6, 0.333_342_3, 0.083_780_47, 0.016_624_907];
     let (half_power, rest) = split_power(x);
     (half_power, polynomial(rest, TWICE_EXP))
 }
