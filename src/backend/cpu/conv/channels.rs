@@ -21,10 +21,10 @@ const BAND: usize = 400;
 /// channels of one group, or that many depthwise groups, and a layer is `depth` source channels.
 #[derive(Hash)]
 pub(super) struct Panels {
-    width: usize,
+    pub width: usize,
     depth: usize,
     columns_per_group: usize,
-    columns: usize,
+    pub columns: usize,
     layers: usize,
     /// The elements in a panel.
     len: usize,
@@ -47,13 +47,18 @@ impl Panels {
     }
 
     /// The group of `column`, the first of its channels within that group, and how many it has.
-    fn column(&self, filters: Filters, column: usize) -> (usize, usize, usize) {
+    pub fn column(&self, filters: Filters, column: usize) -> (usize, usize, usize) {
         let first = column % self.columns_per_group * self.width;
         let width = self.width.min(filters.vector_len() - first);
         if filters.is_depthwise() { (first, 0, width) } else { (column / self.columns_per_group, first, width) }
     }
 
-    fn tap_strides(&self, filters: Filters) -> [isize; 2] {
+    /// Where the first tap of `source` lies for `column`.
+    pub fn start_of(&self, column: usize, source: usize) -> usize {
+        (column * self.layers + source / self.depth) * self.len + source % self.depth * self.width
+    }
+
+    pub fn tap_strides(&self, filters: Filters) -> [isize; 2] {
         [filters.kernel[1], 1].map(|taps| (taps * self.depth * self.width) as isize)
     }
 
@@ -94,23 +99,18 @@ impl Panels {
     pub unsafe fn run(&self, gather: &Gather, arrays: Arrays) {
         let pixels = gather.pixels();
         let tasks = gather.filters.tasks(pixels);
-        // A small image is shared out by columns, so that each thread reads only its own weights.
-        let by_columns = pixels <= BAND && self.columns.is_multiple_of(tasks);
-        let bands = if by_columns { 1 } else { pixels.div_ceil(BAND).next_multiple_of(tasks) };
+        let schedule = Schedule::new(pixels, BAND, self.columns, tasks);
         let kinds = gather.sweeps.each_ref().map(Kinds::new);
         threads::run(tasks, &|task| {
-            let (bands_here, columns) = match by_columns {
-                true => (0..1, threads::share(self.columns, task, tasks)),
-                false => (threads::share(bands, task, tasks), 0..self.columns),
-            };
+            let (bands, columns) = schedule.of_task(task);
             let class = |down, across| Class { reaches: [down, across], rows: Vec::new() };
             let classes = kinds[0]
                 .reaches
                 .iter()
                 .flat_map(|&down| kinds[1].reaches.iter().map(move |&across| class(down, across)));
             let mut classes: Vec<Class> = classes.collect();
-            for band in bands_here {
-                classify(gather, &kinds, threads::share(pixels, band, bands), &mut classes);
+            for band in bands {
+                classify(gather, &kinds, band, &mut classes);
                 let panels = columns.start * self.layers..columns.end * self.layers;
                 for panel in panels.clone() {
                     // SAFETY: the caller's promise, and tasks take different pixels or different channels.
@@ -156,6 +156,35 @@ impl Panels {
                 }
             }
         }
+    }
+}
+
+/// How tasks share out a target that is cut into columns of channels, and into bands of pixels or of tiles.
+pub(super) struct Schedule {
+    len: usize,
+    bands: usize,
+    columns: usize,
+    tasks: usize,
+}
+
+impl Schedule {
+    /// A target that fits in one band is shared out by columns, so that each thread reads only its own weights.
+    pub fn new(len: usize, band: usize, columns: usize, tasks: usize) -> Self {
+        let by_columns = len <= band && (columns.is_multiple_of(tasks) || columns > 4 * tasks || len < 6 * tasks);
+        Self { len, bands: if by_columns { 1 } else { len.div_ceil(band).next_multiple_of(tasks) }, columns, tasks }
+    }
+
+    /// The bands and the columns of `task`.
+    pub fn of_task(&self, task: usize) -> (impl Iterator<Item = Range<usize>>, Range<usize>) {
+        let (bands, columns) = match self.bands {
+            1 => (0..1, threads::share(self.columns, task, self.tasks)),
+            _ => (threads::share(self.bands, task, self.tasks), 0..self.columns),
+        };
+        let idle = columns.is_empty();
+        (
+            bands.map(|band| threads::share(self.len, band, self.bands)).filter(move |band| !idle && !band.is_empty()),
+            columns,
+        )
     }
 }
 

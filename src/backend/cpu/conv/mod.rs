@@ -8,6 +8,7 @@ pub(crate) mod sweep;
 #[cfg(test)]
 pub(crate) mod tests;
 mod weight_gradient;
+mod winograd;
 
 pub(crate) use weight_gradient::weight_gradient;
 
@@ -22,6 +23,7 @@ use channels::Panels;
 use product::Loop;
 use std::hash::BuildHasher;
 use sweep::{Direction, Reach, Sweep, sweeps};
+use winograd::Winograd;
 
 /// The multiplications that are worth a thread.
 const GRAIN: usize = 1 << 18;
@@ -32,7 +34,7 @@ const FEW_CHANNELS: usize = 32;
 pub(crate) fn preferred_order(level: Level, x_shape: &[usize], w_shape: &[usize], groups: usize) -> AxisOrder {
     let filters = Filters::new(Direction::Forward, w_shape, groups);
     let (batch, channels) = (fill(level, x_shape[0]), fill(level, filters.vector_len()));
-    let few = w_shape[0].max(x_shape[1]) <= FEW_CHANNELS && !filters.is_depthwise();
+    let few = w_shape[0] <= FEW_CHANNELS && x_shape[1] < FEW_CHANNELS && !filters.is_depthwise();
     AxisOrder::from(if (few && batch > 0.7) || batch > 1.5 * channels { BATCH_LAST } else { CHANNELS_LAST })
 }
 
@@ -137,6 +139,7 @@ struct Gather {
 enum Method {
     OverBatch,
     OverChannels(Panels),
+    Winograd(Winograd),
 }
 
 /// The memory of one run, in the layouts that the method sees.
@@ -169,12 +172,16 @@ impl Convolution {
             Direction::Backward => [group, input, output, down, across],
         };
         let order = working_order(level, target, filters);
-        let (method, after) = match order {
-            BATCH_LAST => (Method::OverBatch, [slack(level, batch), 0, 0, 0]),
-            _ => {
-                let slack = if filters.is_depthwise() { slack(level, groups) } else { 0 };
-                (Method::OverChannels(Panels::new(level, filters)), [0, slack, 0, 0])
-            }
+        let whole_vectors = [0, slack(level, source.shape[1]), 0, 0];
+        let (method, after) = if order == BATCH_LAST {
+            (Method::OverBatch, [slack(level, batch), 0, 0, 0])
+        } else if let Some(winograd) = Winograd::new(level, window, direction, filters, source, target) {
+            (Method::Winograd(winograd), whole_vectors)
+        } else {
+            (
+                Method::OverChannels(Panels::new(level, filters)),
+                if filters.is_depthwise() { whole_vectors } else { [0; 4] },
+            )
         };
         let sweeps = sweeps(window, direction, source, target);
         let (source, target) =
@@ -185,11 +192,12 @@ impl Convolution {
     /// Names the layout that [`Self::pack`] gives the weights, if the kernel gains from one.
     /// Kernels that give the same name for the same weights can share them.
     pub fn packing(&self) -> Option<u64> {
-        let Gather { filters, weight_strides, .. } = self.gather;
-        match &self.method {
-            Method::OverBatch => None,
-            Method::OverChannels(panels) => Some(rustc_hash::FxBuildHasher.hash_one((filters, weight_strides, panels))),
-        }
+        let layout = match &self.method {
+            Method::OverBatch => return None,
+            Method::OverChannels(panels) => (panels, None),
+            Method::Winograd(winograd) => (&winograd.panels, Some(winograd.direction)),
+        };
+        Some(rustc_hash::FxBuildHasher.hash_one((self.gather.filters, self.gather.weight_strides, layout)))
     }
 
     /// # Safety
@@ -199,6 +207,8 @@ impl Convolution {
             Method::OverBatch => Ok(Block::EMPTY),
             // SAFETY: the caller's promise.
             Method::OverChannels(panels) => unsafe { panels.pack(&self.gather, weights) },
+            // SAFETY: the caller's promise.
+            Method::Winograd(winograd) => unsafe { winograd.pack(&self.gather, weights) },
         }
     }
 
@@ -226,6 +236,7 @@ impl Convolution {
             match &self.method {
                 Method::OverBatch => batch::run(gather, Arrays { weights: inputs[1], ..arrays }),
                 Method::OverChannels(panels) => panels.run(gather, arrays),
+                Method::Winograd(winograd) => winograd.run(gather, arrays)?,
             }
             gather.target.write_back(target, outputs[0])
         }

@@ -14,7 +14,7 @@ pub(super) const LANEWISE: u8 = 1;
 pub(super) const SHARED: u8 = 2;
 
 /// The bytes to fetch ahead for each step of a tile: about what memory delivers meanwhile.
-const FETCHED_PER_STEP: usize = 32;
+const FETCHED_PER_STEP: usize = 64;
 
 /// The most vectors in a row of a product.
 pub(super) fn most_vectors(level: Level) -> usize {
@@ -22,6 +22,20 @@ pub(super) fn most_vectors(level: Level) -> usize {
         S::REGISTER_COUNT / 8
     }
     vectorize!(level, |simd| of(simd))
+}
+
+/// The heights of tile that are compiled, one bit for each. Each costs build time, so rare ones round up to the next.
+const fn heights<S: Simd>(mode: u8, vectors: usize) -> u32 {
+    let widest = vectors == S::REGISTER_COUNT / 8;
+    match mode {
+        LANEWISE => 1 << 3,
+        _ if S::F32_LANES <= 4 && S::REGISTER_COUNT < 32 => 1 << 4,
+        SHARED if vectors + 1 >= S::REGISTER_COUNT / 8 => 1 << 5 | 1 << 6,
+        SHARED => 1 << 6,
+        _ if widest => 1 << 1 | 1 << 2 | 1 << 4 | 1 << 5 | 1 << 6,
+        _ if vectors == 2 => 1 << 3 | 1 << 6 | 1 << 8,
+        _ => 1 << 4 | 1 << 8,
+    }
 }
 
 /// The width of the fewest equal blocks of whole vectors that cover `len` elements.
@@ -123,40 +137,27 @@ impl Product {
         }
     }
 
-    /// Cuts the rows into tiles of nearly equal height. Only some heights are compiled; the others round up.
+    /// Cuts the rows into tiles of nearly equal height.
     #[inline(always)]
     unsafe fn run_tiles<S: Simd, const MODE: u8, const VECTORS: usize>(&mut self, simd: S, mut rows: &[Row]) {
-        const fn tallest(mode: u8, vectors: usize, registers: usize) -> usize {
-            match mode {
-                LANEWISE => 3,
-                SCALAR if 9 * vectors < registers => 8,
-                _ => 6,
-            }
-        }
         while !rows.is_empty() {
-            let height = match rows.len().div_ceil(const { tallest(MODE, VECTORS, S::REGISTER_COUNT) }) {
-                1 => rows.len(),
-                tiles @ 2..8 => (rows.len() as u32).div_ceil(tiles as u32) as usize,
-                _ => usize::MAX,
+            let tallest = const { heights::<S>(MODE, VECTORS).ilog2() };
+            let height = match rows.len().div_ceil(tallest as usize) {
+                1 => rows.len() as u32,
+                tiles @ 2..8 => (rows.len() as u32).div_ceil(tiles as u32),
+                _ => tallest,
             };
-            // SAFETY: as for `run`.
-            let done = unsafe {
-                if const { MODE == LANEWISE } {
-                    self.run_tile::<S, MODE, VECTORS, 3>(simd, rows)
-                } else if const { MODE == SCALAR } && height == 1 {
-                    self.run_tile::<S, MODE, VECTORS, 1>(simd, rows)
-                } else if const { MODE == SCALAR } && height == 2 {
-                    self.run_tile::<S, MODE, VECTORS, 2>(simd, rows)
-                } else if const { MODE == SCALAR } && height <= 4 {
-                    self.run_tile::<S, MODE, VECTORS, 4>(simd, rows)
-                } else if height <= 5 {
-                    self.run_tile::<S, MODE, VECTORS, 5>(simd, rows)
-                } else if const { tallest(MODE, VECTORS, S::REGISTER_COUNT) == 8 } && height > 6 {
-                    self.run_tile::<S, MODE, VECTORS, 8>(simd, rows)
-                } else {
-                    self.run_tile::<S, MODE, VECTORS, 6>(simd, rows)
-                }
-            };
+            macro_rules! first_that_covers {
+                ($($height:literal)*) => {
+                    $(if const { heights::<S>(MODE, VECTORS) >> $height & 1 == 1 } && height <= $height {
+                        // SAFETY: as for `run`.
+                        unsafe { self.run_tile::<S, MODE, VECTORS, $height>(simd, rows) }
+                    } else)* {
+                        unreachable!("no tile is taller than the tallest")
+                    }
+                };
+            }
+            let done = first_that_covers!(1 2 3 4 5 6 8);
             rows = &rows[done..];
             if let Bias::PerRow(bias) = &mut self.bias {
                 *bias = bias.wrapping_add(done);
@@ -175,34 +176,37 @@ impl Product {
             #[inline(always)]
             move || {
                 let Some(last) = rows.len().checked_sub(1) else { return 0 };
+                let (mut lefts, mut outputs) = ([self.left; ROWS], [0; ROWS]);
+                for row in 0..ROWS {
+                    let Row { left, output } = rows[row.min(last)];
+                    (lefts[row], outputs[row]) = (self.left.wrapping_offset(left), output);
+                }
                 // SAFETY: as for `run`.
                 unsafe {
                     let mut sums = self.start::<S, VECTORS, ROWS>(simd, last);
-                    let mut lefts = [self.left; ROWS];
-                    for (row, left) in lefts.iter_mut().enumerate() {
-                        *left = left.wrapping_offset(rows[row.min(last)].left);
-                    }
                     self.accumulate::<S, MODE, VECTORS, ROWS>(simd, lefts, &mut sums);
-                    self.finish(simd, rows, last, sums);
+                    self.finish(simd, outputs, sums);
                 }
                 ROWS.min(rows.len())
             },
         )
     }
 
-    /// The lanes of the row that `vector` holds.
+    /// The lanes in use in the last vector of a row.
     #[inline(always)]
-    fn lanes_in<S: Simd, const VECTORS: usize>(&self, vector: usize) -> Option<usize> {
-        (vector == VECTORS - 1 && self.width < VECTORS * S::F32_LANES).then_some(self.width % S::F32_LANES)
+    fn last_lanes<S: Simd>(&self) -> usize {
+        self.width.wrapping_sub(1) % S::F32_LANES + 1
     }
 
     #[inline(always)]
     unsafe fn load<S: Simd, const VECTORS: usize>(&self, simd: S, row: *const f32, vector: usize) -> Vector<S> {
+        let from = row.wrapping_add(vector * S::F32_LANES);
         // SAFETY: the caller vouches for `width` elements.
         unsafe {
-            match self.lanes_in::<S, VECTORS>(vector) {
-                Some(lanes) => Vector::load_first(simd, row.add(vector * S::F32_LANES), lanes),
-                None => Vector::load(simd, row.add(vector * S::F32_LANES)),
+            if vector + 1 < VECTORS {
+                Vector::load(simd, from)
+            } else {
+                Vector::load_first(simd, from, self.last_lanes::<S>())
             }
         }
     }
@@ -254,14 +258,15 @@ impl Product {
                     unsafe {
                         let mut rights = [Vector::splat(simd, 0.0); VECTORS];
                         for (vector, value) in rights.iter_mut().enumerate() {
-                            *value = Vector::load(simd, right.offset(vector as isize * vector_stride));
+                            *value =
+                                Vector::load(simd, right.wrapping_offset(vector_stride.wrapping_mul(vector as isize)));
                         }
                         for (left, sums) in lefts.iter().zip(&mut *sums) {
                             let left = left.wrapping_offset(offset);
                             for (vector, sum) in sums.iter_mut().enumerate() {
                                 let factor = match MODE {
                                     SCALAR => Vector::splat(simd, *left),
-                                    LANEWISE => Vector::load(simd, left.add(vector * S::F32_LANES)),
+                                    LANEWISE => Vector::load(simd, left.wrapping_add(vector * S::F32_LANES)),
                                     _ => Vector::load(simd, left),
                                 };
                                 *sum = factor.mul_add(rights[vector], *sum);
@@ -272,7 +277,7 @@ impl Product {
                         prefetch(ahead);
                         ahead = ahead.wrapping_byte_add(ahead_step);
                     }
-                    (offset, right) = (offset + inner.left, right.wrapping_offset(inner.right));
+                    (offset, right) = (offset.wrapping_add(inner.left), right.wrapping_offset(inner.right));
                 }
             }
         }
@@ -286,18 +291,16 @@ impl Product {
     unsafe fn finish<S: Simd, const VECTORS: usize, const ROWS: usize>(
         &self,
         simd: S,
-        rows: &[Row],
-        last: usize,
+        outputs: [isize; ROWS],
         mut sums: [[Vector<S>; VECTORS]; ROWS],
     ) {
+        let (output, last_lanes) = (self.output, self.last_lanes::<S>());
         if !self.addend.is_null() {
-            for (row, sums) in sums.iter_mut().enumerate() {
-                for (vector, sum) in sums.iter_mut().enumerate() {
+            for row in 0..ROWS {
+                let addend = self.addend.wrapping_offset(outputs[row]);
+                for (vector, sum) in sums[row].iter_mut().enumerate() {
                     // SAFETY: the addend has `width` elements in each row.
-                    *sum = *sum
-                        + unsafe {
-                            self.load::<S, VECTORS>(simd, self.addend.offset(rows[row.min(last)].output), vector)
-                        };
+                    *sum = *sum + unsafe { self.load::<S, VECTORS>(simd, addend, vector) };
                 }
             }
         }
@@ -306,16 +309,11 @@ impl Product {
                 *sum = sum.relu();
             }
         }
-        for (row, sums) in sums.iter().enumerate() {
-            let output = self.output.wrapping_offset(rows[row.min(last)].output);
-            for (vector, sum) in sums.iter().enumerate() {
+        for row in 0..ROWS {
+            for (vector, sum) in sums[row].iter().enumerate() {
+                let to = output.wrapping_offset(outputs[row]).wrapping_add(vector * S::F32_LANES);
                 // SAFETY: the output has `width` elements in each row.
-                unsafe {
-                    match self.lanes_in::<S, VECTORS>(vector) {
-                        Some(lanes) => sum.store_first(output.add(vector * S::F32_LANES), lanes),
-                        None => sum.store(output.add(vector * S::F32_LANES)),
-                    }
-                }
+                unsafe { if vector + 1 < VECTORS { sum.store(to) } else { sum.store_first(to, last_lanes) } }
             }
         }
     }

@@ -132,7 +132,7 @@ impl StridedCopy {
                     vectorize!(self.level, |simd| copy_short_runs(simd, plane, from.cast(), to.cast()))
                 }
                 (4, [1, _], 1) if plane.shape[0] > 3 && plane.shape[1] > 3 => {
-                    transpose::copy(self.level, plane, from.cast(), to.cast())
+                    vectorize!(self.level, |simd| transpose::copy(simd, plane, from.cast(), to.cast()))
                 }
                 (1, ..) => copy_elements::<u8>(plane, from.cast(), to.cast()),
                 (2, ..) => copy_elements::<u16>(plane, from.cast(), to.cast()),

@@ -209,8 +209,14 @@ impl Walk {
                 for vector in 0..VECTORS {
                     let lane = (first + vector * S::F32_LANES) as isize;
                     // SAFETY: the caller's promise.
-                    let element =
-                        unsafe { load(simd, pixel.source.offset(offset([i, j], self.source_steps) + lane), lanes) };
+                    let element = unsafe {
+                        Vector::load_up_to(
+                            simd,
+                            pixel.source.wrapping_offset(offset([i, j], self.source_steps) + lane),
+                            lanes,
+                        )
+                        .raw
+                    };
                     if OPERATION == MAX {
                         // The best so far loses if it is a number, and the element is not less or equal.
                         let best = values[vector];
@@ -220,8 +226,14 @@ impl Walk {
                         winners[vector] = simd.select_f32s(wins, tap, winners[vector]);
                     } else if OPERATION == ROUTE {
                         // SAFETY: the caller's promise.
-                        let winner =
-                            unsafe { load(simd, pixel.taps.offset(offset([i, j], self.taps_steps) + lane), lanes) };
+                        let winner = unsafe {
+                            Vector::load_up_to(
+                                simd,
+                                pixel.taps.wrapping_offset(offset([i, j], self.taps_steps) + lane),
+                                lanes,
+                            )
+                            .raw
+                        };
                         let won = simd.equal_u32s(bytemuck::cast(winner), bytemuck::cast(tap));
                         values[vector] = simd.add_f32s(values[vector], simd.select_f32s(won, element, zero));
                     } else {
@@ -239,28 +251,11 @@ impl Walk {
             let lane = first + vector * S::F32_LANES;
             // SAFETY: the caller's promise.
             unsafe {
-                store(simd, pixel.target.add(lane), values[vector], lanes);
+                Vector { simd, raw: values[vector] }.store_up_to(pixel.target.wrapping_add(lane), lanes);
                 if OPERATION == MAX && self.keeps_taps {
-                    store(simd, pixel.taps.add(lane), winners[vector], lanes);
+                    Vector { simd, raw: winners[vector] }.store_up_to(pixel.taps.wrapping_add(lane), lanes);
                 }
             }
         }
     }
-}
-
-/// # Safety
-/// As for [`Vector::load_first`].
-#[inline(always)]
-unsafe fn load<S: Simd>(simd: S, from: *const f32, lanes: usize) -> S::f32s {
-    // SAFETY: the caller's promise.
-    unsafe { if lanes == S::F32_LANES { Vector::load(simd, from) } else { Vector::load_first(simd, from, lanes) } }.raw
-}
-
-/// # Safety
-/// As for [`Vector::store_first`].
-#[inline(always)]
-unsafe fn store<S: Simd>(simd: S, to: *mut f32, raw: S::f32s, lanes: usize) {
-    let vector = Vector { simd, raw };
-    // SAFETY: the caller's promise.
-    unsafe { if lanes == S::F32_LANES { vector.store(to) } else { vector.store_first(to, lanes) } }
 }
