@@ -140,7 +140,7 @@ impl Panels {
         product.addend = addend.map_or(std::ptr::null(), |addend| at(addend, channel));
         product.relu = arrays.relu && layer + 1 == self.layers;
         if another {
-            product.ahead = weights.wrapping_add(self.len)..weights.wrapping_add(2 * self.len);
+            product.fetch_next(self.len, classes.iter().map(|class| class.rows.len()).sum());
         }
         let channels =
             Loop { count: self.depth.min(filters.sources - layer * self.depth), left: 1, right: self.width as isize };

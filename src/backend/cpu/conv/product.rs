@@ -13,9 +13,6 @@ pub(super) const LANEWISE: u8 = 1;
 /// Each row multiplies them all by one vector of the left operand, and they lie `vector_stride` apart.
 pub(super) const SHARED: u8 = 2;
 
-/// The bytes to fetch ahead for each step of a tile: about what memory delivers meanwhile.
-const FETCHED_PER_STEP: usize = 64;
-
 /// The most vectors in a row of a product.
 pub(super) fn most_vectors(level: Level) -> usize {
     fn of<S: Simd>(_: S) -> usize {
@@ -102,14 +99,22 @@ pub(super) struct Product {
     /// Null, or laid out like the output, which it may be.
     pub addend: *const f32,
     pub relu: bool,
-    /// Memory that will be needed next. Running the product fetches it into the second cache, bit by bit.
-    pub ahead: Range<*const f32>,
+    /// What is left to fetch into the second cache, and how many bytes of it at each step of a tile.
+    ahead: Range<*const f32>,
+    ahead_step: usize,
 }
 
 impl Product {
     pub fn new(left: *const f32, right: *const f32, loops: [Loop; 3], width: usize, output: *mut f32) -> Self {
         let (bias, addend, ahead) = (Bias::None, null(), null()..null());
-        Self { left, right, vector_stride: 0, loops, width, output, bias, addend, relu: false, ahead }
+        Self { left, right, vector_stride: 0, loops, width, output, bias, addend, relu: false, ahead, ahead_step: 0 }
+    }
+
+    /// Fetches the `len` elements that follow the `len` of the right operand, while `rows` rows pass over those.
+    /// An even pace lets memory keep up, where a burst would stall the tile.
+    pub fn fetch_next(&mut self, len: usize, rows: usize) {
+        self.ahead = self.right.wrapping_add(len)..self.right.wrapping_add(2 * len);
+        self.ahead_step = (4 * self.width * 6).div_ceil(rows).clamp(16, 64);
     }
 
     /// # Safety
@@ -248,7 +253,7 @@ impl Product {
         let vector_stride = if MODE == SHARED { self.vector_stride } else { S::F32_LANES as isize };
         let fetching = MODE == SCALAR && self.ahead.start < self.ahead.end;
         let (mut ahead, ahead_step) =
-            if fetching { (self.ahead.start, FETCHED_PER_STEP) } else { (std::ptr::from_ref(self).cast(), 0) };
+            if fetching { (self.ahead.start, self.ahead_step) } else { (std::ptr::from_ref(self).cast(), 0) };
         for i in 0..outer.count as isize {
             for j in 0..middle.count as isize {
                 let mut offset = i * outer.left + j * middle.left;

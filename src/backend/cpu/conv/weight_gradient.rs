@@ -44,10 +44,18 @@ pub(crate) fn weight_gradient(
     let [batch, _, height, width] = std::array::from_fn(|axis| inputs[0].shape[axis]);
     let order = working_order(level, inputs[0], filters);
     let over_batch = order == BATCH_LAST;
-    let spare = if over_batch { [slack(level, batch), 0] } else { [0, slack(level, filters.vector_len())] };
-    let gradient = Staging::padded(level, inputs[0], order, [0; 4], [spare[0], spare[1], 0, 0]);
+    let (spare_images, spare_lanes) =
+        if over_batch { (slack(level, batch), 0) } else { (0, slack(level, filters.vector_len())) };
+    // Pixels are read many times, one after another: that repays a copy that spreads them over the cache.
+    let spread = |operand: Operand, spare: usize| match operand.shape[1] {
+        channels @ 32.. if !over_batch && !filters.is_depthwise() => odd_lines(channels + spare) - channels,
+        _ => spare,
+    };
+    let gradient =
+        Staging::padded(level, inputs[0], order, [0; 4], [spare_images, spread(inputs[0], spare_lanes), 0, 0]);
     let before = [0, 0, window.before[0], window.before[1]];
-    let after = [spare[0], if filters.is_depthwise() { spare[1] } else { 0 }, window.after[0], window.after[1]];
+    let spare_channels = spread(inputs[1], if filters.is_depthwise() { spare_lanes } else { 0 });
+    let after = [spare_images, spare_channels, window.after[0], window.after[1]];
     let image = Staging::padded(level, inputs[1], order, before, after);
     let step = |axis: usize, positions: usize| image.strides[axis].wrapping_mul(positions as isize);
     let along =
@@ -134,8 +142,7 @@ impl WeightGradient {
         let lefts: Vec<_> =
             positions([kernel[0], kernel[1], sources], [self.tap_steps[0], self.tap_steps[1], 1]).collect();
         let channels = groups * targets;
-        // An odd number of cache lines, so that the rows spread over the cache's sets.
-        let pitch = (channels.div_ceil(16) | 1) * 16;
+        let pitch = odd_lines(channels);
         let (rows, scratch) = (rows(&lefts, pitch), Block::new(lefts.len().saturating_mul(pitch * 4))?);
         self.for_each_part(filters.vector_len(), block_width(self.level, filters.vector_len()), &|_, part| {
             let (first, rows) = (part.channels.start as isize, &rows[part.rows]);
@@ -197,6 +204,11 @@ impl WeightGradient {
             product.addend = product.output;
         }
     }
+}
+
+/// `len` rounded up to an odd number of cache lines. Rows of that length use every set of the cache.
+fn odd_lines(len: usize) -> usize {
+    (len.div_ceil(16) | 1) * 16
 }
 
 /// The offset of each position of `shape`, in row-major order.

@@ -1,5 +1,6 @@
 //! Dense 3 x 3 windows at stride 1 by Winograd's method: 4 x 4 pixels come from 36 products instead of 144.
 //! Patches and weights are evaluated as polynomials at 0, `±NEAR`, `±FAR` and infinity, multiplied, and interpolated.
+//! A NaN or an infinity in the source can therefore reach every pixel of the tiles whose patches hold it.
 
 use super::channels::{Panels, Schedule};
 use super::product::{Loop, Product, Row, SCALAR};
@@ -68,11 +69,16 @@ impl Winograd {
         })
     }
 
+    /// A spare row keeps the points of the packed weights out of each other's cache sets.
+    fn point_stride(&self, gather: &Gather) -> usize {
+        (gather.filters.sources | 1) * self.panels.width
+    }
+
     /// # Safety
     /// `weights` is valid for `gather`.
     pub unsafe fn pack(&self, gather: &Gather, weights: Address) -> Result<Block> {
         let (panels, sources) = (&self.panels, gather.filters.sources);
-        let (point_stride, lines) = (sources * panels.width, panels.columns * sources);
+        let (point_stride, lines) = (self.point_stride(gather), panels.columns * sources);
         // SAFETY: the caller's promise.
         let plain = unsafe { panels.pack(gather, weights)? };
         let packed = Block::new((panels.columns * point_stride).saturating_mul(POINTS * 4))?;
@@ -101,7 +107,8 @@ impl Winograd {
     pub unsafe fn run(&self, gather: &Gather, arrays: Arrays) -> Result<()> {
         let (level, sources, width) = (gather.level, gather.filters.sources, self.panels.width);
         let (tiles, tasks) = (gather.batch * self.grid[0] * self.grid[1], gather.filters.tasks(gather.pixels()));
-        let schedule = Schedule::new(tiles, BAND, self.panels.columns, tasks);
+        let (schedule, point_stride) =
+            (Schedule::new(tiles, BAND, self.panels.columns, tasks), self.point_stride(gather));
         // Both are `[tile][point][channel]`, in an odd number of vectors so that they spread over the cache's sets.
         let depth = (sources.div_ceil(level.lanes()) | 1) * level.lanes();
         let (patch_len, sums_len) = (POINTS * depth, POINTS * width + level.lanes());
@@ -129,12 +136,11 @@ impl Winograd {
                     let loops = [Loop::ONCE, Loop::ONCE, Loop { count: sources, left: 1, right: width as isize }];
                     for point in 0..POINTS {
                         let weights =
-                            at(arrays.weights, ((column * POINTS + point) * sources * width) as isize).cast_const();
+                            at(arrays.weights, ((column * POINTS + point) * point_stride) as isize).cast_const();
                         let (left, output) = (patches.add(point * depth), sums.add(point * width));
                         let mut product =
                             Product::new(left, weights, loops, len.next_multiple_of(level.lanes()), output);
-                        product.ahead =
-                            weights.wrapping_add(sources * width)..weights.wrapping_add(2 * sources * width);
+                        product.fetch_next(point_stride, band.len());
                         product.run::<SCALAR>(level, &rows[..band.len()]);
                     }
                     for (tile, row) in band.clone().zip(rows) {
