@@ -38,7 +38,8 @@ fn round_off(bits: u32, places: u32) -> u32 {
 #[inline(always)]
 fn to_brain(x: f32) -> u16 {
     const QUIET: u32 = 1 << 6;
-    (if x.is_nan() { x.to_bits() >> 16 | QUIET } else { round_off(x.to_bits(), 16) }) as u16
+    let (truncated, rounded) = (x.to_bits() >> 16 | QUIET, round_off(x.to_bits(), 16));
+    std::hint::select_unpredictable(x.is_nan(), truncated, rounded) as u16
 }
 
 /// How many more mantissa bits `f32` has than `f16`.

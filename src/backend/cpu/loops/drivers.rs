@@ -1,8 +1,9 @@
-//! The three ways to turn a function of elements into a [`Loop`](super::Loop), whose contract they all share:
-//! `plain` is small and compiled once, while `blocked` and `vectors` are compiled for every instruction set.
+//! The ways to turn a function of elements into a [`Loop`](super::Loop), whose contract they all share:
+//! `plain` is small and compiled once, while the others are compiled for every instruction set.
 
 use super::Source;
 use crate::backend::cpu::kernel::Address;
+use crate::backend::cpu::simd::math::Pair;
 use crate::backend::cpu::simd::{MOST_LANES, Vector};
 use pulp::Simd;
 use std::mem::MaybeUninit;
@@ -167,6 +168,46 @@ pub(super) unsafe fn run_vectors<S: Simd, const ARITY: usize, const UNROLL: usiz
     }
 }
 
+/// The arguments of [`run_interleaved`]. They are not `Copy`, so the closure that takes them is `FnOnce` itself. Any
+/// other is called through a shim, which the compiler does not inline into the instruction set when it is this long.
+pub(super) struct Tile {
+    pub out: Address,
+    pub source: Source,
+    pub len: usize,
+}
+
+/// A long function of one `f32`, on four vectors at once as far as they fit.
+#[inline(always)]
+pub(super) unsafe fn run_interleaved<S: Simd>(
+    simd: S,
+    Tile { out, source, len }: Tile,
+    of_four: impl Fn(Pair<Pair<Vector<S>>>) -> Pair<Pair<Vector<S>>>,
+    of_one: impl Fn(Vector<S>) -> Vector<S>,
+) {
+    let (lanes, mut room) = (Vector::<S>::LANES, Room::new());
+    let (mut out, mut left) = (out.cast::<f32>(), len);
+    // SAFETY: every access is within the first `len` elements of an array, or the copies of a scalar.
+    unsafe {
+        let mut cursor = Cursor::new(source, &mut room, 4 * lanes);
+        while left >= 4 * lanes {
+            let at = cursor.take(4 * lanes);
+            let first = Pair(Vector::load(simd, at), Vector::load(simd, at.add(lanes)));
+            let second = Pair(Vector::load(simd, at.add(2 * lanes)), Vector::load(simd, at.add(3 * lanes)));
+            let Pair(first, second) = of_four(Pair(first, second));
+            first.0.store(out);
+            first.1.store(out.add(lanes));
+            second.0.store(out.add(2 * lanes));
+            second.1.store(out.add(3 * lanes));
+            (out, left) = (out.add(4 * lanes), left - 4 * lanes);
+        }
+        while left > 0 {
+            let count = left.min(lanes);
+            of_one(Vector::load_first(simd, cursor.take(count), count)).store_first(out, count);
+            (out, left) = (out.add(count), left - count);
+        }
+    }
+}
+
 /// The loop of a closure of three elements.
 macro_rules! plain {
     ($function:expr) => {
@@ -207,4 +248,29 @@ macro_rules! vectors {
     };
 }
 
-pub(super) use {blocked, plain, vectors};
+/// The loop of a function of [`Lanes`](crate::backend::cpu::simd::math::Lanes).
+macro_rules! interleaved {
+    ($function:path) => {
+        (|level, out, sources, len| {
+            use $crate::backend::cpu::loops::drivers::{Tile, run_interleaved};
+            use $crate::backend::cpu::simd::vectorize;
+            let tile = Tile { out, source: sources[0], len };
+            // SAFETY: the contract of `Loop`.
+            unsafe {
+                vectorize!(level, |simd| {
+                    run_interleaved(
+                        simd,
+                        tile,
+                        #[inline(always)]
+                        |x| $function(x),
+                        #[inline(always)]
+                        |x| $function(x),
+                    )
+                })
+            };
+            true
+        }) as $crate::backend::cpu::loops::Loop
+    };
+}
+
+pub(super) use {blocked, interleaved, plain, vectors};

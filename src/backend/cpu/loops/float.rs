@@ -1,6 +1,6 @@
 //! Arithmetic on floats. Each operation has a loop for `f32` and one for `f64`; the half types borrow the first.
 
-use super::drivers::{plain, vectors};
+use super::drivers::{interleaved, plain, vectors};
 use super::{Loop, Source, cast};
 use crate::backend::cpu::kernel::Address;
 use crate::backend::cpu::simd::{Level, math};
@@ -92,17 +92,17 @@ pub(super) fn unary(operation: Unary, dtype: DType) -> Loop {
         Unary::Recip => floats!(dtype, vectors!(1, |x| x.constant(1.0) / x), |x| 1.0 / x),
         Unary::Sqrt => floats!(dtype, vectors!(1, |x| x.sqrt()), |x| x.sqrt()),
         Unary::Rsqrt => floats!(dtype, vectors!(1, |x| x.constant(1.0) / x.sqrt()), |x| 1.0 / x.sqrt()),
-        Unary::Exp => floats!(dtype, vectors!(1, |x| math::exp(x)), |x| x.exp()),
+        Unary::Exp => floats!(dtype, interleaved!(math::exp), |x| x.exp()),
         Unary::Log => floats!(dtype, vectors!(1, |x| math::log(x)), |x| x.ln()),
         Unary::Sin => floats!(dtype, vectors!(1, |x| math::sin(x)), |x| x.sin()),
         Unary::Cos => floats!(dtype, vectors!(1, |x| math::cos(x)), |x| x.cos()),
-        Unary::Tanh => floats!(dtype, vectors!(1, |x| math::tanh(x)), |x| x.tanh()),
-        Unary::Sigmoid => floats!(dtype, vectors!(1, |x| math::sigmoid(x)), |x| sigmoid(x)),
+        Unary::Tanh => floats!(dtype, interleaved!(math::tanh), |x| x.tanh()),
+        Unary::Sigmoid => floats!(dtype, interleaved!(math::sigmoid), |x| sigmoid(x)),
         Unary::Erf => floats!(dtype, vectors!(1, |x| math::erf(x)), |x| libm::erf(x)),
-        Unary::Gelu => floats!(dtype, vectors!(1, |x| math::gelu(x)), |x| x.max(-GELU_REACH) * distribution(x)),
-        Unary::GeluSlope => floats!(dtype, vectors!(1, |x| math::gelu_slope(x)), |x| gelu_slope(x)),
-        Unary::GeluTanh => floats!(dtype, vectors!(1, |x| math::gelu_tanh(x)), |x| gelu_tanh(x)),
-        Unary::GeluTanhSlope => floats!(dtype, vectors!(1, |x| math::gelu_tanh_slope(x)), |x| gelu_tanh_slope(x)),
+        Unary::Gelu => floats!(dtype, interleaved!(math::gelu), |x| x.max(-GELU_REACH) * distribution(x)),
+        Unary::GeluSlope => floats!(dtype, interleaved!(math::gelu_slope), |x| gelu_slope(x)),
+        Unary::GeluTanh => floats!(dtype, interleaved!(math::gelu_tanh), |x| gelu_tanh(x)),
+        Unary::GeluTanhSlope => floats!(dtype, interleaved!(math::gelu_tanh_slope), |x| gelu_tanh_slope(x)),
         Unary::Expm1 => library!(exp_m1),
         Unary::Log1p => library!(ln_1p),
         Unary::Tan => library!(tan),

@@ -121,12 +121,20 @@ pub(crate) fn run_fold<F: Fold, S: Simd>(simd: S, len: usize, term: impl Fn(Span
     /// Blocks of this many vectors are joined in `f64`, so the error of a sum does not grow with its length.
     const BLOCK: usize = 128;
     let (lanes, identity) = (Vector::<S>::LANES, Vector::splat(simd, F::IDENTITY));
+    let (whole, rest) = (len / lanes * lanes, len % lanes);
+    let mut total = identity;
+    if rest != 0 {
+        let used = simd.mask_between_m32s(0, rest as u32).mask();
+        total = F::combine(total, term(Span { simd, start: whole, partial: Some(rest) }).when(used, identity));
+        if whole == 0 {
+            return F::across(total);
+        }
+    }
     let (mut start, mut joined) = (0, f64::from(F::IDENTITY));
     loop {
-        let end = len.min(start + BLOCK * lanes);
-        let mut total = identity;
+        let end = whole.min(start + BLOCK * lanes);
         if start + 4 * lanes <= end {
-            let mut chains = [identity; 4];
+            let mut chains = [total, identity, identity, identity];
             while start + 4 * lanes <= end {
                 for chain in &mut chains {
                     *chain = F::combine(*chain, term(Span { simd, start, partial: None }));
@@ -135,20 +143,16 @@ pub(crate) fn run_fold<F: Fold, S: Simd>(simd: S, len: usize, term: impl Fn(Span
             }
             total = F::combine(F::combine(chains[0], chains[1]), F::combine(chains[2], chains[3]));
         }
-        while start + lanes <= end {
+        while start < end {
             total = F::combine(total, term(Span { simd, start, partial: None }));
             start += lanes;
         }
-        if start < end {
-            let used = simd.mask_between_m32s(0, (end - start) as u32).mask();
-            total = F::combine(total, term(Span { simd, start, partial: Some(end - start) }).when(used, identity));
-        }
         let block = F::across(total);
-        if len <= BLOCK * lanes {
+        if whole <= BLOCK * lanes {
             return block;
         }
-        joined = F::join(joined, block.into());
-        if end == len {
+        (joined, total) = (F::join(joined, block.into()), identity);
+        if end == whole {
             return joined as f32;
         }
     }

@@ -28,6 +28,12 @@ impl<S: Simd> Vector<S> {
         Self { raw: self.simd.select_f32s(mask, self.raw, otherwise.raw), ..self }
     }
 
+    /// `then` in the lanes where `self` is less than `bound`, and `otherwise` in the rest.
+    #[inline(always)]
+    pub fn if_less(self, bound: Self, then: Self, otherwise: Self) -> Self {
+        then.when(self.less(bound), otherwise)
+    }
+
     /// The larger of each pair, or `self` where either is NaN.
     #[inline(always)]
     pub fn at_least(self, bound: Self) -> Self {

@@ -2,10 +2,12 @@
 //! Polynomials are minimax fits of the relative error unless they are called series, lowest power first.
 
 mod lanes;
+mod pair;
 #[cfg(test)]
 mod tests;
 
 use super::Vector;
+pub(crate) use pair::{Lanes, Pair};
 use pulp::Simd;
 use std::f32::consts::{FRAC_2_PI, LOG2_E, SQRT_2};
 
@@ -16,7 +18,7 @@ const MANTISSA_BITS: u32 = 23;
 const LN_2_PARTS: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
 
 #[inline(always)]
-fn polynomial<S: Simd, const N: usize>(x: Vector<S>, coefficients: [f32; N]) -> Vector<S> {
+fn polynomial<V: Lanes, const N: usize>(x: V, coefficients: [f32; N]) -> V {
     let mut sum = x.constant(coefficients[N - 1]);
     for power in (0..N - 1).rev() {
         sum = sum.mul_add(x, x.constant(coefficients[power]));
@@ -27,7 +29,7 @@ fn polynomial<S: Simd, const N: usize>(x: Vector<S>, coefficients: [f32; N]) -> 
 /// Writes `x` as `n ln 2 + rest`, and returns `2^(n - 1)` and `rest`. The power is zero for `n = -126`, and
 /// meaningful from there to `n = 128`.
 #[inline(always)]
-fn split_power<S: Simd>(x: Vector<S>) -> (Vector<S>, Vector<S>) {
+fn split_power<V: Lanes>(x: V) -> (V, V) {
     let rounder = x.constant(ROUNDER + 126.0);
     let biased = x.mul_add(x.constant(LOG2_E), rounder);
     let n = biased - rounder;
@@ -37,7 +39,7 @@ fn split_power<S: Simd>(x: Vector<S>) -> (Vector<S>, Vector<S>) {
 
 /// `e^x` as two factors, for `x` from -87.5 to 89.
 #[inline(always)]
-fn exp_factors<S: Simd>(x: Vector<S>) -> (Vector<S>, Vector<S>) {
+fn exp_factors<V: Lanes>(x: V) -> (V, V) {
     const TWICE_EXP: [f32; 6] = [2.0, 2.0, 0.999_984_6, 0.333_342_3, 0.083_780_47, 0.016_624_907];
     let (half_power, rest) = split_power(x);
     (half_power, polynomial(rest, TWICE_EXP))
@@ -45,13 +47,13 @@ fn exp_factors<S: Simd>(x: Vector<S>) -> (Vector<S>, Vector<S>) {
 
 /// `e^x`. Results below 1.7e-38 are zero, because arithmetic on denormal numbers is slow.
 #[inline(always)]
-pub(crate) fn exp<S: Simd>(x: Vector<S>) -> Vector<S> {
+pub(crate) fn exp<V: Lanes>(x: V) -> V {
     exp_bounded(x.at_most(x.constant(89.0)))
 }
 
 /// [`exp`], one step cheaper, for lanes that are NaN or at most 89, as in a softmax.
 #[inline(always)]
-pub(crate) fn exp_bounded<S: Simd>(x: Vector<S>) -> Vector<S> {
+pub(crate) fn exp_bounded<V: Lanes>(x: V) -> V {
     let (power, fraction) = exp_factors(x.at_least(x.constant(-87.5)));
     power * fraction
 }
@@ -85,7 +87,7 @@ pub(crate) fn log<S: Simd>(x: Vector<S>) -> Vector<S> {
 }
 
 #[inline(always)]
-pub(crate) fn tanh<S: Simd>(x: Vector<S>) -> Vector<S> {
+pub(crate) fn tanh<V: Lanes>(x: V) -> V {
     /// `(e^r - 1) / r`.
     const GROWTH: [f32; 6] = [1.0, 0.499_999_94, 0.166_665_21, 0.041_668_266, 0.008_368_676, 0.001_382_074_2];
     let magnitude = x.abs().at_most(x.constant(10.0));
@@ -96,9 +98,9 @@ pub(crate) fn tanh<S: Simd>(x: Vector<S>) -> Vector<S> {
 }
 
 #[inline(always)]
-pub(crate) fn sigmoid<S: Simd>(x: Vector<S>) -> Vector<S> {
+pub(crate) fn sigmoid<V: Lanes>(x: V) -> V {
     let one = x.constant(1.0);
-    one / (one + exp(-x))
+    one / (one + exp(x.constant(0.0) - x))
 }
 
 /// Beyond this, the normal density is zero in `f32`.
@@ -107,7 +109,7 @@ const NORMAL_REACH: f32 = 14.0;
 /// The chance that a standard normal variable exceeds `distance`, which is from 0 to [`NORMAL_REACH`], and
 /// `exp(-distance^2 / 2)`.
 #[inline(always)]
-fn normal_tail<S: Simd>(distance: Vector<S>) -> (Vector<S>, Vector<S>) {
+fn normal_tail<V: Lanes>(distance: V) -> (V, V) {
     /// The ratio of the two results, divided by `t`.
     const RATIO: [f32; 9] = [
         0.132_954_88,
@@ -127,30 +129,30 @@ fn normal_tail<S: Simd>(distance: Vector<S>) -> (Vector<S>, Vector<S>) {
 }
 
 #[inline(always)]
-pub(crate) fn erf<S: Simd>(x: Vector<S>) -> Vector<S> {
+pub(crate) fn erf<V: Lanes>(x: V) -> V {
     /// `erf(x) / x - 1` in powers of `x^2`, up to `x = 1`.
     const NEAR: [f32; 6] =
         [0.128_379_12, -0.376_123_25, 0.112_801_485, -0.026_709_637, 0.004_914_691, -0.000_561_617_4];
     let (one, magnitude) = (x.constant(1.0), x.abs().at_most(x.constant(4.0)));
     let near = polynomial(magnitude * magnitude, NEAR).mul_add(magnitude, magnitude);
     let (tail, _) = normal_tail(magnitude * x.constant(SQRT_2));
-    near.when(magnitude.less(one), tail.mul_add(x.constant(-2.0), one)).copy_sign(x)
+    magnitude.if_less(one, near, tail.mul_add(x.constant(-2.0), one)).copy_sign(x)
 }
 
 /// The normal distribution function and `exp(-x^2 / 2)`.
 #[inline(always)]
-fn normal_distribution<S: Simd>(x: Vector<S>) -> (Vector<S>, Vector<S>) {
+fn normal_distribution<V: Lanes>(x: V) -> (V, V) {
     let (tail, bell) = normal_tail(x.abs().at_most(x.constant(NORMAL_REACH)));
-    (tail.when(x.less(x.constant(0.0)), x.constant(1.0) - tail), bell)
+    (x.if_less(x.constant(0.0), tail, x.constant(1.0) - tail), bell)
 }
 
 #[inline(always)]
-pub(crate) fn gelu<S: Simd>(x: Vector<S>) -> Vector<S> {
+pub(crate) fn gelu<V: Lanes>(x: V) -> V {
     x.at_least(x.constant(-NORMAL_REACH)) * normal_distribution(x).0
 }
 
 #[inline(always)]
-pub(crate) fn gelu_slope<S: Simd>(x: Vector<S>) -> Vector<S> {
+pub(crate) fn gelu_slope<V: Lanes>(x: V) -> V {
     const PEAK_DENSITY: f32 = 0.398_942_3;
     let x = x.at_least(x.constant(-NORMAL_REACH)).at_most(x.constant(NORMAL_REACH));
     let (distribution, bell) = normal_distribution(x);
@@ -164,7 +166,7 @@ const CUBIC: f32 = 0.071_354_814;
 const GELU_FLOOR: f32 = -10.07;
 
 #[inline(always)]
-pub(crate) fn gelu_tanh<S: Simd>(x: Vector<S>) -> Vector<S> {
+pub(crate) fn gelu_tanh<V: Lanes>(x: V) -> V {
     let x = x.at_least(x.constant(GELU_FLOOR));
     let exponent = x * polynomial(x * x, [-LINEAR, -CUBIC]);
     let (power, fraction) = exp_factors(exponent.at_least(x.constant(-87.5)));
@@ -172,7 +174,7 @@ pub(crate) fn gelu_tanh<S: Simd>(x: Vector<S>) -> Vector<S> {
 }
 
 #[inline(always)]
-pub(crate) fn gelu_tanh_slope<S: Simd>(x: Vector<S>) -> Vector<S> {
+pub(crate) fn gelu_tanh_slope<V: Lanes>(x: V) -> V {
     let x = x.at_least(x.constant(GELU_FLOOR)).at_most(x.constant(9.0));
     let (one, square) = (x.constant(1.0), x * x);
     let (power, fraction) = exp_factors(x * polynomial(square, [-LINEAR, -CUBIC]));
