@@ -155,7 +155,7 @@ impl fmt::Display for Number {
 
 /// Conversions that define what a cast does: floats truncate and saturate into integers, integers wrap into
 /// narrower ones, and anything but zero is true. Being unnameable outside the crate, it also seals [`Element`].
-pub trait Convert: Copy {
+pub trait Convert: bytemuck::NoUninit + bytemuck::CheckedBitPattern {
     fn from_number(number: Number) -> Self;
     fn to_number(self) -> Number;
 }

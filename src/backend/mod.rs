@@ -1,3 +1,9 @@
-//! Devices, and the code that runs operations and planned graphs on them.
+//! Devices, the arrays that live on them, and the code that runs single operations and planned graphs there.
 
-pub(crate) mod cpu;
+mod array;
+mod cpu;
+mod device;
+
+pub(crate) use array::{Array, Arrays};
+pub(crate) use cpu::{Executable, release_memory};
+pub use device::Device;

@@ -1,7 +1,16 @@
-//! The graph and its primitives.
+//! The graph, its primitives, and the rule that gives each primitive's result types from its operands'.
 
 mod elementwise;
+mod graph;
+mod infer;
+mod op;
+mod region;
+mod types;
 mod window;
 
 pub(crate) use elementwise::{Binary, Compare, Extreme, Reduction, Unary};
+pub(crate) use graph::{Graph, Node, Value, Values};
+pub(crate) use op::{Attention, Composite, Conv, Epilogue, Op, Span};
+pub(crate) use region::{Action, Instruction, Region};
+pub(crate) use types::{Literal, Type, Types};
 pub(crate) use window::Window;

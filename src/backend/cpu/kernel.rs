@@ -3,6 +3,7 @@
 
 use crate::dtype::DType;
 use crate::error::Result;
+pub(crate) use crate::ir::Epilogue;
 use smallvec::SmallVec;
 
 /// The type and layout of one input or output. Strides count elements; those of inputs may be zero or negative.
@@ -56,16 +57,4 @@ pub(crate) trait Kernel: Send + Sync {
     /// Each address is valid for the operand that the kernel was prepared with. Inputs are initialised and are not
     /// written during the run; outputs may be uninitialised and nothing else touches them.
     unsafe fn run(&self, inputs: &[Address], outputs: &[Address]) -> Result<()>;
-}
-
-/// What a product or a convolution does to each result before it stores it, in this order. The bias and the addend
-/// follow the kernel's other inputs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Epilogue {
-    /// Adds a contiguous vector with one element for each column or output channel.
-    pub bias: bool,
-    /// Adds an array with the output's shape and strides.
-    pub addend: bool,
-    /// Replaces negative numbers by zero; NaN stays NaN.
-    pub relu: bool,
 }

@@ -56,6 +56,11 @@ impl Block {
         allocation.map(|allocation| Self(Some(allocation))).ok_or_else(|| out_of_memory(bytes))
     }
 
+    /// Frees the memory without keeping it for reuse.
+    pub fn discard(mut self) {
+        self.0 = None;
+    }
+
     pub fn capacity(&self) -> usize {
         self.0.as_ref().map_or(0, Allocation::capacity)
     }

@@ -1,21 +1,35 @@
-//! The native CPU back end.
+//! The native CPU back end. [`prepare`] picks the kernel for an operation; [`eager`] runs one at once, and
+//! [`executable`] runs a whole plan over an arena.
 
+mod arena;
+mod assemble;
 mod attention;
 mod axes;
 mod chain;
 mod conv;
 mod copy;
 mod cross_entropy;
+mod eager;
+mod executable;
 mod gemm;
 mod index;
 mod kernel;
 mod loops;
 mod memory;
 mod pooling;
+mod prepare;
 mod random;
 mod reduce;
+mod region;
 mod rows;
 #[cfg(test)]
 mod samples;
 mod simd;
+mod storage;
 mod threads;
+
+pub(crate) use arena::release_memory;
+pub(super) use eager::run;
+pub(crate) use executable::Executable;
+pub(super) use prepare::image_order;
+pub(super) use storage::Storage;

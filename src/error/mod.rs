@@ -1,8 +1,10 @@
 //! The one error type. It is cheap to clone, because a failed tensor hands it to every later result.
 
+mod origin;
+
+pub(crate) use origin::{CellCall, CellIdentity, Line, Operation, Origin};
 use std::fmt;
-use std::panic::Location;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 /// The result of anything that reads a tensor or changes state.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -44,23 +46,6 @@ struct Details {
     context: Option<(Origin, String)>,
 }
 
-/// The place in the user's program that asked for an operation.
-#[derive(Clone, Debug)]
-pub(crate) struct Origin {
-    pub operation: &'static str,
-    pub location: &'static Location<'static>,
-    pub cell: Option<Arc<CellPath>>,
-}
-
-/// One link in the chain of cells whose `call` was running.
-#[derive(Debug)]
-pub(crate) struct CellPath {
-    pub parent: Option<Arc<CellPath>>,
-    pub type_name: &'static str,
-    /// The field that holds this cell. The parent fills it in when its own call ends.
-    pub field: OnceLock<String>,
-}
-
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Arc::new(Details { kind, message: message.into(), context: None }))
@@ -72,6 +57,13 @@ impl Error {
             Some(_) => self,
             None => Self(Arc::new(Details { context: Some(context()), ..Details::clone(&self.0) })),
         }
+    }
+
+    /// Says that the error arose in the public function that the caller is.
+    #[track_caller]
+    pub(crate) fn during(self, operation: &'static str) -> Self {
+        let _operation = Operation::enter(operation);
+        self.at(|| (Origin::current(), String::new()))
     }
 
     /// The broad cause.
@@ -98,15 +90,6 @@ macro_rules! ensure {
 }
 
 pub(crate) use {ensure, error};
-
-impl fmt::Display for CellPath {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(parent) = &self.parent {
-            write!(f, "{parent}.")?;
-        }
-        f.write_str(self.field.get().map_or(self.type_name, String::as_str))
-    }
-}
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,0 +1,121 @@
+//! Elements that exist: a typed, strided view of memory that arrays share and nobody changes while it is shared.
+
+use super::Device;
+use super::cpu::Storage;
+use crate::compiler::Layout;
+use crate::dtype::{Convert, Element, Number, with_element};
+use crate::error::{Result, error};
+use crate::ir::{Literal, Op, Type};
+use smallvec::SmallVec;
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
+
+/// Its sizes, offset and strides are all numbers.
+#[derive(Clone)]
+pub(crate) struct Array {
+    pub(super) storage: Arc<Storage>,
+    pub(super) layout: Layout,
+    pub(super) ty: Type,
+}
+
+pub(crate) type Arrays = SmallVec<[Array; 1]>;
+
+impl Array {
+    /// `bytes` are valid elements in row-major order, exactly as many as the type has.
+    pub fn from_bytes(_: Device, ty: Type, bytes: &[u8]) -> Result<Self> {
+        assert_eq!(ty.len().constant(), Some((bytes.len() / ty.dtype.size()) as i64));
+        Ok(Self { storage: Arc::new(Storage::holding(bytes)?), layout: Layout::ROW_MAJOR, ty })
+    }
+
+    /// One stored element that stands for all.
+    pub fn filled(_: Device, value: Number, ty: Type) -> Result<Self> {
+        let storage = with_element!(ty.dtype, T => Storage::holding(bytemuck::bytes_of(&T::from_number(value))))?;
+        Ok(Self { storage: Arc::new(storage), layout: Layout::uniform(&ty.shape), ty })
+    }
+
+    #[inline]
+    pub fn ty(&self) -> &Type {
+        &self.ty
+    }
+
+    pub fn device(&self) -> Device {
+        Device::CPU
+    }
+
+    #[inline]
+    pub(super) fn len(&self) -> usize {
+        self.ty.shape.iter().map(|size| size.constant().unwrap_or(0) as usize).product()
+    }
+
+    pub fn is_row_major(&self) -> bool {
+        self.layout.is_row_major()
+    }
+
+    /// Whether it is a matrix whose columns, not its rows, lie together.
+    pub fn is_column_major(&self) -> bool {
+        self.ty.rank() == 2 && !self.is_row_major() && self.layout.strides(&self.ty.shape)[0].constant() == Some(1)
+    }
+
+    /// Whether no other array sees this memory.
+    pub fn is_sole_owner(&self) -> bool {
+        let sole = Arc::strong_count(&self.storage) == 1;
+        // Whoever let go of the memory has finished reading it.
+        fence(Ordering::Acquire);
+        sole
+    }
+
+    pub fn shares_memory_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.storage, &other.storage)
+    }
+
+    pub(super) fn view(&self, op: &Op, ty: Type) -> Result<Self> {
+        Ok(match self.layout.view(op, &self.ty.shape, &ty.shape) {
+            Some(layout) => Self { storage: self.storage.clone(), layout, ty },
+            None => Self { ty, ..self.copied()? },
+        })
+    }
+
+    fn copied(&self) -> Result<Self> {
+        Ok(self.device().run(&Op::Copy, &[self], [self.ty.clone()].into())?.remove(0))
+    }
+
+    pub fn row_major(&self) -> Result<Cow<'_, Self>> {
+        if self.is_row_major() { Ok(Cow::Borrowed(self)) } else { self.copied().map(Cow::Owned) }
+    }
+
+    /// Shows `reader` the elements in row-major order.
+    pub fn read<R>(&self, reader: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
+        reader(self.row_major()?.bytes())
+    }
+
+    /// `T` is the type of the elements.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.read(|bytes| collect(bytemuck::checked::cast_slice(bytes)))
+    }
+
+    /// The same elements on `device`.
+    pub fn to(&self, device: Device) -> Result<Self> {
+        if device == self.device() {
+            return Ok(self.clone());
+        }
+        self.read(|bytes| Self::from_bytes(device, self.ty.clone(), bytes))
+    }
+
+    /// Waits until the elements exist, and gives the error that a kernel met on the way to them.
+    pub fn wait(&self) -> Result<()> {
+        Ok(())
+    }
+
+    pub fn to_literal(&self) -> Result<Literal> {
+        Ok(Literal { ty: self.ty.clone(), bytes: self.read(collect)? })
+    }
+}
+
+fn collect<T: Copy>(elements: &[T]) -> Result<Vec<T>> {
+    let mut vec = Vec::new();
+    let reserved = vec.try_reserve_exact(elements.len());
+    reserved.map_err(|_| error!(Memory, "cannot allocate {} bytes to read the tensor", size_of_val(elements)))?;
+    vec.extend_from_slice(elements);
+    Ok(vec)
+}

@@ -1,0 +1,59 @@
+//! Kernels that only put elements in place: counting, joining parts, and laying a slice over zeros.
+
+use super::copy::{self, StridedCopy};
+use super::kernel::{Address, Kernel, Operand};
+use super::simd::Level;
+use crate::error::Result;
+use smallvec::SmallVec;
+
+/// Consecutive `i64`s.
+pub(super) struct Count {
+    pub first: i64,
+    pub len: usize,
+}
+
+impl Kernel for Count {
+    unsafe fn run(&self, _: &[Address], outputs: &[Address]) -> Result<()> {
+        for index in 0..self.len {
+            // SAFETY: the output has `len` elements.
+            unsafe { outputs[0].cast::<i64>().add(index).write(self.first + index as i64) };
+        }
+        Ok(())
+    }
+}
+
+/// Copies into one output, in order. Each has its input, or none for zeros, and its offset in bytes.
+pub(super) struct Parts(Vec<(Option<usize>, isize, StridedCopy)>);
+
+pub(super) fn concat(level: Level, axis: usize, inputs: &[Operand], output: Operand) -> Parts {
+    let mut start = 0;
+    let part = |(index, input): (usize, &Operand)| {
+        let offset = start * output.strides[axis] * output.dtype.size() as isize;
+        start += input.shape[axis] as isize;
+        (Some(index), offset, copy::prepare(level, *input, Operand { shape: input.shape, ..output }))
+    };
+    Parts(inputs.iter().enumerate().map(part).collect())
+}
+
+pub(super) fn unslice(level: Level, axis: usize, start: i64, step: i64, input: Operand, output: Operand) -> Parts {
+    let mut strides = SmallVec::<[isize; 4]>::from_elem(0, output.shape.len());
+    let mut parts = vec![(None, 0, copy::prepare(level, Operand { strides: &strides, ..output }, output))];
+    if input.len() > 0 {
+        strides.copy_from_slice(output.strides);
+        let offset = start as isize * strides[axis] * output.dtype.size() as isize;
+        strides[axis] *= if input.shape[axis] > 1 { step as isize } else { 1 };
+        parts.push((Some(0), offset, copy::prepare(level, input, Operand { strides: &strides, ..input })));
+    }
+    Parts(parts)
+}
+
+impl Kernel for Parts {
+    unsafe fn run(&self, inputs: &[Address], outputs: &[Address]) -> Result<()> {
+        static ZERO: u64 = 0;
+        self.0.iter().try_for_each(|(input, offset, copy)| {
+            let from = input.map_or(Address::of(&ZERO), |input| inputs[input]);
+            // SAFETY: the type rule has put each part inside the output, and zero bits are a zero of every type.
+            unsafe { copy.run(&[from], &[outputs[0].offset(*offset)]) }
+        })
+    }
+}

@@ -1,0 +1,212 @@
+//! The type rule of each primitive. Kernels trust what these rules have checked.
+
+use super::{Composite, Conv, Op, Reduction, Span, Type, Types};
+use crate::dtype::DType;
+use crate::error::{Result, ensure, error};
+use crate::shape::guards::{all_equal, at_most, equal, show};
+use crate::shape::{Size, product};
+use smallvec::smallvec;
+
+impl Op {
+    /// The types of the results, or why the operands do not fit.
+    pub fn infer(&self, operands: &[&Type]) -> Result<Types> {
+        let ty = match (self, operands) {
+            (Self::Constant(literal), []) => literal.ty.clone(),
+            (Self::Fill(_, ty), []) => sized(ty.dtype, &ty.shape)?,
+            (Self::SizeValue(_), []) => Type::new(DType::I64, &[]),
+            (Self::Iota(len), []) => sized(DType::I64, std::slice::from_ref(len))?,
+            (Self::Random { shape, .. }, [_]) => sized(DType::F32, shape)?,
+            (Self::Unary(unary), [x]) => accepted(unary.accepts(x.dtype), x)?,
+            (Self::Binary(binary), [a, b]) => accepted(binary.accepts(a.dtype), alike(a, b)?)?,
+            (Self::Compare(_), [a, b]) => Type::new(DType::Bool, &alike(a, b)?.shape),
+            (Self::Select, [condition, a, b]) => {
+                alike(condition, &Type::new(DType::Bool, &a.shape))?;
+                alike(a, b)?.clone()
+            }
+            (Self::Cast(dtype), [x]) => Type::new(*dtype, &x.shape),
+            (Self::StopGradient | Self::Copy, [x]) => (*x).clone(),
+            (Self::Reshape(shape), [x]) => {
+                let ty = sized(x.dtype, shape)?;
+                let (from, to) = (x.len(), ty.len());
+                ensure!(
+                    equal(&from, &to),
+                    Shape,
+                    "cannot arrange {from} elements as {}, which holds {to}",
+                    show(shape)
+                );
+                ty
+            }
+            (Self::Permute(axes), [x]) => {
+                let rank = x.rank();
+                let whole = axes.len() == rank && (0..rank).all(|axis| axes.contains(&axis));
+                ensure!(whole, Shape, "the axes {axes:?} must name each of the tensor's {rank} axes once");
+                Type { dtype: x.dtype, shape: axes.iter().map(|&axis| x.shape[axis].clone()).collect() }
+            }
+            (Self::Broadcast(shape), [x]) => {
+                let fits = |(from, to): (&Size, &Size)| *from == Size::ONE || equal(from, to);
+                let fits = x.rank() == shape.len() && x.shape.iter().zip(shape).all(fits);
+                ensure!(fits, Shape, "cannot broadcast {} to {}", show(&x.shape), show(shape));
+                sized(x.dtype, shape)?
+            }
+            (Self::Slice(span), [x]) => {
+                inside(span, &span.len, &x.shape[span.axis])?;
+                x.resized(span.axis, span.len.clone())
+            }
+            (Self::Unslice(span), [x]) => {
+                inside(span, &x.shape[span.axis], &span.len)?;
+                x.resized(span.axis, span.len.clone())
+            }
+            (Self::Concat(axis), [first, rest @ ..]) => concat(*axis, first, rest)?,
+            (Self::Reduce(reduction, axes), [x]) => {
+                accepted(reduction.accepts(x.dtype), x)?;
+                reduced(x, axes, matches!(reduction, Reduction::Max | Reduction::Min))?
+            }
+            (Self::ArgReduce(_, axis), [x]) => Type { dtype: DType::I64, ..reduced(x, &[*axis], true)? },
+            (Self::MatMul(_), [a, b, ..]) => matmul(a, b)?,
+            (Self::IndexSelect(axis), [x, indices]) => selected(x, *axis, indices)?,
+            (Self::Gather(axis), [x, indices]) => gathered(x, *axis, indices)?,
+            (Self::IndexAdd(axis), [x, indices, updates]) => added(x, &selected(x, *axis, indices)?, updates)?,
+            (Self::ScatterAdd(axis), [x, indices, updates]) => added(x, &gathered(x, *axis, indices)?, updates)?,
+            (Self::Composite(composite), _) => return composite.infer(operands),
+            _ => return Err(error!(Compile, "{self:?} does not take {} operands", operands.len())),
+        };
+        ty.check_limits()?;
+        Ok(smallvec![ty])
+    }
+}
+
+impl Composite {
+    /// As [`Op::infer`]. It accepts every float type, so that decompositions share its checks.
+    pub fn infer(&self, operands: &[&Type]) -> Result<Types> {
+        let per_row = |x: &Type| x.resized(x.rank() - 1, Size::ONE);
+        let types: Types = match (self, operands) {
+            (Self::Softmax | Self::LogSoftmax, [x]) => smallvec![(*x).clone()],
+            (Self::Normalize(_), [x]) => smallvec![(*x).clone(), per_row(x)],
+            (Self::NormalizeGradient, [gradient, y, _]) => smallvec![alike(gradient, y)?.clone()],
+            (Self::CrossEntropy, [logits, labels]) => {
+                alike(labels, &Type::new(DType::I64, &logits.shape[..1]))?;
+                smallvec![Type::new(logits.dtype, &labels.shape)]
+            }
+            (Self::CrossEntropyGradient, [_, logits, _]) => smallvec![(*logits).clone()],
+            (Self::Attention(_), [q, k, v, ..]) => {
+                let (depth, keys, values) = (&q.shape[3], &k.shape[2], &v.shape[2]);
+                let key_depth = &k.shape[3];
+                ensure!(equal(depth, key_depth), Shape, "queries have {depth} features but keys have {key_depth}");
+                ensure!(equal(keys, values), Shape, "there are {keys} keys but {values} values");
+                smallvec![q.resized(3, v.shape[3].clone()), Type::new(q.dtype, &q.shape[..3])]
+            }
+            (Self::AttentionGradient(_), [_, _, _, q, k, v, ..]) => {
+                [q, k, v].into_iter().map(|&ty| ty.clone()).collect()
+            }
+            (Self::Conv(conv, _), [x, weights, ..]) => smallvec![convolved(conv, x, weights)?],
+            (Self::MaxPool { window, .. } | Self::SumPool(window), [x]) => {
+                let [height, width] = window.output(&x.shape[2..])?;
+                let pooled = x.resized(2, height).resized(3, width);
+                let taps =
+                    matches!(self, Self::MaxPool { taps: true, .. }).then(|| Type::new(DType::I32, &pooled.shape));
+                std::iter::once(pooled).chain(taps).collect()
+            }
+            (
+                Self::ConvInputGradient(_, shape)
+                | Self::ConvWeightGradient(_, shape)
+                | Self::MaxPoolGradient(_, shape)
+                | Self::SumPoolGradient(_, shape),
+                [gradient, ..],
+            ) => smallvec![Type::new(gradient.dtype, shape)],
+            _ => return Err(error!(Compile, "{self:?} does not take {} operands", operands.len())),
+        };
+        types.iter().try_for_each(Type::check_limits)?;
+        Ok(types)
+    }
+}
+
+fn sized(dtype: DType, shape: &[Size]) -> Result<Type> {
+    let negative = shape.iter().any(|size| !at_most(&Size::ZERO, size));
+    ensure!(!negative, Shape, "the shape {} has a negative size", show(shape));
+    let ty = Type::new(dtype, shape);
+    ty.check_limits()?;
+    Ok(ty)
+}
+
+fn accepted(accepts: bool, x: &Type) -> Result<Type> {
+    ensure!(accepts, DType, "it is not defined for {} elements; cast them first", x.dtype);
+    Ok(x.clone())
+}
+
+fn alike<'a>(a: &'a Type, b: &Type) -> Result<&'a Type> {
+    ensure!(a.dtype == b.dtype, DType, "got {} elements where {} ones belong; cast them first", a.dtype, b.dtype);
+    ensure!(all_equal(&a.shape, &b.shape), Shape, "got the shape {} where {} belongs", show(&a.shape), show(&b.shape));
+    Ok(a)
+}
+
+/// Checks that `count` positions of the span lie on an axis of `size`. An empty span lies anywhere.
+fn inside(span: &Span, count: &Size, size: &Size) -> Result<()> {
+    let last = &span.start + &(&(count - 1) * span.step);
+    let (low, high) = if span.step < 0 { (&last, &span.start) } else { (&span.start, &last) };
+    let room = low.smaller(&(&(size - 1) - high));
+    let fits = at_most(&Size::ZERO, count) && at_most(&Size::ZERO, &room.larger(&-count));
+    let (axis, start) = (span.axis, &span.start);
+    ensure!(fits, Shape, "{count} elements from position {start} do not fit in axis {axis}, whose size is {size}");
+    Ok(())
+}
+
+fn concat(axis: usize, first: &Type, rest: &[&Type]) -> Result<Type> {
+    let mut joined = first.clone();
+    for part in rest {
+        let fits = part.rank() == first.rank()
+            && (0..first.rank()).all(|other| other == axis || equal(&part.shape[other], &first.shape[other]));
+        let (a, b) = (&first.shape, &part.shape);
+        ensure!(fits, Shape, "the shapes {} and {} must be equal on every axis but {axis}", show(a), show(b));
+        ensure!(part.dtype == first.dtype, DType, "cannot join {} and {} elements", first.dtype, part.dtype);
+        joined.shape[axis] = &joined.shape[axis] + &part.shape[axis];
+    }
+    Ok(joined)
+}
+
+fn reduced(x: &Type, axes: &[usize], needs_element: bool) -> Result<Type> {
+    let empty = needs_element && !at_most(&Size::ONE, &product(axes.iter().map(|&axis| &x.shape[axis])));
+    ensure!(!empty, Shape, "the axes {axes:?} hold no element to choose");
+    Ok(axes.iter().fold(x.clone(), |ty, &axis| ty.resized(axis, Size::ONE)))
+}
+
+fn matmul(a: &Type, b: &Type) -> Result<Type> {
+    let (Some((inner, _)), [batch @ .., rows, columns]) = (a.shape.split_last(), &b.shape[..]) else {
+        return Err(error!(Shape, "both operands need at least one axis"));
+    };
+    ensure!(
+        equal(inner, rows),
+        Shape,
+        "the left operand has {inner} columns but the right one has {rows} rows; these must be equal"
+    );
+    let batched = a.rank() == b.rank() && all_equal(&a.shape[..batch.len()], batch);
+    ensure!(batch.is_empty() || batched, Shape, "the batch axes of {a} and {b} differ");
+    let defined = a.dtype == b.dtype && matches!(a.dtype, DType::F32 | DType::F64 | DType::I64);
+    Ok(accepted(defined, a)?.resized(a.rank() - 1, columns.clone()))
+}
+
+fn selected(x: &Type, axis: usize, indices: &Type) -> Result<Type> {
+    alike(indices, &Type::new(DType::I64, &[indices.len()]))?;
+    Ok(x.resized(axis, indices.shape[0].clone()))
+}
+
+fn gathered(x: &Type, axis: usize, indices: &Type) -> Result<Type> {
+    ensure!(indices.rank() == x.rank(), Shape, "the indices need the tensor's rank, {}", x.rank());
+    let ty = x.resized(axis, indices.shape[axis].clone());
+    alike(indices, &Type::new(DType::I64, &ty.shape))?;
+    Ok(ty)
+}
+
+fn added(x: &Type, wanted: &Type, updates: &Type) -> Result<Type> {
+    alike(updates, wanted)?;
+    accepted(x.dtype != DType::Bool, x)
+}
+
+fn convolved(conv: &Conv, x: &Type, weights: &Type) -> Result<Type> {
+    let (groups, channels, filters) = (conv.groups, &x.shape[1], &weights.shape[0]);
+    let wanted = &weights.shape[1] * &groups.into();
+    ensure!(equal(channels, &wanted), Shape, "the images have {channels} channels but the weights expect {wanted}");
+    let whole = equal(&(&filters.floor_div(&groups.into()) * &groups.into()), filters);
+    ensure!(whole, Shape, "{filters} output channels do not divide into {groups} groups");
+    let [height, width] = conv.window.output(&x.shape[2..])?;
+    Ok(Type::new(x.dtype, &[x.shape[0].clone(), filters.clone(), height, width]))
+}

@@ -1,0 +1,85 @@
+//! What a graph knows of a value: its type, and for a constant its elements.
+
+use crate::dtype::{Convert, DType, Element, Number, with_element};
+use crate::error::{Result, ensure};
+use crate::shape::{Size, Sizes, guards, product};
+use smallvec::SmallVec;
+use std::fmt;
+
+/// No machine holds a larger tensor, and below this no size arithmetic overflows.
+const MOST_ELEMENTS: i64 = 1 << 36;
+const MOST_AXES: usize = 32;
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Type {
+    pub dtype: DType,
+    pub shape: Sizes,
+}
+
+pub(crate) type Types = SmallVec<[Type; 1]>;
+
+impl Type {
+    pub fn new(dtype: DType, shape: &[Size]) -> Self {
+        Self { dtype, shape: shape.into() }
+    }
+
+    pub fn rank(&self) -> usize {
+        self.shape.len()
+    }
+
+    pub fn len(&self) -> Size {
+        product(&self.shape)
+    }
+
+    /// This type with another size on one axis.
+    pub fn resized(&self, axis: usize, size: Size) -> Self {
+        let mut resized = self.clone();
+        resized.shape[axis] = size;
+        resized
+    }
+
+    pub fn map_sizes(&self, map: impl Fn(&Size) -> Size) -> Self {
+        Self { dtype: self.dtype, shape: self.shape.iter().map(map).collect() }
+    }
+
+    /// Refuses a shape past the limits. It records no guard: a graph checks again when it gets its sizes.
+    pub fn check_limits(&self) -> Result<()> {
+        ensure!(self.rank() <= MOST_AXES, Shape, "a tensor has at most {MOST_AXES} axes, not {}", self.rank());
+        let extent = self.shape.iter().fold(1i64, |extent, size| extent.saturating_mul(guards::example(size).max(1)));
+        ensure!(
+            extent <= MOST_ELEMENTS,
+            Memory,
+            "the shape {} is too large to allocate: a tensor has at most 2^36 elements",
+            guards::show(&self.shape)
+        );
+        Ok(())
+    }
+}
+
+impl fmt::Display for Type {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.dtype, guards::show(&self.shape))
+    }
+}
+
+/// The elements of a constant, in row-major order and the machine's byte order. Its sizes are numbers.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Literal {
+    pub ty: Type,
+    pub bytes: Vec<u8>,
+}
+
+impl Literal {
+    pub fn scalar(value: Number, dtype: DType) -> Self {
+        let bytes = with_element!(dtype, T => bytemuck::bytes_of(&T::from_number(value)).to_vec());
+        Self { ty: Type::new(dtype, &[]), bytes }
+    }
+
+    /// The element of a constant that has exactly one.
+    pub fn only(&self) -> Option<Number> {
+        fn read<T: Element>(bytes: &[u8]) -> Option<Number> {
+            bytemuck::checked::try_pod_read_unaligned::<T>(bytes).ok().map(T::to_number)
+        }
+        with_element!(self.ty.dtype, T => read::<T>(&self.bytes))
+    }
+}

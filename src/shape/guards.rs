@@ -1,0 +1,237 @@
+//! Answers questions about sizes. While a thread traces, a question that the algebra cannot settle is answered from
+//! the sizes of the call being traced, and the answer becomes a guard that later calls must agree with.
+
+use super::Size;
+use crate::error::{Line, Operation};
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::cell::{Cell, RefCell};
+use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+thread_local! {
+    static SCOPE: RefCell<Option<Symbols>> = const { RefCell::new(None) };
+    static TRACE: Cell<Option<TraceId>> = const { Cell::new(None) };
+}
+
+/// Tells one trace from every other in the process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct TraceId(std::num::NonZeroU64);
+
+/// The trace that this thread is recording.
+#[inline]
+pub(crate) fn current_trace() -> Option<TraceId> {
+    TRACE.get()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Sign {
+    Zero,
+    NotZero,
+    NotNegative,
+}
+
+impl Sign {
+    fn admits(self, value: i64) -> bool {
+        match self {
+            Self::Zero => value == 0,
+            Self::NotZero => value != 0,
+            Self::NotNegative => value >= 0,
+        }
+    }
+}
+
+/// A fact about the symbols that a trace relied on. It may assume the guards before it.
+#[derive(Clone, Debug)]
+pub(crate) struct Guard {
+    size: Size,
+    sign: Sign,
+    pub line: Line,
+}
+
+impl Guard {
+    pub fn holds(&self, symbols: &[i64]) -> bool {
+        self.size.evaluate(symbols).is_some_and(|value| self.sign.admits(value))
+    }
+
+    pub fn describe(&self, name: &dyn Fn(usize) -> String) -> String {
+        let (left, right) = self.size.sides();
+        match (left.constant().is_some(), left.describe(name), right.describe(name)) {
+            (false, left, right) => format!("{left} {} {right}", ["==", "!=", ">="][self.sign as usize]),
+            (true, left, right) => format!("{right} {} {left}", ["==", "!=", "<="][self.sign as usize]),
+        }
+    }
+}
+
+/// What one trace has learnt about its symbols.
+#[derive(Default)]
+pub(crate) struct Symbols {
+    /// Each symbol's value in the call being traced.
+    examples: Vec<i64>,
+    /// For a symbol that an equality has replaced, its value in the symbols that are left.
+    replaced: Vec<Option<Size>>,
+    pub guards: Vec<Guard>,
+    guarded: FxHashSet<(Size, Sign)>,
+    /// The expressions behind the `Dim`s given out, and the index of each.
+    handles: Vec<Size>,
+    handle_of: FxHashMap<Size, u32>,
+}
+
+impl Symbols {
+    /// The size without the symbols that have been replaced.
+    pub fn resolve(&self, size: &Size) -> Size {
+        size.substitute(&|symbol| self.replaced.get(symbol)?.clone())
+    }
+
+    fn example(&self, size: &Size) -> i64 {
+        size.evaluate(&self.examples).unwrap_or(i64::MAX)
+    }
+
+    fn guard(&mut self, size: Size, sign: Sign) {
+        if !self.guarded.insert((size.clone(), sign)) {
+            return;
+        }
+        if let Some((symbol, value)) = size.solve().filter(|(_, value)| sign == Sign::Zero && !value.is_unwieldy()) {
+            for known in self.replaced.iter_mut().flatten() {
+                *known = known.substitute(&|other| (other == symbol).then(|| value.clone()));
+            }
+            self.replaced[symbol] = Some(value);
+        }
+        self.guards.push(Guard { size, sign, line: Operation::line() });
+    }
+
+    /// Fixes every symbol of the size at its example.
+    fn pin_symbols(&mut self, size: &Size) {
+        for symbol in (0..self.examples.len()).filter(|&symbol| size.mentions(&|other| other == symbol)) {
+            let gap = &self.resolve(&Size::symbol(symbol)) - self.examples[symbol];
+            if gap.constant().is_none() {
+                self.guard(gap, Sign::Zero);
+            }
+        }
+    }
+
+    /// The difference of two sizes: exact as an expression, or else a number whose symbols are now fixed.
+    fn gap(&mut self, a: &Size, b: &Size) -> Size {
+        let (a, b) = (self.resolve(a), self.resolve(b));
+        let gap = &a - &b;
+        if !gap.is_unwieldy() {
+            return gap;
+        }
+        self.pin_symbols(&a);
+        self.pin_symbols(&b);
+        self.example(&a).saturating_sub(self.example(&b)).into()
+    }
+}
+
+/// Makes this thread's sizes symbolic until it is closed or dropped.
+pub(crate) struct Scope(pub TraceId);
+
+impl Scope {
+    /// Opens a scope with one symbol for each example.
+    pub fn open(examples: Vec<i64>) -> Self {
+        static TRACES: AtomicU64 = AtomicU64::new(0);
+        let id = TraceId(std::num::NonZeroU64::MIN.saturating_add(TRACES.fetch_add(1, Ordering::Relaxed)));
+        SCOPE.set(Some(Symbols { replaced: vec![None; examples.len()], examples, ..Symbols::default() }));
+        TRACE.set(Some(id));
+        Self(id)
+    }
+
+    pub fn close(self) -> Symbols {
+        SCOPE.take().unwrap_or_default()
+    }
+}
+
+impl Drop for Scope {
+    fn drop(&mut self) {
+        TRACE.set(None);
+        SCOPE.set(None);
+    }
+}
+
+fn with<R>(question: impl FnOnce(&mut Symbols) -> R) -> R {
+    SCOPE.with_borrow_mut(|scope| question(scope.get_or_insert_default()))
+}
+
+#[inline]
+pub(crate) fn equal(a: &Size, b: &Size) -> bool {
+    match (a, b) {
+        (Size::Const(a), Size::Const(b)) => a == b,
+        _ => a == b || symbolic_equal(a, b),
+    }
+}
+
+fn symbolic_equal(a: &Size, b: &Size) -> bool {
+    with(|symbols| {
+        let gap = symbols.gap(a, b);
+        let equal = symbols.example(&gap) == 0;
+        if gap.constant().is_none() && gap.range().contains(&0) {
+            symbols.guard(gap, if equal { Sign::Zero } else { Sign::NotZero });
+        }
+        equal
+    })
+}
+
+pub(crate) fn all_equal(a: &[Size], b: &[Size]) -> bool {
+    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| equal(a, b))
+}
+
+#[inline]
+pub(crate) fn at_most(a: &Size, b: &Size) -> bool {
+    if let (Size::Const(a), Size::Const(b)) = (a, b) {
+        return a <= b;
+    }
+    with(|symbols| {
+        let gap = symbols.gap(b, a);
+        let holds = symbols.example(&gap) >= 0;
+        let fact = if holds { gap } else { &-&gap - 1 };
+        if *fact.range().start() < 0 {
+            symbols.guard(fact, Sign::NotNegative);
+        }
+        holds
+    })
+}
+
+/// The size's value, which the trace from now on depends on.
+pub(crate) fn pin(size: &Size) -> i64 {
+    let value = example(size);
+    equal(size, &value.into());
+    value
+}
+
+/// The size's value in the call being traced. It records nothing, so it may only choose between things that are
+/// right for every value: which guard to ask for, or the wording of a message.
+#[inline]
+pub(crate) fn example(size: &Size) -> i64 {
+    size.constant().unwrap_or_else(|| with(|symbols| symbols.example(size)))
+}
+
+/// The simplest form of a size that the trace knows, which is its value once the expression has grown unwieldy.
+#[inline]
+pub(crate) fn simplify(size: &Size) -> Size {
+    if size.constant().is_some() { size.clone() } else { with(|symbols| symbols.gap(size, &Size::ZERO)) }
+}
+
+/// A number that stands for the size until the trace ends.
+pub(super) fn handle(size: Size) -> u32 {
+    with(|symbols| {
+        *symbols.handle_of.entry(size).or_insert_with_key(|size| {
+            symbols.handles.push(size.clone());
+            symbols.handles.len() as u32 - 1
+        })
+    })
+}
+
+pub(super) fn behind(handle: u32) -> Size {
+    with(|symbols| symbols.resolve(&symbols.handles[handle as usize]))
+}
+
+/// Messages show the sizes that the user passed, not symbols.
+impl fmt::Display for Size {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        example(self).fmt(f)
+    }
+}
+
+/// Sizes as a message shows them: `[2, 3]`.
+pub(crate) fn show(sizes: &[Size]) -> String {
+    format!("{:?}", sizes.iter().map(example).collect::<Vec<_>>())
+}

@@ -1,0 +1,16 @@
+//! Sizes. Inside the crate a [`Size`] is an expression over the sizes of a trace's inputs; users hold a [`Dim`].
+//! Every question whose answer depends on a symbol goes through [`guards`], which records the answer.
+
+mod axis;
+mod dim;
+mod dims;
+pub(crate) mod guards;
+mod size;
+#[cfg(test)]
+mod tests;
+
+pub use axis::{Axes, Axis};
+pub(crate) use axis::{AxisList, resolve_axes, resolve_axis};
+pub use dim::Dim;
+pub use dims::{IntoShape, Shape};
+pub(crate) use size::{Size, Sizes, product};
