@@ -3,7 +3,7 @@
 use super::Device;
 use super::cpu::Storage;
 use crate::compiler::Layout;
-use crate::dtype::{Convert, Element, Number, with_element};
+use crate::dtype::{Convert, DType, Element, Number, with_element};
 use crate::error::{Result, error};
 use crate::ir::{Literal, Op, Type};
 use smallvec::SmallVec;
@@ -14,24 +14,43 @@ use std::sync::atomic::{Ordering, fence};
 /// Its sizes, offset and strides are all numbers.
 #[derive(Clone)]
 pub(crate) struct Array {
-    pub(super) storage: Arc<Storage>,
+    pub(super) storage: Arc<Memory>,
     pub(super) layout: Layout,
     pub(super) ty: Type,
 }
 
 pub(crate) type Arrays = SmallVec<[Array; 1]>;
 
+pub(super) enum Memory {
+    Host(Storage),
+}
+
+impl Memory {
+    /// `bytes` are elements of `dtype`.
+    #[inline]
+    fn holding(_: Device, _: DType, bytes: &[u8]) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self::Host(Storage::holding(bytes)?)))
+    }
+
+    #[inline]
+    pub fn host(&self) -> &Storage {
+        match self {
+            Self::Host(storage) => storage,
+        }
+    }
+}
+
 impl Array {
     /// `bytes` are valid elements in row-major order, exactly as many as the type has.
-    pub fn from_bytes(_: Device, ty: Type, bytes: &[u8]) -> Result<Self> {
+    pub fn from_bytes(device: Device, ty: Type, bytes: &[u8]) -> Result<Self> {
         assert_eq!(ty.len().constant(), Some((bytes.len() / ty.dtype.size()) as i64));
-        Ok(Self { storage: Arc::new(Storage::holding(bytes)?), layout: Layout::ROW_MAJOR, ty })
+        Ok(Self { storage: Memory::holding(device, ty.dtype, bytes)?, layout: Layout::ROW_MAJOR, ty })
     }
 
     /// One stored element that stands for all.
-    pub fn filled(_: Device, value: Number, ty: Type) -> Result<Self> {
-        let storage = with_element!(ty.dtype, T => Storage::holding(bytemuck::bytes_of(&T::from_number(value))))?;
-        Ok(Self { storage: Arc::new(storage), layout: Layout::uniform(&ty.shape), ty })
+    pub fn filled(device: Device, value: Number, ty: Type) -> Result<Self> {
+        let storage = with_element!(ty.dtype, T => Memory::holding(device, ty.dtype, bytemuck::bytes_of(&T::from_number(value))))?;
+        Ok(Self { storage, layout: Layout::uniform(&ty.shape), ty })
     }
 
     #[inline]

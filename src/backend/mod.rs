@@ -3,7 +3,10 @@
 mod array;
 mod cpu;
 mod device;
+mod executable;
+mod sizes;
 
 pub(crate) use array::{Array, Arrays};
-pub(crate) use cpu::{Executable, release_memory};
+pub(crate) use cpu::release_memory;
 pub use device::Device;
+pub(crate) use executable::Executable;

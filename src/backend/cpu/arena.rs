@@ -2,7 +2,7 @@
 
 use super::kernel::Address;
 use super::memory::{Block, release_spares};
-use super::storage::Storage;
+use crate::backend::array::Memory;
 use crate::error::Result;
 use parking_lot::Mutex;
 use std::sync::{Arc, Weak};
@@ -12,7 +12,7 @@ pub(super) struct Arena {
     block: Block,
     pub bases: Vec<Address>,
     pub addresses: Vec<Address>,
-    pub results: Vec<Arc<Storage>>,
+    pub results: Vec<Arc<Memory>>,
 }
 
 impl Arena {

@@ -6,6 +6,7 @@ use super::prepare::{Geometry, prepare};
 use super::region;
 use super::simd::Level;
 use super::storage::Storage;
+use crate::backend::array::Memory;
 use crate::backend::{Array, Arrays, Device};
 use crate::compiler::{Layout, result_order};
 use crate::error::Result;
@@ -22,7 +23,7 @@ fn number(size: &Size) -> i64 {
 }
 
 fn allocate(ty: Type, layout: Layout) -> Result<Array> {
-    let storage = Arc::new(Storage::new(number(&ty.len()) as usize * ty.dtype.size())?);
+    let storage = Arc::new(Memory::Host(Storage::new(number(&ty.len()) as usize * ty.dtype.size())?));
     Ok(Array { storage, layout, ty })
 }
 

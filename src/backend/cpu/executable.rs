@@ -4,12 +4,12 @@ use super::arena::{Arena, with_arena};
 use super::memory::{ALIGN, out_of_memory};
 use super::prepare::{Geometry, Launch, prepare};
 use super::storage::Storage;
-use crate::backend::{Array, Device};
+use crate::backend::Array;
+use crate::backend::array::Memory;
+use crate::backend::sizes::Sizes;
 use crate::compiler::{Home, Layout, Place, Plan, Role, Step};
-use crate::error::{Error, Result, error};
+use crate::error::Result;
 use crate::ir::Type;
-use crate::shape::Size;
-use std::cell::Cell;
 use std::sync::Arc;
 
 /// Addresses are offsets from bases: the arena, then the inputs, the results and the constants.
@@ -34,39 +34,9 @@ struct BoundStep {
     weights: Option<(usize, Box<[i64]>)>,
 }
 
-/// Evaluates sizes, and remembers whether any was out of reach.
-struct Sizes<'a> {
-    symbols: &'a [i64],
-    overflowed: Cell<bool>,
-}
-
-impl Sizes<'_> {
-    fn value(&self, size: &Size) -> i64 {
-        size.evaluate(self.symbols).unwrap_or_else(|| {
-            self.overflowed.set(true);
-            0
-        })
-    }
-
-    fn ty(&self, ty: &Type) -> Result<Type> {
-        let ty = ty.map_sizes(|size| self.value(size).into());
-        self.check()?;
-        ty.check_limits().map(|()| ty)
-    }
-
-    fn bytes(&self, ty: &Type) -> Result<usize> {
-        Ok(self.value(&self.ty(ty)?.len()) as usize * ty.dtype.size())
-    }
-
-    fn check(&self) -> Result<()> {
-        if self.overflowed.get() { Err(error!(Memory, "a size in the compiled graph overflows")) } else { Ok(()) }
-    }
-}
-
 impl Executable {
-    /// `symbols` meet the guards under which the plan's graph was traced.
-    pub fn bind(_: Device, plan: &Arc<Plan>, symbols: &[i64]) -> Result<Self> {
-        let sizes = Sizes { symbols, overflowed: Cell::new(false) };
+    pub fn bind(plan: &Arc<Plan>, symbols: &[i64]) -> Result<Self> {
+        let sizes = Sizes::new(symbols);
         let (mut slots, mut results, mut constants) = (vec![0; plan.slots], Vec::new(), Vec::new());
         let first_result = 1 + plan.roles.len();
         let first_constant =
@@ -102,17 +72,13 @@ impl Executable {
         };
         let places = plan.steps.iter().flat_map(|step| step.operands.iter().chain(&step.results)).map(locate).collect();
         let steps =
-            plan.steps.iter().map(|step| bind_step(plan, step, &sizes).map_err(|error| blame(error, step, &sizes)));
+            plan.steps.iter().map(|step| bind_step(plan, step, &sizes).map_err(|error| sizes.blame(error, step)));
         let steps = steps.collect::<Result<_>>()?;
         let outputs =
             plan.outputs.iter().map(|place| Ok((bases[place.buffer], sizes.ty(&place.ty)?))).collect::<Result<_>>()?;
         Ok(Self { plan: plan.clone(), steps, places, arena_bytes, results, constants, outputs })
     }
 
-    /// Runs the graph and gives each output to `emit`, or fails having changed nothing.
-    ///
-    /// The inputs are row-major, with the types that the graph was traced for at the `symbols` that it was bound to.
-    /// One may be overwritten if `expendable` says that the caller alone holds it and wants it replaced.
     pub fn run<'a>(
         &self,
         symbols: &[i64],
@@ -154,12 +120,12 @@ impl Executable {
         for &(bytes, over) in &self.results {
             let (storage, address) = match over.filter(|&index| expendable(index) && input(index).is_sole_owner()) {
                 Some(index) => {
-                    input(index).storage.forget_packings();
+                    input(index).storage.host().forget_packings();
                     (input(index).storage.clone(), input(index).address())
                 }
                 None => Storage::new(bytes)
                     .map(|storage| (storage.address(), storage))
-                    .map(|(at, own)| (Arc::new(own), at))?,
+                    .map(|(at, own)| (Arc::new(Memory::Host(own)), at))?,
             };
             arena.results.push(storage);
             arena.bases.push(address);
@@ -176,11 +142,11 @@ impl Executable {
             let (operands, rest) = addresses.split_at(step.operands);
             let (results, rest) = rest.split_at(step.results);
             addresses = rest;
-            let weights = step.weights.as_ref().map(|(index, form)| (&*input(*index).storage, &**form));
+            let weights = step.weights.as_ref().map(|(index, form)| (input(*index).storage.host(), &**form));
             // SAFETY: the plan gives each buffer memory of its own from the step that writes it to the last that
             // reads it, and lets only regions, which allow it, write over an operand.
             let outcome = unsafe { step.launch.run(operands, results, weights) };
-            outcome.map_err(|error| blame(error, planned, &Sizes { symbols, overflowed: Cell::new(false) }))?;
+            outcome.map_err(|error| Sizes::new(symbols).blame(error, planned))?;
         }
         Ok(())
     }
@@ -204,9 +170,4 @@ fn bind_step(plan: &Plan, step: &Step, sizes: &Sizes) -> Result<BoundStep> {
         _ => None,
     });
     Ok(BoundStep { launch, operands: operands.len(), results: results.len(), weights })
-}
-
-fn blame(error: Error, step: &Step, sizes: &Sizes) -> Error {
-    let types = step.operands.iter().map(|place| place.ty.map_sizes(|size| sizes.value(size).into()).to_string());
-    error.at(|| (step.origin.clone(), types.collect::<Vec<_>>().join(", ")))
 }

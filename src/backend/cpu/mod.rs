@@ -30,6 +30,6 @@ mod threads;
 
 pub(crate) use arena::release_memory;
 pub(super) use eager::run;
-pub(crate) use executable::Executable;
+pub(super) use executable::Executable;
 pub(super) use prepare::image_order;
 pub(super) use storage::Storage;

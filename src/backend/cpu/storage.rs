@@ -86,14 +86,14 @@ impl Array {
     #[inline]
     pub(super) fn address(&self) -> Address {
         let offset = self.layout.offset.constant().unwrap_or(0) as isize;
-        self.storage.address().offset(offset.wrapping_mul(self.ty.dtype.size() as isize))
+        self.storage.host().address().offset(offset.wrapping_mul(self.ty.dtype.size() as isize))
     }
 
     /// The elements of a row-major array.
     pub(in crate::backend) fn bytes(&self) -> &[u8] {
         assert!(self.is_row_major());
         // An empty view may start anywhere.
-        let start = if self.len() == 0 { self.storage.address() } else { self.address() };
+        let start = if self.len() == 0 { self.storage.host().address() } else { self.address() };
         // SAFETY: the elements were written before the array was made, and change only when no one else holds them.
         unsafe { std::slice::from_raw_parts(start.0, self.len() * self.ty.dtype.size()) }
     }

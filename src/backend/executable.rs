@@ -1,0 +1,36 @@
+//! A plan bound to a device and to exact sizes.
+
+use super::{Array, Device, cpu};
+use crate::compiler::Plan;
+use crate::error::Result;
+use std::sync::Arc;
+
+pub(crate) struct Executable(Bound);
+
+enum Bound {
+    Host(cpu::Executable),
+}
+
+impl Executable {
+    /// `symbols` meet the guards under which the plan's graph was traced.
+    pub fn bind(_: Device, plan: &Arc<Plan>, symbols: &[i64]) -> Result<Self> {
+        Ok(Self(Bound::Host(cpu::Executable::bind(plan, symbols)?)))
+    }
+
+    /// Runs the graph and gives each output to `emit`, or fails having changed nothing.
+    ///
+    /// The inputs are row-major, with the types that the graph was traced for at the `symbols` that it was bound to.
+    /// One may be overwritten if `expendable` says that the caller alone holds it and wants it replaced.
+    #[inline]
+    pub fn run<'a>(
+        &self,
+        symbols: &[i64],
+        input: &dyn Fn(usize) -> &'a Array,
+        expendable: &dyn Fn(usize) -> bool,
+        emit: &mut dyn FnMut(Array),
+    ) -> Result<()> {
+        match &self.0 {
+            Bound::Host(bound) => bound.run(symbols, input, expendable, emit),
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! The numbers behind a plan's symbolic sizes.
+
+use crate::compiler::Step;
+use crate::error::{Error, Result, error};
+use crate::ir::Type;
+use crate::shape::Size;
+use std::cell::Cell;
+
+/// Evaluates sizes, and remembers whether any was out of reach.
+pub(super) struct Sizes<'a> {
+    symbols: &'a [i64],
+    overflowed: Cell<bool>,
+}
+
+impl<'a> Sizes<'a> {
+    pub fn new(symbols: &'a [i64]) -> Self {
+        Self { symbols, overflowed: Cell::new(false) }
+    }
+
+    pub fn value(&self, size: &Size) -> i64 {
+        size.evaluate(self.symbols).unwrap_or_else(|| {
+            self.overflowed.set(true);
+            0
+        })
+    }
+
+    pub fn ty(&self, ty: &Type) -> Result<Type> {
+        let ty = ty.map_sizes(|size| self.value(size).into());
+        self.check()?;
+        ty.check_limits().map(|()| ty)
+    }
+
+    pub fn bytes(&self, ty: &Type) -> Result<usize> {
+        Ok(self.value(&self.ty(ty)?.len()) as usize * ty.dtype.size())
+    }
+
+    pub fn check(&self) -> Result<()> {
+        if self.overflowed.get() { Err(error!(Memory, "a size in the compiled graph overflows")) } else { Ok(()) }
+    }
+
+    /// The types of a step's operands, as an error shows them.
+    pub fn operands(&self, step: &Step) -> String {
+        let types = step.operands.iter().map(|place| place.ty.map_sizes(|size| self.value(size).into()).to_string());
+        types.collect::<Vec<_>>().join(", ")
+    }
+
+    pub fn blame(&self, error: Error, step: &Step) -> Error {
+        error.at(|| (step.origin.clone(), self.operands(step)))
+    }
+}
