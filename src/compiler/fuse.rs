@@ -23,6 +23,7 @@ struct Group {
 
 struct Fuser<'a> {
     old: &'a Graph,
+    most_buffers: Option<usize>,
     uses: Vec<SmallVec<[usize; 2]>>,
     new: Graph,
     values: FxHashMap<Value, Value>,
@@ -31,9 +32,9 @@ struct Fuser<'a> {
     group_of: Vec<Option<usize>>,
 }
 
-pub(super) fn fuse(old: &Graph) -> Graph {
+pub(super) fn fuse(old: &Graph, most_buffers: Option<usize>) -> Graph {
     let (new, values, group_of) = (Graph::default(), FxHashMap::default(), vec![None; old.nodes.len()]);
-    let mut fuser = Fuser { old, uses: old.use_counts(), new, values, groups: Vec::new(), group_of };
+    let mut fuser = Fuser { old, most_buffers, uses: old.use_counts(), new, values, groups: Vec::new(), group_of };
     (0..old.nodes.len()).for_each(|index| fuser.place(index));
     (0..fuser.groups.len()).for_each(|group| fuser.close(group));
     Graph { outputs: old.outputs.iter().map(|output| fuser.values[output]).collect(), ..fuser.new }
@@ -53,7 +54,9 @@ impl Fuser<'_> {
         for operand in &node.operands {
             let Some(source) = self.group_of[operand.node].filter(|source| !merged.contains(source)) else { continue };
             let Group { shape: own, members } = &self.groups[source];
-            if shape.as_ref() == Some(own) && size + members.len() <= MOST_MEMBERS {
+            let grown = || merged.iter().flat_map(|&other| &self.groups[other].members).chain(members).chain([&index]);
+            let has_room = || self.most_buffers.is_none_or(|most| self.buffers(grown().copied().collect()) <= most);
+            if shape.as_ref() == Some(own) && size + members.len() <= MOST_MEMBERS && has_room() {
                 size += members.len();
                 merged.push(source);
             } else {
@@ -94,11 +97,8 @@ impl Fuser<'_> {
         }
     }
 
-    /// Adds the group's region to the new graph.
-    fn close(&mut self, group: usize) {
-        let mut members = std::mem::take(&mut self.groups[group].members);
-        members.sort_unstable();
-        let Some(&first) = members.first() else { return };
+    /// How often the members read each value, and those of their own values that something else reads too.
+    fn traffic(&self, members: &[usize]) -> (FxHashMap<Value, usize>, Vec<Value>) {
         let mut inner_uses = FxHashMap::<Value, usize>::default();
         for &operand in members.iter().flat_map(|&member| &self.old.nodes[member].operands) {
             *inner_uses.entry(operand).or_default() += 1;
@@ -106,6 +106,21 @@ impl Fuser<'_> {
         let leaves = |value: &Value| self.uses[value.node][value.port] > inner_uses.get(value).copied().unwrap_or(0);
         let results = |&node: &usize| (0..self.old.nodes[node].types.len()).map(move |port| Value { node, port });
         let leaving: Vec<_> = members.iter().flat_map(results).filter(leaves).collect();
+        (inner_uses, leaving)
+    }
+
+    /// The operands and results that a region of these members would have.
+    fn buffers(&self, members: Vec<usize>) -> usize {
+        let (read, leaving) = self.traffic(&members);
+        read.keys().filter(|value| !members.contains(&value.node)).count() + leaving.len()
+    }
+
+    /// Adds the group's region to the new graph.
+    fn close(&mut self, group: usize) {
+        let mut members = std::mem::take(&mut self.groups[group].members);
+        members.sort_unstable();
+        let Some(&first) = members.first() else { return };
+        let (_, leaving) = self.traffic(&members);
 
         let mut writer =
             Writer { fuser: self, group, region: Region::default(), loaded: Values::new(), at: FxHashMap::default() };

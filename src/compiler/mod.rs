@@ -23,6 +23,11 @@ pub(crate) trait Target {
 
     /// The order in memory, outermost axis first, for the images around a convolution of about these sizes.
     fn image_order(&self, images: &[usize], weights: &[usize], groups: usize) -> AxisList;
+
+    /// The most operands and results that one region may have together, if there is a limit. It is at least 4.
+    fn most_region_buffers(&self) -> Option<usize> {
+        None
+    }
 }
 
 pub(crate) type Pass = fn(&Graph, &dyn Target) -> Graph;
@@ -35,7 +40,7 @@ pub(crate) const PASSES: &[(&str, Pass)] = &[
     ("dead code", |graph, _| rewrite::remove_dead_code(graph)),
     ("epilogues", |graph, _| epilogue::absorb(graph)),
     ("dead code", |graph, _| rewrite::remove_dead_code(graph)),
-    ("fusion", |graph, _| fuse::fuse(graph)),
+    ("fusion", |graph, target| fuse::fuse(graph, target.most_region_buffers())),
 ];
 
 /// Runs `passes` and plans the result. `examples` are typical values of the symbols: they steer choices, all of
