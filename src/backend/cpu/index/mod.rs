@@ -68,26 +68,17 @@ impl Target {
             for position in 0..self.index_line.len as isize {
                 // SAFETY: the position is within the operand.
                 let index = unsafe { *indices.cast::<i64>().offset(first + position * step) };
-                ensure!(
-                    self.resolve(index) < *len,
-                    Index,
-                    "index {index} is out of range for axis {axis} of size {len}"
-                );
+                let inside = (0..*len as i64).contains(&index);
+                ensure!(inside, Index, "index {index} is out of range for axis {axis} of size {len}");
             }
             walk.advance();
         }
         Ok(())
     }
 
-    /// The position that an index means; `len` or more if it is out of range.
-    #[inline(always)]
-    fn resolve(&self, index: i64) -> usize {
-        usize::try_from(if index < 0 { index + self.len as i64 } else { index }).unwrap_or(usize::MAX)
-    }
-
     /// The offset in elements for an index that is in range.
     #[inline(always)]
     fn offset(&self, index: i64) -> isize {
-        self.resolve(index) as isize * self.stride
+        index as isize * self.stride
     }
 }

@@ -71,7 +71,7 @@ impl Scatter {
                 // SAFETY: the line is within all three arrays, and no other task adds at its index.
                 unsafe {
                     let index = *indices.cast::<i64>().offset(offsets[1]);
-                    if own.contains(&self.target.resolve(index)) {
+                    if own.contains(&(index as usize)) {
                         let total = totals.offset((offsets[0] + self.target.offset(index)) * size);
                         let update =
                             Source { address: updates.offset(offsets[2] * size), scalar: self.line.strides[2] == 0 };

@@ -33,13 +33,13 @@ fn reading_and_adding_follow_the_indices() {
             } else {
                 Sample::blank(DType::I64, &picked)
             };
-            let indices = indices.filled(|index| (size as f64 * noise(index)).floor());
+            let indices = indices.filled(|index| (size as f64 * noise(index)).floor().rem_euclid(size as f64));
 
             let (mut read, mut sums) = (Vec::new(), array.values());
             for mut position in positions(&picked) {
                 let index = indices.get(if listed { &position[axis..=axis] } else { &position });
                 let update = updates.get(&position);
-                position[axis] = index.rem_euclid(size as f64) as usize;
+                position[axis] = index as usize;
                 read.push(array.get(&position));
                 sums[position.iter().zip(shape).fold(0, |slot, (index, len)| slot * len + index)] += update;
             }
@@ -63,7 +63,7 @@ fn reading_and_adding_follow_the_indices() {
 #[test]
 fn an_index_out_of_range_is_an_error_even_when_nothing_is_read() {
     let level = Level::chosen();
-    for (rows, size, index) in [(2, 3, 3), (2, 3, -4), (2, 3, i64::MIN), (2, 0, 0), (0, 3, i64::MAX)] {
+    for (rows, size, index) in [(2, 3, 3), (2, 3, -1), (2, 3, i64::MIN), (2, 0, 0), (0, 3, i64::MAX)] {
         let [array, added] = [(); 2].map(|_| Sample::blank(DType::F32, &[rows, size]));
         let [updates, taken] = [(); 2].map(|_| Sample::blank(DType::F32, &[rows, 1]));
         let [list, full] =
