@@ -84,10 +84,6 @@ impl Array {
         sole
     }
 
-    pub fn shares_memory_with(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.storage, &other.storage)
-    }
-
     pub(super) fn view(&self, op: &Op, ty: Type) -> Result<Self> {
         Ok(match self.layout.view(op, &self.ty.shape, &ty.shape) {
             Some(layout) => Self { storage: self.storage.clone(), layout, ty },

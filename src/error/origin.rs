@@ -62,8 +62,11 @@ impl Operation {
     /// The user's line.
     #[track_caller]
     pub fn line() -> Line {
-        let here = Location::caller();
-        OPERATION.get().map_or(here, |(_, line)| line)
+        Self::current_line().unwrap_or(Location::caller())
+    }
+
+    pub fn current_line() -> Option<Line> {
+        OPERATION.get().map(|(_, line)| line)
     }
 }
 

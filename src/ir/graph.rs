@@ -2,8 +2,9 @@
 //! any depth is walked, copied and dropped without recursion.
 
 use super::{Op, Type, Types};
-use crate::error::Origin;
+use crate::error::{Origin, Result};
 use crate::shape::Size;
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 /// One result of one node.
@@ -73,9 +74,32 @@ impl Graph {
         needed
     }
 
+    /// Computes one value node by node, when the symbols have these values. `run` gets each node that is needed and
+    /// not yet `known`, its operation with numbers for sizes, and its operands.
+    pub fn evaluate<T: Clone>(
+        &self,
+        value: Value,
+        symbols: &[i64],
+        known: &mut FxHashMap<usize, SmallVec<[T; 1]>>,
+        mut run: impl FnMut(&Node, Op, &[&T]) -> Result<SmallVec<[T; 1]>>,
+    ) -> Result<T> {
+        let mut waiting = vec![value.node];
+        while let Some(&index) = waiting.last() {
+            let (node, before) = (&self.nodes[index], waiting.len());
+            waiting.extend(node.operands.iter().rev().map(|own| own.node).filter(|own| !known.contains_key(own)));
+            if waiting.len() == before && waiting.pop().is_some() && !known.contains_key(&index) {
+                let op = node.op.map_sizes(&|size| size.evaluate(symbols).unwrap_or(i64::MAX).into());
+                let operands: Vec<_> = node.operands.iter().map(|own| &known[&own.node][own.port]).collect();
+                let results = run(node, op, &operands)?;
+                known.insert(index, results);
+            }
+        }
+        Ok(known[&value.node][value.port].clone())
+    }
+
     pub fn map_sizes(&self, map: &dyn Fn(&Size) -> Size) -> Self {
         // A graph has few distinct sizes, and mapping one takes far longer than finding it.
-        let mapped = std::cell::RefCell::new(rustc_hash::FxHashMap::<Size, Size>::default());
+        let mapped = std::cell::RefCell::new(FxHashMap::<Size, Size>::default());
         let map = |size: &Size| match size {
             Size::Const(_) => size.clone(),
             Size::Sum(_) => mapped.borrow_mut().entry(size.clone()).or_insert_with(|| map(size)).clone(),

@@ -79,6 +79,14 @@ impl Dim {
         }
     }
 
+    /// Its value in the present call, without a guard.
+    pub(crate) fn example(self) -> Option<i64> {
+        match self.0 {
+            Repr::Const(value) | Repr::Symbolic { example: value, .. } => Some(value),
+            Repr::Failed(_) => None,
+        }
+    }
+
     /// The size as a number, or 0 where [`try_get`](Self::try_get) gives an error.
     #[track_caller]
     pub fn get(self) -> usize {
@@ -253,9 +261,9 @@ from_integers!(usize, isize, u32, i32, u64, i64);
 /// Shows the size of the present call, and records no guard.
 impl fmt::Display for Dim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0 {
-            Repr::Const(value) | Repr::Symbolic { example: value, .. } => value.fmt(f),
-            Repr::Failed(_) => f.pad("<failed>"),
+        match self.example() {
+            Some(value) => value.fmt(f),
+            None => f.pad("<failed>"),
         }
     }
 }

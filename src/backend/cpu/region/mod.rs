@@ -113,7 +113,9 @@ impl RegionKernel {
     /// As for [`Kernel::run`], and no other thread has these tiles.
     unsafe fn run_tiles(&self, tiles: Range<usize>, inputs: &[Address], outputs: &[Address]) -> Result<()> {
         #[repr(align(64))]
-        struct Stack([u8; STACK_BYTES]);
+        struct Stack {
+            _bytes: [u8; STACK_BYTES],
+        }
         let mut stack = MaybeUninit::<Stack>::uninit();
         let bytes = self.program.registers.saturating_mul(self.register_bytes);
         let heap = (bytes > STACK_BYTES).then(|| Block::new(bytes)).transpose()?;

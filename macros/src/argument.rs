@@ -1,0 +1,83 @@
+//! `#[derive(Argument)]` and `#[derive(Cell)]`.
+
+use crate::fields::{Variant, bounded, variants};
+use proc_macro2::TokenStream;
+use quote::{quote, quote_spanned};
+use syn::spanned::Spanned;
+use syn::{Attribute, DeriveInput, Generics, parse_quote};
+
+/// Whether there is a `#[cell(word)]` among the attributes. Any other word is an error.
+fn is_marked(attributes: &[Attribute], word: &str) -> syn::Result<bool> {
+    let mut marked = false;
+    for attribute in attributes.iter().filter(|attribute| attribute.path().is_ident("cell")) {
+        attribute.parse_nested_meta(|meta| {
+            marked = meta.path.is_ident(word);
+            if marked { Ok(()) } else { Err(meta.error("the only option is `#[cell(skip)]`, on a field")) }
+        })?;
+    }
+    Ok(marked)
+}
+
+/// The variants without their skipped fields, and the generics under which the others can be walked.
+fn walked(input: &DeriveInput) -> syn::Result<(Vec<Variant<'_>>, Generics)> {
+    let mut variants = variants(input)?;
+    for variant in &mut variants {
+        for field in std::mem::take(&mut variant.fields) {
+            if !is_marked(&field.declaration.attrs, "skip")? {
+                variant.fields.push(field);
+            }
+        }
+    }
+    let generics = bounded(input, &variants, &quote!(::sporecast::Argument));
+    Ok((variants, generics))
+}
+
+pub fn argument(input: &DeriveInput) -> syn::Result<TokenStream> {
+    let (variants, generics) = walked(input)?;
+    let arms = variants.iter().enumerate().map(|(index, variant)| {
+        let (pattern, tag) = (variant.pattern(), (variants.len() > 1).then(|| quote!(__walk.key(&#index);)));
+        let fields = variant.fields.iter().map(|field| {
+            let (name, binding) = (field.name(), &field.binding);
+            let walk = quote!(__walk);
+            quote_spanned!(field.declaration.ty.span()=> #walk.field(#name, #binding);)
+        });
+        quote!(#pattern => { #tag #(#fields)* })
+    });
+    let (name, (parameters, arguments, bounds)) = (&input.ident, generics.split_for_impl());
+    Ok(quote! {
+        #[automatically_derived]
+        impl #parameters ::sporecast::Argument for #name #arguments #bounds {
+            fn walk(&self, __walk: &mut ::sporecast::Walk<'_>) {
+                __walk.own_type(self);
+                match *self { #(#arms)* }
+            }
+        }
+    })
+}
+
+pub fn cell(input: &DeriveInput) -> syn::Result<TokenStream> {
+    let (argument, (_, mut generics), name) = (argument(input)?, walked(input)?, &input.ident);
+    if !generics.params.is_empty() {
+        generics.make_where_clause().predicates.push(parse_quote!(Self: ::core::marker::Send + ::core::marker::Sync));
+    }
+    // `#[jit]` leaves this mark.
+    let site = match is_marked(&input.attrs, "compiled")?.then(|| crate::jit::site(name)) {
+        Some(site) => quote!(::core::option::Option::Some(#site)),
+        None => quote!(::core::option::Option::None),
+    };
+    let (parameters, arguments, bounds) = generics.split_for_impl();
+    Ok(quote! {
+        #argument
+
+        #[automatically_derived]
+        impl #parameters ::sporecast::Cell for #name #arguments #bounds {}
+
+        #[automatically_derived]
+        impl #parameters ::sporecast::jit::Dispatch for #name #arguments #bounds {
+            #[inline]
+            fn jit_site(&self) -> ::core::option::Option<&'static ::sporecast::jit::Site> {
+                #site
+            }
+        }
+    })
+}

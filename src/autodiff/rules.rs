@@ -1,0 +1,110 @@
+//! The gradient rules of the primitives that move, reduce and multiply.
+
+use super::{composite, pointwise};
+use crate::error::{Error, Result, error};
+use crate::ir::{Op, Reduction, Span};
+use crate::ops::where_;
+use crate::shape::{AxisList, Size};
+use crate::tensor::{Tensor, apply, make, tape};
+
+/// One recorded primitive, and the gradient of its first result.
+pub(super) struct Step<'a> {
+    pub operands: &'a [Tensor],
+    pub results: &'a [Tensor],
+    pub gradient: &'a Tensor,
+    /// Which operands need a gradient.
+    pub wanted: &'a [bool],
+}
+
+/// One for each operand; `None` is zero.
+pub(super) type Gradients = Vec<Option<Tensor>>;
+
+impl Step<'_> {
+    /// Asks `rule` for the gradient of each operand that needs one.
+    pub fn each(&self, mut rule: impl FnMut(usize) -> Result<Tensor>) -> Result<Gradients> {
+        self.wanted.iter().enumerate().map(|(operand, wanted)| wanted.then(|| rule(operand)).transpose()).collect()
+    }
+
+    /// Whether an enclosing gradient call will differentiate what the rule computes.
+    pub fn is_nested(&self) -> bool {
+        self.operands.iter().chain([self.gradient]).any(tape::is_tracked)
+    }
+}
+
+pub(super) fn missing(op: &Op) -> Error {
+    error!(Gradient, "there is no gradient rule for {op:?}")
+}
+
+pub(super) fn pull_back(op: &Op, step: &Step) -> Result<Gradients> {
+    let Step { operands, gradient: g, .. } = *step;
+    let (x, y) = (&operands[0], &step.results[0]);
+    let shape = &x.ty()?.shape;
+    let resized = |span: &Span| Span { len: shape[span.axis].clone(), ..span.clone() };
+    let only = match op {
+        Op::Unary(unary) => return Ok(vec![pointwise::unary(*unary, x, y, g)?]),
+        Op::Binary(binary) => return pointwise::binary(*binary, step),
+        Op::Select => return step.each(|side| Ok(if side == 1 { where_(x, g, 0) } else { where_(x, 0, g) })),
+        Op::Cast(_) => g.cast(x.dtype()),
+        Op::Copy => g.clone(),
+        Op::Reshape(_) => g.reshaped(shape.clone())?,
+        Op::Permute(axes) => {
+            let mut inverse = axes.clone();
+            axes.iter().enumerate().for_each(|(position, &axis)| inverse[axis] = position);
+            apply(Op::Permute(inverse), &[g])?
+        }
+        Op::Broadcast(to) => {
+            let repeated: AxisList =
+                (0..to.len()).filter(|&axis| shape[axis] == Size::ONE && to[axis] != Size::ONE).collect();
+            g.sum_keepdim(&repeated[..])
+        }
+        Op::Slice(span) => apply(Op::Unslice(resized(span)), &[g])?,
+        Op::Unslice(span) => apply(Op::Slice(resized(span)), &[g])?,
+        Op::Concat(axis) => return split(*axis, step),
+        Op::Reduce(Reduction::Sum, _) => apply(Op::Broadcast(shape.clone()), &[g])?,
+        Op::Reduce(Reduction::Max | Reduction::Min, axes) => {
+            let winners = x.eq(y) | x.is_nan();
+            where_(&winners, g.in_full_precision(|g| Ok(g / winners.cast(g.dtype()).sum_keepdim(&axes[..])))?, 0)
+        }
+        Op::Reduce(Reduction::Prod, axes) => g.chain(product_of_others(x, axes[0], step.is_nested())?),
+        Op::MatMul(_) => return step.each(|side| Ok(matmul(side, x, &operands[1], g))),
+        Op::IndexSelect(axis) => apply(Op::IndexAdd(*axis), &[&x.uniform_like(0.0), &operands[1], g])?,
+        Op::Gather(axis) => apply(Op::ScatterAdd(*axis), &[&x.uniform_like(0.0), &operands[1], g])?,
+        Op::IndexAdd(axis) | Op::ScatterAdd(axis) => {
+            let read = if matches!(op, Op::IndexAdd(_)) { Op::IndexSelect(*axis) } else { Op::Gather(*axis) };
+            return step.each(|side| if side == 0 { Ok(g.clone()) } else { apply(read.clone(), &[g, &operands[1]]) });
+        }
+        Op::Composite(own) => return composite::pull_back(own, step),
+        op => return Err(missing(op)),
+    };
+    Ok(vec![Some(only)])
+}
+
+fn split(axis: usize, step: &Step) -> Result<Gradients> {
+    let mut edges = vec![Size::ZERO];
+    for part in step.operands {
+        edges.push(&edges[edges.len() - 1] + &part.ty()?.shape[axis]);
+    }
+    step.each(|part| step.gradient.part(axis, edges[part].clone(), &edges[part + 1] - &edges[part]))
+}
+
+/// For each element, the product of the others along the axis.
+fn product_of_others(x: &Tensor, axis: usize, nested: bool) -> Result<Tensor> {
+    if nested {
+        // Dividing an element out has the right value at a zero, but not the right derivatives.
+        let positions = make(Op::Iota(x.dim(axis).size()?), x.device())?;
+        let others = where_(&positions.unsqueeze(1).eq(&positions), 1, x.transpose(axis, -1).unsqueeze(-2));
+        return Ok(others.prod(-1).transpose(axis, -1));
+    }
+    let is_zero = x.eq(0);
+    let (rest, other_zeros) = (where_(&is_zero, 1, x), is_zero.sum_keepdim(axis) - &is_zero);
+    Ok(where_(&other_zeros.eq(0), rest.prod_keepdim(axis) / rest, 0))
+}
+
+fn matmul(side: usize, a: &Tensor, b: &Tensor, g: &Tensor) -> Tensor {
+    if side == 0 {
+        return g.matmul(&b.t());
+    }
+    let rows = |x: &Tensor| if b.rank() == 2 { x.unsqueeze(0).flatten(0, -2) } else { x.clone() };
+    // The gradient of a transposed weight then comes out in the weight's own layout.
+    if b.is_transposed() { rows(g).t().matmul(&rows(a)).t() } else { rows(a).t().matmul(&rows(g)) }
+}

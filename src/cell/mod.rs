@@ -1,0 +1,107 @@
+//! Models and their state: [`Cell`], [`Parameter`], and the walk over a value's fields that finds them.
+
+mod containers;
+mod gradients;
+mod mode;
+mod parameter;
+pub(crate) mod state;
+mod tuple;
+mod walk;
+
+use crate::backend::Device;
+use crate::error::Result;
+use crate::tensor::operation_with;
+pub(crate) use containers::for_tuples;
+pub use gradients::{Gradients, value_and_grad, value_and_grad_at};
+pub use mode::Mode;
+pub use parameter::Parameter;
+use rustc_hash::FxHashSet;
+pub use tuple::ParameterTuple;
+pub use walk::{Argument, Walk};
+pub(crate) use walk::{Item, identity, walk, walk_with_paths};
+
+/// A model or a part of one: a value that holds [`Parameter`]s, perhaps in other cells.
+///
+/// Derive it, or put [`#[jit]`](macro@crate::jit) on the type, and implement [`Construct`](crate::Construct) to make
+/// it callable. Every field must be an [`Argument`], or be marked `#[cell(skip)]`. A parameter, and a tuple, `Vec`,
+/// `Option`, `Box` or map of cells are cells too.
+///
+/// ```
+/// # use sporecast::prelude::*;
+/// #[derive(Cell)]
+/// struct Net {
+///     layers: Vec<nn::Dense>,
+///     scale: Parameter,
+///     residual: bool,
+/// }
+///
+/// let net = Net { layers: vec![nn::Dense::new(4, 4)], scale: Parameter::new(Tensor::ones([])), residual: true };
+/// let names: Vec<_> = net.parameters_and_names().into_iter().map(|(name, _)| name).collect();
+/// assert_eq!(names, ["layers.0.weight", "layers.0.bias", "scale"]);
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a cell",
+    note = "put `#[derive(Cell)]` on the type, or `#[jit]` to compile its `call` as well"
+)]
+pub trait Cell: Argument + Send + Sync {
+    /// Every parameter with its path of fields, such as `fc1.weight`. A tied one is listed once, under its first.
+    fn parameters_and_names(&self) -> Vec<(String, Parameter)> {
+        let mut seen = FxHashSet::default();
+        paths(&self).into_iter().filter(|(_, parameter)| seen.insert(parameter.identity())).collect()
+    }
+
+    /// Every parameter, once.
+    fn get_parameters(&self) -> ParameterTuple {
+        ParameterTuple::unchecked(self.parameters_and_names())
+    }
+
+    /// The parameters that require gradients: what an optimizer takes.
+    fn trainable_params(&self) -> ParameterTuple {
+        self.get_parameters().filter(|_, parameter| parameter.requires_grad())
+    }
+
+    /// Switches every [`Mode`] inside to training or to evaluation. Cells start in evaluation.
+    #[track_caller]
+    fn set_train(&self, training: bool) {
+        let _operation = crate::error::Operation::enter("set_train");
+        walk(&self, &mut |item| {
+            if let Item::Mode(mode) = item {
+                mode.0.set(training);
+            }
+        });
+    }
+
+    /// Whether any [`Mode`] inside is training.
+    fn is_training(&self) -> bool {
+        let mut training = false;
+        walk(&self, &mut |item| training |= matches!(item, Item::Mode(mode) if mode.is_training()));
+        training
+    }
+
+    /// Moves every parameter to `device`. Plain tensor fields stay: keep what must move in a frozen parameter.
+    ///
+    /// # Errors
+    /// If one cannot be moved. Then none is.
+    #[track_caller]
+    fn to(&self, device: Device) -> Result<()> {
+        operation_with("Cell::to", &[], || {
+            crate::tensor::trace::break_here("it moves parameters to another device; move them before the call");
+            let transaction = state::Transaction::open();
+            self.get_parameters()
+                .iter()
+                .try_for_each(|own| state::write(own, &own.value().stop_gradient().to(device)))?;
+            transaction.commit()
+        })
+    }
+}
+
+/// Every parameter under each of its paths.
+pub(crate) fn paths(cell: &dyn Argument) -> Vec<(String, Parameter)> {
+    let mut found = Vec::new();
+    walk_with_paths(cell, &mut |item, path| {
+        if let Item::Parameter(parameter) = item {
+            found.push((if path.is_empty() { "parameter" } else { path }.to_owned(), parameter.clone()));
+        }
+    });
+    found
+}

@@ -1,0 +1,138 @@
+//! The one mutable thing: a place that holds a tensor.
+
+use super::mode::Flag;
+use super::{Argument, Cell, Item, Walk, state};
+use crate::error::{Operation, Result, ensure};
+use crate::ops::{Operand, Side};
+use crate::shape::guards::{all_equal, show};
+use crate::tensor::{Tensor, operation, operation_with};
+use parking_lot::RwLock;
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+/// A weight or a statistic of a model: a tensor of fixed shape and type that can be replaced.
+///
+/// A clone is the *same* parameter, which is how weights are tied. Compiled code reads the present value on every
+/// call, and what it assigns takes effect when the call succeeds.
+///
+/// ```
+/// # use sporecast::prelude::*;
+/// let count = Parameter::new(Tensor::zeros([]));
+/// let before = count.value();
+/// count.assign(&(count.value() + 1.0))?;
+/// assert_eq!((before.item::<f32>()?, count.value().item::<f32>()?), (0.0, 1.0));
+/// # Ok::<(), sporecast::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Parameter(Arc<Shared>);
+
+struct Shared {
+    /// Stored and row-major, or failed.
+    value: RwLock<Tensor>,
+    requires_grad: Flag,
+}
+
+impl Parameter {
+    /// A parameter that starts at `value`. It requires gradients if that holds floats.
+    #[track_caller]
+    pub fn new(value: Tensor) -> Self {
+        let value = operation("Parameter::new", &[&value], || {
+            crate::tensor::trace::break_here("it makes a parameter; make it outside and pass it in");
+            Ok(Tensor::stored(value.elements()?.row_major()?.into_owned()))
+        });
+        let requires_grad = Flag::new(value.array().map_or(true, |array| array.ty().dtype.is_float()));
+        Self(Arc::new(Shared { value: RwLock::new(value), requires_grad }))
+    }
+
+    /// A parameter that gets no gradients, such as a running statistic or a table of constants.
+    #[track_caller]
+    pub fn frozen(value: Tensor) -> Self {
+        let parameter = Self::new(value);
+        parameter.set_requires_grad(false);
+        parameter
+    }
+
+    /// The present value. Later updates leave it as it is.
+    #[inline]
+    pub fn value(&self) -> Tensor {
+        state::read(self)
+    }
+
+    /// Replaces the value by one of the same shape, cast to the parameter's type and moved to its device. No
+    /// gradient flows through an assignment.
+    ///
+    /// # Errors
+    /// If the shape differs or the tensor carries an error. The parameter then keeps its value.
+    #[doc(alias = "set_data")]
+    #[track_caller]
+    pub fn assign(&self, value: &Tensor) -> Result<()> {
+        let old = self.value();
+        operation_with("assign", &[&old, value], || {
+            let (own, new) = (old.ty()?, value.ty()?);
+            let fits = all_equal(&new.shape, &own.shape);
+            ensure!(fits, Shape, "the parameter has the shape {}, not {}", show(&own.shape), show(&new.shape));
+            state::write(self, &value.stop_gradient().cast(own.dtype).to(old.device()))
+        })
+    }
+
+    /// Whether gradient calls and [`trainable_params`](Cell::trainable_params) include it.
+    pub fn requires_grad(&self) -> bool {
+        self.0.requires_grad.get()
+    }
+
+    /// Freezes or thaws it.
+    #[track_caller]
+    pub fn set_requires_grad(&self, requires_grad: bool) {
+        let _operation = Operation::enter("set_requires_grad");
+        self.0.requires_grad.set(requires_grad);
+    }
+
+    #[inline]
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    #[inline]
+    pub(crate) fn slot(&self) -> &RwLock<Tensor> {
+        &self.0.value
+    }
+
+    #[inline]
+    pub(crate) fn flag(&self) -> &Flag {
+        &self.0.requires_grad
+    }
+}
+
+impl Argument for Parameter {
+    #[inline]
+    fn walk(&self, walk: &mut Walk<'_>) {
+        walk.item(Item::Parameter(self));
+    }
+}
+
+impl Cell for Parameter {}
+
+impl Operand for Parameter {
+    fn side(&self) -> Side<'_> {
+        Side::Tensor(Cow::Owned(self.value()))
+    }
+}
+
+/// Whether both are the same parameter, not whether their values are equal.
+impl PartialEq for Parameter {
+    fn eq(&self, other: &Self) -> bool {
+        self.identity() == other.identity()
+    }
+}
+
+impl Eq for Parameter {}
+
+impl fmt::Debug for Parameter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.value().ty() {
+            Ok(ty) => write!(f, "Parameter({ty})"),
+            Err(error) => write!(f, "Parameter(failed: {error})"),
+        }
+    }
+}

@@ -1,0 +1,184 @@
+//! How parameters are read and written. Writes inside a [`Transaction`] are seen by their own thread alone until it
+//! commits, so a step that fails changes nothing, and a trace can collect its writes as outputs.
+
+use super::Parameter;
+use super::mode::Flag;
+use crate::error::Result;
+use crate::shape::guards::current_trace;
+use crate::tensor::{Tensor, trace};
+use parking_lot::RwLockWriteGuard;
+use rustc_hash::FxHashMap;
+use std::cell::RefCell;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+
+thread_local! {
+    static LEVELS: RefCell<Vec<Level>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Counts the times that several parameters have changed at once.
+static COMMITS: AtomicU64 = AtomicU64::new(0);
+
+/// The parameters and flags as a trace's cache key saw them, by identity.
+#[derive(Default)]
+pub(crate) struct Snapshot {
+    pub values: FxHashMap<usize, Tensor>,
+    pub flags: FxHashMap<usize, bool>,
+}
+
+#[derive(Default)]
+struct Level {
+    snapshot: Snapshot,
+    /// In the order of their first writes. Their values are in the snapshot.
+    written: Vec<Parameter>,
+    is_written: rustc_hash::FxHashSet<usize>,
+}
+
+impl Level {
+    fn write(&mut self, parameter: &Parameter, value: Tensor) {
+        self.snapshot.values.insert(parameter.identity(), value);
+        if self.is_written.insert(parameter.identity()) {
+            self.written.push(parameter.clone());
+        }
+    }
+}
+
+/// Dropping it undoes its writes. Transactions nest.
+pub(crate) struct Transaction {
+    depth: usize,
+}
+
+impl Transaction {
+    pub fn open() -> Self {
+        Self::over(Snapshot::default())
+    }
+
+    pub fn over(snapshot: Snapshot) -> Self {
+        LEVELS.with_borrow_mut(|levels| {
+            levels.push(Level { snapshot, ..Level::default() });
+            Self { depth: levels.len() - 1 }
+        })
+    }
+
+    pub fn into_writes(self) -> Vec<(Parameter, Tensor)> {
+        let Level { snapshot, written, .. } = LEVELS.with_borrow_mut(|levels| levels.remove(self.depth));
+        written
+            .into_iter()
+            .map(|own| (snapshot.values[&own.identity()].clone(), own))
+            .map(|(value, own)| (own, value))
+            .collect()
+    }
+
+    pub fn commit(self) -> Result<()> {
+        publish(self.into_writes())
+    }
+}
+
+impl Drop for Transaction {
+    fn drop(&mut self) {
+        LEVELS.with_borrow_mut(|levels| levels.truncate(self.depth));
+    }
+}
+
+#[inline]
+pub(crate) fn in_transaction() -> bool {
+    LEVELS.with_borrow(|levels| !levels.is_empty())
+}
+
+#[inline]
+pub(super) fn read(parameter: &Parameter) -> Tensor {
+    let pending = |level: &Level| level.snapshot.values.get(&parameter.identity()).cloned();
+    LEVELS
+        .with_borrow(|levels| levels.iter().rev().find_map(pending))
+        .unwrap_or_else(|| parameter.slot().read().clone())
+}
+
+/// `value` has the parameter's type, and no gradient flows into it.
+pub(crate) fn write(parameter: &Parameter, value: &Tensor) -> Result<()> {
+    value.keep()?;
+    let value = if current_trace().is_some() {
+        value.clone()
+    } else {
+        Tensor::stored(value.array()?.row_major()?.into_owned())
+    };
+    publish(vec![(parameter.clone(), value)])
+}
+
+/// Hands writes to the innermost transaction, or else to every thread, all at once.
+pub(crate) fn publish(writes: Vec<(Parameter, Tensor)>) -> Result<()> {
+    if in_transaction() {
+        let into_last = |levels: &mut Vec<Level>| {
+            levels.last_mut().map(|last| writes.into_iter().for_each(|(own, value)| last.write(&own, value)))
+        };
+        LEVELS.with_borrow_mut(into_last);
+    } else if !writes.is_empty() {
+        writes.iter().try_for_each(|(_, value)| value.array()?.wait())?;
+        let (parameters, values): (Vec<_>, Vec<_>) = writes.into_iter().unzip();
+        Locked::new(&parameters).replace(values);
+    }
+    Ok(())
+}
+
+/// The positions of parameters in the one order in which any thread locks them.
+fn lock_order(parameters: &[Parameter]) -> Vec<usize> {
+    let mut order: Vec<_> = (0..parameters.len()).collect();
+    order.sort_unstable_by_key(|&position| parameters[position].identity());
+    order
+}
+
+fn lock_all<'a, G>(parameters: &'a [Parameter], lock: impl Fn(&'a Parameter) -> G) -> impl Iterator<Item = G> {
+    let mut guards: Vec<_> = parameters.iter().map(|_| None).collect();
+    lock_order(parameters).into_iter().for_each(|position| guards[position] = Some(lock(&parameters[position])));
+    guards.into_iter().flatten()
+}
+
+/// Distinct parameters that no other thread can read or write for now.
+pub(crate) struct Locked<'a>(Vec<RwLockWriteGuard<'a, Tensor>>);
+
+impl<'a> Locked<'a> {
+    pub fn new(parameters: &'a [Parameter]) -> Self {
+        Self(lock_all(parameters, |parameter| parameter.slot().write()).collect())
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &Tensor> {
+        self.0.iter().map(|guard| &**guard)
+    }
+
+    pub fn replace(mut self, values: impl IntoIterator<Item = Tensor>) {
+        self.0.iter_mut().zip(values).for_each(|(guard, value)| **guard = value);
+        COMMITS.fetch_add(1, SeqCst);
+    }
+}
+
+/// If this is the same before and after reading several parameters, their values belong together.
+#[inline]
+pub(crate) fn commits() -> u64 {
+    COMMITS.load(SeqCst)
+}
+
+/// The values of distinct parameters at one moment.
+pub(crate) fn read_together(parameters: &[Parameter]) -> Vec<Tensor> {
+    if in_transaction() {
+        return parameters.iter().map(read).collect();
+    }
+    let guards: Vec<_> = lock_all(parameters, |parameter| parameter.slot().read()).collect();
+    guards.iter().map(|guard| Tensor::clone(guard)).collect()
+}
+
+/// In a trace, the flag's position as the cache key has it. Setting it to another breaks the trace, and so does any
+/// use of a flag that is not in the key.
+#[inline]
+pub(super) fn traced_flag(flag: &Flag, new: Option<bool>) -> Option<bool> {
+    current_trace()?;
+    LEVELS.with_borrow_mut(|levels| {
+        let Some(known) = levels.iter_mut().rev().find_map(|level| level.snapshot.flags.get_mut(&flag.identity()))
+        else {
+            trace::break_here("it uses a cell that is not among its arguments; pass it in, or make it a field");
+            return None;
+        };
+        if let Some(new) = new.filter(|new| new != known) {
+            trace::break_here("it changes the training mode or `requires_grad`; change it before the call");
+            *known = new;
+        }
+        Some(*known)
+    })
+}

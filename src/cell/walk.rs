@@ -1,0 +1,122 @@
+//! The one walk over a value's fields. It finds parameters and their names, and it spells out a call's cache key.
+
+use super::{Mode, Parameter};
+use crate::error::CellIdentity;
+use crate::tensor::Tensor;
+use std::fmt::{Display, Write};
+use std::hash::{Hash, Hasher};
+
+/// A value that compiled code can see all of: an argument of a `#[jit]` function, or a field of a [`Cell`](super::Cell).
+///
+/// Its tensors and parameters are inputs of the graph. All else is part of the cache key, so a call with another
+/// value traces again. It is implemented for numbers, strings, tuples, arrays, `Vec`, `Option`, `Box`, `Arc` and
+/// maps, and `#[derive(Argument)]` implements it for structs and enums. A type that can change behind a shared
+/// reference, such as a `Mutex`, has no implementation: a cached call would not repeat the change.
+#[diagnostic::on_unimplemented(
+    message = "compiled code cannot see inside `{Self}`",
+    label = "this cannot be part of a cache key",
+    note = "for a type of your own, add `#[derive(Argument)]` or `#[derive(Cell)]`; for a type parameter, the bound `Argument`",
+    note = "mark a field `#[cell(skip)]` if it never affects what is computed"
+)]
+pub trait Argument {
+    /// Shows `walk` everything that code could read from this value.
+    fn walk(&self, walk: &mut Walk<'_>);
+}
+
+pub(crate) enum Item<'a> {
+    /// Eight bytes of plain data.
+    Word(u64),
+    Tensor(&'a Tensor),
+    Parameter(&'a Parameter),
+    Mode(&'a Mode),
+    Cell(CellIdentity),
+}
+
+/// What [`Argument::walk`] reports to.
+pub struct Walk<'a> {
+    visit: &'a mut dyn FnMut(Item, &str),
+    /// The fields that lead here, if the visitor wants them.
+    path: Option<String>,
+}
+
+#[inline]
+pub(crate) fn walk(value: &dyn Argument, visit: &mut impl FnMut(Item)) {
+    value.walk(&mut Walk { visit: &mut |item, _| visit(item), path: None });
+}
+
+pub(crate) fn walk_with_paths(value: &dyn Argument, visit: &mut dyn FnMut(Item, &str)) {
+    value.walk(&mut Walk { visit, path: Some(String::new()) });
+}
+
+impl Walk<'_> {
+    #[inline]
+    pub(crate) fn item(&mut self, item: Item) {
+        (self.visit)(item, self.path.as_deref().unwrap_or(""));
+    }
+
+    /// Walks a part of the value. Its name becomes part of the names of the parameters inside.
+    #[inline]
+    pub fn field(&mut self, name: impl Display, value: &(impl Argument + ?Sized)) {
+        let outer = self.path.is_some().then(|| self.enter(&name));
+        value.walk(self);
+        if let (Some(path), Some(outer)) = (&mut self.path, outer) {
+            path.truncate(outer);
+        }
+    }
+
+    fn enter(&mut self, name: &dyn Display) -> usize {
+        let path = self.path.get_or_insert_default();
+        let outer = path.len();
+        _ = write!(path, "{}{name}", if outer == 0 { "" } else { "." });
+        outer
+    }
+
+    /// Adds plain data to the cache key: all that its `Hash` writes, so two values never collide by chance.
+    #[inline]
+    pub fn key(&mut self, value: &(impl Hash + ?Sized)) {
+        value.hash(&mut Words(self));
+    }
+
+    /// Announces a value of a derived type, whose fields follow.
+    #[doc(hidden)]
+    #[inline]
+    pub fn own_type<T>(&mut self, value: &T) {
+        let identity = identity(value);
+        self.key(&identity.1);
+        self.item(Item::Cell(identity));
+    }
+}
+
+pub(crate) fn identity<T: ?Sized>(value: &T) -> CellIdentity {
+    (std::ptr::from_ref(value).addr(), typeid::of::<T>())
+}
+
+struct Words<'a, 'b>(&'a mut Walk<'b>);
+
+impl Hasher for Words<'_, '_> {
+    fn finish(&self) -> u64 {
+        0
+    }
+
+    fn write(&mut self, bytes: &[u8]) {
+        self.write_usize(bytes.len());
+        for chunk in bytes.chunks(8) {
+            self.write_u64(chunk.iter().fold(0, |word, &byte| word << 8 | u64::from(byte)));
+        }
+    }
+
+    #[inline]
+    fn write_u8(&mut self, byte: u8) {
+        self.write_u64(byte.into());
+    }
+
+    #[inline]
+    fn write_usize(&mut self, word: usize) {
+        self.write_u64(word as u64);
+    }
+
+    #[inline]
+    fn write_u64(&mut self, word: u64) {
+        self.0.item(Item::Word(word));
+    }
+}

@@ -1,0 +1,18 @@
+//! Checkpoints, as safetensors files.
+//!
+//! ```
+//! # use sporecast::prelude::*;
+//! # let folder = tempfile::tempdir().unwrap();
+//! # let path = folder.path().join("net.safetensors");
+//! let (trained, fresh) = (nn::Dense::new(4, 2), nn::Dense::new(4, 2));
+//! io::save_checkpoint(&trained, &path)?;
+//! io::restore(&fresh, &path)?;
+//! assert_eq!(fresh.weight.value().to_vec::<f32>()?, trained.weight.value().to_vec::<f32>()?);
+//! # Ok::<(), sporecast::Error>(())
+//! ```
+
+mod parameters;
+mod safetensors;
+
+pub use self::safetensors::{load_checkpoint, save_tensors};
+pub use parameters::{LoadReport, load_param_into_net, restore, save_checkpoint};

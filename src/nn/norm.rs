@@ -1,0 +1,135 @@
+//! Normalising layers.
+
+use super::Construct;
+use crate::cell::state::Transaction;
+use crate::error::ensure;
+use crate::tensor::{Tensor, operation};
+use crate::{Cell, Mode, Parameter, ops};
+
+/// Normalises the last axis: [`ops::layer_norm`] with its own parameters.
+#[derive(Cell, Clone, Debug)]
+#[must_use]
+pub struct LayerNorm {
+    /// The scale, which starts at 1.
+    pub gamma: Parameter,
+    /// The shift, which starts at 0.
+    pub beta: Parameter,
+    epsilon: f64,
+}
+
+impl LayerNorm {
+    /// For a last axis of this size. Epsilon is 1e-7.
+    #[track_caller]
+    pub fn new(size: usize) -> Self {
+        let (ones, zeros) = (constant("LayerNorm::new", size, 1), constant("LayerNorm::new", size, 0));
+        Self { gamma: Parameter::new(ones), beta: Parameter::new(zeros), epsilon: 1e-7 }
+    }
+
+    /// What is added to the variance.
+    pub fn epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+}
+
+impl Construct for LayerNorm {
+    #[track_caller]
+    fn construct(&self, x: &Tensor) -> Tensor {
+        ops::layer_norm(x, &self.gamma.value(), &self.beta.value(), self.epsilon)
+    }
+}
+
+/// Normalises each channel, which is axis 1, over all the other axes.
+///
+/// While training it uses the batch's mean and variance, and moves its own towards them. In evaluation it uses its
+/// own. A batch with fewer than two values for each channel has no variance to learn, and moves neither.
+#[derive(Cell, Clone, Debug)]
+#[must_use]
+pub struct BatchNorm {
+    /// The running mean, which is frozen and starts at 0.
+    pub moving_mean: Parameter,
+    /// The running unbiased variance, which is frozen and starts at 1.
+    pub moving_variance: Parameter,
+    /// The scale, which starts at 1.
+    pub gamma: Parameter,
+    /// The shift, which starts at 0.
+    pub beta: Parameter,
+    epsilon: f64,
+    momentum: f64,
+    mode: Mode,
+}
+
+/// [`BatchNorm`], which takes any rank from 2 up.
+pub type BatchNorm1d = BatchNorm;
+/// [`BatchNorm`], which takes any rank from 2 up.
+pub type BatchNorm2d = BatchNorm;
+
+impl BatchNorm {
+    /// For this many channels. Epsilon is 1e-5 and the momentum 0.9.
+    #[track_caller]
+    pub fn new(channels: usize) -> Self {
+        let (zeros, ones) = (constant("BatchNorm::new", channels, 0), constant("BatchNorm::new", channels, 1));
+        Self {
+            moving_mean: Parameter::frozen(zeros.clone()),
+            moving_variance: Parameter::frozen(ones.clone()),
+            gamma: Parameter::new(ones),
+            beta: Parameter::new(zeros),
+            epsilon: 1e-5,
+            momentum: 0.9,
+            mode: Mode::default(),
+        }
+    }
+
+    /// What is added to the variance.
+    pub fn epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+
+    /// The weight of the *old* value in each running statistic.
+    pub fn momentum(self, momentum: f64) -> Self {
+        Self { momentum, ..self }
+    }
+
+    fn train(&self, x: &Tensor) -> crate::Result<Tensor> {
+        let axes: Vec<_> = (0..x.rank()).filter(|&axis| axis != 1).collect();
+        let (mean, variance) = (x.mean(&axes), x.var(&axes, 0));
+        let y = ops::batch_norm(x, &mean, &variance, &self.gamma.value(), &self.beta.value(), self.epsilon);
+        y.ty()?;
+        let count = axes.iter().fold(crate::Dim::from(1), |count, &axis| count * x.dim(axis));
+        let enough = mean.uniform_like(0.0).lt(count - 1);
+        let transaction = Transaction::open();
+        for (moving, batch) in [(&self.moving_mean, mean), (&self.moving_variance, variance * count / (count - 1))] {
+            moving.assign(&ops::where_(
+                &enough,
+                moving.value() * self.momentum + batch * (1.0 - self.momentum),
+                moving,
+            ))?;
+        }
+        transaction.commit().map(|()| y)
+    }
+}
+
+impl Construct for BatchNorm {
+    #[track_caller]
+    fn construct(&self, x: &Tensor) -> Tensor {
+        operation("BatchNorm", &[x], || {
+            ensure!(
+                (0.0..=1.0).contains(&self.momentum),
+                Value,
+                "the momentum must be from 0 to 1, not {}",
+                self.momentum
+            );
+            ensure!(x.ty()?.rank() >= 2, Shape, "the input must be [batch, channels, ..]");
+            if self.mode.is_training() {
+                return x.in_full_precision(|x| self.train(x));
+            }
+            let [mean, variance, gamma, beta] =
+                [&self.moving_mean, &self.moving_variance, &self.gamma, &self.beta].map(Parameter::value);
+            Ok(ops::batch_norm(x, &mean, &variance, &gamma, &beta, self.epsilon))
+        })
+    }
+}
+
+#[track_caller]
+fn constant(layer: &'static str, size: usize, value: i32) -> Tensor {
+    operation(layer, &[], || Ok(Tensor::full([size], value)))
+}

@@ -1,0 +1,109 @@
+//! Tensors from nothing but a shape.
+
+use super::{Operand, Side};
+use crate::backend::Device;
+use crate::dtype::{DType, Element, Number};
+use crate::error::{Result, ensure};
+use crate::ir::{Op, Type};
+use crate::shape::guards::{at_most, current_trace};
+use crate::shape::{Dim, IntoShape, Size};
+use crate::tensor::{Tensor, apply, make, operation};
+
+/// One stored number that stands for every element.
+pub(crate) fn filled(value: Number, ty: Type, device: Device) -> Result<Tensor> {
+    make(Op::Fill(value.cast(ty.dtype), ty), device)
+}
+
+/// Eager code gets memory for every element, so that a shape too large fails here and later uses copy nothing.
+fn full(value: &Side, ty: &Type, device: Device) -> Result<Tensor> {
+    let repeated = value.expanded(ty.dtype, &ty.shape, device)?;
+    if current_trace().is_some() { Ok(repeated.into_owned()) } else { apply(Op::Copy, &[&repeated]) }
+}
+
+impl Tensor {
+    /// `f32` zeros.
+    #[track_caller]
+    pub fn zeros(shape: impl IntoShape) -> Tensor {
+        operation("zeros", &[], || Ok(Self::full(shape, 0)))
+    }
+
+    /// `f32` ones.
+    #[track_caller]
+    pub fn ones(shape: impl IntoShape) -> Tensor {
+        operation("ones", &[], || Ok(Self::full(shape, 1)))
+    }
+
+    /// `value`, as an `f32`, in every element.
+    #[track_caller]
+    pub fn full(shape: impl IntoShape, value: impl Operand) -> Tensor {
+        let shape = shape.into_shape();
+        operation("full", &[], || {
+            full(&value.side(), &Type::new(DType::F32, &shape.sizes()?), Device::default_device()?)
+        })
+    }
+
+    /// Zeros with this tensor's shape, type and device.
+    #[track_caller]
+    pub fn zeros_like(&self) -> Tensor {
+        operation("zeros_like", &[self], || Ok(self.full_like(0)))
+    }
+
+    /// Ones with this tensor's shape, type and device.
+    #[track_caller]
+    pub fn ones_like(&self) -> Tensor {
+        operation("ones_like", &[self], || Ok(self.full_like(1)))
+    }
+
+    /// `value` in every element of a tensor with this one's shape, type and device.
+    #[track_caller]
+    pub fn full_like(&self, value: impl Operand) -> Tensor {
+        operation("full_like", &[self], || full(&value.side(), &*self.ty()?, self.device()))
+    }
+
+    /// As [`full_like`](Self::full_like), without memory for each element.
+    pub(crate) fn uniform_like(&self, value: f64) -> Tensor {
+        self.ty().and_then(|ty| filled(Number::Float(value), ty.into_owned(), self.device())).into()
+    }
+
+    /// The `i64`s from 0 up to, but without, `len`.
+    #[track_caller]
+    pub fn arange(len: impl Into<Dim>) -> Tensor {
+        operation("arange", &[], || make(Op::Iota(len.into().size()?), Device::default_device()?))
+    }
+
+    /// `len` evenly spaced `f32`s from `start` to `end`, both included.
+    #[track_caller]
+    pub fn linspace(start: f64, end: f64, len: impl Into<Dim>) -> Tensor {
+        operation("linspace", &[], || {
+            let len = len.into();
+            let way = Self::arange(len) / (len - 1).max(1);
+            Ok((1.0 - &way) * start + way * end)
+        })
+    }
+
+    /// The `f32` identity matrix with `size` rows.
+    #[track_caller]
+    pub fn eye(size: impl Into<Dim>) -> Tensor {
+        operation("eye", &[], || {
+            let size = size.into().size()?;
+            ensure!(at_most(&Size::ZERO, &size), Shape, "the size {size} is negative");
+            Type::new(DType::F32, &[size.clone(), size.clone()]).check_limits()?;
+            let positions = make(Op::Iota(size), Device::default_device()?)?;
+            Ok(positions.unsqueeze(1).eq(&positions).cast(DType::F32))
+        })
+    }
+
+    /// A tensor without axes that holds this number, in its own type.
+    #[track_caller]
+    pub fn scalar<T: Element>(value: T) -> Tensor {
+        operation("scalar", &[], || filled(value.to_number(), Type::new(T::DTYPE, &[]), Device::default_device()?))
+    }
+}
+
+/// The size as an `i64` without axes. Under `#[jit]` it follows the size of each call.
+impl From<Dim> for Tensor {
+    #[track_caller]
+    fn from(size: Dim) -> Self {
+        operation("from", &[], || full(&size.side(), &Type::new(DType::I64, &[]), Device::default_device()?))
+    }
+}

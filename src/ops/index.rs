@@ -1,0 +1,105 @@
+//! Reading and adding at the positions that a tensor of integers gives. An index outside `0..size` is an error.
+
+use super::Operand;
+use super::operand::promote;
+use crate::dtype::DType;
+use crate::error::{Result, ensure};
+use crate::ir::Op;
+use crate::shape::guards::{all_equal, at_most, show};
+use crate::shape::{Axis, Size, Sizes};
+use crate::tensor::{Tensor, apply, operation};
+
+/// The indices as `i64`.
+pub(super) fn positions(indices: &Tensor) -> Result<Tensor> {
+    let dtype = indices.ty()?.dtype;
+    ensure!(dtype.is_integer(), DType, "indices must be integers, not {dtype}; cast them first");
+    Ok(if dtype == DType::U64 { indices.minimum(i64::MAX) } else { indices.clone() }.cast(DType::I64))
+}
+
+/// The shape of `x` with that of the indices in place of one axis.
+fn spliced(x: &Tensor, axis: usize, indices: &Tensor) -> Result<Sizes> {
+    let shape = &x.ty()?.shape;
+    Ok(shape[..axis].iter().chain(&indices.ty()?.shape).chain(&shape[axis + 1..]).cloned().collect())
+}
+
+/// Cuts `x` down to the shape of the indices on every axis but `spared`.
+fn cut_to(x: &Tensor, indices: &Tensor, spared: Option<usize>) -> Result<Tensor> {
+    let (own, wanted) = (&x.ty()?.shape, &indices.ty()?.shape);
+    let mut axes = (0..own.len()).filter(|&axis| Some(axis) != spared);
+    let fits = own.len() == wanted.len() && axes.clone().all(|axis| at_most(&wanted[axis], &own[axis]));
+    ensure!(fits, Shape, "the indices {} must have the rank of {} and be no larger", show(wanted), show(own));
+    axes.try_fold(x.clone(), |x, axis| {
+        if own[axis] == wanted[axis] { Ok(x) } else { x.part(axis, Size::ZERO, wanted[axis].clone()) }
+    })
+}
+
+impl Tensor {
+    /// The slices along an axis at these indices, whose shape takes the place of that axis.
+    ///
+    /// ```
+    /// # use sporecast::prelude::*;
+    /// let table = Tensor::arange(6).reshape([3, 2]);
+    /// let rows = table.index_select(0, &Tensor::from_vec(vec![2, 0], [2]));
+    /// assert_eq!(rows.to_vec::<i64>()?, [4, 5, 0, 1]);
+    /// # Ok::<(), sporecast::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn index_select(&self, axis: impl Axis, indices: &Tensor) -> Tensor {
+        operation("index_select", &[self, indices], || {
+            let (axis, _) = self.axis(axis)?;
+            apply(Op::IndexSelect(axis), &[self, &positions(indices)?.flatten(0, -1)])?
+                .reshaped(spliced(self, axis, indices)?)
+        })
+    }
+
+    /// This tensor, plus the slices of `updates` at these indices along an axis. `updates` has the shape that
+    /// [`index_select`](Self::index_select) would give, and repeated indices add up.
+    #[track_caller]
+    pub fn index_add(&self, axis: impl Axis, indices: &Tensor, updates: &Tensor) -> Tensor {
+        operation("index_add", &[self, indices, updates], || {
+            let ((axis, _), dtype) = (self.axis(axis)?, promote(self.dtype(), updates.dtype())?);
+            let (own, wanted) = (&updates.ty()?.shape, spliced(self, axis, indices)?);
+            ensure!(
+                all_equal(own, &wanted),
+                Shape,
+                "the updates must have the shape {}, not {}",
+                show(&wanted),
+                show(own)
+            );
+            let indices = positions(indices)?.flatten(0, -1);
+            apply(
+                Op::IndexAdd(axis),
+                &[&self.cast(dtype), &indices, &updates.cast(dtype).reshaped(spliced(self, axis, &indices)?)?],
+            )
+        })
+    }
+
+    /// Single elements along an axis: for axis 1 of a matrix, `result[i][j] = self[i][indices[i][j]]`.
+    #[doc(alias = "gather_elements")]
+    #[track_caller]
+    pub fn gather(&self, axis: impl Axis, indices: &Tensor) -> Tensor {
+        operation("gather", &[self, indices], || {
+            let (axis, _) = self.axis(axis)?;
+            apply(Op::Gather(axis), &[&cut_to(self, indices, Some(axis))?, &positions(indices)?])
+        })
+    }
+
+    /// This tensor, plus each element of `updates` at the place that [`gather`](Self::gather) would read. Repeated
+    /// indices add up.
+    #[track_caller]
+    pub fn scatter_add(&self, axis: impl Axis, indices: &Tensor, updates: &Tensor) -> Tensor {
+        operation("scatter_add", &[self, indices, updates], || {
+            let ((axis, size), dtype) = (self.axis(axis)?, promote(self.dtype(), updates.dtype())?);
+            let (base, updates) = (self.cast(dtype), cut_to(updates, indices, None)?.cast(dtype));
+            let reached = cut_to(&base, indices, Some(axis))?;
+            let (own, wanted) = (&base.ty()?.shape, &indices.ty()?.resized(axis, size).shape);
+            if all_equal(own, wanted) {
+                return apply(Op::ScatterAdd(axis), &[&base, &positions(indices)?, &updates]);
+            }
+            let sums = apply(Op::ScatterAdd(axis), &[&reached.uniform_like(0.0), &positions(indices)?, &updates])?;
+            let widen =
+                |sums: Tensor, axis: usize| sums.padded(axis, &Size::ZERO, &(&own[axis] - &wanted[axis]), &0.side());
+            Ok(&base + (0..own.len()).try_fold(sums, widen)?)
+        })
+    }
+}

@@ -1,0 +1,83 @@
+//! Larger tensors from parts.
+
+use super::operand::promote;
+use super::{Operand, Side};
+use crate::dtype::Number;
+use crate::error::{Result, ensure, error};
+use crate::ir::{Op, Span};
+use crate::shape::guards::{all_equal, at_most, show};
+use crate::shape::{Axis, Dim, Size};
+use crate::tensor::{Tensor, apply, operation};
+use std::borrow::Borrow;
+
+fn first<'a>(parts: &[&'a Tensor]) -> Result<&'a Tensor> {
+    parts.first().copied().ok_or_else(|| error!(Value, "there must be at least one tensor to join"))
+}
+
+/// Joins tensors along an axis. Their other sizes must be equal; their types are promoted.
+///
+/// ```
+/// # use sporecast::prelude::*;
+/// let (a, b) = (Tensor::ones([2, 3]), Tensor::zeros([2, 1]));
+/// assert_eq!(ops::concat(&[&a, &b], 1).shape().to_vec(), [2, 4]);
+/// ```
+#[doc(alias = "cat")]
+#[track_caller]
+pub fn concat(parts: &[impl Borrow<Tensor>], axis: impl Axis) -> Tensor {
+    let parts: Vec<&Tensor> = parts.iter().map(Borrow::borrow).collect();
+    operation("concat", &parts, || {
+        let (axis, _) = first(&parts)?.axis(axis)?;
+        let dtype = parts.iter().try_fold(parts[0].dtype(), |dtype, part| promote(dtype, part.dtype()))?;
+        let parts: Vec<_> = parts.iter().map(|part| part.cast(dtype)).collect();
+        apply(Op::Concat(axis), &parts.iter().collect::<Vec<_>>())
+    })
+}
+
+/// Joins tensors of one shape along a new axis.
+#[track_caller]
+pub fn stack(parts: &[impl Borrow<Tensor>], axis: impl Axis) -> Tensor {
+    let parts: Vec<&Tensor> = parts.iter().map(Borrow::borrow).collect();
+    operation("stack", &parts, || {
+        let shape = &first(&parts)?.ty()?.shape;
+        for part in &parts {
+            let own = &part.ty()?.shape;
+            ensure!(all_equal(own, shape), Shape, "the shapes {} and {} must be equal", show(shape), show(own));
+        }
+        Ok(concat(&parts.iter().map(|part| part.unsqueeze(axis)).collect::<Vec<_>>(), axis))
+    })
+}
+
+impl Tensor {
+    /// Surrounds the last axes with `value`. `amounts` has a pair, before and after, for each of them in order.
+    ///
+    /// ```
+    /// # use sporecast::prelude::*;
+    /// let images = Tensor::ones([8, 3, 28, 28]);
+    /// assert_eq!(images.pad(&[(2, 2), (0, 1)], 0.0).shape().to_vec(), [8, 3, 32, 29]);
+    /// ```
+    #[track_caller]
+    pub fn pad(&self, amounts: &[(impl Into<Dim> + Copy, impl Into<Dim> + Copy)], value: impl Operand) -> Tensor {
+        operation("pad", &[self], || {
+            let (rank, axes) = (self.ty()?.rank(), amounts.len());
+            ensure!(axes <= rank, Shape, "there are amounts for {axes} axes, but the tensor has {rank}");
+            amounts.iter().zip(rank - axes..).try_fold(self.clone(), |x, (&(before, after), axis)| {
+                x.padded(axis, &before.into().size()?, &after.into().size()?, &value.side())
+            })
+        })
+    }
+
+    pub(super) fn padded(&self, axis: usize, before: &Size, after: &Size, value: &Side) -> Result<Tensor> {
+        let positive = at_most(&Size::ZERO, before) && at_most(&Size::ZERO, after);
+        ensure!(positive, Value, "cannot pad by {before} and {after}; use `slice` to remove elements");
+        let ty = self.ty()?;
+        if (before, after) == (&Size::ZERO, &Size::ZERO) {
+            return Ok(self.clone());
+        }
+        if matches!(value, Side::Number(number) if number.cast(ty.dtype) == Number::Int(0).cast(ty.dtype)) {
+            let len = &(before + &ty.shape[axis]) + after;
+            return apply(Op::Unslice(Span { axis, start: before.clone(), step: 1, len }), &[self]);
+        }
+        let edge = |len: &Size| value.expanded(ty.dtype, &ty.resized(axis, len.clone()).shape, self.device());
+        apply(Op::Concat(axis), &[&*edge(before)?, self, &*edge(after)?])
+    }
+}

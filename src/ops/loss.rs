@@ -1,0 +1,64 @@
+//! Loss functions.
+
+use super::composite::composite;
+use super::index::positions;
+use super::operand::expand;
+use crate::error::{ensure, error};
+use crate::ir::Composite;
+use crate::shape::guards::{all_equal, show};
+use crate::shape::product;
+use crate::tensor::{Tensor, operation};
+
+/// The mean of [`cross_entropy_per_item`].
+///
+/// ```
+/// # use sporecast::prelude::*;
+/// let loss = ops::cross_entropy(&Tensor::zeros([2, 4]), &Tensor::from_vec(vec![0, 3], [2]));
+/// assert!((loss.item::<f32>()? - 4f32.ln()).abs() < 1e-6);
+/// # Ok::<(), sporecast::Error>(())
+/// ```
+#[track_caller]
+pub fn cross_entropy(logits: &Tensor, labels: &Tensor) -> Tensor {
+    operation("cross_entropy", &[logits, labels], || {
+        logits.in_full_precision(|logits| Ok(cross_entropy_per_item(logits, labels).mean_all()))
+    })
+}
+
+/// The cross-entropy of each item's logits, with the classes on the *last* axis.
+///
+/// `labels` holds either integer classes, in the shape of the logits without that axis, or probabilities, in the
+/// shape of the logits. A class out of range is an error.
+#[track_caller]
+pub fn cross_entropy_per_item(logits: &Tensor, labels: &Tensor) -> Tensor {
+    operation("cross_entropy_per_item", &[logits, labels], || {
+        let (shape, given) = (&logits.ty()?.shape, &labels.ty()?.shape);
+        let (classes, items) = shape.split_last().ok_or_else(|| error!(Shape, "the logits need an axis of classes"))?;
+        let soft = labels.dtype().is_float();
+        ensure!(
+            all_equal(given, if soft { shape } else { items }),
+            Shape,
+            "the labels must be integer classes {} or float probabilities {}, not {}; classes are on the last axis",
+            show(items),
+            show(shape),
+            labels.ty()?
+        );
+        logits.in_full_precision(|logits| {
+            if soft {
+                return Ok(-labels.cast(logits.dtype()).chain(logits.log_softmax(-1)).sum(-1));
+            }
+            let (rows, labels) =
+                (logits.reshaped([product(items), classes.clone()])?, positions(labels)?.flatten(0, -1));
+            composite(Composite::CrossEntropy, &[&rows, &labels])?.reshaped(items.iter().cloned())
+        })
+    })
+}
+
+/// The mean squared difference. The target may broadcast to the prediction's shape, but not the other way round: a
+/// column `[n, 1]` against a row `[n]` is an error, not a table of every pair.
+#[track_caller]
+pub fn mse_loss(prediction: &Tensor, target: &Tensor) -> Tensor {
+    operation("mse_loss", &[prediction, target], || {
+        let target = expand(target, &prediction.ty()?.shape)?;
+        prediction.in_full_precision(|prediction| Ok((prediction - target).square().mean_all()))
+    })
+}

@@ -1,0 +1,88 @@
+//! Softmax and the normalisations. Half-precision elements are widened to `f32` while they are computed.
+
+use super::composite::composite;
+use super::operand::expand;
+use crate::dtype::Number;
+use crate::error::{Result, ensure};
+use crate::ir::Composite;
+use crate::shape::Axis;
+use crate::shape::guards::{all_equal, show};
+use crate::tensor::{Tensor, operation};
+
+impl Tensor {
+    /// `exp(x) / sum(exp(x))` along an axis. It is finite for finite elements, and NaN where all are minus infinity.
+    #[track_caller]
+    pub fn softmax(&self, axis: impl Axis) -> Tensor {
+        operation("softmax", &[self], || self.along(axis.index(), Composite::Softmax))
+    }
+
+    /// The logarithm of [`softmax`](Self::softmax), without its underflow.
+    #[track_caller]
+    pub fn log_softmax(&self, axis: impl Axis) -> Tensor {
+        operation("log_softmax", &[self], || self.along(axis.index(), Composite::LogSoftmax))
+    }
+
+    fn along(&self, axis: i64, function: Composite) -> Result<Tensor> {
+        if self.ty()?.rank() == 0 {
+            return Ok(self.unsqueeze(0).along(axis, function)?.squeeze(0));
+        }
+        self.in_full_precision(|x| Ok(composite(function, &[&x.transpose(axis, -1)])?.transpose(axis, -1)))
+    }
+}
+
+fn check_epsilon(epsilon: f64) -> Result<()> {
+    ensure!(epsilon >= 0.0, Value, "epsilon must be 0 or more, not {epsilon}");
+    Ok(())
+}
+
+/// Applies `normalize` to the last axes of `x`, those that `gamma` has, merged into one, and scales by `gamma`.
+fn scaled(x: &Tensor, gamma: &Tensor, normalize: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
+    let (shape, own) = (&x.ty()?.shape, &gamma.ty()?.shape);
+    let first = shape.len().saturating_sub(own.len());
+    let fits = !own.is_empty() && all_equal(&shape[first..], own);
+    ensure!(fits, Shape, "the shape {} must end in gamma's, {}", show(shape), show(own));
+    Ok(normalize(&x.flatten(first, -1))?.reshaped(shape.clone())? * gamma.cast(x.dtype()))
+}
+
+/// `(x - mean) / sqrt(variance + epsilon) * gamma + beta`, over the last axes of `x`: those that `gamma` has.
+#[track_caller]
+pub fn layer_norm(x: &Tensor, gamma: &Tensor, beta: &Tensor, epsilon: f64) -> Tensor {
+    operation("layer_norm", &[x, gamma, beta], || {
+        check_epsilon(epsilon)?;
+        let normalize = |rows: &Tensor| composite(Composite::Normalize(Number::Float(epsilon)), &[rows]);
+        x.in_full_precision(|x| Ok(scaled(x, gamma, normalize)? + expand(beta, &gamma.ty()?.shape)?.cast(x.dtype())))
+    })
+}
+
+/// `x / sqrt(mean(x * x) + epsilon) * gamma`, over the last axes of `x`: those that `gamma` has.
+#[track_caller]
+pub fn rms_norm(x: &Tensor, gamma: &Tensor, epsilon: f64) -> Tensor {
+    operation("rms_norm", &[x, gamma], || {
+        check_epsilon(epsilon)?;
+        x.in_full_precision(|x| scaled(x, gamma, |rows| Ok(rows * (rows.square().mean_keepdim(-1) + epsilon).rsqrt())))
+    })
+}
+
+/// `(x - mean) / sqrt(variance + epsilon) * gamma + beta`, where those four have one element for each channel, which
+/// is axis 1 of `x`.
+#[track_caller]
+pub fn batch_norm(x: &Tensor, mean: &Tensor, variance: &Tensor, gamma: &Tensor, beta: &Tensor, epsilon: f64) -> Tensor {
+    operation("batch_norm", &[x, mean, variance, gamma, beta], || {
+        check_epsilon(epsilon)?;
+        let channels = [x.axis(1)?.1];
+        for own in [mean, variance, gamma, beta] {
+            let own = &own.ty()?.shape;
+            ensure!(
+                all_equal(own, &channels),
+                Shape,
+                "the input has {} channels, but the statistics or weights are {}",
+                channels[0],
+                show(own)
+            );
+        }
+        x.in_full_precision(|x| {
+            let spread = |own: &Tensor| (2..x.rank()).fold(own.cast(x.dtype()), |own, _| own.unsqueeze(-1));
+            Ok((x - spread(mean)) * (spread(gamma) * (spread(variance) + epsilon).rsqrt()) + spread(beta))
+        })
+    })
+}

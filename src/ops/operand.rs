@@ -1,0 +1,175 @@
+//! Brings the operands of an elementwise operation to one type, one shape and one device, by PyTorch's rules.
+
+use super::filled;
+use crate::backend::Device;
+use crate::dtype::{Convert, DType, Number};
+use crate::error::{Result, ensure, error};
+use crate::ir::{Op, Type};
+use crate::shape::guards::{equal, example, show};
+use crate::shape::{Dim, Size, Sizes};
+use crate::tensor::{Tensor, apply, make};
+use smallvec::SmallVec;
+use std::borrow::Cow;
+
+/// What can stand beside a tensor in an elementwise operation: a [`Tensor`], a [`Parameter`](crate::Parameter), a
+/// Rust number or `bool`, a [`Dim`], or a reference to one of them.
+///
+/// A number or a size takes the tensor's element type, unless it is of a higher kind (bool, integer, float).
+pub trait Operand {
+    #[doc(hidden)]
+    fn side(&self) -> Side<'_>;
+}
+
+/// One operand. It cannot be named outside the crate, which seals [`Operand`].
+pub enum Side<'a> {
+    Tensor(Cow<'a, Tensor>),
+    Number(Number),
+    Size(Dim),
+}
+
+impl Operand for Tensor {
+    fn side(&self) -> Side<'_> {
+        Side::Tensor(Cow::Borrowed(self))
+    }
+}
+
+impl Operand for Dim {
+    fn side(&self) -> Side<'_> {
+        Side::Size(*self)
+    }
+}
+
+impl<T: Operand> Operand for &T {
+    fn side(&self) -> Side<'_> {
+        T::side(self)
+    }
+}
+
+macro_rules! numbers {
+    ($($ty:ty $(as $wide:ty)?),*) => {$(
+        impl Operand for $ty {
+            fn side(&self) -> Side<'_> {
+                Side::Number((*self $(as $wide)?).to_number())
+            }
+        }
+    )*};
+}
+
+numbers!(f64, f32, half::f16, half::bf16, i8, i16, i32, i64, u8, u16, u32, u64, bool, usize as u64, isize as i64);
+
+impl Side<'_> {
+    pub(crate) fn tensor(&self) -> Option<&Tensor> {
+        match self {
+            Self::Tensor(tensor) => Some(tensor),
+            _ => None,
+        }
+    }
+
+    /// Its type, and its say in the result's: 0 for a tensor with axes, 1 for one without, 2 for a number.
+    fn claim(&self) -> Result<(DType, usize)> {
+        Ok(match self {
+            Self::Tensor(tensor) => tensor.ty().map(|ty| (ty.dtype, usize::from(ty.rank() == 0)))?,
+            Self::Number(Number::Float(_)) => (DType::F32, 2),
+            Self::Number(Number::Bool(_)) => (DType::Bool, 2),
+            Self::Number(Number::Int(_)) | Self::Size(_) => (DType::I64, 2),
+        })
+    }
+
+    /// Whether it is an integer that an element of `dtype` may not hold.
+    fn may_overflow(&self, dtype: DType) -> bool {
+        match self {
+            Self::Number(number @ Number::Int(_)) => dtype.is_integer() && number.cast(dtype) != *number,
+            Self::Size(_) => dtype.is_integer() && dtype.size() < 8,
+            _ => false,
+        }
+    }
+
+    /// As a tensor of this type, to which its own shape broadcasts.
+    pub(crate) fn expanded(&self, dtype: DType, shape: &[Size], device: Device) -> Result<Cow<'_, Tensor>> {
+        let tensor = match self {
+            Self::Tensor(tensor) if tensor.ty()?.dtype == dtype => Cow::Borrowed(&**tensor),
+            Self::Tensor(tensor) => Cow::Owned(apply(Op::Cast(dtype), &[tensor])?),
+            Self::Number(number) => return filled(*number, Type::new(dtype, shape), device).map(Cow::Owned),
+            Self::Size(dim) => match dim.size()? {
+                Size::Const(size) => Cow::Owned(filled(Number::Int(size.into()), Type::new(dtype, &[]), device)?),
+                size => Cow::Owned(make(Op::SizeValue(size), device)?.cast(dtype)),
+            },
+        };
+        if tensor.ty()?.shape[..] == *shape { Ok(tensor) } else { expand(&tensor, shape).map(Cow::Owned) }
+    }
+}
+
+/// The tensors among the operands.
+pub(super) fn tensors<'a>(sides: &'a [Side]) -> SmallVec<[&'a Tensor; 3]> {
+    sides.iter().filter_map(Side::tensor).collect()
+}
+
+pub(super) fn promote(a: DType, b: DType) -> Result<DType> {
+    a.promote(b).ok_or_else(|| error!(DType, "no type holds both {a} and {b} elements; cast one of them"))
+}
+
+/// The type of the result. Unless the operation `wraps` anyway, it is one that holds every integer operand.
+pub(super) fn result_type(sides: &[Side], wraps: bool) -> Result<DType> {
+    let mut claims = [None; 3];
+    for side in sides {
+        let (dtype, say) = side.claim()?;
+        claims[say] = Some(claims[say].map_or(Ok(dtype), |other| promote(other, dtype))?);
+    }
+    let higher_kind =
+        |result: DType, lesser: DType| if lesser.category() > result.category() { lesser } else { result };
+    let dtype = claims.into_iter().flatten().reduce(higher_kind).unwrap_or(DType::F32);
+    if wraps || !sides.iter().any(|side| side.may_overflow(dtype)) {
+        return Ok(dtype);
+    }
+    let fits = dtype != DType::U64 && !sides.iter().any(|side| side.may_overflow(DType::I64));
+    ensure!(fits, Value, "a number lies outside the range of {dtype}; cast the tensor first");
+    Ok(DType::I64)
+}
+
+/// The shape that the operands broadcast to, and their device.
+pub(super) fn extent(sides: &[Side]) -> Result<(Sizes, Device)> {
+    let tensors = tensors(sides);
+    let Some((first, rest)) = tensors.split_first() else { return Ok((Sizes::new(), Device::default_device()?)) };
+    let shape =
+        rest.iter().try_fold(first.ty()?.shape.clone(), |shape, other| broadcast(&shape, &other.ty()?.shape))?;
+    Ok((shape, first.device()))
+}
+
+/// The shape that both broadcast to.
+pub(super) fn broadcast(a: &[Size], b: &[Size]) -> Result<Sizes> {
+    let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
+    let mut shape = Sizes::from(long);
+    for (size, other) in shape.iter_mut().rev().zip(short.iter().rev()) {
+        if repeats(size, other) {
+            *size = other.clone();
+        } else if !repeats(other, size) {
+            let fits = equal(size, other);
+            ensure!(
+                fits,
+                Shape,
+                "the shapes {} and {} do not broadcast: {size} and {other} differ, and neither is 1",
+                show(a),
+                show(b)
+            );
+        }
+    }
+    Ok(shape)
+}
+
+/// Whether an axis of size `from` is repeated to fill `to`. Sizes that are both 1 by chance count as equal instead.
+fn repeats(from: &Size, to: &Size) -> bool {
+    *from == Size::ONE || example(from) == 1 && example(to) != 1 && equal(from, &Size::ONE)
+}
+
+/// A view of `x` with a shape that it broadcasts to.
+pub(super) fn expand(x: &Tensor, shape: &[Size]) -> Result<Tensor> {
+    let own = &x.ty()?.shape;
+    let added = shape.len().checked_sub(own.len());
+    let added = added
+        .ok_or_else(|| error!(Shape, "cannot broadcast {} to {}, which has fewer axes", show(own), show(shape)))?;
+    let kept =
+        own.iter().zip(&shape[added..]).map(|(from, to)| if repeats(from, to) { Size::ONE } else { from.clone() });
+    let aligned: Sizes = std::iter::repeat_n(Size::ONE, added).chain(kept).collect();
+    let x = if aligned == *own { x.clone() } else { apply(Op::Reshape(aligned.clone()), &[x])? };
+    if aligned[..] == *shape { Ok(x) } else { apply(Op::Broadcast(shape.into()), &[&x]) }
+}

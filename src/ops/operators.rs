@@ -1,0 +1,67 @@
+//! Rust's operators on tensors.
+//!
+//! A number on the left is an `f64` or an `i64`. With a second float type there, Rust could not infer the type of
+//! `1.0 - &x`, and a method call on it would not compile.
+
+use super::Operand;
+use super::binary::arithmetic;
+use crate::ir::{Binary, Unary};
+use crate::tensor::Tensor;
+use std::ops;
+
+macro_rules! operators {
+    ($($trait:ident $method:ident, $assign:ident $assign_method:ident, $binary:ident $(, $left:ty)*;)*) => {$(
+        operators!(@any $trait $method $binary Tensor, &Tensor);
+        $(operators!(@left $trait $method $binary $left: Tensor, &Tensor);)*
+
+        impl<T: Operand> ops::$assign<T> for Tensor {
+            #[track_caller]
+            fn $assign_method(&mut self, other: T) {
+                *self = ops::$trait::$method(&*self, other);
+            }
+        }
+    )*};
+    (@any $trait:ident $method:ident $binary:ident $($tensor:ty),*) => {$(
+        impl<T: Operand> ops::$trait<T> for $tensor {
+            type Output = Tensor;
+
+            #[track_caller]
+            fn $method(self, other: T) -> Tensor {
+                arithmetic(stringify!($method), Binary::$binary, [self.side(), other.side()])
+            }
+        }
+    )*};
+    (@left $trait:ident $method:ident $binary:ident $left:ty: $($tensor:ty),*) => {$(
+        impl ops::$trait<$tensor> for $left {
+            type Output = Tensor;
+
+            #[track_caller]
+            fn $method(self, other: $tensor) -> Tensor {
+                arithmetic(stringify!($method), Binary::$binary, [self.side(), other.side()])
+            }
+        }
+    )*};
+    (@unary $($trait:ident $method:ident for $tensor:ty),*) => {$(
+        impl ops::$trait for $tensor {
+            type Output = Tensor;
+
+            #[track_caller]
+            fn $method(self) -> Tensor {
+                self.unary(stringify!($method), Unary::$trait)
+            }
+        }
+    )*};
+}
+
+operators! {
+    Add add, AddAssign add_assign, Add, f64, i64;
+    Sub sub, SubAssign sub_assign, Sub, f64, i64;
+    Mul mul, MulAssign mul_assign, Mul, f64, i64;
+    Div div, DivAssign div_assign, Div, f64, i64;
+    Rem rem, RemAssign rem_assign, Rem, f64, i64;
+    BitAnd bitand, BitAndAssign bitand_assign, And;
+    BitOr bitor, BitOrAssign bitor_assign, Or;
+    BitXor bitxor, BitXorAssign bitxor_assign, Xor;
+}
+
+operators!(@unary Neg neg for Tensor, Neg neg for &Tensor, Not not for Tensor, Not not for &Tensor);

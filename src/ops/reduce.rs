@@ -1,0 +1,155 @@
+//! Reductions. Each comes in three forms: over some axes, which go; the same with `_keepdim`, where they stay with
+//! size 1; and with `_all`, over every element.
+
+use super::where_;
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::ir::{Extreme, Op, Reduction};
+use crate::shape::{Axes, Axis, AxisList, Dim, Sizes, product, resolve_axes};
+use crate::tensor::{Tensor, apply, operation};
+
+/// Gives the result with the reduced axes still there. They are ascending.
+type Reducer<'a> = &'a dyn Fn(&Tensor, &AxisList) -> Result<Tensor>;
+
+#[track_caller]
+fn reduce(name: &'static str, x: &Tensor, axes: Option<Vec<i64>>, keep: bool, reducer: Reducer) -> Tensor {
+    operation(name, &[x], || {
+        let rank = x.ty()?.rank();
+        // A tensor without axes reduces like a vector of its one element.
+        let mut axes = axes.map_or_else(|| Ok((0..rank.max(1)).collect()), |axes| resolve_axes(&axes, rank.max(1)))?;
+        axes.sort_unstable();
+        let result = if rank == 0 { reducer(&x.unsqueeze(0), &axes) } else { reducer(x, &axes) }?;
+        if keep && rank > 0 {
+            return Ok(result);
+        }
+        let shape = &result.ty()?.shape;
+        let left: Sizes = (0..rank).filter(|axis| !axes.contains(axis)).map(|axis| shape[axis].clone()).collect();
+        apply(Op::Reshape(left), &[&result])
+    })
+}
+
+fn primitive(reduction: Reduction, x: &Tensor, axes: &AxisList) -> Result<Tensor> {
+    if axes.is_empty() { Ok(x.clone()) } else { apply(Op::Reduce(reduction, axes.clone()), &[x]) }
+}
+
+/// Bools and narrow integers are added and multiplied as `i64`.
+fn widened(x: &Tensor) -> Tensor {
+    if x.dtype().is_float() || x.dtype() == DType::U64 { x.clone() } else { x.cast(DType::I64) }
+}
+
+fn sum(x: &Tensor, axes: &AxisList) -> Result<Tensor> {
+    primitive(Reduction::Sum, &widened(x), axes)
+}
+
+/// One axis at a time, as its gradient rule needs.
+fn prod(x: &Tensor, axes: &AxisList) -> Result<Tensor> {
+    let fold =
+        |x: &Tensor| axes.iter().try_fold(x.clone(), |x, &axis| primitive(Reduction::Prod, &x, &[axis][..].into()));
+    if x.dtype().is_float() { x.in_full_precision(fold) } else { fold(&widened(x)) }
+}
+
+fn count(x: &Tensor, axes: &AxisList) -> Dim {
+    Dim::new(x.ty().map(|ty| product(axes.iter().map(|&axis| &ty.shape[axis]))))
+}
+
+fn mean(x: &Tensor, axes: &AxisList) -> Result<Tensor> {
+    x.in_full_precision(|x| Ok(sum(x, axes)? / count(x, axes)))
+}
+
+fn variance(x: &Tensor, axes: &AxisList, ddof: usize) -> Result<Tensor> {
+    Ok(sum(&(x - mean(x, axes)?).square(), axes)? / (count(x, axes) - ddof).max(0))
+}
+
+fn any(x: &Tensor, axes: &AxisList) -> Result<Tensor> {
+    Ok(sum(&x.cast(DType::Bool), axes)?.gt(0))
+}
+
+/// What to subtract before `exp`, so that it cannot overflow: the largest element, or 0 where that is not finite.
+pub(super) fn shift(x: &Tensor, axes: &AxisList) -> Result<Tensor> {
+    if count(x, axes) == 0 {
+        return sum(&x.stop_gradient(), axes);
+    }
+    let largest = primitive(Reduction::Max, &x.stop_gradient(), axes)?;
+    Ok(where_(&largest.is_finite(), &largest, 0))
+}
+
+fn logsumexp(x: &Tensor, axes: &AxisList) -> Result<Tensor> {
+    x.in_full_precision(|x| {
+        let shift = shift(x, axes)?;
+        Ok(sum(&(x - &shift).exp(), axes)?.log() + shift)
+    })
+}
+
+macro_rules! reductions {
+    ($($(#[$doc:meta])* $name:ident $keepdim:ident $all:ident($($extra:ident: $ty:ty)?) $reducer:expr;)*) => {
+        impl Tensor {$(
+            $(#[$doc])*
+            #[track_caller]
+            pub fn $name(&self, axes: impl Axes $(, $extra: $ty)?) -> Tensor {
+                reduce(stringify!($name), self, Some(axes.indices()), false, &$reducer)
+            }
+
+            #[doc = concat!("As [`", stringify!($name), "`](Self::", stringify!($name), "), keeping the axes with size 1.")]
+            #[track_caller]
+            pub fn $keepdim(&self, axes: impl Axes $(, $extra: $ty)?) -> Tensor {
+                reduce(stringify!($keepdim), self, Some(axes.indices()), true, &$reducer)
+            }
+
+            #[doc = concat!("As [`", stringify!($name), "`](Self::", stringify!($name), "), over every element.")]
+            #[track_caller]
+            pub fn $all(&self $(, $extra: $ty)?) -> Tensor {
+                reduce(stringify!($all), self, None, false, &$reducer)
+            }
+        )*}
+    };
+}
+
+reductions! {
+    /// The sum along one axis or several. Bools and integers give `i64`, but `u64` stays.
+    ///
+    /// ```
+    /// # use sporecast::prelude::*;
+    /// let x = Tensor::ones([2, 3, 4]);
+    /// assert_eq!(x.sum(-1).shape().to_vec(), [2, 3]);
+    /// assert_eq!(x.sum([0, 2]).to_vec::<f32>()?, [8.0; 3]);
+    /// # Ok::<(), sporecast::Error>(())
+    /// ```
+    sum sum_keepdim sum_all() sum;
+    /// The product along the axes, with the type that a sum would have.
+    prod prod_keepdim prod_all() prod;
+    /// The mean along the axes: `f32` for integers, and NaN for no elements.
+    mean mean_keepdim mean_all() mean;
+    /// The largest element along the axes, which must not be empty. NaN wins, and ties share the gradient.
+    max max_keepdim max_all() |x, axes| primitive(Reduction::Max, x, axes);
+    /// The smallest element along the axes, which must not be empty. NaN wins, and ties share the gradient.
+    min min_keepdim min_all() |x, axes| primitive(Reduction::Min, x, axes);
+    /// The variance along the axes: the squared deviations over their number less `ddof`, which is 0 for a
+    /// population and 1 for a sample.
+    var var_keepdim var_all(ddof: usize) |x, axes| x.in_full_precision(|x| variance(x, axes, ddof));
+    /// The square root of [`var`](Self::var).
+    std std_keepdim std_all(ddof: usize) |x, axes| x.in_full_precision(|x| Ok(variance(x, axes, ddof)?.sqrt()));
+    /// `log(sum(exp(x)))` along the axes, without overflow.
+    logsumexp logsumexp_keepdim logsumexp_all() logsumexp;
+    /// Whether any element along the axes is not zero.
+    any any_keepdim any_all() any;
+    /// Whether no element along the axes is zero.
+    all all_keepdim all_all() |x, axes| Ok(!any(&x.logical_not(), axes)?);
+}
+
+impl Tensor {
+    /// The `i64` position of the largest element along an axis: the first of them, or the first NaN.
+    #[track_caller]
+    pub fn argmax(&self, axis: impl Axis) -> Tensor {
+        reduce("argmax", self, Some(axis.indices()), false, &|x, axes| {
+            apply(Op::ArgReduce(Extreme::Max, axes[0]), &[x])
+        })
+    }
+
+    /// The `i64` position of the smallest element along an axis: the first of them, or the first NaN.
+    #[track_caller]
+    pub fn argmin(&self, axis: impl Axis) -> Tensor {
+        reduce("argmin", self, Some(axis.indices()), false, &|x, axes| {
+            apply(Op::ArgReduce(Extreme::Min, axes[0]), &[x])
+        })
+    }
+}

@@ -1,0 +1,174 @@
+//! Functions of one element.
+
+use super::where_;
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::ir::{Op, Unary};
+use crate::tensor::{Tensor, apply, operation};
+
+macro_rules! primitives {
+    ($($(#[$doc:meta])* $name:ident $unary:ident)*) => {
+        impl Tensor {$(
+            $(#[$doc])*
+            #[track_caller]
+            pub fn $name(&self) -> Tensor {
+                self.unary(stringify!($name), Unary::$unary)
+            }
+        )*}
+    };
+}
+
+primitives! {
+    /// The absolute value. Its gradient at 0 is 0.
+    abs Abs
+    /// -1, 0 or 1; NaN stays NaN.
+    sign Sign
+    /// `max(x, 0)`. NaN stays NaN, and the gradient at 0 is 0.
+    relu Relu
+    /// `1 / x`.
+    recip Recip
+    /// The square root.
+    sqrt Sqrt
+    /// `1 / sqrt(x)`.
+    rsqrt Rsqrt
+    /// `e^x`.
+    exp Exp
+    /// `e^x - 1`, accurate near 0.
+    expm1 Expm1
+    /// The natural logarithm.
+    log Log
+    /// `log(1 + x)`, accurate near 0.
+    log1p Log1p
+    /// The sine.
+    sin Sin
+    /// The cosine.
+    cos Cos
+    /// The tangent.
+    tan Tan
+    /// The inverse sine.
+    asin Asin
+    /// The inverse cosine.
+    acos Acos
+    /// The inverse tangent.
+    atan Atan
+    /// The hyperbolic sine.
+    sinh Sinh
+    /// The hyperbolic cosine.
+    cosh Cosh
+    /// The hyperbolic tangent.
+    tanh Tanh
+    /// `1 / (1 + e^-x)`.
+    sigmoid Sigmoid
+    /// The error function.
+    erf Erf
+    /// Rounds down.
+    floor Floor
+    /// Rounds up.
+    ceil Ceil
+    /// Rounds to the nearest integer, and halves to the even one.
+    round Round
+    /// Rounds towards zero.
+    trunc Trunc
+    /// GELU in its tanh approximation, which is MindSpore's default.
+    gelu GeluTanh
+    /// GELU with the error function, which is PyTorch's default.
+    gelu_erf Gelu
+}
+
+impl Tensor {
+    /// Functions that only floats have turn other elements into `f32` first.
+    #[track_caller]
+    pub(crate) fn unary(&self, name: &'static str, unary: Unary) -> Tensor {
+        operation(name, &[self], || match unary {
+            _ if unary.accepts(self.dtype()) || unary.accepts(DType::I64) => apply(Op::Unary(unary), &[self]),
+            Unary::Floor | Unary::Ceil | Unary::Round | Unary::Trunc => Ok(self.clone()),
+            _ => apply(Op::Unary(unary), &[&self.cast(DType::F32)]),
+        })
+    }
+
+    /// Runs `work` on the elements in `f32` or `f64`, and gives its result this tensor's type if that is a float.
+    pub(crate) fn in_full_precision(&self, work: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
+        match self.ty()?.dtype {
+            DType::F32 | DType::F64 => work(self),
+            own => Ok(work(&self.cast(DType::F32))?.cast(if own.is_float() { own } else { DType::F32 })),
+        }
+    }
+
+    /// The elements in another type. Floats are truncated and saturate into integers, integers wrap into narrower
+    /// ones, and anything but zero is true.
+    #[track_caller]
+    pub fn cast(&self, dtype: DType) -> Tensor {
+        operation("cast", &[self], || {
+            if self.ty()?.dtype == dtype { Ok(self.clone()) } else { apply(Op::Cast(dtype), &[self]) }
+        })
+    }
+
+    /// The same elements, as a constant to every gradient call.
+    #[doc(alias = "detach")]
+    #[track_caller]
+    pub fn stop_gradient(&self) -> Tensor {
+        operation("stop_gradient", &[self], || apply(Op::StopGradient, &[self]))
+    }
+
+    /// `x * x`.
+    #[track_caller]
+    pub fn square(&self) -> Tensor {
+        operation("square", &[self], || Ok(self * self))
+    }
+
+    /// The logarithm to base 2.
+    #[track_caller]
+    pub fn log2(&self) -> Tensor {
+        operation("log2", &[self], || self.in_full_precision(|x| Ok(x.log() / std::f64::consts::LN_2)))
+    }
+
+    /// The logarithm to base 10.
+    #[track_caller]
+    pub fn log10(&self) -> Tensor {
+        operation("log10", &[self], || self.in_full_precision(|x| Ok(x.log() / std::f64::consts::LN_10)))
+    }
+
+    /// `x * sigmoid(x)`.
+    #[track_caller]
+    pub fn silu(&self) -> Tensor {
+        operation("silu", &[self], || self.in_full_precision(|x| Ok(x * x.sigmoid())))
+    }
+
+    /// `log(1 + e^x)`, finite for finite `x`.
+    #[track_caller]
+    pub fn softplus(&self) -> Tensor {
+        operation("softplus", &[self], || {
+            self.in_full_precision(|x| Ok(where_(&x.gt(0), x + (-x).exp().log1p(), x.exp().log1p())))
+        })
+    }
+
+    /// `x` where it is positive, and `slope * x` elsewhere.
+    #[track_caller]
+    pub fn leaky_relu(&self, slope: f64) -> Tensor {
+        operation("leaky_relu", &[self], || Ok(where_(&self.gt(0), self, self * slope)))
+    }
+
+    /// Where the element is zero or false. `!` is the same for bools, and bitwise for integers.
+    #[track_caller]
+    pub fn logical_not(&self) -> Tensor {
+        operation("logical_not", &[self], || Ok(!self.cast(DType::Bool)))
+    }
+
+    /// Where the element is NaN.
+    #[track_caller]
+    pub fn is_nan(&self) -> Tensor {
+        operation("is_nan", &[self], || Ok(self.ne(self)))
+    }
+
+    /// Where the element is infinite.
+    #[track_caller]
+    pub fn is_inf(&self) -> Tensor {
+        operation("is_inf", &[self], || Ok(self.eq(f64::INFINITY) | self.eq(f64::NEG_INFINITY)))
+    }
+
+    /// Where the element is neither NaN nor infinite.
+    #[track_caller]
+    pub fn is_finite(&self) -> Tensor {
+        operation("is_finite", &[self], || Ok(self.lt(f64::INFINITY) & self.gt(f64::NEG_INFINITY)))
+    }
+}

@@ -1,0 +1,132 @@
+//! Other arrangements of the same elements. They share the tensor's memory wherever strides can express them.
+
+use super::operand::expand;
+use crate::error::{Result, ensure};
+use crate::ir::Op;
+use crate::shape::guards::{at_most, equal, example, show};
+use crate::shape::{Axes, Axis, AxisList, IntoShape, Size, Sizes, product, resolve_axes, resolve_axis};
+use crate::tensor::{Tensor, apply, operation};
+
+/// Whether the size is the -1 that stands for "whatever fits".
+fn is_open(size: &Size) -> bool {
+    example(size) == -1 && equal(size, &Size::Const(-1))
+}
+
+fn fill_in(mut shape: Sizes, len: &Size) -> Result<Sizes> {
+    let open: AxisList = (0..shape.len()).filter(|&axis| is_open(&shape[axis])).collect();
+    ensure!(open.len() <= 1, Shape, "the shape {} has more than one -1", show(&shape));
+    if let Some(&axis) = open.first() {
+        let others = product(shape[..axis].iter().chain(&shape[axis + 1..]));
+        ensure!(
+            at_most(&Size::ONE, &others),
+            Shape,
+            "the -1 in {} is open, because the other sizes hold nothing; spell it out",
+            show(&shape)
+        );
+        let size = len.floor_div(&others);
+        ensure!(equal(&(&size * &others), len), Shape, "cannot arrange {len} elements as {}", show(&shape));
+        shape[axis] = size;
+    }
+    Ok(shape)
+}
+
+impl Tensor {
+    pub(crate) fn reshaped(&self, shape: impl IntoIterator<Item = Size>) -> Result<Tensor> {
+        apply(Op::Reshape(shape.into_iter().collect()), &[self])
+    }
+
+    /// A second handle that gradients pass through.
+    pub(crate) fn alias(&self) -> Result<Tensor> {
+        self.reshaped(self.ty()?.shape.clone())
+    }
+
+    /// The elements, in row-major order, under another shape. One size may be -1, for whatever is left.
+    ///
+    /// ```
+    /// # use sporecast::prelude::*;
+    /// let x = Tensor::zeros([2, 3, 4]);
+    /// assert_eq!(x.reshape((x.dim(0), -1)).shape().to_vec(), [2, 12]);
+    /// ```
+    #[track_caller]
+    pub fn reshape(&self, shape: impl IntoShape) -> Tensor {
+        let shape = shape.into_shape();
+        operation("reshape", &[self], || self.reshaped(fill_in(shape.sizes()?, &self.ty()?.len())?))
+    }
+
+    /// Merges the axes from `first` to `last`, both included, into one.
+    #[track_caller]
+    pub fn flatten(&self, first: impl Axis, last: impl Axis) -> Tensor {
+        operation("flatten", &[self], || {
+            let mut shape = self.ty()?.shape.clone();
+            shape.resize(shape.len().max(1), Size::ONE);
+            let (first, last) = (resolve_axis(first.index(), shape.len())?, resolve_axis(last.index(), shape.len())?);
+            ensure!(first <= last, Shape, "the first axis, {first}, comes after the last, {last}");
+            shape[first] = product(&shape[first..=last]);
+            shape.drain(first + 1..=last);
+            self.reshaped(shape)
+        })
+    }
+
+    /// Adds an axis of size 1, which is `axis` of the result.
+    #[doc(alias = "expand_dims")]
+    #[track_caller]
+    pub fn unsqueeze(&self, axis: impl Axis) -> Tensor {
+        operation("unsqueeze", &[self], || {
+            let mut shape = self.ty()?.shape.clone();
+            shape.insert(resolve_axis(axis.index(), shape.len() + 1)?, Size::ONE);
+            self.reshaped(shape)
+        })
+    }
+
+    /// Removes one axis or several. Each must have size 1.
+    #[track_caller]
+    pub fn squeeze(&self, axes: impl Axes) -> Tensor {
+        operation("squeeze", &[self], || {
+            let shape = &self.ty()?.shape;
+            let axes = resolve_axes(&axes.indices(), shape.len())?;
+            for &axis in &axes {
+                ensure!(equal(&shape[axis], &Size::ONE), Shape, "axis {axis} has size {}, not 1", shape[axis]);
+            }
+            self.reshaped((0..shape.len()).filter(|axis| !axes.contains(axis)).map(|axis| shape[axis].clone()))
+        })
+    }
+
+    /// Reorders the axes: axis `i` of the result is axis `axes[i]` of this tensor.
+    #[track_caller]
+    pub fn permute(&self, axes: impl Axes) -> Tensor {
+        operation("permute", &[self], || apply(Op::Permute(resolve_axes(&axes.indices(), self.ty()?.rank())?), &[self]))
+    }
+
+    /// Swaps two axes.
+    #[track_caller]
+    pub fn transpose(&self, a: impl Axis, b: impl Axis) -> Tensor {
+        operation("transpose", &[self], || {
+            let mut axes: AxisList = (0..self.ty()?.rank()).collect();
+            let (a, b) = (resolve_axis(a.index(), axes.len())?, resolve_axis(b.index(), axes.len())?);
+            axes.swap(a, b);
+            if a == b { Ok(self.clone()) } else { apply(Op::Permute(axes), &[self]) }
+        })
+    }
+
+    /// Swaps the last two axes.
+    #[track_caller]
+    pub fn t(&self) -> Tensor {
+        operation("t", &[self], || Ok(self.transpose(-2, -1)))
+    }
+
+    /// Repeats axes of size 1, and adds axes in front, to reach `shape`. A size of -1 keeps the axis as it is.
+    #[doc(alias = "expand")]
+    #[track_caller]
+    pub fn broadcast_to(&self, shape: impl IntoShape) -> Tensor {
+        let shape = shape.into_shape();
+        operation("broadcast_to", &[self], || {
+            let mut shape = shape.sizes()?;
+            for (size, own) in
+                shape.iter_mut().rev().zip(self.ty()?.shape.iter().rev()).filter(|(size, _)| is_open(size))
+            {
+                *size = own.clone();
+            }
+            expand(self, &shape)
+        })
+    }
+}

@@ -1,0 +1,98 @@
+//! Adam and its form with decoupled weight decay.
+
+use super::{Core, NOT_NEGATIVE, Update, check_range, optimizer};
+use crate::error::Result;
+use crate::{Argument, ParameterTuple, Tensor};
+
+#[derive(Argument, Clone, Copy, Debug)]
+struct Moments {
+    beta1: f64,
+    beta2: f64,
+    epsilon: f64,
+}
+
+impl Moments {
+    fn check(self) -> Result<()> {
+        check_range("first beta", self.beta1, 0.0..1.0)?;
+        check_range("second beta", self.beta2, 0.0..1.0)?;
+        check_range("epsilon", self.epsilon, NOT_NEGATIVE)
+    }
+
+    /// Advances both moments, and gives `m / (sqrt(v) + epsilon)`.
+    fn direction(self, update: &Update, gradient: &Tensor) -> Result<Tensor> {
+        let mean = update.advance(0, |mean| mean * self.beta1 + gradient * (1.0 - self.beta1))?;
+        let power = update.advance(1, |power| power * self.beta2 + gradient.square() * (1.0 - self.beta2))?;
+        Ok(mean / (power.sqrt() + self.epsilon))
+    }
+}
+
+macro_rules! adam {
+    ($(#[$doc:meta])* $name:ident, $moments:expr, $epsilon:literal) => {
+        $(#[$doc])*
+        #[derive(Debug)]
+        #[must_use]
+        pub struct $name {
+            core: Core,
+            moments: Moments,
+        }
+
+        optimizer!($name: moments);
+
+        impl $name {
+            #[doc = concat!("With betas of 0.9 and 0.999, and an epsilon of ", stringify!($epsilon), ".")]
+            #[track_caller]
+            pub fn new(parameters: impl Into<ParameterTuple>, learning_rate: impl Into<f64>) -> Self {
+                let core = Core::new(parameters.into(), learning_rate.into(), &$moments);
+                Self { core, moments: Moments { beta1: 0.9, beta2: 0.999, epsilon: $epsilon } }
+            }
+
+            /// The weights of the past in the mean `m` of the gradients and the mean `v` of their squares.
+            pub fn betas(self, beta1: f64, beta2: f64) -> Self {
+                Self { moments: Moments { beta1, beta2, ..self.moments }, ..self }
+            }
+
+            /// What is added to `sqrt(v)`.
+            pub fn epsilon(self, epsilon: f64) -> Self {
+                Self { moments: Moments { epsilon, ..self.moments }, ..self }
+            }
+        }
+    };
+}
+
+adam! {
+    /// `p -= lr * sqrt(1 - beta2^t) / (1 - beta1^t) * m / (sqrt(v) + epsilon)`. Weight decay is added to the gradient.
+    ///
+    /// ```
+    /// # use sporecast::prelude::*;
+    /// let net = nn::Dense::new(3, 1);
+    /// let opt = optim::Adam::new(net.trainable_params(), 1e-3).weight_decay(1e-4);
+    /// let (_, grads) = value_and_grad(&net, || net.call(&Tensor::randn([8, 3])).square().mean_all())?;
+    /// opt.step(&grads)?;
+    /// # Ok::<(), sporecast::Error>(())
+    /// ```
+    Adam, ["moment1", "moment2"], 1e-8
+}
+
+adam! {
+    /// `p -= lr * (m / (sqrt(v) + epsilon) + weight_decay * p)`. As in MindSpore, there is no bias correction.
+    AdamWeightDecay, ["adam_m", "adam_v"], 1e-6
+}
+
+impl Adam {
+    fn rule(&self, learning_rate: Tensor, step: Tensor) -> Result<impl Fn(&Update) -> Result<Tensor>> {
+        self.moments.check()?;
+        // `1 - beta^t` in `f32` would lose half its digits in the first steps.
+        let unbiased = |beta: f64| -(&step * beta.ln()).expm1();
+        let rate = learning_rate * unbiased(self.moments.beta2).sqrt() / unbiased(self.moments.beta1);
+        Ok(move |update: &Update| Ok(self.moments.direction(update, &update.decayed(&update.gradient))? * &rate))
+    }
+}
+
+impl AdamWeightDecay {
+    fn rule(&self, learning_rate: Tensor, _: Tensor) -> Result<impl Fn(&Update) -> Result<Tensor>> {
+        self.moments.check()?;
+        Ok(move |update: &Update| {
+            Ok(update.decayed(&self.moments.direction(update, &update.gradient)?) * &learning_rate)
+        })
+    }
+}

@@ -1,0 +1,79 @@
+//! The one way in which tensors come from other tensors, and the frame around each public operation.
+
+use super::tape::{self, Rule};
+use super::{Tensor, Tensors, trace};
+use crate::backend::{Array, Device};
+use crate::error::{Error, Operation, Origin, Result, ensure};
+use crate::ir::Op;
+use crate::shape::guards::current_trace;
+use smallvec::SmallVec;
+
+/// Applies a primitive with one result to at least one operand.
+#[inline]
+pub(crate) fn apply(op: Op, operands: &[&Tensor]) -> Result<Tensor> {
+    Ok(apply_all(op, operands, operands[0].device())?.swap_remove(0))
+}
+
+/// Applies a primitive that has no operands.
+pub(crate) fn make(op: Op, device: Device) -> Result<Tensor> {
+    Ok(apply_all(op, &[], device)?.swap_remove(0))
+}
+
+pub(crate) fn apply_all(op: Op, operands: &[&Tensor], device: Device) -> Result<Tensors> {
+    first_error(operands)?;
+    for other in operands.iter().map(|operand| operand.device()) {
+        ensure!(other == device, Device, "the operands are on {device} and on {other}; move one with `to`");
+    }
+    let results = if current_trace().is_some() {
+        trace::record(&op, operands, device)?
+    } else {
+        let mut arrays = SmallVec::<[&Array; 4]>::new();
+        for operand in operands {
+            arrays.push(operand.array()?);
+        }
+        run(&op, &arrays, device)?.into_iter().map(Tensor::stored).collect()
+    };
+    if op != Op::StopGradient {
+        tape::record(|| Rule::Primitive(op), operands, &results)?;
+    }
+    Ok(results)
+}
+
+/// Runs a primitive now, unseen by traces and tapes.
+#[inline]
+pub(super) fn run(op: &Op, operands: &[&Array], device: Device) -> Result<crate::backend::Arrays> {
+    let types: SmallVec<[_; 4]> = operands.iter().map(|array| array.ty()).collect();
+    device.run(op, operands, op.infer(&types)?)
+}
+
+#[inline]
+fn first_error(operands: &[&Tensor]) -> Result<()> {
+    operands.iter().find_map(|operand| operand.error()).cloned().map_or(Ok(()), Err)
+}
+
+/// Runs the body of a public operation. An error gets its name, its operands and the user's line, and becomes a
+/// failed tensor.
+#[track_caller]
+#[inline]
+pub(crate) fn operation(name: &'static str, operands: &[&Tensor], body: impl FnOnce() -> Result<Tensor>) -> Tensor {
+    operation_with(name, operands, || body().and_then(|result| first_error(&[&result]).map(|()| result))).into()
+}
+
+/// As [`operation`], for any result.
+#[track_caller]
+#[inline]
+pub(crate) fn operation_with<T>(
+    name: &'static str,
+    operands: &[&Tensor],
+    body: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let operation = Operation::enter(name);
+    first_error(operands)?;
+    body().map_err(|error| if operation.is_outermost() { blame(error, operands) } else { error })
+}
+
+#[cold]
+fn blame(error: Error, operands: &[&Tensor]) -> Error {
+    let types = operands.iter().filter_map(|operand| Some(operand.ty().ok()?.to_string()));
+    error.at(|| (Origin::current(), types.take(8).collect::<Vec<_>>().join(", ")))
+}

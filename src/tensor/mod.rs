@@ -1,0 +1,192 @@
+//! The tensor handle. A primitive applied to tensors runs now, or is recorded by the thread's [`trace`]; either way
+//! the thread's gradient [`tape`]s see it.
+
+mod apply;
+mod display;
+mod read;
+pub(crate) mod tape;
+pub(crate) mod trace;
+
+use crate::backend::{Array, Device};
+use crate::dtype::DType;
+use crate::error::{Error, Result, error};
+use crate::ir::{Type, Value};
+use crate::shape::guards::{TraceId, current_trace};
+use crate::shape::{Axis, Dim, Shape, resolve_axis};
+pub(crate) use apply::{apply, apply_all, make, operation, operation_with};
+use smallvec::SmallVec;
+use std::borrow::Cow;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+/// An immutable array of numbers. Its rank, element type and device are values, and a clone is a second handle on
+/// the same elements.
+///
+/// An operation that fails gives a tensor that carries the error. Later operations pass the first error on, and it
+/// comes out as `Err` wherever data leaves or state changes.
+///
+/// ```
+/// # use sporecast::prelude::*;
+/// let x = Tensor::from_vec(vec![1.0f32, 2.0, 3.0, 4.0], [2, 2]);
+/// assert_eq!((x.matmul(&x) + 1.0).to_vec::<f32>()?, [8.0, 11.0, 16.0, 23.0]);
+///
+/// let wrong = x.matmul(&Tensor::ones([3, 3])).relu().sum_all();
+/// assert!(wrong.item::<f32>().unwrap_err().to_string().contains("2 columns but the right one has 3 rows"));
+/// # Ok::<(), sporecast::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Tensor(Arc<Inner>);
+
+pub(crate) type Tensors = SmallVec<[Tensor; 1]>;
+
+struct Inner {
+    body: Body,
+    /// The latest tape that this tensor was computed for, or 0.
+    mark: AtomicU64,
+}
+
+#[derive(Clone)]
+enum Body {
+    Stored(Array),
+    /// A trace runs on one device; `device` is where eager code would have this value.
+    Traced {
+        trace: TraceId,
+        value: Value,
+        ty: Type,
+        device: Device,
+    },
+    Failed(Error),
+}
+
+impl Tensor {
+    fn new(body: Body) -> Self {
+        Self(Arc::new(Inner { body, mark: AtomicU64::new(0) }))
+    }
+
+    pub(crate) fn stored(array: Array) -> Self {
+        Self::new(Body::Stored(array))
+    }
+
+    pub(crate) fn failed(error: Error) -> Self {
+        Self::new(Body::Failed(error))
+    }
+
+    /// Tells this handle and its clones from every other that is alive.
+    #[inline]
+    pub(crate) fn identity(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    pub(crate) fn handles(&self) -> usize {
+        Arc::strong_count(&self.0)
+    }
+
+    /// The error that is known by now. A kernel that has yet to run may find one later.
+    #[inline]
+    pub(crate) fn error(&self) -> Option<&Error> {
+        match &self.0.body {
+            Body::Failed(error) => Some(error),
+            _ => None,
+        }
+    }
+
+    /// The elements of a tensor that is not part of a trace.
+    #[inline]
+    pub(crate) fn array(&self) -> Result<&Array> {
+        match &self.0.body {
+            Body::Stored(array) => Ok(array),
+            Body::Traced { .. } => Err(escaped()),
+            Body::Failed(error) => Err(error.clone()),
+        }
+    }
+
+    #[inline]
+    pub(crate) fn ty(&self) -> Result<Cow<'_, Type>> {
+        match (&self.0.body, current_trace()) {
+            (Body::Traced { trace, ty, .. }, Some(current)) if *trace == current => Ok(Cow::Borrowed(ty)),
+            (Body::Stored(_), Some(_)) => trace::type_of(self).map(Cow::Owned),
+            _ => self.array().map(|array| Cow::Borrowed(array.ty())),
+        }
+    }
+
+    /// Whether it is a matrix that is stored, or will be, column by column.
+    pub(crate) fn is_transposed(&self) -> bool {
+        match &self.0.body {
+            Body::Stored(array) => current_trace().is_none() && array.is_column_major(),
+            Body::Traced { value, .. } => trace::is_permutation(*value),
+            Body::Failed(_) => false,
+        }
+    }
+
+    /// The type of the elements; `f32` for a failed tensor.
+    pub fn dtype(&self) -> DType {
+        self.ty().map_or(DType::F32, |ty| ty.dtype)
+    }
+
+    /// The number of axes; 0 for a failed tensor.
+    pub fn rank(&self) -> usize {
+        self.ty().map_or(0, |ty| ty.rank())
+    }
+
+    /// The size of every axis.
+    pub fn shape(&self) -> Shape {
+        Shape::new(self.ty().as_ref().map(|ty| &ty.shape[..]).map_err(Error::clone))
+    }
+
+    /// The size of one axis.
+    #[track_caller]
+    pub fn dim(&self, axis: impl Axis) -> Dim {
+        let size = || {
+            let ty = self.ty()?;
+            Ok(ty.shape[resolve_axis(axis.index(), ty.rank())?].clone())
+        };
+        Dim::new(operation_with("dim", &[self], size))
+    }
+
+    /// The number of elements.
+    pub fn numel(&self) -> Dim {
+        Dim::new(self.ty().map(|ty| ty.len()))
+    }
+
+    /// Where the elements are; the CPU for a failed tensor.
+    pub fn device(&self) -> Device {
+        match &self.0.body {
+            Body::Stored(array) => array.device(),
+            Body::Traced { device, .. } => *device,
+            Body::Failed(_) => Device::CPU,
+        }
+    }
+
+    /// The same elements on `device`. Gradients flow back through the move.
+    #[track_caller]
+    pub fn to(&self, device: Device) -> Tensor {
+        operation("to", &[self], || {
+            let from = self.device();
+            if from == device {
+                return Ok(self.clone());
+            }
+            let moved = match current_trace() {
+                Some(_) => trace::relabel(self, device)?,
+                None => Self::stored(self.array()?.to(device)?),
+            };
+            let back = move |gradients: &[Option<Tensor>]| Ok(vec![gradients[0].as_ref().map(|own| own.to(from))]);
+            tape::record(|| tape::Rule::Custom(Arc::new(back)), &[self], std::slice::from_ref(&moved))?;
+            Ok(moved)
+        })
+    }
+}
+
+fn escaped() -> Error {
+    error!(
+        Compile,
+        "this tensor was made inside a #[jit] function and is used after the call or on another thread; \
+         return it from the function, or assign it to a Parameter"
+    )
+}
+
+/// An error becomes a failed tensor.
+impl From<Result<Tensor>> for Tensor {
+    fn from(result: Result<Tensor>) -> Self {
+        result.unwrap_or_else(Self::failed)
+    }
+}

@@ -1,0 +1,104 @@
+//! Elements on their way in from the host, and out to it.
+
+use super::{Tensor, operation, operation_with, trace};
+use crate::backend::{Array, Device};
+use crate::dtype::Element;
+use crate::error::{Result, ensure};
+use crate::ir::{Op, Type};
+use crate::shape::IntoShape;
+use crate::shape::guards::{self, current_trace, show};
+use std::borrow::Cow;
+
+impl Tensor {
+    /// A tensor of these elements, in row-major order. It has their type.
+    ///
+    /// Under `#[jit]` the elements become a constant of the graph: pass data that changes as an argument.
+    #[track_caller]
+    pub fn from_vec<T: Element>(data: Vec<T>, shape: impl IntoShape) -> Tensor {
+        operation("from_vec", &[], || Ok(Self::from_slice(&data, shape)))
+    }
+
+    /// As [`from_vec`](Self::from_vec), for borrowed elements.
+    #[track_caller]
+    pub fn from_slice<T: Element>(data: &[T], shape: impl IntoShape) -> Tensor {
+        let shape = shape.into_shape();
+        operation("from_slice", &[], || {
+            Self::from_bytes(Type { dtype: T::DTYPE, shape: shape.sizes()? }, bytemuck::cast_slice(data))
+        })
+    }
+
+    /// `bytes` are valid elements of the type's.
+    pub(crate) fn from_bytes(ty: Type, bytes: &[u8]) -> Result<Tensor> {
+        let ty = ty.map_sizes(|size| guards::pin(size).into());
+        Op::Fill(crate::dtype::Number::Int(0), ty.clone()).infer(&[])?;
+        let (given, wanted) = (bytes.len() / ty.dtype.size(), ty.len());
+        ensure!(
+            wanted == given.into(),
+            Shape,
+            "got {given} elements, but the shape {} holds {wanted}",
+            show(&ty.shape)
+        );
+        let tensor = Self::stored(Array::from_bytes(Device::default_device()?, ty, bytes)?);
+        if current_trace().is_some() {
+            trace::adopt(&tensor, bytes)?;
+        }
+        Ok(tensor)
+    }
+
+    /// The elements, which a trace has to compute first.
+    pub(crate) fn elements(&self) -> Result<Cow<'_, Array>> {
+        if current_trace().is_some() { trace::read(self).map(Cow::Owned) } else { self.array().map(Cow::Borrowed) }
+    }
+
+    /// The elements in row-major order.
+    ///
+    /// # Errors
+    /// If the tensor carries one, or `T` is not the type of its elements.
+    #[track_caller]
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        operation_with("to_vec", &[self], || {
+            let (own, asked) = (self.ty()?.dtype, T::DTYPE);
+            ensure!(own == asked, DType, "the elements are {own}, not {asked}; ask for {own}, or `cast` first");
+            self.elements()?.to_vec()
+        })
+    }
+
+    /// The element of a tensor that has exactly one.
+    ///
+    /// # Errors
+    /// As for [`to_vec`](Self::to_vec), or if there are more elements or none.
+    #[track_caller]
+    pub fn item<T: Element>(&self) -> Result<T> {
+        operation_with("item", &[self], || {
+            let len = self.ty()?.len();
+            ensure!(
+                guards::example(&len) == 1,
+                Shape,
+                "the tensor has {len} elements, not 1; reduce it, or use `to_vec`"
+            );
+            guards::pin(&len);
+            Ok(self.to_vec()?[0])
+        })
+    }
+
+    /// Waits until the tensor has been computed.
+    ///
+    /// Under `#[jit]` it gives the errors of shapes and types at once. One that a kernel finds later fails the
+    /// whole compiled call.
+    ///
+    /// # Errors
+    /// The one that the tensor carries.
+    #[track_caller]
+    pub fn check(&self) -> Result<()> {
+        operation_with("check", &[self], || if current_trace().is_some() { self.keep() } else { self.array()?.wait() })
+    }
+
+    /// Gives the error known by now, and makes one that a compiled graph finds later count.
+    pub(crate) fn keep(&self) -> Result<()> {
+        self.ty()?;
+        if current_trace().is_some() {
+            trace::with(|recorder| recorder.value(self).map(|value| recorder.recorded.checked.push(value)))?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,155 @@
+//! What a gradient call records. Each thread has a stack of tapes, one for each gradient call under way, and a tape
+//! holds the operations that depend on what it watches. Outside a gradient call nothing is recorded.
+
+use super::{Tensor, Tensors};
+use crate::error::{Origin, Result, ensure};
+use crate::ir::Op;
+use rustc_hash::FxHashSet;
+use smallvec::SmallVec;
+use std::cell::RefCell;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+thread_local! {
+    static TAPES: RefCell<Vec<Tape>> = const { RefCell::new(Vec::new()) };
+}
+
+/// From the gradients of the results to those of the operands.
+pub(crate) type Pullback = dyn Fn(&[Option<Tensor>]) -> Result<Vec<Option<Tensor>>>;
+
+#[derive(Clone)]
+pub(crate) enum Rule {
+    Primitive(Op),
+    Custom(Arc<Pullback>),
+}
+
+#[derive(Clone)]
+pub(crate) struct Entry {
+    pub rule: Rule,
+    pub operands: SmallVec<[Tensor; 2]>,
+    pub results: Tensors,
+    pub origin: Origin,
+}
+
+pub(crate) struct Tape {
+    id: u64,
+    pub watched: Vec<Tensor>,
+    pub entries: Vec<Entry>,
+    /// The identities of the watched tensors and of the entries' float results.
+    tracked: FxHashSet<usize>,
+}
+
+impl Tape {
+    pub fn tracks(&self, tensor: &Tensor) -> bool {
+        self.tracked.contains(&tensor.identity())
+    }
+
+    /// Refuses a tensor that depends on the watched ones through operations that this tape did not see.
+    pub fn check_seen(&self, tensor: &Tensor) -> Result<()> {
+        ensure!(
+            mark(tensor) != self.id || self.tracks(tensor),
+            Gradient,
+            "a tensor was computed on another thread from what is being differentiated, where gradients cannot \
+             follow it; compute it on this thread, or call `stop_gradient` on it"
+        );
+        Ok(())
+    }
+}
+
+/// A tape on this thread's stack.
+pub(crate) struct Recording {
+    depth: usize,
+}
+
+impl Recording {
+    pub fn start(watched: Vec<Tensor>) -> Self {
+        static STARTED: AtomicU64 = AtomicU64::new(1);
+        let id = STARTED.fetch_add(1, Relaxed);
+        watched.iter().for_each(|tensor| tensor.0.mark.store(id, Relaxed));
+        let tracked = watched.iter().map(Tensor::identity).collect();
+        TAPES.with_borrow_mut(|tapes| {
+            tapes.push(Tape { id, watched, entries: Vec::new(), tracked });
+            Self { depth: tapes.len() - 1 }
+        })
+    }
+
+    pub fn finish(self) -> Tape {
+        TAPES.with_borrow_mut(|tapes| tapes.remove(self.depth))
+    }
+}
+
+impl Drop for Recording {
+    fn drop(&mut self) {
+        TAPES.with_borrow_mut(|tapes| tapes.truncate(self.depth));
+    }
+}
+
+/// Hides this thread's tapes until it is dropped.
+pub(crate) struct Suspension(Vec<Tape>);
+
+impl Suspension {
+    pub fn start() -> Self {
+        Self(TAPES.take())
+    }
+}
+
+impl Drop for Suspension {
+    fn drop(&mut self) {
+        TAPES.set(std::mem::take(&mut self.0));
+    }
+}
+
+#[inline]
+pub(crate) fn mark(tensor: &Tensor) -> u64 {
+    tensor.0.mark.load(Relaxed)
+}
+
+#[inline]
+pub(crate) fn depth() -> usize {
+    TAPES.with_borrow(Vec::len)
+}
+
+pub(crate) fn is_tracked(tensor: &Tensor) -> bool {
+    mark(tensor) != 0 && TAPES.with_borrow(|tapes| tapes.iter().any(|tape| tape.tracks(tensor)))
+}
+
+pub(crate) fn check_seen(tensor: &Tensor) -> Result<()> {
+    TAPES.with_borrow(|tapes| tapes.iter().try_for_each(|tape| tape.check_seen(tensor)))
+}
+
+/// Gives float results the mark of their operands, so that a tape on another thread can tell where they came from.
+pub(crate) fn pass_on(mark: u64, results: &[Tensor]) {
+    results.iter().filter(|result| is_float(result)).for_each(|result| result.0.mark.store(mark, Relaxed));
+}
+
+fn is_float(tensor: &Tensor) -> bool {
+    tensor.ty().is_ok_and(|ty| ty.dtype.is_float())
+}
+
+/// Tells each tape that tracks an operand how the results came about.
+#[inline]
+pub(crate) fn record(rule: impl FnOnce() -> Rule, operands: &[&Tensor], results: &[Tensor]) -> Result<()> {
+    match operands.iter().map(|operand| mark(operand)).max() {
+        None | Some(0) => Ok(()),
+        Some(mark) => record_marked(mark, rule(), operands, results),
+    }
+}
+
+fn record_marked(mark: u64, rule: Rule, operands: &[&Tensor], results: &[Tensor]) -> Result<()> {
+    let floats: SmallVec<[_; 2]> = results.iter().filter(|result| is_float(result)).map(Tensor::identity).collect();
+    if floats.is_empty() {
+        return Ok(());
+    }
+    pass_on(mark, results);
+    TAPES.with_borrow_mut(|tapes| {
+        for tape in tapes {
+            operands.iter().try_for_each(|operand| tape.check_seen(operand))?;
+            if operands.iter().any(|operand| tape.tracks(operand)) {
+                tape.tracked.extend(floats.iter().copied());
+                let (operands, results) = (operands.iter().copied().cloned().collect(), results.into());
+                tape.entries.push(Entry { rule: rule.clone(), operands, results, origin: Origin::current() });
+            }
+        }
+        Ok(())
+    })
+}
