@@ -2,6 +2,9 @@
 
 use super::Device;
 use super::cpu::Storage;
+#[cfg(feature = "cube")]
+use super::cube::Buffer;
+use super::device::Kind;
 use crate::compiler::Layout;
 use crate::dtype::{Convert, DType, Element, Number, with_element};
 use crate::error::{Result, error};
@@ -23,19 +26,28 @@ pub(crate) type Arrays = SmallVec<[Array; 1]>;
 
 pub(super) enum Memory {
     Host(Storage),
+    #[cfg(feature = "cube")]
+    Device(Buffer),
 }
 
 impl Memory {
     /// `bytes` are elements of `dtype`.
     #[inline]
-    fn holding(_: Device, _: DType, bytes: &[u8]) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self::Host(Storage::holding(bytes)?)))
+    #[cfg_attr(not(feature = "cube"), expect(unused_variables))]
+    fn holding(device: Device, dtype: DType, bytes: &[u8]) -> Result<Arc<Self>> {
+        Ok(Arc::new(match device.0 {
+            Kind::Cpu => Self::Host(Storage::holding(bytes)?),
+            #[cfg(feature = "cube")]
+            Kind::Cube(runtime) => Self::Device(Buffer::holding(runtime, dtype, bytes)?),
+        }))
     }
 
     #[inline]
     pub fn host(&self) -> &Storage {
         match self {
             Self::Host(storage) => storage,
+            #[cfg(feature = "cube")]
+            Self::Device(_) => unreachable!("operands are checked to be on their operation's device"),
         }
     }
 }
@@ -58,8 +70,13 @@ impl Array {
         &self.ty
     }
 
+    #[inline]
     pub fn device(&self) -> Device {
-        Device::CPU
+        match &*self.storage {
+            Memory::Host(_) => Device::CPU,
+            #[cfg(feature = "cube")]
+            Memory::Device(buffer) => Device::on(buffer.runtime),
+        }
     }
 
     #[inline]
@@ -91,7 +108,7 @@ impl Array {
         })
     }
 
-    fn copied(&self) -> Result<Self> {
+    pub(super) fn copied(&self) -> Result<Self> {
         Ok(self.device().run(&Op::Copy, &[self], [self.ty.clone()].into())?.remove(0))
     }
 
@@ -101,7 +118,12 @@ impl Array {
 
     /// Shows `reader` the elements in row-major order.
     pub fn read<R>(&self, reader: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
-        reader(self.row_major()?.bytes())
+        let array = self.row_major()?;
+        match &*array.storage {
+            Memory::Host(_) => reader(array.bytes()),
+            #[cfg(feature = "cube")]
+            Memory::Device(buffer) => reader(buffer.download(&array)?.bytes()),
+        }
     }
 
     /// `T` is the type of the elements.
@@ -119,7 +141,11 @@ impl Array {
 
     /// Waits until the elements exist, and gives the error that a kernel met on the way to them.
     pub fn wait(&self) -> Result<()> {
-        Ok(())
+        match &*self.storage {
+            Memory::Host(_) => Ok(()),
+            #[cfg(feature = "cube")]
+            Memory::Device(buffer) => buffer.wait(),
+        }
     }
 
     pub fn to_literal(&self) -> Result<Literal> {

@@ -1,16 +1,20 @@
 //! Where tensors live, and what each such place can do.
 
+#[cfg(feature = "cube")]
+use super::cube::{self, Runtime};
 use super::{Array, Arrays, cpu};
+use crate::compiler::Layout;
 use crate::compiler::Target;
 use crate::dtype::DType;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::ir::{Literal, Op, Type, Types};
 use crate::shape::AxisList;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::LazyLock;
 
-/// A place where tensors live and operations run. It parses from its name.
+/// A place where tensors live and operations run. It parses from its name: `cpu`, or with the Cargo
+/// feature of the same name `wgpu`, `cuda` (`cuda:1` for the second GPU) or `cubecl-cpu`.
 ///
 /// New tensors go to the device that the environment variable `SPORECAST_DEVICE` names, or else to the CPU.
 ///
@@ -21,20 +25,40 @@ use std::sync::LazyLock;
 /// # Ok::<(), sporecast::Error>(())
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Device(Kind);
+pub struct Device(pub(super) Kind);
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Kind {
+pub(super) enum Kind {
     Cpu,
+    #[cfg(feature = "cube")]
+    Cube(&'static Runtime),
 }
+
+/// The kinds of device that a feature adds, and whether this build has it.
+const FEATURES: [(&str, bool); 3] =
+    [("cuda", cfg!(feature = "cuda")), ("wgpu", cfg!(feature = "wgpu")), ("cubecl-cpu", cfg!(feature = "cubecl-cpu"))];
 
 impl Device {
     /// The native CPU back end.
     pub const CPU: Self = Self(Kind::Cpu);
 
-    /// The devices that this program can use.
+    /// The devices that this program can use, the CPU first. Listing them starts their drivers.
     pub fn all() -> Vec<Self> {
-        vec![Self::CPU]
+        let gpus = (0..).map_while(|index| format!("cuda:{index}").parse().ok());
+        let others = ["wgpu", "cubecl-cpu"].into_iter().filter_map(|name| name.parse().ok());
+        std::iter::once(Self::CPU).chain(gpus).chain(others).collect()
+    }
+
+    #[cfg(feature = "cube")]
+    pub(super) fn on(runtime: &'static Runtime) -> Self {
+        Self(Kind::Cube(runtime))
+    }
+
+    #[inline]
+    pub(super) fn check_holds(self, array: &Array) -> Result<()> {
+        let other = array.device();
+        ensure!(other == self, Device, "one tensor is on `{self}` and another on `{other}`; move one with `to`");
+        Ok(())
     }
 
     /// The device of new tensors.
@@ -60,9 +84,25 @@ impl Device {
             Op::Constant(literal) => Array::from_bytes(self, literal.ty.clone(), &literal.bytes)?,
             Op::Fill(value, ty) => Array::filled(self, *value, ty.clone())?,
             op if op.is_view() => operands[0].view(op, types.remove(0))?,
-            op => return cpu::run(op, operands, types),
+            Op::MatMul(_) if operands[0].ty.rank() != operands[1].ty.rank() => {
+                let matrix = |ty: &Type| Layout::ROW_MAJOR.as_matrix(ty).map_or_else(|| ty.clone(), |(own, _)| own);
+                let rows = operands[0].view(&Op::Reshape(Default::default()), matrix(&operands[0].ty))?;
+                let product = self.run_kernel(op, &[&rows, operands[1]], [matrix(&types[0])].into())?.remove(0);
+                Array { ty: types.remove(0), ..product }
+            }
+            op => return self.run_kernel(op, operands, types),
         };
         Ok(smallvec::smallvec![array])
+    }
+
+    #[inline]
+    fn run_kernel(self, op: &Op, operands: &[&Array], types: Types) -> Result<Arrays> {
+        operands.iter().try_for_each(|array| self.check_holds(array))?;
+        match self.0 {
+            Kind::Cpu => cpu::run(op, operands, types),
+            #[cfg(feature = "cube")]
+            Kind::Cube(runtime) => cube::run(runtime, op, operands, types),
+        }
     }
 }
 
@@ -75,20 +115,45 @@ impl Target for Device {
     }
 
     fn image_order(&self, images: &[usize], weights: &[usize], groups: usize) -> AxisList {
-        cpu::image_order(images, weights, groups)
+        match self.0 {
+            Kind::Cpu => cpu::image_order(images, weights, groups),
+            #[cfg(feature = "cube")]
+            Kind::Cube(runtime) => {
+                if runtime.wants_channels_last(weights, groups) { [0, 2, 3, 1] } else { [0, 1, 2, 3] }.into()
+            }
+        }
+    }
+
+    fn most_region_buffers(&self) -> Option<usize> {
+        match self.0 {
+            Kind::Cpu => None,
+            #[cfg(feature = "cube")]
+            Kind::Cube(runtime) => Some(runtime.most_region_buffers()),
+        }
     }
 }
 
 impl FromStr for Device {
     type Err = Error;
 
+    #[cfg_attr(not(feature = "cube"), expect(unused_variables))]
     fn from_str(name: &str) -> Result<Self> {
-        match name.split_once(':').map_or(name, |(kind, _)| kind) {
-            "cpu" if name == "cpu" => Ok(Self::CPU),
-            "wgpu" | "cuda" | "cubecl-cpu" => {
-                Err(error!(Device, "this build of sporecast has no back end for the device `{name}`; use `cpu`"))
-            }
-            _ => Err(error!(Device, "`{name}` is not the name of a device; use `cpu`")),
+        let (kind, index) = match name.strip_prefix("cuda:").map(str::parse::<usize>) {
+            Some(Ok(index)) => ("cuda", index),
+            _ => (name, 0),
+        };
+        match FEATURES.iter().find(|(feature, _)| *feature == kind) {
+            None if name == "cpu" => Ok(Self::CPU),
+            None => Err(error!(
+                Device,
+                "`{name}` is not the name of a device; use `cpu`, `wgpu`, `cuda`, `cuda:1` and so on, or `cubecl-cpu`"
+            )),
+            #[cfg(feature = "cube")]
+            Some((_, true)) => Runtime::open(kind, index).map(Self::on),
+            Some(_) => Err(error!(
+                Device,
+                "this build has no back end for the device `{name}`; turn on sporecast's feature `{kind}`, or use `cpu`"
+            )),
         }
     }
 }
@@ -97,6 +162,8 @@ impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
             Kind::Cpu => f.pad("cpu"),
+            #[cfg(feature = "cube")]
+            Kind::Cube(runtime) => f.pad(runtime.name()),
         }
     }
 }

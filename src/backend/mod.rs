@@ -2,11 +2,19 @@
 
 mod array;
 mod cpu;
+#[cfg(feature = "cube")]
+mod cube;
 mod device;
 mod executable;
 mod sizes;
 
 pub(crate) use array::{Array, Arrays};
-pub(crate) use cpu::release_memory;
 pub use device::Device;
 pub(crate) use executable::Executable;
+
+/// Frees the memory that every device keeps for reuse.
+pub(crate) fn release_memory() {
+    cpu::release_memory();
+    #[cfg(feature = "cube")]
+    cube::release_memory();
+}

@@ -38,12 +38,6 @@ pub(crate) fn run(op: &Op, operands: &[&Array], mut types: Types) -> Result<Arra
             let own: SmallVec<[_; 3]> = operands.iter().map(|array| &array.ty).collect();
             run_kernel(&Op::Region(Arc::new(Region::of(op, &own, &types))), operands, types)
         }
-        Op::MatMul(_) if operands[0].ty.rank() != operands[1].ty.rank() => {
-            let matrix = |ty: &Type| Layout::ROW_MAJOR.as_matrix(ty).map_or_else(|| ty.clone(), |(matrix, _)| matrix);
-            let rows = operands[0].view(&Op::Reshape(SmallVec::new()), matrix(&operands[0].ty))?;
-            let product = run_kernel(op, &[&rows, operands[1]], smallvec![matrix(&types[0])])?.remove(0);
-            Ok(smallvec![Array { ty: types.remove(0), ..product }])
-        }
         op => run_kernel(op, operands, types),
     }
 }

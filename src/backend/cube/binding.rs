@@ -1,0 +1,122 @@
+//! A plan at exact sizes as launches over a table of buffers.
+//!
+//! Parameters are always updated in place, and only by launches that do nothing after a fault: either the kernel that
+//! computes the new value, where the compiler has found that safe, or a copy at the very end.
+
+use super::capabilities::Capabilities;
+use super::fault::Sites;
+use super::kernels::transfer::{self, Move};
+use super::schedule::{Launch, Schedule, Step};
+use super::view::View;
+use crate::backend::sizes::Sizes;
+use crate::compiler::{Home, Place, Plan, Role};
+use crate::error::Result;
+use crate::ir::{Literal, Type};
+use std::sync::Arc;
+
+/// What a buffer of the table is.
+pub(super) enum Source {
+    Record,
+    /// The input of this number, which follows the record in the table.
+    Input(usize),
+    Constant(Arc<Literal>),
+    /// So many bytes that the caller keeps.
+    Result(u64),
+    Temporary(u64),
+}
+
+pub(super) struct Binding {
+    pub sources: Vec<Source>,
+    pub launches: Vec<Launch>,
+    pub sites: Option<Arc<Sites>>,
+    /// For each input that is touched, the bytes that its elements take.
+    pub inputs: Vec<Option<u64>>,
+    /// The buffer and the type of each output.
+    pub outputs: Vec<(usize, Type)>,
+}
+
+impl Binding {
+    pub fn new(device: &Capabilities, plan: &Plan, symbols: &[i64]) -> Result<Self> {
+        let sizes = Sizes::new(symbols);
+        let bytes = |ty: &Type| device.bytes(ty.dtype, sizes.value(&sizes.ty(ty)?.len()) as usize);
+        let mut sources = vec![Source::Record];
+        sources.extend((0..plan.roles.len()).map(Source::Input));
+        let (first_slot, mut inputs) = (sources.len(), vec![None; plan.roles.len()]);
+        sources.extend((0..plan.slots).map(|_| Source::Temporary(0)));
+        let mut buffers = Vec::with_capacity(plan.buffers.len());
+        for (index, buffer) in plan.buffers.iter().enumerate() {
+            let writer = || plan.steps.iter().find(|step| step.results.iter().any(|place| place.buffer == index));
+            let bytes = bytes(&buffer.ty)
+                .map_err(|error| writer().into_iter().fold(error, |own, step| sizes.blame(own, step)))?;
+            buffers.push(match &buffer.home {
+                Home::Input(input) | Home::Result { over: Some(input) } => {
+                    inputs[*input] = Some(bytes);
+                    1 + input
+                }
+                Home::Slot(slot) => {
+                    if let Source::Temporary(size) = &mut sources[first_slot + slot] {
+                        *size = bytes.max(*size);
+                    }
+                    first_slot + slot
+                }
+                Home::Constant(literal) => push(&mut sources, Source::Constant(literal.clone())),
+                Home::Result { over: None } => push(&mut sources, Source::Temporary(bytes)),
+            });
+        }
+
+        let is_updated = |buffer: usize| matches!(plan.roles.get(buffer.wrapping_sub(1)), Some(Role::Updated(_)));
+        let (mut outputs, mut rescues, mut commits) = (Vec::new(), Vec::new(), Vec::new());
+        let mut parameters = vec![Vec::new(); plan.outputs.len()];
+        for (input, role) in plan.roles.iter().enumerate() {
+            if let Role::Updated(output) = role {
+                parameters[*output].push(1 + input);
+            }
+        }
+        for (place, parameters) in plan.outputs.iter().zip(parameters) {
+            let (mut from, bytes) = (buffers[place.buffer], bytes(&place.ty)?);
+            // What lies in a parameter's memory must leave it before anything else can be copied there.
+            if is_updated(from) && parameters != [from] {
+                let to = push(&mut sources, Source::Temporary(bytes));
+                rescues.push(Move { from: std::mem::replace(&mut from, to), to, bytes });
+            }
+            for &to in parameters.iter().filter(|&&to| to != from) {
+                inputs[to - 1] = Some(bytes);
+                commits.push(Move { from, to, bytes });
+            }
+            if parameters.is_empty() && from >= first_slot {
+                sources[from] = Source::Result(bytes);
+            }
+            outputs.push((parameters.first().copied().unwrap_or(from), sizes.ty(&place.ty)?));
+        }
+
+        let (mut schedule, mut sites) = (Schedule::new(device, sources.len()), Sites::reserve(plan.steps.len()));
+        for step in &plan.steps {
+            let view = |place: &Place| {
+                sizes.ty(&place.ty)?;
+                Ok(View::new(buffers[place.buffer], &place.ty, &place.layout, |size| sizes.value(size)))
+            };
+            let mut add = || {
+                let operands = step.operands.iter().map(view).collect::<Result<Vec<_>>>()?;
+                let results = step.results.iter().map(view).collect::<Result<Vec<_>>>()?;
+                sizes.check()?;
+                let can_fail = schedule.can_fail(&step.op, &results);
+                let site = if can_fail { sites.add(step.origin.clone(), sizes.operands(step)) } else { 0 };
+                schedule.step = Step { site, can_fail, is_gated: results.iter().any(|view| is_updated(view.buffer)) };
+                schedule.add(&step.op, &operands, &results, &|size| sizes.value(size))?;
+                sizes.check()
+            };
+            add().map_err(|error| sizes.blame(error, step))?;
+        }
+        for (moves, is_gated) in [(rescues, false), (commits, true)] {
+            schedule.step = Step { is_gated, ..Step::default() };
+            transfer::add(&mut schedule, &moves)?;
+        }
+        sources.extend(schedule.scratch.into_iter().map(Source::Temporary));
+        Ok(Self { sources, launches: schedule.launches, sites: sites.finish(), inputs, outputs })
+    }
+}
+
+fn push(sources: &mut Vec<Source>, source: Source) -> usize {
+    sources.push(source);
+    sources.len() - 1
+}

@@ -1,0 +1,88 @@
+//! The memory behind an array on a device, and the way there and back.
+
+use super::fault::Fault;
+use super::runtime::Runtime;
+use crate::backend::array::Memory;
+use crate::backend::{Array, Device};
+use crate::dtype::DType;
+use crate::error::{Result, ensure};
+use crate::ir::{Op, Type};
+use cubecl::server::Handle;
+use std::sync::Arc;
+
+pub(in crate::backend) struct Buffer {
+    pub runtime: &'static Runtime,
+    pub(super) handle: Handle,
+    /// Set if a kernel on the way to these elements could fail.
+    pub(super) fault: Option<Arc<Fault>>,
+}
+
+fn on_host(dtype: DType, bytes: &[u8]) -> Result<Array> {
+    Array::from_bytes(Device::CPU, Type::new(dtype, &[(bytes.len() / dtype.size()).into()]), bytes)
+}
+
+fn cast(array: &Array, dtype: DType) -> Result<Array> {
+    Ok(Device::CPU.run(&Op::Cast(dtype), &[array], [Type::new(dtype, &array.ty.shape)].into())?.remove(0))
+}
+
+/// Shows `writer` the size of a buffer for some elements, and those as the device stores them.
+pub(super) fn encode<R>(
+    runtime: &Runtime,
+    dtype: DType,
+    bytes: &[u8],
+    writer: impl FnOnce(u64, &[u8]) -> Result<R>,
+) -> Result<R> {
+    let stored = runtime.capabilities.stored(dtype)?;
+    let size = runtime.capabilities.bytes(dtype, bytes.len() / dtype.size())?;
+    if stored.size() == dtype.size() {
+        return writer(size, bytes);
+    }
+    let converted = cast(&on_host(dtype, bytes)?, stored)?;
+    ensure!(
+        stored.size() > dtype.size() || cast(&converted, dtype)?.bytes() == bytes,
+        DType,
+        "`{}` has only 32 bits for an i64, and an element needs more; use `cpu`",
+        runtime.name()
+    );
+    writer(size, converted.bytes())
+}
+
+impl Buffer {
+    pub fn holding(runtime: &'static Runtime, dtype: DType, bytes: &[u8]) -> Result<Self> {
+        let handle = encode(runtime, dtype, bytes, |size, stored| runtime.queue().upload(size, stored))?;
+        Ok(Self { runtime, handle, fault: None })
+    }
+
+    pub(super) fn of(array: &Array) -> &Self {
+        match &*array.storage {
+            Memory::Device(buffer) => buffer,
+            Memory::Host(_) => unreachable!("operands are checked to be on their operation's device"),
+        }
+    }
+
+    pub(super) fn into_memory(self) -> Arc<Memory> {
+        Arc::new(Memory::Device(self))
+    }
+
+    /// The elements of `array`, which is a row-major view of this buffer, as a vector on the host.
+    pub fn download(&self, array: &Array) -> Result<Array> {
+        let dtype = array.ty.dtype;
+        let stored = self.runtime.capabilities.stored(dtype)?;
+        let first = if array.len() == 0 { 0 } else { array.layout.offset.constant().unwrap_or(0) as usize };
+        let (start, len) = (first * stored.size(), array.len() * stored.size());
+        // Devices copy whole words.
+        let (before, end) = (start / 16 * 16, (start + len).max(1).next_multiple_of(16));
+        let part = self.handle.clone().offset_start(before as u64).offset_end(self.handle.size_in_used() - end as u64);
+        let pending = self.fault.as_ref().filter(|fault| fault.is_pending());
+        let handles = std::iter::once(part).chain(pending.map(|fault| fault.record.clone())).collect();
+        let contents = self.runtime.download(handles)?;
+        pending.map_or(Ok(()), |fault| fault.judge(&contents[1]))?;
+        let bytes = &contents[0][start - before..][..len];
+        if stored.size() == dtype.size() { on_host(dtype, bytes) } else { cast(&on_host(stored, bytes)?, dtype) }
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        self.runtime.finish(&self.handle)?;
+        self.fault.as_ref().map_or(Ok(()), |fault| fault.wait(self.runtime))
+    }
+}

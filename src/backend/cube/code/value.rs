@@ -1,0 +1,267 @@
+//! A scalar or a short vector in a kernel, and the instructions that every device has for it.
+
+use super::{Code, element_type, vector_type};
+use crate::backend::cube::launch::Word;
+use crate::dtype::DType;
+use cubecl::frontend::{broadcast_value, cast_value, reinterpret_value};
+use cubecl::ir::dialect::bitwise::*;
+use cubecl::ir::dialect::cmp::*;
+use cubecl::ir::dialect::general::{BoolAndOp, BoolNotOp, BoolOrOp, SelectOp};
+use cubecl::ir::dialect::math::*;
+use cubecl::ir::dialect::plane::ShuffleXorOp;
+use cubecl::ir::dialect::vector::CompositeExtractOp;
+use cubecl::ir::prelude::Value;
+use cubecl::ir::{ConstantValue, ExpandValue};
+use std::ops;
+
+/// Arithmetic is done in bool and the types of 32 and 64 bits. Narrower ones appear only on the way to memory.
+#[derive(Clone, Copy)]
+pub struct Val<'c> {
+    pub(super) code: &'c Code<'c>,
+    pub(super) value: Value,
+    pub ty: DType,
+    pub width: usize,
+}
+
+/// A value, or a number that takes the type of the value that it meets.
+pub trait Operand<'c>: Copy {
+    fn beside(self, other: Val<'c>) -> Val<'c>;
+}
+
+impl<'c> Operand<'c> for Val<'c> {
+    fn beside(self, _: Self) -> Self {
+        self
+    }
+}
+
+impl<'c> Operand<'c> for f64 {
+    fn beside(self, other: Val<'c>) -> Val<'c> {
+        other.code.float(other.ty, self)
+    }
+}
+
+macro_rules! integer_operands {
+    ($($ty:ty),*) => {$(
+        impl<'c> Operand<'c> for $ty {
+            fn beside(self, other: Val<'c>) -> Val<'c> {
+                other.code.integer(other.ty, self as i64)
+            }
+        }
+    )*};
+}
+
+integer_operands!(i32, u32, i64, u64);
+
+impl Code<'_> {
+    fn constant(&self, ty: DType, value: ConstantValue) -> Val<'_> {
+        self.val(ExpandValue::constant(value, element_type(ty)).value(self.scope), ty, 1)
+    }
+
+    /// The low bits of `value` for an integer type, and its value for any other.
+    pub fn integer(&self, ty: DType, value: i64) -> Val<'_> {
+        let value = match ty {
+            DType::Bool => ConstantValue::Bool(value != 0),
+            DType::U32 => ConstantValue::UInt(u64::from(value as u32)),
+            DType::U64 => ConstantValue::UInt(value as u64),
+            DType::I32 => ConstantValue::Int(i64::from(value as i32)),
+            DType::I64 => ConstantValue::Int(value),
+            _ => ConstantValue::Float(value as f64),
+        };
+        self.constant(ty, value)
+    }
+
+    pub fn float(&self, ty: DType, value: f64) -> Val<'_> {
+        if value.is_finite() {
+            return self.constant(ty, ConstantValue::Float(value));
+        }
+        // WGSL has no constant for an infinity or a NaN, so it must not look like one.
+        (self.word(Word::ZERO) | (value as f32).to_bits()).reinterpret(F32).convert(ty)
+    }
+
+    pub fn index(&self, value: u32) -> Val<'_> {
+        self.integer(DType::U32, value.into())
+    }
+}
+
+/// Applies to two values the instruction for their kind of type: float, signed or unsigned, bool.
+macro_rules! instruction {
+    ($a:expr, $b:expr, $result:expr; $($kind:pat => $op:ident),+) => {{
+        let a: Val = $a;
+        let b = $b.beside(a);
+        assert_eq!(a.ty, b.ty);
+        let width = a.width.max(b.width);
+        let (left, right) = (a.spread(width).value, b.spread(width).value);
+        let value = match a.ty {
+            $($kind => a.code.add(|ctx| $op::new(ctx, left, right)),)+
+        };
+        a.code.val(value, $result, width)
+    }};
+}
+
+macro_rules! operators {
+    ($($name:ident $method:ident: $($kind:pat => $op:ident),+;)*) => {$(
+        impl<'c, R: Operand<'c>> ops::$name<R> for Val<'c> {
+            type Output = Self;
+
+            fn $method(self, other: R) -> Self {
+                instruction!(self, other, self.ty; $($kind => $op),+)
+            }
+        }
+    )*};
+}
+
+use DType::{Bool, F32, F64, I32, I64, U32, U64};
+
+operators! {
+    Add add: F32 | F64 => FAddOp, _ => IAddOp;
+    Sub sub: F32 | F64 => FSubOp, _ => ISubOp;
+    Mul mul: F32 | F64 => FMulOp, _ => IMulOp;
+    Div div: F32 | F64 => FDivOp, I32 | I64 => SDivOp, _ => UDivOp;
+    BitAnd bitand: Bool => BoolAndOp, _ => BitwiseAndOp;
+    BitOr bitor: Bool => BoolOrOp, _ => BitwiseOrOp;
+    BitXor bitxor: Bool => BoolNotEqualOp, _ => BitwiseXorOp;
+    Shl shl: _ => ShiftLeftOp;
+    Shr shr: _ => ShiftRightOp;
+}
+
+/// For unsigned integers.
+impl<'c, R: Operand<'c>> ops::Rem<R> for Val<'c> {
+    type Output = Self;
+
+    fn rem(self, other: R) -> Self {
+        instruction!(self, other, self.ty; _ => URemOp)
+    }
+}
+
+impl ops::Neg for Val<'_> {
+    type Output = Self;
+
+    fn neg(self) -> Self {
+        match self.ty {
+            F32 | F64 => self.with(self.code.add(|ctx| FNegOp::new(ctx, self.value))),
+            _ => self.like(0) - self,
+        }
+    }
+}
+
+impl ops::Not for Val<'_> {
+    type Output = Self;
+
+    fn not(self) -> Self {
+        match self.ty {
+            Bool => self.with(self.code.add(|ctx| BoolNotOp::new(ctx, self.value))),
+            _ => self ^ -1,
+        }
+    }
+}
+
+impl<'c> Val<'c> {
+    pub(super) fn with(self, value: Value) -> Self {
+        Self { value, ..self }
+    }
+
+    /// A number of this type.
+    pub fn like(self, number: impl Operand<'c>) -> Self {
+        number.beside(self)
+    }
+
+    /// A vector as it is, and a scalar in each of so many lanes.
+    pub fn spread(self, width: usize) -> Self {
+        match self.width {
+            1 => Self { value: broadcast_value(self.code.scope, self.value, width), width, ..self },
+            _ => self,
+        }
+    }
+
+    pub fn lanes(self) -> Vec<Self> {
+        let lane = |lane| self.code.add(|ctx| CompositeExtractOp::new(ctx, self.value, lane));
+        match self.width {
+            1 => vec![self],
+            _ => (0..self.width).map(|index| Self { value: lane(index), width: 1, ..self }).collect(),
+        }
+    }
+
+    /// For numbers, as are the comparisons that follow.
+    pub fn eq(self, other: impl Operand<'c>) -> Self {
+        instruction!(self, other, Bool; F32 | F64 => FEqualOp, _ => IEqualOp)
+    }
+
+    /// True if either is NaN, whatever a shader compiler makes of its own `!=`.
+    pub fn ne(self, other: impl Operand<'c>) -> Self {
+        !self.eq(other)
+    }
+
+    pub fn lt(self, other: impl Operand<'c>) -> Self {
+        instruction!(self, other, Bool; F32 | F64 => FLessThanOp, I32 | I64 => SLessThanOp, _ => ULessThanOp)
+    }
+
+    pub fn le(self, other: impl Operand<'c>) -> Self {
+        instruction!(self, other, Bool;
+            F32 | F64 => FLessThanOrEqualOp, I32 | I64 => SLessThanOrEqualOp, _ => ULessThanOrEqualOp)
+    }
+
+    pub fn gt(self, other: impl Operand<'c>) -> Self {
+        other.beside(self).lt(self)
+    }
+
+    pub fn ge(self, other: impl Operand<'c>) -> Self {
+        other.beside(self).le(self)
+    }
+
+    /// `then` where this is true, else `otherwise`. Both are computed.
+    pub fn select(self, then: Self, otherwise: impl Operand<'c>) -> Self {
+        let operands = [self, then, otherwise.beside(then)];
+        assert_eq!((self.ty, then.ty), (Bool, operands[2].ty));
+        let width = operands.iter().fold(1, |width, own| width.max(own.width));
+        let [condition, first, second] = operands.map(|own| own.spread(width).value);
+        self.code.val(self.code.add(|ctx| SelectOp::new(ctx, condition, first, second)), then.ty, width)
+    }
+
+    /// Either of the two if one is NaN, as for [`Self::larger`].
+    pub fn smaller(self, other: impl Operand<'c>) -> Self {
+        let other = other.beside(self);
+        other.lt(self).select(other, self)
+    }
+
+    pub fn larger(self, other: impl Operand<'c>) -> Self {
+        let other = other.beside(self);
+        self.lt(other).select(other, self)
+    }
+
+    /// The device's own conversion between numbers, which is defined only for those that fit.
+    pub fn convert(self, ty: DType) -> Self {
+        let scope = self.code.scope;
+        Self { value: cast_value(scope, self.value, vector_type(scope, ty, self.width)), ty, ..self }
+    }
+
+    pub fn reinterpret(self, ty: DType) -> Self {
+        let scope = self.code.scope;
+        Self { value: reinterpret_value(scope, self.value, vector_type(scope, ty, self.width)), ty, ..self }
+    }
+
+    /// As an unsigned integer of the same size.
+    pub fn bits(self) -> Self {
+        self.reinterpret(if self.ty.size() == 8 { U64 } else { U32 })
+    }
+
+    pub fn abs(self) -> Self {
+        match self.ty {
+            F32 | F64 => self.with(self.code.add(|ctx| FAbsOp::new(ctx, self.value))),
+            _ => self.lt(0).select(-self, self),
+        }
+    }
+
+    pub fn floor(self) -> Self {
+        self.with(self.code.add(|ctx| FloorOp::new(ctx, self.value)))
+    }
+
+    pub fn sqrt(self) -> Self {
+        self.with(self.code.add(|ctx| SqrtOp::new(ctx, self.value)))
+    }
+
+    /// The value of the unit whose place in the plane differs by these bits.
+    pub fn shuffle(self, bits: u32) -> Self {
+        let bits = self.code.index(bits).value;
+        self.with(self.code.add(|ctx| ShuffleXorOp::new(ctx, self.value, bits)))
+    }
+}

@@ -1,0 +1,79 @@
+//! Writes out the PTX that CUDA would get for whatever another CubeCL device runs, so that the kernels of a real
+//! program can be read, and checked with `ptxas`, on a machine without a GPU. `SPORECAST_PTX_DIR` names the folder.
+
+use super::binding::Binding;
+use super::capabilities::{Capabilities, Library, Units};
+use super::launch::Kernel;
+use super::schedule::{Launch, Schedule};
+use super::view::View;
+use crate::compiler::Plan;
+use crate::dtype::DType;
+use crate::error::{Result, error};
+use crate::ir::Op;
+use cubecl::ir::nvidia::SmArch;
+use cubecl::prelude::KernelMetadata;
+use cubecl::{Compiler, define_kernel};
+use cubecl_llvm::nvptx::ptx_version::PtxVersion;
+use cubecl_llvm::{LlvmTarget, PlironArtifact, PlironCompiler, PlironOptions};
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+static FOLDER: LazyLock<Option<PathBuf>> = LazyLock::new(|| std::env::var_os("SPORECAST_PTX_DIR").map(PathBuf::from));
+
+/// An H100 under the driver of CUDA 12.8, with generated kernels in place of the library's.
+fn gpu() -> Capabilities {
+    Capabilities {
+        types: DType::ALL.to_vec(),
+        most_bindings: 64,
+        most_bytes: 20 << 30,
+        most_iterations: usize::MAX,
+        units: Units::Cubes(256),
+        parallelism: 1 << 16,
+        plane: Some(32),
+        library: Library::None,
+    }
+}
+
+pub(super) fn export_plan(plan: &Plan, symbols: &[i64]) -> Result<()> {
+    FOLDER.as_ref().map_or(Ok(()), |folder| export(folder, &Binding::new(&gpu(), plan, symbols)?.launches))
+}
+
+pub(super) fn export_operation(op: &Op, operands: &[View], results: &[View]) -> Result<()> {
+    let Some(folder) = &*FOLDER else { return Ok(()) };
+    let gpu = gpu();
+    let mut schedule = Schedule::new(&gpu, 1 + operands.len() + results.len());
+    schedule.step.can_fail = schedule.can_fail(op, results);
+    schedule.add(op, operands, results, &|size| size.constant().unwrap_or(0))?;
+    export(folder, &schedule.launches)
+}
+
+fn export(folder: &Path, launches: &[Launch]) -> Result<()> {
+    for launch in launches {
+        let Launch::Generated(generated) = launch else { continue };
+        let path = folder.join(generated.kernel.entrypoint()).with_extension("ptx");
+        if !path.exists() {
+            let ptx = compile(&generated.kernel)?;
+            let written = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&path, ptx));
+            written.map_err(|cause| error!(Io, "cannot write {}: {cause}", path.display()))?;
+        }
+    }
+    Ok(())
+}
+
+fn compile(kernel: &Kernel) -> Result<Vec<u8>> {
+    let options = PlironOptions {
+        sm_arch: Some(SmArch::new(90, true)),
+        ptx_version: PtxVersion::for_driver(12080),
+        grid_constants: true,
+        ..Default::default()
+    };
+    let compiled =
+        define_kernel(kernel).and_then(|own| PlironCompiler { target: LlvmTarget::Nvptx }.compile(own, &options));
+    match compiled {
+        Ok(PlironArtifact::NvptxCode(module)) => {
+            Ok(module.ptx.iter().map(|&own| own as u8).take_while(|&own| own != 0).collect())
+        }
+        Ok(_) => Err(error!(Compile, "CubeCL made no PTX of {}", kernel.name())),
+        Err(cause) => Err(error!(Compile, "cannot compile {} to PTX: {cause}", kernel.name())),
+    }
+}

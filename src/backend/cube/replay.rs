@@ -1,0 +1,209 @@
+//! Captures the launches of a plan that keeps running at the same sizes, and from then on replays them in one go.
+//!
+//! A captured graph is tied to its buffers. Parameters stay where they are, so it uses theirs. It has its own for all
+//! else: arguments are copied in and results out, so no later replay touches what the caller holds.
+
+use super::binding::Source;
+use super::executable::Executable;
+use super::fault::RECORD_BYTES;
+use super::kernels::generate;
+use super::runtime::Queue;
+use super::schedule::{self, Schedule};
+use crate::backend::Array;
+use crate::backend::array::Memory;
+use crate::compiler::Role;
+use crate::error::Result;
+use cubecl::MemoryAllocationMode;
+use cubecl::client::Graph;
+use cubecl::server::Handle;
+use std::borrow::Cow;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+const MOST_GRAPHS: usize = 16;
+/// With fewer launches, the copies in and out cost as much as a replay saves.
+const FEWEST_LAUNCHES: usize = 8;
+/// The run that is first captured. Each later try, for other parameters, comes after twice as many.
+const FIRST_CAPTURE: u64 = 4;
+/// A graph is dropped once so many compiled calls have passed it by.
+const MOST_IDLE_CALLS: u64 = 1024;
+
+/// Counts the runs of an executable that found no graph.
+#[derive(Default)]
+pub(super) struct Heat(AtomicU64);
+
+#[derive(Default)]
+pub(super) struct Replays {
+    graphs: Vec<Replay>,
+    calls: u64,
+    is_unsupported: bool,
+    #[cfg(test)]
+    pub replayed: usize,
+}
+
+struct Replay {
+    // It goes before the memory that it uses.
+    graph: Graph,
+    table: Vec<Handle>,
+    owner: Weak<Heat>,
+    parameters: Vec<Weak<Memory>>,
+    bytes: u64,
+    last_call: u64,
+}
+
+impl Replays {
+    pub fn clear(&mut self) {
+        self.graphs.clear();
+    }
+
+    /// Counts a call, and drops the graphs that no later one is likely to use.
+    fn age(&mut self) {
+        self.calls += 1;
+        self.graphs.retain(|own| {
+            let is_alive =
+                own.owner.strong_count() > 0 && own.parameters.iter().all(|memory| memory.strong_count() > 0);
+            is_alive && self.calls - own.last_call <= MOST_IDLE_CALLS
+        });
+    }
+}
+
+impl Executable {
+    /// The size of a graph's own copy of a buffer, if it has one.
+    fn private_bytes(&self, source: &Source) -> Option<u64> {
+        match *source {
+            Source::Record => Some(RECORD_BYTES),
+            Source::Input(index) => self.binding.inputs[index].filter(|_| self.roles[index] == Role::Argument),
+            Source::Constant(_) => None,
+            Source::Result(bytes) | Source::Temporary(bytes) => Some(bytes),
+        }
+    }
+
+    /// Runs `work` on a graph's table, between the copies from and to that of the call.
+    unsafe fn staged(
+        &self,
+        queue: &mut Queue,
+        [call, private]: [&[Handle]; 2],
+        work: impl FnOnce(&mut Queue) -> Result<()>,
+    ) -> Result<()> {
+        let copies = || self.binding.sources.iter().enumerate().filter(|(_, own)| self.private_bytes(own).is_some());
+        let inward = copies().filter(|(_, source)| matches!(source, Source::Record | Source::Input(_)));
+        let can_fail = self.binding.sites.is_some();
+        let outward =
+            copies().filter(|(_, own)| matches!(own, Source::Result(_)) || can_fail && matches!(own, Source::Record));
+        // SAFETY: the graph's buffers are its own, and the caller promises the same of the results and the record.
+        unsafe {
+            queue.transfer(inward.map(|(at, _)| [&call[at], &private[at]]))?;
+            work(queue)?;
+            queue.transfer(outward.map(|(at, _)| [&private[at], &call[at]]))
+        }
+    }
+}
+
+/// Runs the executable if it has a graph for these parameters, or has earned one. `table` lacks the temporaries.
+///
+/// # Safety
+/// As for [`schedule::submit`].
+pub(super) unsafe fn run(
+    queue: &mut Queue,
+    executable: &Executable,
+    inputs: &[Cow<Array>],
+    table: &[Handle],
+) -> Result<bool> {
+    let (binding, replays) = (&executable.binding, &mut queue.state.replays);
+    replays.age();
+    if replays.is_unsupported || binding.launches.len() < FEWEST_LAUNCHES {
+        return Ok(false);
+    }
+    let is_parameter = |&index: &usize| executable.roles[index] != Role::Argument && binding.inputs[index].is_some();
+    let parameters = || (0..inputs.len()).filter(is_parameter).map(|index| &inputs[index]);
+    let (calls, memories) = (replays.calls, || parameters().map(|array| Arc::as_ptr(&array.storage)));
+    let fits = |own: &&mut Replay| {
+        own.owner.as_ptr() == Arc::as_ptr(&executable.heat) && own.parameters.iter().map(Weak::as_ptr).eq(memories())
+    };
+    let found = replays.graphs.iter_mut().find(fits).map(|own| {
+        own.last_call = calls;
+        (own.graph.clone(), own.table.clone())
+    });
+    if let Some((graph, private)) = found {
+        #[cfg(test)]
+        (replays.replayed += 1);
+        // A replay does not look at the state of what it reads.
+        queue.confirm(table)?;
+        // SAFETY: the graph's table keeps its buffers alive, and they are used on this queue alone.
+        let replay = |queue: &mut Queue| unsafe { graph.replay() }.map_err(|error| queue.runtime.failure(&error));
+        // SAFETY: the caller's promise.
+        return unsafe { executable.staged(queue, [table, &private], replay) }.map(|()| true);
+    }
+
+    let misses = executable.heat.0.fetch_add(1, Ordering::Relaxed) + 1;
+    let bytes: u64 = binding.sources.iter().filter_map(|source| executable.private_bytes(source)).sum();
+    let held: u64 = replays.graphs.iter().map(|own| own.bytes).sum();
+    let has_room = replays.graphs.len() < MOST_GRAPHS && held + bytes <= queue.runtime.capabilities.most_bytes;
+    let is_steady = parameters().all(|array| matches!(array, Cow::Borrowed(_)));
+    if misses < FIRST_CAPTURE || !misses.is_power_of_two() || !has_room || !is_steady {
+        return Ok(false);
+    }
+    let private = own_table(queue, executable, table);
+    if queue.confirm(&private).and_then(|()| queue.confirm(table)).is_err() {
+        return Ok(false);
+    }
+    let work = |queue: &mut Queue| {
+        // SAFETY: the caller's promise, and the rest of the table is new.
+        if let Some(graph) = unsafe { run_and_capture(queue, executable, &private) }? {
+            let parameters = parameters().map(|array| Arc::downgrade(&array.storage)).collect();
+            let (table, owner) = (private.clone(), Arc::downgrade(&executable.heat));
+            queue.state.replays.graphs.push(Replay { graph, table, owner, parameters, bytes, last_call: calls });
+        }
+        Ok(())
+    };
+    // SAFETY: the caller's promise.
+    unsafe { executable.staged(queue, [table, &private], work) }.map(|()| true)
+}
+
+/// The new buffers are outside CubeCL's pools, because a graph freezes every page that it touches.
+fn own_table(queue: &Queue, executable: &Executable, table: &[Handle]) -> Vec<Handle> {
+    let handle = |(source, handle): (_, &Handle)| {
+        executable.private_bytes(source).map_or_else(|| handle.clone(), |bytes| queue.client.empty(bytes as usize))
+    };
+    // SAFETY: the mode holds only for the allocations in between, since this thread has the queue.
+    unsafe {
+        queue.client.allocation_mode(MemoryAllocationMode::Dedicated);
+        let table = executable.binding.sources.iter().zip(table).map(handle).collect();
+        queue.client.allocation_mode(MemoryAllocationMode::Auto);
+        table
+    }
+}
+
+/// Runs the launches once, as the rehearsal that CubeCL needs, and then records them without running them.
+unsafe fn run_and_capture(queue: &mut Queue, executable: &Executable, table: &[Handle]) -> Result<Option<Graph>> {
+    let client = queue.client;
+    // SAFETY: the caller's promise.
+    let submit = || unsafe { schedule::submit(&executable.binding.launches, client, table) };
+    queue.state.replays.is_unsupported = client.graph_prepare().is_err();
+    submit();
+    if queue.state.replays.is_unsupported {
+        return Ok(None);
+    }
+    if queue.confirm(table).is_err() || client.start_capture().is_err() {
+        // This only ends the preparation.
+        return Ok(client.stop_capture().ok().and(None));
+    }
+    submit();
+    let graph = end_capture(queue, table)?;
+    queue.state.replays.is_unsupported = graph.is_none();
+    Ok(graph)
+}
+
+pub(super) fn end_capture(queue: &mut Queue, table: &[Handle]) -> Result<Option<Graph>> {
+    match queue.client.stop_capture() {
+        Ok(graph) => return Ok(Some(graph)),
+        Err(error) => {
+            log::warn!("compiled graphs will be launched kernel by kernel: {}", queue.runtime.failure(&error))
+        }
+    }
+    // CubeCL now takes all that the recording would have written for lost, though it holds what the rehearsal wrote.
+    let mut schedule = Schedule::new(&queue.runtime.capabilities, table.len());
+    (0..table.len()).try_for_each(|buffer| generate::zero_words(&mut schedule, buffer, 0))?;
+    // SAFETY: these launches write nothing.
+    unsafe { queue.submit(&schedule, table.to_vec()) }.map(|()| None)
+}

@@ -1,0 +1,180 @@
+//! Products and the composites, forward and backward.
+
+use super::*;
+use crate::backend::cube::capabilities::Library;
+use crate::ir::{Attention, Composite, Conv, Epilogue, Window};
+use std::sync::Arc;
+
+const FULL: Epilogue = Epilogue { bias: true, addend: true, relu: true };
+
+fn composite(composite: Composite, operands: &[&Array]) -> Arrays {
+    try_run(Op::Composite(composite), operands).unwrap()
+}
+
+fn like(array: &Array) -> Array {
+    let shape: Vec<_> = array.ty().shape.iter().map(|size| size.constant().unwrap() as usize).collect();
+    random(array.device(), &shape)
+}
+
+fn window(
+    kernel: [usize; 2],
+    stride: [usize; 2],
+    dilation: [usize; 2],
+    before: [usize; 2],
+    after: [usize; 2],
+) -> Window<Size> {
+    Window { kernel, stride, dilation, before, after }.map(|&padding| padding.into())
+}
+
+/// A product with each operand also transposed, and one with an epilogue.
+fn products(device: Device, [m, k, n]: [usize; 3]) -> Vec<Array> {
+    let (a, b) = (random(device, &[m, k]), random(device, &[k, n]));
+    let (at, bt) = (permuted(&random(device, &[k, m]), &[1, 0]), permuted(&random(device, &[n, k]), &[1, 0]));
+    vec![
+        run(Op::MatMul(Epilogue::default()), &[&at, &bt]),
+        run(Op::MatMul(FULL), &[&a, &b, &random(device, &[n]), &random(device, &[m, n])]),
+    ]
+}
+
+#[test]
+fn matrix_products_take_any_size_and_layout() {
+    for shape in
+        [[3, 2, 2], [1, 1, 1], [0, 3, 2], [2, 0, 3], [17, 33, 9], [130, 40, 150], [9, 3000, 10], [1, 20_000, 2]]
+    {
+        agree(&every(), [1e-4, 1e-3], shape, |device| products(device, shape));
+    }
+    agree(&every(), CLOSE, "batches", |device| {
+        let a = permuted(&random(device, &[2, 9, 3, 5]), &[0, 2, 1, 3]);
+        let b = run(Op::Broadcast(sizes(&[2, 3, 5, 11])), &[&random(device, &[2, 1, 5, 11])]);
+        let integers = [[3, 4], [4, 2]].map(|shape| sample(device, DType::I64, &shape, 1000.0));
+        let product = |a, b| run(Op::MatMul(Epilogue::default()), &[a, b]);
+        let (many, matrix) = (random(device, &[70_000, 2, 2]), random(device, &[5, 4]));
+        vec![product(&a, &b), product(&a, &matrix), product(&integers[0], &integers[1]), product(&many, &many)]
+    });
+}
+
+fn convolutions(device: Device, conv: &Arc<Conv>, images: [usize; 4], filters: usize) -> Vec<Array> {
+    let [height, width] = conv.window.kernel;
+    let (x, weights) = (random(device, &images), random(device, &[filters, images[1] / conv.groups, height, width]));
+    let biased = Epilogue { addend: false, ..FULL };
+    let y = composite(Composite::Conv(conv.clone(), biased), &[&x, &weights, &random(device, &[filters])]).remove(0);
+    let gradient = like(&y);
+    vec![
+        y,
+        composite(Composite::ConvInputGradient(conv.clone(), x.ty().shape.clone()), &[&gradient, &weights]).remove(0),
+        composite(Composite::ConvWeightGradient(conv.clone(), weights.ty().shape.clone()), &[&gradient, &x]).remove(0),
+    ]
+}
+
+#[test]
+fn convolutions_and_their_gradients_take_any_window() {
+    let cases = [
+        (window([3, 3], [2, 2], [1, 1], [1, 1], [1, 1]), 2, [1, 2, 4, 4], 2),
+        (window([3, 3], [2, 2], [1, 1], [0, 0], [0, 0]), 1, [1, 1, 6, 6], 1),
+        (window([2, 3], [1, 3], [2, 1], [1, 0], [0, 2]), 2, [2, 16, 7, 9], 18),
+        (window([3, 3], [1, 1], [1, 1], [1, 1], [1, 1]), 1, [4, 9, 14, 14], 10),
+        (window([1, 1], [1, 1], [1, 1], [0, 0], [0, 0]), 1, [0, 3, 2, 2], 2),
+    ];
+    for (window, groups, images, filters) in cases {
+        let conv = Arc::new(Conv { window, groups });
+        agree(&every(), CLOSE, &conv, |device| convolutions(device, &conv, images, filters));
+    }
+}
+
+#[test]
+fn the_librarys_kernels_agree_with_the_cpu() {
+    for runtime in runtimes() {
+        let on_cubes = matches!(runtime.capabilities.units, Units::Cubes(_));
+        let library = runtime.capabilities.library.max(if on_cubes { Library::Plain } else { Library::None });
+        let device = variant(runtime, "library", |own| own.library = library);
+        // Tensor cores keep ten bits of each factor.
+        let tolerance = if library == Library::TensorCores { [1e-2, 5e-2] } else { [1e-4, 1e-3] };
+        let conv = Arc::new(Conv { window: window([3, 3], [1, 1], [1, 1], [1, 1], [1, 1]), groups: 1 });
+        let launched = crate::backend::cube::library::LAUNCHED.get();
+        agree(&[device], tolerance, "a product", |device| products(device, [300, 50, 260]));
+        agree(&[device], tolerance, "a convolution", |device| convolutions(device, &conv, [3, 84, 17, 16], 88));
+        assert_eq!(
+            crate::backend::cube::library::LAUNCHED.get() - launched,
+            if on_cubes { 5 } else { 0 },
+            "the library refused some"
+        );
+    }
+}
+
+#[test]
+fn pooling_and_its_gradients_take_any_window() {
+    for window in [window([2, 2], [2, 2], [1, 1], [0, 0], [0, 0]), window([3, 2], [2, 1], [1, 2], [1, 1], [1, 0])] {
+        let window = Arc::new(window);
+        agree(&every(), CLOSE, &window, |device| {
+            let values = draws(5).map(|draw| Number::Float(if draw < 0.02 { f64::NAN } else { (draw * 5.0).floor() }));
+            let x = permuted(&array(device, DType::F32, &[2, 7, 6, 3], values.take(252)), &[0, 3, 1, 2]);
+            let maxima = composite(Composite::MaxPool { window: window.clone(), taps: true }, &[&x]);
+            let (gradient, shape) = (like(&maxima[0]), &x.ty().shape);
+            let routed = composite(Composite::MaxPoolGradient(window.clone(), shape.clone()), &[&gradient, &maxima[1]]);
+            let sums = composite(Composite::SumPool(window.clone()), &[&x]);
+            let spread = composite(Composite::SumPoolGradient(window.clone(), shape.clone()), &[&gradient]);
+            [maxima, routed, sums, spread].into_iter().flatten().collect()
+        });
+    }
+}
+
+#[test]
+fn row_wise_composites_take_rows_of_any_length() {
+    for shape in [[3, 1], [5, 7], [11, 100], [3, 2500], [70, 256], [0, 4]] {
+        agree(&every(), [1e-4, 1e-5], shape, |device| {
+            let (x, gradient) = (sample(device, DType::F32, &shape, 8.0), random(device, &shape));
+            let normal = composite(Composite::Normalize(Number::Float(1e-5)), &[&x]);
+            let back = composite(Composite::NormalizeGradient, &[&gradient, &normal[0], &normal[1]]);
+            let shares = [Composite::Softmax, Composite::LogSoftmax].map(|own| composite(own, &[&x]));
+            [normal, back].into_iter().chain(shares).flatten().collect()
+        });
+    }
+    agree(&actual(), CLOSE, "rows that are far from zero, or not finite", |device| {
+        let rows = [[1e4, 10_001.0, 10_002.0, 10_003.0], [0.0, f64::NAN, 1.0, 2.0], [f64::NEG_INFINITY; 4]];
+        let x = run(Op::Reshape(sizes(&[3, 4])), &[&floats(device, DType::F32, rows.as_flattened())]);
+        [Composite::Normalize(Number::Float(1e-5)), Composite::Softmax]
+            .map(|own| composite(own, &[&x]).remove(0))
+            .into()
+    });
+}
+
+#[test]
+fn cross_entropy_and_its_gradient_agree_with_the_cpu() {
+    for [examples, classes] in [[7, 3], [9, 130], [0, 2]] {
+        agree(&every(), [1e-5, 1e-6], classes, |device| {
+            let logits = permuted(&sample(device, DType::F32, &[classes, examples], 30.0), &[1, 0]);
+            let labels: Vec<_> = draws(1).take(examples).map(|draw| (draw * classes as f64) as i64).collect();
+            let labels = integers(device, DType::I64, &labels);
+            let gradient =
+                composite(Composite::CrossEntropyGradient, &[&random(device, &[examples]), &logits, &labels]);
+            [composite(Composite::CrossEntropy, &[&logits, &labels]), gradient].into_iter().flatten().collect()
+        });
+    }
+}
+
+#[test]
+fn attention_and_its_gradients_take_masks_and_empty_rows() {
+    // The last case has more scores than the least device holds at once.
+    for (queries, keys, causal, masked) in
+        [(2, 3, false, true), (40, 35, true, false), (3, 0, false, false), (450, 460, true, true)]
+    {
+        agree(&every(), CLOSE, (queries, keys), |device| {
+            let heads = |len, depth| permuted(&random(device, &[2, len, 3, depth]), &[0, 2, 1, 3]);
+            let (q, k, v) = (heads(queries, 8), heads(keys, 8), heads(keys, 5));
+            let hidden =
+                draws(2).enumerate().map(|(at, draw)| if at < keys || draw < 0.2 { f64::NEG_INFINITY } else { draw });
+            let mask =
+                array(device, DType::F32, &[1, 1, queries, keys], hidden.map(Number::Float).take(queries * keys));
+            let mask = run(Op::Broadcast(sizes(&[2, 3, queries, keys])), &[&mask]);
+            let operands = &[&q, &k, &v, &mask][..3 + usize::from(masked)];
+            let options = Attention { scale: Number::Float(0.7), causal };
+            let mixed = composite(Composite::Attention(options), operands);
+            let gradient = like(&mixed[0]);
+            let back = composite(
+                Composite::AttentionGradient(options),
+                &[&[&gradient, &mixed[0], &mixed[1]], operands].concat(),
+            );
+            mixed.into_iter().chain(back).collect()
+        });
+    }
+}

@@ -1,0 +1,161 @@
+//! Every kernel against the native CPU, on the device that `SPORECAST_DEVICE` names, or else on all that are there.
+//! Each is also tried under the capabilities of other hardware, to reach the kernels that it would not choose itself.
+
+#[cfg(feature = "compile-cache")]
+pub(super) mod cache;
+mod elements;
+mod graphs;
+mod layers;
+mod limits;
+mod shapes;
+
+use super::capabilities::{Capabilities, Units};
+use super::runtime::Runtime;
+use crate::backend::device::Kind;
+use crate::backend::{Array, Arrays, Device};
+use crate::dtype::{Convert, DType, Number, with_element};
+use crate::error::Result;
+use crate::ir::{Op, Type};
+use crate::shape::{Size, Sizes};
+use std::sync::LazyLock;
+
+fn runtimes() -> Vec<&'static Runtime> {
+    let chosen = Device::default_device().unwrap();
+    let devices = if chosen == Device::CPU { Device::all() } else { vec![chosen] };
+    let runtime = |device: Device| if let Kind::Cube(runtime) = device.0 { Some(runtime) } else { None };
+    let found: Vec<_> = devices.into_iter().filter_map(runtime).collect();
+    assert!(!found.is_empty(), "this machine has none of the devices that the build's features add");
+    found
+}
+
+/// A device of its own on the same hardware, with other capabilities.
+fn variant(runtime: &'static Runtime, name: &str, change: impl FnOnce(&mut Capabilities)) -> Device {
+    let mut capabilities = runtime.capabilities.clone();
+    change(&mut capabilities);
+    let client = runtime.queue().client.clone();
+    Device::on(Runtime::new(format!("{} ({name})", runtime.name()), capabilities, client))
+}
+
+/// With the least that WebGPU promises.
+fn least() -> &'static [Device] {
+    static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
+        let least = |own: &mut Capabilities| {
+            own.types = vec![DType::F32, DType::I32, DType::U32];
+            (own.most_bindings, own.most_bytes, own.plane) = (7, 1 << 22, None);
+        };
+        runtimes().into_iter().map(|runtime| variant(runtime, "least", least)).collect()
+    });
+    &DEVICES
+}
+
+/// As wide as a GPU, with planes if the driver has them.
+fn wide() -> &'static [Device] {
+    static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
+        let wide = |runtime: &'static Runtime| {
+            let hardware = runtime.queue().client.properties().hardware.clone();
+            variant(runtime, "wide", |own| {
+                own.parallelism = 1 << 12;
+                if matches!(own.units, Units::Cubes(_)) && hardware.plane_size_min == hardware.plane_size_max {
+                    own.plane = Some(hardware.plane_size_min);
+                }
+            })
+        };
+        runtimes().into_iter().map(wide).collect()
+    });
+    &DEVICES
+}
+
+fn actual() -> Vec<Device> {
+    runtimes().into_iter().map(Device::on).collect()
+}
+
+fn every() -> Vec<Device> {
+    [&actual(), least(), wide()].concat()
+}
+
+/// Whether the device has the whole range of a type.
+fn has(device: Device, dtype: DType) -> bool {
+    !matches!(device.0, Kind::Cube(runtime) if !runtime.capabilities.has(dtype) && dtype.size() == 8)
+}
+
+fn sizes(shape: &[usize]) -> Sizes {
+    shape.iter().map(|&size| Size::from(size)).collect()
+}
+
+fn array(device: Device, dtype: DType, shape: &[usize], numbers: impl Iterator<Item = Number>) -> Array {
+    let bytes =
+        with_element!(dtype, T => bytemuck::cast_slice(&numbers.map(T::from_number).collect::<Vec<_>>()).to_vec());
+    Array::from_bytes(device, Type::new(dtype, &sizes(shape)), &bytes).unwrap()
+}
+
+fn floats(device: Device, dtype: DType, values: &[f64]) -> Array {
+    array(device, dtype, &[values.len()], values.iter().map(|&value| Number::Float(value)))
+}
+
+fn integers(device: Device, dtype: DType, values: &[i64]) -> Array {
+    array(device, dtype, &[values.len()], values.iter().map(|&value| Number::Int(value.into())))
+}
+
+/// Numbers in `0..1` that depend on `seed` alone.
+fn draws(seed: usize) -> impl Iterator<Item = f64> {
+    let next =
+        |state: &u64| Some(state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407));
+    std::iter::successors(Some(seed as u64), next).skip(2).map(|state| (state >> 11) as f64 / (1u64 << 53) as f64)
+}
+
+/// Elements between `-reach` and `reach`, the same for the same shape.
+fn sample(device: Device, dtype: DType, shape: &[usize], reach: f64) -> Array {
+    let seed = shape.iter().fold(1, |seed, size| seed * 31 + size);
+    let numbers = draws(seed).map(|draw| Number::Float((2.0 * draw - 1.0) * reach).cast(dtype));
+    array(device, dtype, shape, numbers.take(shape.iter().product()))
+}
+
+fn random(device: Device, shape: &[usize]) -> Array {
+    sample(device, DType::F32, shape, 1.0)
+}
+
+fn try_run(op: Op, operands: &[&Array]) -> Result<Arrays> {
+    let types = op.infer(&operands.iter().map(|array| array.ty()).collect::<Vec<_>>())?;
+    operands[0].device().run(&op, operands, types)
+}
+
+fn run(op: Op, operands: &[&Array]) -> Array {
+    try_run(op, operands).unwrap().remove(0)
+}
+
+fn permuted(array: &Array, axes: &[usize]) -> Array {
+    run(Op::Permute(axes.into()), &[array])
+}
+
+fn numbers(array: &Array) -> Vec<Number> {
+    with_element!(array.ty().dtype, T => array.to_vec::<T>().unwrap().into_iter().map(T::to_number).collect())
+}
+
+/// Floats may differ by `relative` times their size, plus `absolute`.
+#[track_caller]
+fn assert_close(found: &Array, expected: &Array, [relative, absolute]: [f64; 2], what: &str) {
+    assert_eq!(found.ty(), expected.ty(), "{what}");
+    for (index, (own, wanted)) in numbers(found).into_iter().zip(numbers(expected)).enumerate() {
+        let is_close = match (own, wanted) {
+            (Number::Float(a), Number::Float(b)) if b.is_finite() => (a - b).abs() <= relative * b.abs() + absolute,
+            (Number::Float(a), Number::Float(b)) => a == b || a.is_nan() && b.is_nan(),
+            _ => own == wanted,
+        };
+        assert!(is_close, "{what} on {}: element {index} of {} is {own}, not {wanted}", found.device(), found.ty());
+    }
+}
+
+/// Compares what `compute` gives on each of the devices with what it gives on the CPU.
+#[track_caller]
+fn agree(devices: &[Device], tolerance: [f64; 2], what: impl std::fmt::Debug, compute: impl Fn(Device) -> Vec<Array>) {
+    let expected = compute(Device::CPU);
+    for &device in devices {
+        for (index, (found, expected)) in compute(device).iter().zip(&expected).enumerate() {
+            assert_eq!(found.device(), device);
+            assert_close(found, expected, tolerance, &format!("result {index} of {what:?}"));
+        }
+    }
+}
+
+const EXACT: [f64; 2] = [0.0, 0.0];
+const CLOSE: [f64; 2] = [1e-4, 1e-4];
