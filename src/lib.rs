@@ -40,3 +40,10 @@ pub mod prelude {
         value_and_grad_at,
     };
 }
+
+/// Runs the examples in the manual as tests.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/jit.md")]
+#[doc = include_str!("../docs/training.md")]
+struct Manual;

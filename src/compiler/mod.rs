@@ -10,6 +10,8 @@ mod memory;
 mod plan;
 mod rewrite;
 mod simplify;
+#[cfg(test)]
+mod tests;
 
 use crate::ir::{Graph, Literal, Op, Type};
 use crate::shape::AxisList;

@@ -53,6 +53,7 @@ impl Op {
                 x.resized(span.axis, span.len.clone())
             }
             (Self::Unslice(span), [x]) => {
+                x.resized(span.axis, span.len.clone()).check_limits()?;
                 inside(span, &x.shape[span.axis], &span.len)?;
                 x.resized(span.axis, span.len.clone())
             }

@@ -5,8 +5,8 @@ use super::index::positions;
 use super::operand::expand;
 use crate::error::{ensure, error};
 use crate::ir::Composite;
-use crate::shape::guards::{all_equal, show};
-use crate::shape::product;
+use crate::shape::guards::{all_equal, at_most, show};
+use crate::shape::{Size, product};
 use crate::tensor::{Tensor, operation};
 
 /// The mean of [`cross_entropy_per_item`].
@@ -33,6 +33,7 @@ pub fn cross_entropy_per_item(logits: &Tensor, labels: &Tensor) -> Tensor {
     operation("cross_entropy_per_item", &[logits, labels], || {
         let (shape, given) = (&logits.ty()?.shape, &labels.ty()?.shape);
         let (classes, items) = shape.split_last().ok_or_else(|| error!(Shape, "the logits need an axis of classes"))?;
+        ensure!(at_most(&Size::ONE, classes), Shape, "the logits need at least one class");
         let soft = labels.dtype().is_float();
         ensure!(
             all_equal(given, if soft { shape } else { items }),

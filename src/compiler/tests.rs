@@ -1,0 +1,88 @@
+//! Each pass against the graph before it, on graphs traced from random programs.
+
+#[path = "../../tests/suite/programs.rs"]
+mod programs;
+
+use super::*;
+use crate::backend::{Device, Executable};
+use crate::tensor::trace::{self, Tracing};
+use crate::{DType, Tensor};
+use programs::{Step, programs, run, runner, sizes};
+use proptest::prelude::*;
+use std::sync::Arc;
+
+/// The graph of `function`, its inputs, and the values of its symbols.
+fn traced(inputs: &[Tensor], function: impl FnOnce() -> Vec<Tensor>) -> (Graph, Vec<Tensor>, Vec<i64>) {
+    let symbols = inputs.iter().flat_map(|x| x.shape().to_vec()).map(|size| size as i64).collect();
+    let tracing = Tracing::start(&inputs.iter().map(|x| (x, true)).collect::<Vec<_>>(), Device::CPU).unwrap();
+    let outputs = function().iter().map(|x| trace::with(|recorder| recorder.value(x)).unwrap()).collect();
+    let (recorded, known) = tracing.finish();
+    (Graph { outputs, ..recorded.graph }.map_sizes(&|size| known.resolve(size)), recorded.inputs, symbols)
+}
+
+fn plan(graph: &Graph, inputs: &[Tensor], symbols: &[i64], passes: &[(&str, Pass)]) -> Plan {
+    compile(graph.clone(), passes, &vec![Role::Argument; inputs.len()], symbols, &Device::CPU)
+}
+
+fn execute(graph: &Graph, inputs: &[Tensor], symbols: &[i64]) -> Vec<f64> {
+    let executable = Executable::bind(Device::CPU, &Arc::new(plan(graph, inputs, symbols, &[])), symbols).unwrap();
+    let (inputs, mut outputs): (Vec<_>, _) = (inputs.iter().map(|x| x.to(Device::CPU)).collect(), Vec::new());
+    executable
+        .run(symbols, &|index| inputs[index].array().unwrap(), &|_| false, &mut |array| outputs.push(array))
+        .unwrap();
+    outputs.into_iter().flat_map(|array| Tensor::stored(array).cast(DType::F64).to_vec::<f64>().unwrap()).collect()
+}
+
+#[test]
+fn no_pass_changes_what_a_graph_computes() {
+    let check = |(program, shape, exact): (Vec<Step>, Vec<usize>, bool)| {
+        crate::set_seed(0);
+        let inputs = [Tensor::randn([3, 3]), Tensor::randn(&shape), Tensor::randn(&shape)];
+        let (mut graph, inputs, symbols) = traced(&inputs, || {
+            let mut all = Vec::new();
+            let gradient = crate::grad(&inputs[2], |x| {
+                all = run(&program, &[inputs[0].clone(), inputs[1].clone(), x.clone()]);
+                all[all.len() - 1].sin().sum_all()
+            });
+            vec![gradient.unwrap(), all.swap_remove(all.len() / 2 + 1)]
+        });
+        if exact {
+            graph = graph.map_sizes(&|size| size.evaluate(&symbols).unwrap().into());
+        }
+        let mut before = execute(&graph, &inputs, &symbols);
+        for (name, pass) in PASSES {
+            graph = pass(&graph, &Device::CPU);
+            let after = execute(&graph, &inputs, &symbols);
+            let scale = before.iter().fold(1.0, |scale, x| x.abs().max(scale));
+            let same = |(a, b): (&f64, &f64)| a == b || a.is_nan() && b.is_nan() || (a - b).abs() <= 1e-5 * scale;
+            prop_assert!(
+                after.len() == before.len() && after.iter().zip(&before).all(same),
+                "{name}: {after:?}, not {before:?}"
+            );
+            before = after;
+        }
+        Ok(())
+    };
+    runner(400).run(&(programs(), prop::collection::vec(sizes(), 0..4), any::<bool>()), check).unwrap();
+}
+
+#[test]
+fn the_passes_leave_few_kernels_and_the_planner_few_slots() {
+    /// A function of a square matrix, and the kernels and the arena slots of its plan.
+    type Row = (&'static str, fn(&Tensor) -> Tensor, usize, usize);
+    let rows: [Row; 7] = [
+        ("dead code", |x| [x.matmul(x), x.exp()][1].clone(), 1, 0),
+        ("constant folding", |x| x * Tensor::arange(4).cast(DType::F32).sum_all().sqrt(), 1, 0),
+        ("simplification", |x| -(-(x.t().t() * 1.0)), 0, 0),
+        ("common subexpressions", |x| x.matmul(x) * x.matmul(x), 2, 1),
+        ("epilogues", |x| (x.matmul(x) + x.select(0, 0)).relu(), 1, 0),
+        ("fusion", |x| ((x - x.mean_keepdim(-1)).gelu() * x).softmax(-1), 1, 0),
+        ("memory planning", |x| (0..9).fold(x.clone(), |y, _| y.matmul(x)), 9, 2),
+    ];
+    for (name, function, kernels, slots) in rows {
+        let x = Tensor::ones([8, 8]);
+        let (graph, inputs, symbols) = traced(std::slice::from_ref(&x), || vec![function(&x)]);
+        let plan = plan(&graph.map_sizes(&|size| size.evaluate(&symbols).unwrap().into()), &inputs, &symbols, PASSES);
+        assert_eq!((plan.steps.len(), plan.slots), (kernels, slots), "{name}");
+    }
+}

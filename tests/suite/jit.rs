@@ -1,0 +1,253 @@
+//! What `#[jit]` goes on, what compiled code takes and returns, and how it meets gradients, errors and threads.
+
+use crate::support::*;
+use sporecast::ErrorKind;
+use sporecast::prelude::*;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Mutex;
+
+#[derive(Argument, Output, Clone, Debug)]
+enum Scaled<T> {
+    Plain(T),
+    By { value: T, factor: f32 },
+    Nothing,
+}
+
+#[test]
+fn arguments_and_results_may_be_nested() {
+    #[jit]
+    fn gather_up(
+        (first, second): (Tensor, &Tensor),
+        mut rest: Vec<Scaled<Tensor>>,
+        named: &HashMap<String, Option<Tensor>>,
+    ) -> (Vec<Scaled<Tensor>>, BTreeMap<String, Tensor>, [usize; 1]) {
+        rest.push(Scaled::By { value: first + second, factor: 0.5 });
+        let present = named.iter().filter_map(|(name, value)| Some((name.clone(), value.as_ref()? * 2)));
+        (rest, present.collect(), [second.rank()])
+    }
+    for base in [1.0, 5.0] {
+        let (x, named) = (floats(&[base]), HashMap::from([("a".into(), None), ("b".into(), Some(floats(&[-base])))]));
+        let (list, map, [rank]) = gather_up((&x * 2, &x), vec![Scaled::Nothing, Scaled::Plain(&x * 7)], &named);
+        let [Scaled::Nothing, Scaled::Plain(plain), Scaled::By { value, factor: 0.5 }] = &list[..] else {
+            panic!("{list:?}")
+        };
+        assert_values(&ops::concat(&[plain, value, &map["b"]], 0), &[7.0, 3.0, -2.0].map(|k| k * f64::from(base)));
+        assert_eq!((map.len(), rank), (1, 1));
+    }
+    assert_eq!(report("gather_up").traces, 1);
+}
+
+#[jit]
+struct Residual<C: Construct> {
+    inner: C,
+}
+
+impl<C: Construct> Construct for Residual<C> {
+    fn construct(&self, x: &Tensor) -> Tensor {
+        self.inner.call(x).tanh() + x
+    }
+}
+
+impl<C: Construct> Residual<C> {
+    #[jit]
+    fn repeated(&self, x: &Tensor, times: usize) -> Tensor {
+        if times == 0 {
+            return x.clone();
+        }
+        self.repeated(&self.call(x), times - 1)
+    }
+}
+
+#[test]
+fn methods_and_generic_cells_nest_and_recurse_into_one_graph() {
+    let (net, x) = (Residual { inner: nn::Dense::new(3, 3) }, Tensor::randn([2, 3]));
+    let expected = (0..3).fold(x.clone(), |x, _| net.construct(&x));
+    (0..2).for_each(|_| assert_close(&net.repeated(&x, 3), &expected, 1e-5, "three rounds"));
+    assert_eq!((report("repeated").calls, report("repeated").traces), (2, 1));
+}
+
+#[test]
+fn gradients_pass_through_compiled_calls_to_any_order() {
+    #[jit]
+    fn powers(x: &Tensor, scale: &Tensor) -> (Tensor, Tensor, Tensor) {
+        (x.pow(4) * scale, x.sqrt(), x.argmax(0))
+    }
+    let (x, scale) = (floats(&[0.0, 2.0]), floats(&[0.5]));
+    let first = |x: &Tensor| grad(x, |x| powers(x, &scale).0.sum_all()).unwrap();
+    let second = |x: &Tensor| grad(x, |x| first(x).sum_all()).unwrap();
+    for _ in 0..2 {
+        assert_values(&first(&x), &[0.0, 16.0]);
+        assert_values(&second(&x), &[0.0, 24.0]);
+        assert_values(&grad(&x, |x| second(x).sum_all()).unwrap(), &[0.0, 24.0]);
+        assert_values(&grad(&scale, |scale| powers(&x, scale).0.sum_all()).unwrap(), &[16.0]);
+    }
+}
+
+#[test]
+fn a_compiled_gradient_can_be_differentiated_from_outside() {
+    #[jit]
+    fn slope(x: &Tensor) -> Result<Tensor> {
+        grad(x, |x| ops::layer_norm(x, &Tensor::ones([3]), &Tensor::zeros([3]), 1e-3).select(0, 0))
+    }
+    let x = floats(&[0.3, -1.0, 2.0]);
+    let curvature = grad(&x, |x| slope(x).map(|slope| slope.select(0, 1))).unwrap();
+    let step = floats(&[0.0, 0.01, 0.0]);
+    assert_close(
+        &curvature,
+        &((slope(&(&x + &step)).unwrap() - slope(&(&x - &step)).unwrap()) / 0.02),
+        1e-3,
+        "curvature",
+    );
+}
+
+#[test]
+fn gradients_leave_and_enter_compiled_code_with_each_instances_own_parameters() {
+    #[jit]
+    fn gradients(net: &nn::Dense, x: &Tensor) -> Result<Gradients> {
+        Ok(value_and_grad(net, || net.call(x).sum_all())?.1)
+    }
+    #[jit]
+    fn update(opt: &optim::SGD, grads: &Gradients) -> Result<()> {
+        opt.step(grads)
+    }
+    for input in [1.0, 3.0] {
+        let net = nn::Dense::from_parameters(Parameter::new(Tensor::zeros([1, 2])), None);
+        update(&optim::SGD::new(net.trainable_params(), 0.5), &gradients(&net, &Tensor::full([4, 2], input)).unwrap())
+            .unwrap();
+        assert_values(&net.weight.value(), &[-2.0 * input; 2]);
+    }
+    assert_eq!((report("gradients").traces, report("update").traces), (1, 1));
+}
+
+fn learn(net: &nn::SequentialCell, opt: &optim::Adam, x: &Tensor, labels: &Tensor) -> Result<Tensor> {
+    let (loss, grads) = value_and_grad(net, || ops::cross_entropy(&net.call(x), labels))?;
+    opt.step(&grads).map(|()| loss)
+}
+
+fn classifier() -> (nn::SequentialCell, optim::Adam) {
+    set_seed(3);
+    let net = nn::SequentialCell::new()
+        .append(nn::Dense::new(4, 8).has_bias(false))
+        .append(nn::BatchNorm::new(8))
+        .append(nn::ReLU)
+        .append(nn::Dropout::new(0.2))
+        .append(nn::Dense::new(8, 3));
+    net.set_train(true);
+    let opt = optim::Adam::new(net.trainable_params(), 0.01);
+    (net, opt)
+}
+
+fn state(cell: &impl Cell) -> Vec<f64> {
+    cell.get_parameters().iter().flat_map(|parameter| values(&parameter.value())).collect()
+}
+
+#[test]
+fn fifty_steps_under_a_schedule_equal_eager_with_one_trace() {
+    #[jit]
+    fn scheduled(net: &nn::SequentialCell, opt: &optim::Adam, x: &Tensor, labels: &Tensor) -> Result<Tensor> {
+        learn(net, opt, x, labels)
+    }
+    let [compiled, eager] = [scheduled, learn].map(|step| {
+        let (net, opt) = classifier();
+        for number in 1..=50 {
+            let x = Tensor::randn([[16, 7, 16, 30][number % 4], 4]);
+            opt.set_learning_rate(0.02 / (number as f64).sqrt()).unwrap();
+            step(&net, &opt, &x, &x.narrow(1, 0, 3).argmax(1)).unwrap();
+        }
+        state(&(net, opt))
+    });
+    assert_near(&compiled, &eager, 2e-6, "the state after training");
+    assert_eq!(report("scheduled").traces, 1);
+}
+
+#[test]
+fn a_step_that_fails_changes_no_parameter() {
+    #[jit]
+    fn fallible(net: &nn::SequentialCell, opt: &optim::Adam, x: &Tensor, labels: &Tensor) -> Result<Tensor> {
+        learn(net, opt, x, labels)
+    }
+    let (net, opt) = classifier();
+    let step =
+        |labels: &[i64]| fallible(&net, &opt, &counting([3, 4]), &integers(labels)).and_then(|loss| loss.check());
+    for _ in 0..3 {
+        let before = state(&(&net, &opt));
+        assert_error(&step(&[0, 3, 1]).unwrap_err(), ErrorKind::Index, "cross_entropy");
+        assert_error(&step(&[0, 1]).unwrap_err(), ErrorKind::Shape, "labels must be");
+        assert_eq!(state(&(&net, &opt)), before);
+        step(&[0, 2, 1]).unwrap();
+        assert_ne!(state(&(&net, &opt)), before);
+    }
+}
+
+#[test]
+fn a_late_failure_undoes_earlier_assignments() {
+    #[jit]
+    fn count_then_look_up(
+        count: &Parameter,
+        index: &Tensor,
+        refuse: bool,
+    ) -> Result<Tensor, Box<dyn std::error::Error>> {
+        count.assign(&(count.value() + 1))?;
+        if refuse { Err("refused".into()) } else { Ok(count.value().index_select(0, index)) }
+    }
+    let count = Parameter::new(floats(&[0.0]));
+    for (index, refuse, works) in [(0, false, true), (1, false, false), (0, true, false), (0, false, true)] {
+        assert_eq!(count_then_look_up(&count, &integers(&[index]), refuse).is_ok_and(|x| x.check().is_ok()), works);
+    }
+    assert_values(&count.value(), &[2.0]);
+}
+
+#[test]
+fn a_tensor_that_escapes_from_a_trace_is_an_error() {
+    static ESCAPED: Mutex<Vec<(Tensor, Dim)>> = Mutex::new(Vec::new());
+    #[jit]
+    fn leak(x: &Tensor) -> Tensor {
+        ESCAPED.lock().unwrap().push((x * 2, x.dim(0)));
+        x + 1
+    }
+    assert_values(&leak(&floats(&[1.0])), &[2.0]);
+    let (tensor, size) = ESCAPED.lock().unwrap().remove(0);
+    assert_fails(&(&tensor + 1), ErrorKind::Compile, "return it from the function");
+    assert_fails(&leak(&tensor), ErrorKind::Compile, "return it from the function");
+    assert_fails(&Tensor::zeros([size]), ErrorKind::Compile, "trace that has ended");
+}
+
+#[test]
+fn a_panic_while_tracing_leaves_the_thread_usable() {
+    #[jit]
+    fn fragile(p: &Parameter, panics: bool) -> Result<Tensor> {
+        p.assign(&(p.value() + 1))?;
+        let loss = || if panics { std::panic::resume_unwind(Box::new(())) } else { p.value().sum_all() };
+        Ok(value_and_grad(p, loss)?.0)
+    }
+    let p = Parameter::new(floats(&[0.0]));
+    assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| fragile(&p, true))).is_err());
+    assert_values(&(p.value() + 1), &[1.0]);
+    assert_values(&fragile(&p, false).unwrap(), &[1.0]);
+}
+
+#[test]
+fn threads_share_one_trace_lose_no_update_and_see_whole_steps() {
+    #[jit]
+    fn advance(pair: &[Parameter; 2], x: &Tensor) -> Result<Tensor> {
+        pair.iter().try_for_each(|p| p.assign(&(p.value() + 1)))?;
+        Ok(x.sum_all())
+    }
+    #[jit]
+    fn gap(pair: &[Parameter; 2]) -> Tensor {
+        pair[0].value() - &pair[1]
+    }
+    let pair = [(); 2].map(|()| Parameter::new(floats(&[0.0])));
+    std::thread::scope(|scope| {
+        for thread in 0..6 {
+            let pair = &pair;
+            scope.spawn(move || {
+                for len in thread..thread + 100 {
+                    assert_values(&advance(pair, &Tensor::ones([len])).unwrap(), &[len as f64]);
+                    assert_values(&gap(pair), &[0.0]);
+                }
+            });
+        }
+    });
+    assert_eq!((state(&pair), report("advance").traces), (vec![600.0; 2], 1));
+}

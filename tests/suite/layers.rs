@@ -1,0 +1,90 @@
+//! What the layers do that MindSpore's reference nets do not show.
+
+use crate::support::*;
+use sporecast::prelude::*;
+
+#[test]
+fn weights_start_as_in_mindspore() {
+    set_seed(2);
+    let (dense, conv) = (nn::Dense::new(100, 400), nn::Conv2d::new(8, 400, 5).groups(2).has_bias(true));
+    assert_eq!(conv.weight.value().shape().to_vec(), [400, 4, 5, 5]);
+    for parameter in (dense, conv).get_parameters() {
+        assert_near(
+            &values(&ops::stack(&[parameter.value().min_all(), parameter.value().max_all()], 0)),
+            &[-0.1, 0.1],
+            0.003,
+            "bounds",
+        );
+    }
+    assert_near(&values(&nn::Embedding::new(200, 200).embedding_table.value().std_all(0)), &[0.01], 2e-4, "deviation");
+}
+
+#[test]
+fn batch_norm_uses_the_batch_and_moves_its_statistics_only_while_training() {
+    #[jit]
+    fn normalized(norm: &nn::BatchNorm, x: &Tensor) -> Tensor {
+        norm.call(x)
+    }
+    for call in [normalized, nn::BatchNorm::call] {
+        let (norm, x) = (nn::BatchNorm::new(1).epsilon(0.0), floats(&[1.0, 5.0]).reshape([2, 1]));
+        let statistics = || ops::concat(&[norm.moving_mean.value(), norm.moving_variance.value()], 0);
+        assert_values(&call(&norm, &x), &[1.0, 5.0]);
+        norm.set_train(true);
+        assert_values(&grad(&x, |x| call(&norm, x).sum_all()).unwrap(), &[0.0, 0.0]);
+        assert_values(&statistics(), &[0.3, 1.7]);
+        assert_values(&call(&norm, &x), &[-1.0, 1.0]);
+        (0..2).for_each(|rows| call(&norm, &x.slice(0, ..rows)).check().unwrap());
+        assert_values(&statistics(), &[0.57, 2.33]);
+    }
+}
+
+#[test]
+fn multihead_attention_follows_its_definition() {
+    set_seed(6);
+    let layer = nn::MultiheadAttention::new(6, 2).dropout(0.5);
+    layer.trainable_params().iter().for_each(|p| p.assign(&(p.value().randn_like() * 0.5)).unwrap());
+    let (x, memory, visible) = (Tensor::randn([2, 3, 6]), Tensor::randn([2, 4, 6]), Tensor::arange(4).ne(1));
+    let by_hand = |memory: &Tensor, visible: &Tensor| {
+        let head = |head: usize| {
+            let project = |x: &Tensor, part: usize| {
+                let rows = |p: &Parameter| p.value().narrow(0, 6 * part + 3 * head, 3);
+                x.matmul(&rows(&layer.in_proj_weight).t()) + rows(layer.in_proj_bias.as_ref().unwrap())
+            };
+            let weights = (project(&x, 0).matmul(&project(memory, 1).t()) / 3f64.sqrt()).exp() * visible;
+            (&weights / weights.sum_keepdim(-1)).matmul(&project(memory, 2))
+        };
+        layer.out_proj.call(&ops::concat(&[head(0), head(1)], -1))
+    };
+    assert_close(&layer.attend(&x, &memory, &memory, Some(&visible)), &by_hand(&memory, &visible), 1e-5, "masked");
+    let (causal, earlier) = (layer.clone().causal(true), Tensor::arange(3).unsqueeze(1).ge(Tensor::arange(3)));
+    assert_close(&causal.call(&x), &by_hand(&x, &earlier), 1e-5, "causal");
+    assert_close(&causal.call(&x.select(0, 1)), &by_hand(&x, &earlier).select(0, 1), 1e-5, "without a batch");
+    let evaluated = causal.call(&x);
+    causal.set_train(true);
+    assert!(values(&(causal.call(&x) - evaluated).abs().max_all())[0] > 0.1, "dropout acts while training");
+}
+
+#[test]
+fn a_transformer_takes_any_batch_and_length_with_one_trace() {
+    #[jit]
+    fn language_loss(
+        net: &(nn::Embedding, nn::MultiheadAttention, nn::LayerNorm, nn::Dense),
+        ids: &Tensor,
+    ) -> Result<(Tensor, Gradients)> {
+        value_and_grad(net, || {
+            let x = net.0.call(ids) * 100 + net.0.call(&Tensor::arange(ids.dim(1)));
+            ops::cross_entropy_per_item(&net.3.call(&net.2.call(&(net.1.call(&x) + x))), ids).sum_all()
+        })
+    }
+    let net = (
+        nn::Embedding::new(9, 8),
+        nn::MultiheadAttention::new(8, 2).causal(true),
+        nn::LayerNorm::new(8),
+        nn::Dense::new(8, 9),
+    );
+    for shape in [[1, 1], [1, 5], [3, 1], [0, 4], [2, 0], [8, 8], [2, 9]] {
+        let (loss, _) = language_loss(&net, &Tensor::randint(0, 9, shape)).unwrap();
+        assert_eq!(loss.item::<f32>().unwrap() > 0.0, !shape.contains(&0));
+    }
+    assert_eq!(report("language_loss").traces, 1);
+}

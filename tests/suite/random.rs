@@ -1,0 +1,78 @@
+//! Random numbers: their distributions, and that eager and compiled code draw the same ones.
+
+use crate::support::*;
+use sporecast::prelude::*;
+
+#[test]
+fn draws_have_the_right_moments_and_ranges() {
+    set_seed(11);
+    let rows = [
+        (Tensor::rand([100_000]), [0.5, 1.0 / 12.0], 0.0..1.0),
+        (Tensor::randn([100_000]), [0.0, 1.0], -6.0..6.0),
+        (Tensor::randint(-2, 3, [100_000]), [0.0, 2.0], -2.0..2.5),
+        (ops::dropout(&Tensor::ones([100_000]), 0.2), [1.0, 0.25], 0.0..1.26),
+    ];
+    for (x, moments, range) in rows {
+        assert_near(&values(&ops::stack(&[x.mean_all(), x.var_all(0)], 0)), &moments, 0.015, "mean and variance");
+        assert!(values(&x).iter().all(|value| range.contains(value)));
+    }
+}
+
+#[test]
+fn a_seed_repeats_its_draws_whatever_the_order_of_reading() {
+    let draw = |seed| {
+        set_seed(seed);
+        [Tensor::rand([8]), Tensor::rand([8])]
+    };
+    let ([a, b], [c, d]) = (draw(1), draw(1));
+    let (second, first) = (values(&b), values(&a));
+    assert!(first != second && first != values(&draw(2)[0]));
+    assert_eq!((first, second), (values(&c), values(&d)));
+}
+
+#[test]
+fn compiled_code_draws_afresh_and_as_eager_code_does() {
+    fn second_draw(x: &Tensor) -> Tensor {
+        let unused = Tensor::rand([2, 3]);
+        Tensor::randint(0, 100, unused.shape()) + x.randn_like().sum_all()
+    }
+    #[jit]
+    fn compiled_draw(x: &Tensor) -> Tensor {
+        second_draw(x)
+    }
+    let [compiled, eager] = [compiled_draw, second_draw].map(|function| {
+        set_seed(4);
+        (0..20).flat_map(|call| values(&function(&Tensor::rand([call % 3])))).collect::<Vec<_>>()
+    });
+    assert_near(&compiled, &eager, 1e-6, "twenty calls");
+    assert!((1..20).all(|call| !eager.chunks(6).take(call).any(|earlier| earlier == &eager[6 * call..][..6])));
+}
+
+#[test]
+fn the_gradient_of_dropout_uses_the_forward_mask() {
+    #[jit]
+    fn dropped(x: &Tensor) -> Tensor {
+        ops::dropout(x, 0.5)
+    }
+    for _ in 0..2 {
+        let mut output = Vec::new();
+        let gradient = grad(&Tensor::ones([256]), |x| {
+            let y = dropped(x);
+            output = values(&y);
+            y.sum_all()
+        });
+        assert_values(&gradient.unwrap(), &output);
+    }
+}
+
+#[test]
+fn threads_without_a_seed_of_their_own_draw_different_numbers() {
+    let draw = || std::thread::spawn(|| values(&Tensor::rand([8]))).join().unwrap();
+    in_own_process(&[], || {
+        let [first, second] = [(); 2].map(|()| {
+            set_seed(9);
+            [values(&Tensor::rand([8])), draw(), draw()]
+        });
+        assert!(first == second && first[0] != first[1] && first[1] != first[2]);
+    });
+}

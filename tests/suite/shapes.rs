@@ -1,0 +1,232 @@
+//! Shape generalisation: random programs on random sequences of shapes, compiled against eager.
+
+use crate::programs::{Step, has_failed, programs, run, runner, sizes};
+use crate::support::{assert_close, report};
+use proptest::prelude::*;
+use sporecast::prelude::*;
+use std::collections::{HashMap, HashSet};
+
+/// The shapes of two inputs, and whether the first holds integers.
+type Call = ([Vec<usize>; 2], bool);
+
+/// Each call changes the one before a little: often one size, now and then a rank or the type.
+fn calls() -> impl Strategy<Value = Vec<Call>> {
+    let changes = prop::collection::vec((0..20u8, any::<usize>(), sizes()), 3..9);
+    (prop::collection::vec(sizes(), 0..4), changes).prop_map(|(shape, changes)| {
+        let mut call = ([shape.clone(), shape], false);
+        let change = |(kind, place, size): (u8, usize, usize)| {
+            let before = call.clone();
+            let ([first, second], is_integer) = &mut call;
+            let set = |shape: &mut Vec<usize>| shape.iter_mut().rev().nth(place % 3).map(|own| *own = size);
+            match kind {
+                0..10 => _ = (set(first), set(second)),
+                10..13 => _ = set(first),
+                13..16 => _ = set(second),
+                16 if first.len() < 4 => first.insert(0, size),
+                17 => _ = second.pop(),
+                18 => *is_integer ^= true,
+                _ => {}
+            }
+            before
+        };
+        changes.into_iter().map(change).collect()
+    })
+}
+
+fn inputs((shapes, is_integer): &Call) -> [Tensor; 2] {
+    let [x, y] = shapes.each_ref().map(Tensor::randn);
+    [if *is_integer { (x * 2).cast(DType::I64) } else { x }, y]
+}
+
+fn cases(on_cpu: u32) -> u32 {
+    if Device::default_device().unwrap() == Device::CPU { on_cpu } else { on_cpu / 25 }
+}
+
+fn forward(program: &[Step], weight: &Parameter, x: &Tensor, y: &Tensor) -> Vec<Tensor> {
+    run(program, &[weight.value(), y.clone(), x.clone()])
+}
+
+/// The last value, and the gradients for the weight and the second input.
+fn differentiate(weight: &Parameter, y: &Tensor, function: impl FnOnce(&Tensor) -> Tensor) -> Result<[Tensor; 3]> {
+    let mut last = y.clone();
+    let (_, grads, mut inputs) = value_and_grad_at(weight, &[y], |inputs| {
+        last = function(&inputs[0]);
+        (&last * 0.3).sin().sum_all()
+    })?;
+    Ok([last, grads.get(weight).unwrap().clone(), inputs.remove(0)])
+}
+
+fn eager(program: &[Step], weight: &Parameter, x: &Tensor, y: &Tensor) -> Result<[Tensor; 3]> {
+    differentiate(weight, y, |y| forward(program, weight, x, y).pop().unwrap())
+}
+
+#[jit]
+fn compiled_gradient(program: &[Step], weight: &Parameter, x: &Tensor, y: &Tensor) -> Result<[Tensor; 3]> {
+    eager(program, weight, x, y)
+}
+
+#[jit]
+fn compiled_forward(program: &[Step], weight: &Parameter, x: &Tensor, y: &Tensor) -> Tensor {
+    forward(program, weight, x, y).pop().unwrap()
+}
+
+#[test]
+fn random_programs_equal_eager_in_values_and_gradients() {
+    let check = |(program, calls): (Vec<Step>, Vec<Call>)| {
+        set_seed(0);
+        let weight = Parameter::new(Tensor::randn([3, 3]));
+        for (seed, call) in (1..).zip(&calls) {
+            let [x, y] = inputs(call);
+            let seeded = |function: &dyn Fn() -> Result<[Tensor; 3]>| {
+                set_seed(seed);
+                (function().unwrap(), Tensor::rand([1]))
+            };
+            let (expected, next_draw) = seeded(&|| eager(&program, &weight, &x, &y));
+            let inside = seeded(&|| compiled_gradient(&program, &weight, &x, &y));
+            let around = seeded(&|| differentiate(&weight, &y, |y| compiled_forward(&program, &weight, &x, y)));
+            for (way, (actual, draw)) in [("inside", inside), ("around", around)] {
+                assert_close(&draw, &next_draw, 0.0, "the next random number");
+                for (index, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
+                    assert_eq!(actual.dtype(), expected.dtype());
+                    assert_close(
+                        actual,
+                        expected,
+                        1e-4,
+                        &format!("result {index} at {call:?}, with the gradient {way}"),
+                    );
+                }
+            }
+        }
+        Ok(())
+    };
+    runner(cases(500)).run(&(programs(), calls()), check).unwrap();
+    assert_eq!(report("compiled_gradient").eager_calls + report("compiled_forward").eager_calls, 0);
+}
+
+#[jit]
+fn counted(_case: u64, program: &[Step], weight: &Parameter, x: &Tensor, y: &Tensor) -> Tensor {
+    forward(program, weight, x, y).pop().unwrap()
+}
+
+/// All that a guard could ask: which sizes in the run are 0, 1 or 2, and which are equal.
+fn pattern(all: &[Tensor]) -> Vec<Vec<usize>> {
+    let sizes: Vec<_> = all.iter().flat_map(|x| x.shape().to_vec()).collect();
+    let class = |size: usize| if size <= 2 { size } else { 3 + sizes.iter().position(|&other| other == size).unwrap() };
+    all.iter().map(|x| x.shape().to_vec().into_iter().map(class).collect()).collect()
+}
+
+/// The caches of one family with one trace, as the design describes them.
+#[derive(Default)]
+struct Model {
+    first: Option<Vec<usize>>,
+    varying: Option<Vec<bool>>,
+    seen: HashMap<Vec<usize>, usize>,
+    patterns: HashSet<Vec<Vec<usize>>>,
+    traces: u64,
+}
+
+impl Model {
+    fn serve(&mut self, sizes: Vec<usize>) -> &'static str {
+        let first = self.first.get_or_insert(sizes.clone());
+        let differs: Vec<_> = sizes.iter().zip(first).map(|(size, first)| size != first).collect();
+        let times = self.seen.entry(sizes).or_default();
+        *times += 1;
+        if !differs.contains(&true) || *times >= 4 {
+            return "real";
+        }
+        let varying = self.varying.get_or_insert(differs.clone());
+        let fits = varying.contains(&false) && differs.iter().zip(varying).all(|(differs, varies)| !differs || *varies);
+        if fits { "partial" } else { "full" }
+    }
+}
+
+#[test]
+fn traces_are_bounded_and_each_call_is_served_by_the_cache_that_the_design_names() {
+    let (case, predicted) = (std::cell::Cell::new(0), std::cell::RefCell::new(HashSet::new()));
+    let counts = || {
+        jit::report()
+            .function("counted")
+            .map_or([0; 4], |own| [own.traces, own.real.hits, own.partial.hits, own.full.hits])
+    };
+    let check = |(program, calls): (Vec<Step>, Vec<Call>)| {
+        case.set(case.get() + 1);
+        let (weight, mut families) = (Parameter::new(Tensor::ones([3, 3])), HashMap::<_, Model>::new());
+        // Data from the host costs one more trace, which checks it.
+        let allowance = u64::from(program.iter().any(|step| step.0 == 37));
+        for call in calls.iter().cycle().take(4 * calls.len()) {
+            let ([x, y], before) = (inputs(call), counts());
+            prop_assert!(!has_failed(&counted(case.get(), &program, &weight, &x, &y)));
+            let after = counts();
+            let family = families.entry((x.rank(), y.rank(), x.dtype())).or_default();
+            family.traces += after[0] - before[0];
+            family.patterns.insert(pattern(&forward(&program, &weight, &x, &y)));
+            prop_assert!(
+                family.traces <= family.patterns.len() as u64 + allowance,
+                "{} traces at {call:?}",
+                family.traces
+            );
+            let served: Vec<_> = (1..4)
+                .filter(|&cache| after[cache] > before[cache])
+                .map(|cache| ["", "real", "partial", "full"][cache])
+                .collect();
+            if family.traces == 1 {
+                let expected = family.serve(call.0.concat());
+                predicted.borrow_mut().insert(expected);
+                prop_assert_eq!(served, [expected], "at {:?}", call);
+            }
+        }
+        Ok(())
+    };
+    runner(cases(300)).run(&(programs(), calls()), check).unwrap();
+    assert_eq!(predicted.borrow().len(), 3, "the cases reach every cache");
+}
+
+#[test]
+fn a_range_follows_the_length_of_its_input() {
+    #[jit]
+    fn range(x: &Tensor) -> (Tensor, Dim) {
+        (Tensor::arange(x.dim(0)), x.dim(0) * 2)
+    }
+    for len in [2, 4, 0, 1] {
+        let (range, twice) = range(&Tensor::zeros([len]));
+        assert_eq!((range.to_vec::<i64>().unwrap(), twice.get()), (Vec::from_iter(0..len as i64), 2 * len));
+    }
+    assert_eq!(report("range").traces, 1);
+}
+
+#[test]
+fn a_broadcast_that_depends_on_a_size_of_one_is_kept_apart() {
+    #[jit]
+    fn gradient_of_sum(x: &Tensor, z: &Tensor) -> Result<Tensor> {
+        grad(z, |z| (x + z).sum_all())
+    }
+    for (rows, own, expected) in [(3, 1, 3.0), (3, 3, 1.0), (5, 1, 5.0), (1, 1, 1.0), (0, 1, 0.0), (2, 2, 1.0)] {
+        let gradient = gradient_of_sum(&Tensor::zeros([rows, 4]), &Tensor::zeros([own, 4])).unwrap();
+        assert_eq!(gradient.to_vec::<f32>().unwrap(), vec![expected; own * 4]);
+    }
+    assert_eq!(report("gradient_of_sum").traces, 2);
+}
+
+#[test]
+fn sizes_that_are_equal_by_chance_stay_apart() {
+    #[jit]
+    fn outer(x: &Tensor, y: &Tensor) -> Tensor {
+        x.unsqueeze(1) * y
+    }
+    for (rows, columns) in [(3, 3), (3, 5), (1, 4), (0, 1), (6, 2)] {
+        assert_eq!(outer(&Tensor::ones([rows]), &Tensor::ones([columns])).shape().to_vec(), [rows, columns]);
+    }
+    assert_eq!(report("outer").traces, 1);
+}
+
+#[test]
+fn a_slice_stops_at_the_start_of_a_short_axis() {
+    #[jit]
+    fn last_five(x: &Tensor) -> Tensor {
+        x.slice(0, -5..)
+    }
+    for len in [3i64, 8, 3, 0] {
+        assert_eq!(last_five(&Tensor::arange(len)).to_vec::<i64>().unwrap(), Vec::from_iter((len - 5).max(0)..len));
+    }
+    assert_eq!(report("last_five").traces, 1);
+}

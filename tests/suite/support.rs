@@ -1,0 +1,101 @@
+//! What the tests share.
+
+use sporecast::jit::FunctionReport;
+use sporecast::prelude::*;
+use sporecast::{Error, ErrorKind, IntoShape};
+use std::process::Command;
+
+/// An `f32` vector.
+pub fn floats(values: &[f32]) -> Tensor {
+    Tensor::from_slice(values, [values.len()])
+}
+
+/// An `i64` vector.
+pub fn integers(values: &[i64]) -> Tensor {
+    Tensor::from_slice(values, [values.len()])
+}
+
+/// The `f32`s 0, 1, 2 and so on.
+pub fn counting(shape: impl IntoShape) -> Tensor {
+    let zeros = Tensor::zeros(shape);
+    Tensor::arange(zeros.numel()).cast(DType::F32).reshape(zeros.shape())
+}
+
+#[track_caller]
+pub fn values(x: &Tensor) -> Vec<f64> {
+    x.to(Device::CPU).cast(DType::F64).to_vec().unwrap()
+}
+
+/// Each element is within `tolerance`, relative to the largest finite one expected or to 1. NaN equals NaN.
+#[track_caller]
+pub fn assert_near(actual: &[f64], expected: &[f64], tolerance: f64, case: &str) {
+    assert_eq!(actual.len(), expected.len(), "{case}: the number of elements");
+    let scale = expected.iter().filter(|x| x.is_finite()).fold(1.0, |scale, x| x.abs().max(scale));
+    for (index, (a, e)) in actual.iter().zip(expected).enumerate() {
+        let near = a == e || a.is_nan() && e.is_nan() || (a - e).abs() <= tolerance * scale;
+        assert!(near, "{case}: element {index} is {a}, not {e}");
+    }
+}
+
+#[track_caller]
+pub fn assert_values(actual: &Tensor, expected: &[f64]) {
+    assert_near(&values(actual), expected, 2e-6, &format!("{actual}"));
+}
+
+#[track_caller]
+pub fn assert_close(actual: &Tensor, expected: &Tensor, tolerance: f64, case: &str) {
+    let (own, other) = (values(actual), values(expected));
+    assert_eq!(actual.shape().to_vec(), expected.shape().to_vec(), "{case}: the shape");
+    assert_near(&own, &other, tolerance, case);
+}
+
+#[track_caller]
+pub fn assert_error(error: &Error, kind: ErrorKind, words: &str) {
+    assert!(
+        error.kind() == kind && error.to_string().contains(words),
+        "wanted {kind:?} and `{words}`, got {:?}: {error}",
+        error.kind()
+    );
+}
+
+#[track_caller]
+pub fn assert_fails(x: &Tensor, kind: ErrorKind, words: &str) {
+    assert_error(&x.check().expect_err(words), kind, words);
+}
+
+/// Whether the device computes with this type. If it does not, it must say so.
+pub fn supports(dtype: DType) -> bool {
+    let x = Tensor::ones([2]).cast(dtype);
+    x.maximum(&x)
+        .check()
+        .inspect_err(|error| {
+            assert!(x.device() != Device::CPU && error.to_string().contains(&dtype.to_string()), "{error}")
+        })
+        .is_ok()
+}
+
+#[track_caller]
+pub fn report(function: &str) -> FunctionReport {
+    jit::report().function(function).expect(function).clone()
+}
+
+/// Runs the calling test again, alone in a process with these variables, where `body` runs. Gives that process's
+/// standard error, or `None` inside it.
+pub fn in_own_process(variables: &[(&str, &str)], body: impl FnOnce()) -> Option<String> {
+    const MARK: &str = "SPORECAST_TEST_CHILD";
+    if std::env::var_os(MARK).is_some() {
+        body();
+        return None;
+    }
+    let test = std::thread::current().name().unwrap().to_owned();
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    let output = command
+        .args([&test, "--exact", "--nocapture"])
+        .envs(variables.iter().copied())
+        .env(MARK, "1")
+        .output()
+        .unwrap();
+    let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+    assert!(output.status.success() && out.contains("1 passed"), "{out}{errors}");
+    Some(errors)
+}
