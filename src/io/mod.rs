@@ -11,6 +11,8 @@
 //! # Ok::<(), sporecast::Error>(())
 //! ```
 
+#[cfg(feature = "burn")]
+mod burn;
 mod parameters;
 mod safetensors;
 
