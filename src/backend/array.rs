@@ -148,6 +148,15 @@ impl Array {
         }
     }
 
+    /// As [`Self::wait`], but it waits only if some kernel could have met an error.
+    pub fn check_fault(&self) -> Result<()> {
+        match &*self.storage {
+            Memory::Host(_) => Ok(()),
+            #[cfg(feature = "cube")]
+            Memory::Device(buffer) => buffer.check_fault(),
+        }
+    }
+
     pub fn to_literal(&self) -> Result<Literal> {
         Ok(Literal { ty: self.ty.clone(), bytes: self.read(collect)? })
     }

@@ -93,6 +93,10 @@ fn run(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Resul
             outputs.extend(arrays.next().map(|array| moved(array, *device).into()));
         }
     }
+    if outputs.is_empty() {
+        // No result is there to carry what a kernel finds later.
+        arrays.as_slice().iter().try_for_each(Array::check_fault)?;
+    }
     if !updated.is_empty() {
         let values = devices
             .into_iter()

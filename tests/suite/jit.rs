@@ -180,6 +180,19 @@ fn a_step_that_fails_changes_no_parameter() {
 }
 
 #[test]
+fn a_step_that_returns_no_tensor_still_reports_a_bad_label() {
+    #[jit]
+    fn silent(net: &nn::SequentialCell, opt: &optim::Adam, x: &Tensor, labels: &Tensor) -> Result<()> {
+        learn(net, opt, x, labels).map(drop)
+    }
+    let (net, opt) = classifier();
+    let before = state(&(&net, &opt));
+    let error = silent(&net, &opt, &counting([3, 4]), &integers(&[0, 3, 1])).unwrap_err();
+    assert_error(&error, ErrorKind::Index, "label 3");
+    assert_eq!(state(&(&net, &opt)), before);
+}
+
+#[test]
 fn a_late_failure_undoes_earlier_assignments() {
     #[jit]
     fn count_then_look_up(

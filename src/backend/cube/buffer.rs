@@ -83,6 +83,10 @@ impl Buffer {
 
     pub fn wait(&self) -> Result<()> {
         self.runtime.finish(&self.handle)?;
+        self.check_fault()
+    }
+
+    pub fn check_fault(&self) -> Result<()> {
         self.fault.as_ref().map_or(Ok(()), |fault| fault.wait(self.runtime))
     }
 }
