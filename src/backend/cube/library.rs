@@ -144,7 +144,6 @@ impl Routine {
         outcome.is_ok()
     }
 
-    #[expect(clippy::result_large_err)]
     fn multiply(&self, client: &Client, [left, right, out]: [TensorBinding; 3]) -> Result<(), ConvSetupError> {
         let strategy = match self.has_tensor_cores {
             true => multi_level::Strategy::SimpleCyclicCmma(Default::default()),
@@ -166,7 +165,6 @@ fn types() -> MatmulElems {
 
 /// `cubek`'s own entry point would instantiate all nine of its algorithms in this crate, and has none that does
 /// without tensor cores.
-#[expect(clippy::result_large_err)]
 fn convolve<R: routines::Routine<Args = TensorArgs<RuntimeArgs>>>(
     client: &Client,
     pass: Pass,

@@ -18,7 +18,8 @@ use cubecl_llvm::{LlvmTarget, PlironArtifact, PlironCompiler, PlironOptions};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-static FOLDER: LazyLock<Option<PathBuf>> = LazyLock::new(|| std::env::var_os("SPORECAST_PTX_DIR").map(PathBuf::from));
+static FOLDER: LazyLock<Option<PathBuf>> =
+    LazyLock::new(|| std::env::var_os("SPORECAST_PTX_DIR").filter(|own| !own.is_empty()).map(PathBuf::from));
 
 /// An H100 under the driver of CUDA 12.8, with generated kernels in place of the library's.
 fn gpu() -> Capabilities {
