@@ -42,15 +42,15 @@ impl Type {
         Self { dtype: self.dtype, shape: self.shape.iter().map(map).collect() }
     }
 
-    /// Refuses a shape past the limits. It records no guard: a graph checks again when it gets its sizes.
+    /// Refuses a shape past the limits. One within them records no guard: a graph checks again when it gets its sizes.
     pub fn check_limits(&self) -> Result<()> {
         ensure!(self.rank() <= MOST_AXES, Shape, "a tensor has at most {MOST_AXES} axes, not {}", self.rank());
         let extent = self.shape.iter().fold(1i64, |extent, size| extent.saturating_mul(guards::example(size).max(1)));
         ensure!(
             extent <= MOST_ELEMENTS,
             Memory,
-            "the shape {} is too large to allocate: a tensor has at most 2^36 elements",
-            guards::show(&self.shape)
+            "the shape {:?} is too large to allocate: a tensor has at most 2^36 elements",
+            self.shape.iter().map(guards::pin).collect::<Vec<_>>()
         );
         Ok(())
     }

@@ -143,7 +143,8 @@ pub(super) fn broadcast(a: &[Size], b: &[Size]) -> Result<Sizes> {
         if repeats(size, other) {
             *size = other.clone();
         } else if !repeats(other, size) {
-            let fits = equal(size, other);
+            // Code may go on after the error, so the trace must also learn that neither is 1.
+            let fits = equal(size, other) || equal(size, &Size::ONE) || equal(other, &Size::ONE);
             ensure!(
                 fits,
                 Shape,
@@ -167,8 +168,9 @@ pub(super) fn expand(x: &Tensor, shape: &[Size]) -> Result<Tensor> {
     let added = shape.len().checked_sub(own.len());
     let added = added
         .ok_or_else(|| error!(Shape, "cannot broadcast {} to {}, which has fewer axes", show(own), show(shape)))?;
-    let kept =
-        own.iter().zip(&shape[added..]).map(|(from, to)| if repeats(from, to) { Size::ONE } else { from.clone() });
+    let kept = own.iter().zip(&shape[added..]).map(|(from, to)| {
+        if repeats(from, to) || !equal(from, to) && equal(from, &Size::ONE) { Size::ONE } else { from.clone() }
+    });
     let aligned: Sizes = std::iter::repeat_n(Size::ONE, added).chain(kept).collect();
     let x = if aligned == *own { x.clone() } else { apply(Op::Reshape(aligned.clone()), &[x])? };
     if aligned[..] == *shape { Ok(x) } else { apply(Op::Broadcast(shape.into()), &[&x]) }

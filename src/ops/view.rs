@@ -9,7 +9,7 @@ use crate::tensor::{Tensor, apply, operation};
 
 /// Whether the size is the -1 that stands for "whatever fits".
 fn is_open(size: &Size) -> bool {
-    example(size) == -1 && equal(size, &Size::Const(-1))
+    example(size) < 0 && equal(size, &Size::Const(-1))
 }
 
 fn fill_in(mut shape: Sizes, len: &Size) -> Result<Sizes> {

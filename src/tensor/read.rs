@@ -5,8 +5,8 @@ use crate::backend::{Array, Device};
 use crate::dtype::Element;
 use crate::error::{Result, ensure};
 use crate::ir::{Op, Type};
-use crate::shape::IntoShape;
 use crate::shape::guards::{self, current_trace, show};
+use crate::shape::{IntoShape, Size};
 use std::borrow::Cow;
 
 impl Tensor {
@@ -72,11 +72,10 @@ impl Tensor {
         operation_with("item", &[self], || {
             let len = self.ty()?.len();
             ensure!(
-                guards::example(&len) == 1,
+                guards::equal(&len, &Size::ONE),
                 Shape,
                 "the tensor has {len} elements, not 1; reduce it, or use `to_vec`"
             );
-            guards::pin(&len);
             Ok(self.to_vec()?[0])
         })
     }
