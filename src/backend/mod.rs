@@ -6,6 +6,7 @@ mod cpu;
 mod cube;
 mod device;
 mod executable;
+pub(crate) mod timeline;
 mod sizes;
 
 pub(crate) use array::{Array, Arrays};

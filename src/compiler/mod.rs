@@ -1,6 +1,7 @@
 //! From a traced graph to a plan that a back end can run. Each pass is a function from graph to graph; then
 //! [`lower`] gives every value a layout and [`memory`] gives it a place. Sizes may stay symbolic throughout.
 
+mod cost;
 mod epilogue;
 mod fold;
 mod fuse;

@@ -7,6 +7,7 @@ use super::storage::Storage;
 use crate::backend::Array;
 use crate::backend::array::Memory;
 use crate::backend::sizes::Sizes;
+use crate::backend::timeline::Stopwatch;
 use crate::compiler::{Home, Layout, Place, Plan, Role, Step};
 use crate::error::Result;
 use crate::ir::Type;
@@ -137,7 +138,7 @@ impl Executable {
     }
 
     fn launch<'a>(&self, arena: &Arena, symbols: &[i64], input: &dyn Fn(usize) -> &'a Array) -> Result<()> {
-        let mut addresses = &arena.addresses[..];
+        let (mut addresses, mut stopwatch) = (&arena.addresses[..], Stopwatch::start(&self.plan, symbols));
         for (step, planned) in self.steps.iter().zip(&self.plan.steps) {
             let (operands, rest) = addresses.split_at(step.operands);
             let (results, rest) = rest.split_at(step.results);
@@ -147,7 +148,9 @@ impl Executable {
             // reads it, and lets only regions, which allow it, write over an operand.
             let outcome = unsafe { step.launch.run(operands, results, weights) };
             outcome.map_err(|error| Sizes::new(symbols).blame(error, planned))?;
+            stopwatch.iter_mut().for_each(Stopwatch::lap);
         }
+        stopwatch.into_iter().for_each(Stopwatch::stop);
         Ok(())
     }
 }

@@ -1,0 +1,88 @@
+//! What a step is called, and how much it computes and moves.
+
+use super::{Place, Step};
+use crate::ir::{Action, Composite, Op};
+use crate::shape::Size;
+
+/// The name of an operation's variant, or of the variant inside it, in snake case.
+fn name(op: &Op) -> String {
+    let variant = match op {
+        Op::Unary(own) => format!("{own:?}"),
+        Op::Binary(own) => format!("{own:?}"),
+        Op::Compare(own) => format!("{own:?}"),
+        Op::Reduce(own, _) => format!("{own:?}"),
+        Op::Composite(own) => format!("{own:?}"),
+        Op::MatMul(_) => "Matmul".into(),
+        op => format!("{op:?}"),
+    };
+    let letters = variant.chars().take_while(char::is_ascii_alphanumeric).enumerate();
+    letters.flat_map(|(at, letter)| (at > 0 && letter.is_uppercase()).then_some('_').into_iter().chain(letter.to_lowercase())).collect()
+}
+
+impl Step {
+    /// The operations that it does, in order.
+    pub fn operations(&self) -> Vec<String> {
+        match &self.op {
+            Op::Region(region) => {
+                let applied = region.instructions.iter().filter_map(|instruction| match &instruction.action {
+                    Action::Apply(op) => Some(name(op)),
+                    Action::MultiplyAdd => Some("mul_add".into()),
+                    Action::Load(_) | Action::Expand | Action::Second => None,
+                });
+                applied.collect()
+            }
+            Op::MatMul(epilogue) | Op::Composite(Composite::Conv(_, epilogue)) => {
+                let extras = [(epilogue.bias, "bias"), (epilogue.addend, "add"), (epilogue.relu, "relu")];
+                [name(&self.op)].into_iter().chain(extras.into_iter().filter(|extra| extra.0).map(|extra| extra.1.into())).collect()
+            }
+            op => vec![name(op)],
+        }
+    }
+
+    /// The arithmetic of its definition, whatever a kernel saves. A multiplication and an addition count as two, and
+    /// any other function of an element as one.
+    pub fn flops(&self, value: &dyn Fn(&Size) -> i64) -> u64 {
+        let size = |place: &Place, axis: usize| value(&place.ty.shape[axis]) as u64;
+        let len = |place: &Place| value(&place.ty.len()) as u64;
+        let (result, operand) = (&self.results[0], |index: usize| &self.operands[index]);
+        let convolved = |outputs: &Place, weights: &Place| 2 * len(outputs) * (len(weights) / size(weights, 0).max(1));
+        let attended = |causal: bool, first: usize, [deep, wide]: [u64; 2]| {
+            let (queries, keys) = (size(operand(first), 2), size(operand(first + 1), 2));
+            let hidden = if causal { queries.min(keys) * queries.min(keys).saturating_sub(1) / 2 } else { 0 };
+            let features = deep * size(operand(first), 3) + wide * size(operand(first + 2), 3);
+            2 * size(operand(first), 0) * size(operand(first), 1) * (queries * keys - hidden) * features
+        };
+        use Composite::*;
+        match &self.op {
+            Op::MatMul(_) => 2 * len(result) * size(operand(0), operand(0).ty.rank() - 1),
+            Op::Composite(Conv(..)) => convolved(result, operand(1)),
+            Op::Composite(ConvInputGradient(..)) => convolved(operand(0), operand(1)),
+            Op::Composite(ConvWeightGradient(..)) => convolved(operand(0), result),
+            Op::Composite(Attention(own)) => attended(own.causal, 0, [1, 1]),
+            Op::Composite(AttentionGradient(own)) => attended(own.causal, 3, [3, 2]),
+            Op::Region(region) => {
+                let full = region.instructions.iter().map(|instruction| match &instruction.action {
+                    Action::Apply(op) if !instruction.per_row || !op.is_pointwise() => 1,
+                    Action::MultiplyAdd if !instruction.per_row => 2,
+                    _ => 0,
+                });
+                full.sum::<u64>() * len(operand(0))
+            }
+            Op::Reduce(..) | Op::ArgReduce(..) | Op::Composite(_) => self.operands.iter().map(len).max().unwrap_or(0),
+            Op::IndexAdd(_) | Op::ScatterAdd(_) => len(operand(2)),
+            _ => 0,
+        }
+    }
+
+    /// The bytes of its operands and results. An element that is repeated counts once.
+    pub fn bytes(&self, value: &dyn Fn(&Size) -> i64) -> u64 {
+        let bytes = |place: &Place| {
+            let axes = place.ty.shape.iter().zip(place.layout.strides(&place.ty.shape));
+            let distinct = axes.map(|(size, stride)| if stride == Size::ZERO { value(size).min(1) } else { value(size) });
+            distinct.product::<i64>() as u64 * place.ty.dtype.size() as u64
+        };
+        // A look-up reads only what it gives.
+        let picked = matches!(self.op, Op::IndexSelect(_) | Op::Gather(_)).then_some(&self.results[0]);
+        self.operands.iter().skip(picked.iter().len()).chain(picked).chain(&self.results).map(bytes).sum()
+    }
+}
