@@ -72,7 +72,7 @@ impl Launch {
             let run = |packing: Option<&Packing>| match (self, packing) {
                 (Self::Plain(kernel), _) => kernel.run(inputs, outputs),
                 (Self::Product(gemm, _), Some(Packing::Product(packed))) => {
-                    gemm.run_with(inputs, outputs, Some(packed), None)
+                    gemm.run_with(inputs, outputs, Some(packed))
                 }
                 (Self::Product(gemm, _), _) => gemm.run(inputs, outputs),
                 (Self::Convolution(conv), Some(Packing::Convolution(packed))) => {

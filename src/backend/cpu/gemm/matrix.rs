@@ -1,6 +1,7 @@
 //! Strided views of matrices in memory.
 
 use crate::backend::cpu::kernel::Address;
+use std::ops::Range;
 
 /// The first element of a matrix, and the steps in elements to the next row and the next column.
 #[derive(Clone, Copy)]
@@ -56,7 +57,7 @@ pub(crate) struct Sizes {
 
 /// Cuts `0..len` into ranges of `step` and a last one of what is left.
 #[inline(always)]
-pub(crate) fn blocks(len: usize, step: usize) -> impl Iterator<Item = std::ops::Range<usize>> {
+pub(crate) fn blocks(len: usize, step: usize) -> impl Iterator<Item = Range<usize>> {
     let mut end = 0;
     std::iter::from_fn(move || {
         let start = end;

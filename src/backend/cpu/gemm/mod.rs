@@ -1,6 +1,7 @@
 //! Matrix products of strided operands, with batch axes and an epilogue. This file walks the batch and hands parts
 //! to threads; `product` cuts a part into cache-sized blocks, and `tile` multiplies in registers.
 
+mod ahead;
 mod dots;
 mod matrix;
 mod panels;
@@ -8,6 +9,7 @@ mod plain;
 mod product;
 mod scratch;
 mod split;
+mod target;
 #[cfg(test)]
 pub(super) mod tests;
 mod tile;
@@ -17,7 +19,8 @@ pub(crate) use panels::{Packed, pack};
 pub(super) use panels::{copy_panel, whole_vectors};
 pub(super) use product::{Product, scratch_len};
 pub(super) use scratch::Scratch;
-pub(super) use tile::{Target, panel_width};
+pub(super) use target::Target;
+pub(super) use tile::panel_width;
 
 use super::kernel::{Address, Epilogue, Kernel, Operand};
 use super::simd::{Level, vectorize};
@@ -27,11 +30,6 @@ use crate::error::Result;
 use smallvec::SmallVec;
 use split::Split;
 use std::num::Wrapping;
-use std::ops::Range;
-
-/// Is called with the rows and columns of finished blocks of the output, on the thread that computed them. The
-/// blocks cover each element once.
-pub(crate) type Then<'a> = &'a (dyn Fn(Range<usize>, Range<usize>) + Sync);
 
 /// A prepared product.
 pub(crate) struct Gemm {
@@ -73,7 +71,7 @@ pub(crate) fn prepare(level: Level, epilogue: Epilogue, inputs: &[Operand], outp
     }
     let products = if is_empty { 0 } else { batch.iter().map(|axis| axis.len).product() };
     let b_strides = [b.strides[rank], if sizes.columns == 1 { 1 } else { b.strides[rank + 1] }];
-    let split = Split::new(products, sizes, panel_width(level));
+    let split = Split::new(products, sizes, panel_width(level), a_strides[1] == 1);
     Gemm { level, dtype: output.dtype, epilogue, sizes, a_strides, b_strides, batch, products, split }
 }
 
@@ -87,20 +85,13 @@ impl Gemm {
         self.dtype == DType::F32 && self.products == 1 && depth > 0 && !is_panel
     }
 
-    /// As [`Kernel::run`]. `packed` and `then` are for F32 without batch axes; with `packed`, `b` is not read.
+    /// As [`Kernel::run`]. `packed` is for F32 without batch axes; with it, `b` is not read.
     ///
     /// # Safety
-    /// As for [`Kernel::run`]. `packed` was made at this level from a matrix of the shape of `b`. `then` touches no
-    /// part of the output but the block that it is given.
-    pub unsafe fn run_with(
-        &self,
-        inputs: &[Address],
-        outputs: &[Address],
-        packed: Option<&Packed>,
-        then: Option<Then>,
-    ) -> Result<()> {
+    /// As for [`Kernel::run`]. `packed` was made at this level from a matrix of the shape of `b`.
+    pub unsafe fn run_with(&self, inputs: &[Address], outputs: &[Address], packed: Option<&Packed>) -> Result<()> {
         let (level, out) = (self.level, outputs[0]);
-        let is_bare = self.epilogue == Epilogue::default() && packed.is_none() && then.is_none();
+        let is_bare = self.epilogue == Epilogue::default() && packed.is_none();
         // SAFETY: the caller's promise; tasks write different parts of the output.
         threads::try_run(self.split.tasks, &|task| unsafe {
             match self.dtype {
@@ -110,20 +101,13 @@ impl Gemm {
                 DType::I64 => self
                     .run_plain::<Wrapping<i64>>(task, inputs, out, |sizes, matrices| plain::by_blocks(sizes, matrices)),
                 _ if is_bare && plain::is_tiny(self.sizes) => self.run_tiny::<f32>(task, inputs, out),
-                _ => return self.run_f32(task, inputs, out, packed, then),
+                _ => return self.run_f32(task, inputs, out, packed),
             }
             Ok(())
         })
     }
 
-    unsafe fn run_f32(
-        &self,
-        task: usize,
-        inputs: &[Address],
-        out: Address,
-        packed: Option<&Packed>,
-        then: Option<Then>,
-    ) -> Result<()> {
+    unsafe fn run_f32(&self, task: usize, inputs: &[Address], out: Address, packed: Option<&Packed>) -> Result<()> {
         let (level, Epilogue { bias, addend, relu }) = (self.level, self.epilogue);
         let addend = addend.then(|| inputs[2 + usize::from(bias)].cast::<f32>().cast_const());
         let bias = bias.then(|| inputs[2].cast::<f32>().cast_const());
@@ -131,16 +115,15 @@ impl Gemm {
         let scratch = scratch.as_ref().map_or(std::ptr::null_mut(), Scratch::start);
         self.for_each_part(task, inputs, out, |[row, column], sizes, [a, b, out]| {
             let target = Target { out, bias, addend, relu }.skip(row, column);
-            let shift = |range: Range<usize>, by| range.start + by..range.end + by;
-            let report = then.map(|then| move |rows, columns| then(shift(rows, row), shift(columns, column)));
             let product = Product { level, sizes, a: a.skip(row, 0), b: b.skip(0, column), target };
             let packed = packed.map(|packed| (packed, column));
             // SAFETY: the promise of `run_with`.
-            unsafe { product.run_with(scratch, packed, report.as_ref().map(|report| report as _)) };
+            unsafe { product.run_with(scratch, packed) };
         });
         Ok(())
     }
 
+    #[inline(never)]
     unsafe fn run_plain<T: plain::Number>(
         &self,
         task: usize,
@@ -157,6 +140,7 @@ impl Gemm {
         });
     }
 
+    #[inline(never)]
     unsafe fn run_tiny<T: plain::Number>(&self, task: usize, inputs: &[Address], out: Address) {
         self.for_each_part::<T>(task, inputs, out, |[row, column], sizes, [a, b, out]| {
             // SAFETY: the promise of `run_with`.
@@ -224,6 +208,6 @@ impl Gemm {
 impl Kernel for Gemm {
     unsafe fn run(&self, inputs: &[Address], outputs: &[Address]) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.run_with(inputs, outputs, None, None) }
+        unsafe { self.run_with(inputs, outputs, None) }
     }
 }

@@ -1,16 +1,20 @@
 //! Copies of the right operand in the layout that tiles read best: panels of a few columns, each one contiguous.
 
 use super::matrix::{Matrix, blocks};
-use super::tile::panel_width;
+use super::tile::{TILE_ROWS, panel_width};
 use crate::backend::cpu::kernel::{Address, Operand};
 use crate::backend::cpu::memory::Block;
 use crate::backend::cpu::simd::{Level, MOST_LANES, Vector, vectorize};
 use crate::backend::cpu::threads;
 use crate::error::Result;
 use pulp::Simd;
+use std::mem::MaybeUninit;
 
 /// The elements that are worth handing to another thread.
 const GRAIN: usize = 1 << 16;
+
+/// The rows that are copied together, so that each is read along its length.
+pub(super) const BAND: usize = 8;
 
 /// A kept copy of a right operand. It serves any number of rows on the left, at the level that packed it.
 pub(crate) struct Packed {
@@ -58,6 +62,28 @@ pub(crate) unsafe fn pack(level: Level, b: Operand, address: Address) -> Result<
     Ok(packed)
 }
 
+/// Copies a left operand whose columns are contiguous, so that each tile's terms follow each other.
+///
+/// # Safety
+/// `from` is readable for these sizes, and `to` is writable for `rows` rounded up to whole tiles.
+pub(super) unsafe fn copy_tiles(from: Matrix, rows: usize, depth: usize, to: *mut f32) {
+    let (tiles, rest) = (rows / TILE_ROWS, rows % TILE_ROWS);
+    for terms in blocks(depth, BAND) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let place = |tile: usize, term: usize| to.add((tile * depth + term) * TILE_ROWS);
+            for tile in 0..tiles {
+                terms.clone().for_each(|term| {
+                    place(tile, term).copy_from_nonoverlapping(from.at(tile * TILE_ROWS, term), TILE_ROWS)
+                });
+            }
+            for row in 0..rest {
+                terms.clone().for_each(|term| *place(tiles, term).add(row) = *from.at(tiles * TILE_ROWS + row, term));
+            }
+        }
+    }
+}
+
 /// Copies `rows` by `columns` elements, and pads each row with zeros to a whole number of vectors.
 ///
 /// # Safety
@@ -75,20 +101,27 @@ pub(crate) unsafe fn copy_panel(level: Level, from: Matrix, rows: usize, columns
 
 #[inline(always)]
 unsafe fn copy_rows<S: Simd>(simd: S, from: Matrix, rows: usize, columns: usize, to: Matrix) {
+    let (lanes, rest) = (S::F32_LANES, columns % S::F32_LANES);
     for row in 0..rows {
-        for part in blocks(columns, S::F32_LANES) {
-            let (source, destination) = (from.at(row, part.start), to.at(row, 0).wrapping_add(part.start));
-            // SAFETY: the promise of `copy_panel`.
-            unsafe {
-                match from.column_stride {
-                    1 => Vector::load_up_to(simd, source, part.len()).store(destination),
-                    0 if part.len() == S::F32_LANES => Vector::splat(simd, *source).store(destination),
-                    stride => {
-                        Vector::splat(simd, 0.0).store(destination);
-                        (0..part.len())
-                            .for_each(|lane| *destination.add(lane) = *source.offset(lane as isize * stride));
-                    }
+        let (source, destination) = (from.at(row, 0), to.at(row, 0));
+        // SAFETY: the promise of `copy_panel`.
+        unsafe {
+            if from.column_stride == 1 {
+                for at in (0..columns / lanes).map(|vector| vector * lanes) {
+                    Vector::load(simd, source.add(at)).store(destination.add(at));
                 }
+                if rest > 0 {
+                    Vector::load_first(simd, source.add(columns - rest), rest).store(destination.add(columns - rest));
+                }
+                continue;
+            }
+            if rest > 0 {
+                Vector::splat(simd, 0.0).store(destination.add(columns - rest));
+            }
+            let destination = std::slice::from_raw_parts_mut(destination.cast::<MaybeUninit<f32>>(), columns);
+            match from.column_stride {
+                0 if columns > 0 => destination.fill(MaybeUninit::new(*source)),
+                _ => (0..columns).for_each(|column| _ = destination[column].write(*from.at(row, column))),
             }
         }
     }

@@ -14,19 +14,27 @@ impl<T: Copy + Default + Add<Output = T> + Mul<Output = T>> Number for T {}
 
 /// Whether setting up a tile would take longer than the whole product.
 pub(super) fn is_tiny(sizes: Sizes) -> bool {
-    sizes.rows.saturating_mul(sizes.columns).saturating_mul(sizes.depth + 2) <= 64
+    sizes.rows.saturating_mul(sizes.columns).saturating_mul(sizes.depth + 2) <= 100
 }
 
 /// # Safety
 /// The three matrices are valid for the sizes.
 #[inline(always)]
 pub(super) unsafe fn by_elements<T: Number>(sizes: Sizes, [a, b, out]: [Matrix<T>; 3]) {
-    for row in 0..sizes.rows {
-        for column in 0..sizes.columns {
-            // SAFETY: the caller's promise.
-            unsafe {
-                let terms = (0..sizes.depth).map(|term| *a.at(row, term) * *b.at(term, column));
-                *out.at(row, column) = terms.fold(T::default(), T::add);
+    // Two rows meet two columns at a time; an odd one out is taken twice.
+    for rows in blocks(sizes.rows, 2).map(|rows| [rows.start, rows.end - 1]) {
+        for columns in blocks(sizes.columns, 2).map(|columns| [columns.start, columns.end - 1]) {
+            let mut sums = [[T::default(); 2]; 2];
+            for term in 0..sizes.depth {
+                for (row, column) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+                    // SAFETY: the caller's promise.
+                    let product = unsafe { *a.at(rows[row], term) * *b.at(term, columns[column]) };
+                    sums[row][column] = sums[row][column] + product;
+                }
+            }
+            for (row, column) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
+                // SAFETY: the caller's promise.
+                unsafe { *out.at(rows[row], columns[column]) = sums[row][column] };
             }
         }
     }
@@ -53,10 +61,13 @@ pub(super) unsafe fn by_blocks<T: Number>(sizes: Sizes, [a, b, out]: [Matrix<T>;
                     for (row, sums) in sums.iter_mut().enumerate() {
                         // SAFETY: the caller's promise; a short tile repeats its last row.
                         let element = unsafe { *a.at((rows.start + row).min(rows.end - 1), term) };
-                        *sums = std::array::from_fn(|column| sums[column] + element * factors[column]);
+                        for column in 0..TILE_COLUMNS {
+                            sums[column] = sums[column] + element * factors[column];
+                        }
                     }
                 }
-                for (row, sums) in rows.zip(sums) {
+                // Indexing a copy leaves the sums above in registers.
+                for (row, sums) in rows.zip(std::hint::black_box(sums)) {
                     for (column, sum) in columns.clone().zip(sums) {
                         let to = out.at(row, column);
                         // SAFETY: the caller's promise; the first block has written what later ones read.

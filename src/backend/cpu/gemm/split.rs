@@ -23,7 +23,8 @@ pub(super) struct Split {
 }
 
 impl Split {
-    pub fn new(batch: usize, Sizes { rows, depth, columns }: Sizes, width: usize) -> Self {
+    /// `a_has_rows` unless `a` is transposed.
+    pub fn new(batch: usize, Sizes { rows, depth, columns }: Sizes, width: usize, a_has_rows: bool) -> Self {
         let factors = [batch, rows + COLUMN_COST, depth + 4, columns.max(width / 4)];
         let tasks = threads::tasks_for(factors.into_iter().fold(1, usize::saturating_mul), GRAIN);
         if tasks == 1 || batch.is_multiple_of(tasks) || batch >= 4 * tasks {
@@ -33,7 +34,7 @@ impl Split {
         let grid = |row_parts: usize| (row_parts, (tasks / row_parts).min(panels).max(1));
         let cost = |&(row_parts, column_parts): &(usize, usize)| {
             let (rows, columns) = (rows.div_ceil(row_parts), columns.min(panels.div_ceil(column_parts) * width));
-            (rows + COLUMN_COST).saturating_mul(columns + ROW_COST)
+            (rows + COLUMN_COST).saturating_mul(columns + if a_has_rows { ROW_COST } else { COLUMN_COST })
         };
         let (row_parts, column_parts) = (1..=tasks.min(rows)).map(grid).min_by_key(cost).unwrap_or((1, 1));
         Self { tasks: tasks.min(batch * row_parts * column_parts), row_parts, column_parts, width }

@@ -2,7 +2,6 @@
 
 use super::*;
 use crate::dtype::Element;
-use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 
 /// How an array lies in memory.
 #[derive(Clone, Copy, Debug)]
@@ -189,7 +188,7 @@ fn batch_axes_may_broadcast_or_be_empty() {
 }
 
 #[test]
-fn epilogue_and_then_reach_each_element_once_with_and_without_packing() {
+fn the_epilogue_reaches_each_element_once_with_and_without_packing() {
     for [m, k, n] in [[0, 3, 4], [2, 0, 5], [1, 1, 1], [1, 64, 8], [9, 33, 70]].into_iter().chain(LARGE) {
         let (a, b) = (Array::random(&[m, k], Layout::RowMajor, 1), Array::random(&[k, n], Layout::Transposed, 2));
         let (bias, mut addend) =
@@ -201,7 +200,7 @@ fn epilogue_and_then_reach_each_element_once_with_and_without_packing() {
             let finish = |(index, mut sum): (usize, f64)| {
                 sum += if epilogue.bias { f64::from(bias.data[index % n]) } else { 0.0 };
                 sum += if epilogue.addend { f64::from(addend.data[index]) } else { 0.0 };
-                1.0 + if epilogue.relu && sum < 0.0 { 0.0 } else { sum }
+                if epilogue.relu && sum < 0.0 { 0.0 } else { sum }
             };
             let expected: Vec<_> = sums.iter().copied().enumerate().map(finish).collect();
             let used = [(&a, true), (&b, true), (&bias, epilogue.bias), (&addend, epilogue.addend)];
@@ -211,21 +210,12 @@ fn epilogue_and_then_reach_each_element_once_with_and_without_packing() {
             for (level, packs) in Level::available().into_iter().flat_map(|level| [(level, false), (level, true)]) {
                 let mut out = Array::random(&[m, n], Layout::RowMajor, 5);
                 let (gemm, address) = (prepare(level, epilogue, &operands, out.operand()), out.address_mut());
-                let visits: Vec<_> = (0..m * n).map(|_| AtomicU8::new(0)).collect();
-                let add_one = |rows: Range<usize>, columns: Range<usize>| {
-                    for index in rows.flat_map(|row| columns.clone().map(move |column| row * n + column)) {
-                        visits[index].fetch_add(1, Relaxed);
-                        // SAFETY: the element is in the block that this call was given.
-                        unsafe { *address.cast::<f32>().add(index) += 1.0 };
-                    }
-                };
                 // SAFETY: the addresses are those of the operands.
                 unsafe {
                     let packed = packs.then(|| pack(level, b.operand(), b.address()).unwrap());
-                    gemm.run_with(&inputs, &[address], packed.as_ref(), Some(&add_one)).unwrap();
+                    gemm.run_with(&inputs, &[address], packed.as_ref()).unwrap();
                 }
                 let case = (level.name(), [m, k, n], epilogue, packs);
-                assert!(visits.iter().all(|count| count.load(Relaxed) == 1), "{case:?}");
                 assert_close(&out.to_f64(), &expected, 1e-6 * (k + 1) as f64, case);
             }
         }

@@ -1,215 +1,173 @@
 //! The microkernel: a few rows by a few vectors of a product, summed in registers. It broadcasts single elements of
 //! `a`, so that operand may have any strides, and loads whole vectors from the rows of `b`.
 
+use super::ahead::Ahead;
 use super::matrix::Matrix;
-use crate::backend::cpu::simd::{Level, Vector, prefetch, vectorize};
+use super::target::Target;
+use crate::backend::cpu::simd::{Level, Vector, with_token};
 use pulp::Simd;
+use std::hint::black_box;
 
 pub(super) const TILE_ROWS: usize = 6;
+/// From this depth, a sum takes long enough for its target to arrive meanwhile.
+const DEEP: usize = 64;
 
-/// The vectors in a row of a full tile: as many as leave registers for one row of `b` and one element of `a`.
-const fn tile_vectors<S: Simd>(_: S) -> usize {
-    if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
-}
-
-/// The columns of a full tile. A panel is that many columns of `b`.
+/// The columns of a full tile, which leaves registers for one row of `b` and one element of `a`. A panel is that
+/// many columns of `b`.
 #[inline]
 pub(crate) fn panel_width(level: Level) -> usize {
-    vectorize!(level, |simd| tile_vectors(simd)) * level.lanes()
+    fn width<S: Simd>(_: S) -> usize {
+        S::F32_LANES * if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
+    }
+    with_token!(level, |simd| width(simd))
 }
 
-/// Where sums go, and what happens to them on the way.
-#[derive(Clone, Copy)]
-pub(crate) struct Target {
-    /// Has contiguous rows.
-    pub out: Matrix,
-    pub bias: Option<*const f32>,
-    /// Has the strides of `out`, and may be `out` itself.
-    pub addend: Option<*const f32>,
-    pub relu: bool,
-}
-
-impl Target {
-    /// Adds to `out` if `accumulate`, and otherwise overwrites it.
-    #[inline(always)]
-    pub fn new(out: Matrix, accumulate: bool) -> Self {
-        Self { out, bias: None, addend: accumulate.then_some(out.start), relu: false }
-    }
-
-    #[inline(always)]
-    pub(super) fn skip(self, row: usize, column: usize) -> Self {
-        let offset = row as isize * self.out.row_stride + column as isize;
-        Self {
-            out: self.out.shifted(offset),
-            bias: self.bias.map(|bias| bias.wrapping_add(column)),
-            addend: self.addend.map(|addend| addend.wrapping_offset(offset)),
-            relu: self.relu,
-        }
-    }
-
-    /// The target of one block of a sum that is taken in several.
-    #[inline(always)]
-    pub(super) fn for_block(self, first: bool, last: bool) -> Self {
-        Self { relu: self.relu && last, ..if first { self } else { Self::new(self.out, true) } }
-    }
-
-    /// Finishes and stores `sums`, whose last vector holds `last` columns.
-    ///
-    /// # Safety
-    /// The target is valid for that many rows and columns.
-    #[inline(always)]
-    pub(super) unsafe fn store<S: Simd, const ROWS: usize, const VECTORS: usize>(
-        &self,
-        simd: S,
-        mut sums: [[Vector<S>; VECTORS]; ROWS],
-        last: usize,
-    ) {
-        let Self { out, bias, addend, relu } = *self;
-        let len = |vector| if vector + 1 < VECTORS { S::F32_LANES } else { last };
-        let offset = |row, vector| row as isize * out.row_stride + (vector * S::F32_LANES) as isize;
-        if let Some(bias) = bias {
-            for vector in 0..VECTORS {
-                // SAFETY: the caller's promise.
-                let bias = unsafe { Vector::load_up_to(simd, bias.offset(offset(0, vector)), len(vector)) };
-                for sums in &mut sums {
-                    sums[vector] = sums[vector] + bias;
-                }
-            }
-        }
-        if let Some(addend) = addend {
-            for (row, sums) in sums.iter_mut().enumerate() {
-                for (vector, sum) in sums.iter_mut().enumerate() {
-                    // SAFETY: the caller's promise.
-                    *sum = *sum + unsafe { Vector::load_up_to(simd, addend.offset(offset(row, vector)), len(vector)) };
-                }
-            }
-        }
-        if relu {
-            for sum in sums.as_flattened_mut() {
-                *sum = sum.relu();
-            }
-        }
-        for (row, sums) in sums.iter().enumerate() {
-            for (vector, sum) in sums.iter().enumerate() {
-                // SAFETY: the caller's promise.
-                unsafe { sum.store_up_to(out.start.offset(offset(row, vector)), len(vector)) };
-            }
-        }
-    }
-}
-
-/// Memory that later tiles will need. A tile asks for one cache line at each step of its sum.
-#[derive(Clone, Copy)]
-pub(super) struct Ahead {
-    pub start: *const f32,
-    pub step: isize,
-}
-
-/// At most [`TILE_ROWS`] rows and [`panel_width`] columns of a product, and at least one of each.
-pub(super) struct Tile {
+/// Any number of rows of a product, by at least one and at most [`panel_width`] columns.
+pub(super) struct Strip<'a> {
     pub a: Matrix,
+    /// The elements from one full tile of `a` to the next, if it has been copied tile by tile.
+    pub tile_step: Option<usize>,
     /// Has contiguous rows that are readable up to a whole number of vectors.
     pub b: Matrix,
-    pub rows: usize,
     pub depth: usize,
     pub columns: usize,
     pub target: Target,
-    pub ahead: Ahead,
+    pub ahead: &'a mut [Ahead; 2],
+    /// The terms that a tile sums between two rounds of fetching.
+    pub round: usize,
 }
 
-impl Tile {
+/// Multiplies a number of tiles of one size, and moves the strip on past them.
+type Tiles<S> = unsafe fn(&mut Strip<'_>, S, usize);
+
+impl Strip<'_> {
     /// # Safety
-    /// The operands and the target are valid for the tile's sizes.
+    /// The operands and the target are valid for `rows` and the strip's sizes.
     #[inline]
-    pub unsafe fn run(&self, level: Level) {
+    pub unsafe fn run(&mut self, level: Level, rows: usize) {
         // SAFETY: the caller's promise.
-        unsafe { vectorize!(level, |simd| self.choose_vectors(simd)) }
+        unsafe { with_token!(level, |simd| self.cut(simd, rows)) }
     }
 
     #[inline(always)]
-    unsafe fn choose_vectors<S: Simd>(&self, simd: S) {
-        // SAFETY: the promise of `run`.
+    unsafe fn cut<S: Simd>(&mut self, simd: S, rows: usize) {
+        let by_rows = match self.columns.div_ceil(S::F32_LANES) {
+            1 => Self::by_rows::<S, 1>(),
+            3 if const { S::REGISTER_COUNT >= 32 } => Self::by_rows::<S, 3>(),
+            4 if const { S::REGISTER_COUNT >= 32 } => Self::by_rows::<S, 4>(),
+            _ => Self::by_rows::<S, 2>(),
+        };
+        // A tile of one or two rows is slow, so the last two tiles share what is left.
+        let (full, rest) = match (rows / TILE_ROWS, rows % TILE_ROWS) {
+            (full @ 1.., rest @ 1..=2) if self.tile_step.is_none() => (full - 1, [4, rest + TILE_ROWS - 4]),
+            (full, rest) => (full, [rest, 0]),
+        };
+        // SAFETY: the promise of `run`; the tiles have `rows` rows in all.
         unsafe {
-            match self.columns.div_ceil(S::F32_LANES) {
-                1 => self.choose_rows::<S, 1>(simd),
-                3 if const { S::REGISTER_COUNT >= 32 } => self.choose_rows::<S, 3>(simd),
-                4 if const { S::REGISTER_COUNT >= 32 } => self.choose_rows::<S, 4>(simd),
-                _ => self.choose_rows::<S, 2>(simd),
+            if full > 0 {
+                by_rows[TILE_ROWS - 1](self, simd, full);
             }
+            rest.into_iter().filter(|&rows| rows > 0).for_each(|rows| by_rows[rows - 1](self, simd, 1));
         }
     }
 
     #[inline(always)]
-    unsafe fn choose_rows<S: Simd, const VECTORS: usize>(&self, simd: S) {
-        let kernels: &[unsafe fn(&Self, S); TILE_ROWS] = &[
-            Self::enter::<S, 1, VECTORS>,
-            Self::enter::<S, 2, VECTORS>,
-            Self::enter::<S, 3, VECTORS>,
-            Self::enter::<S, 4, VECTORS>,
-            Self::enter::<S, 5, VECTORS>,
-            Self::enter::<S, 6, VECTORS>,
-        ];
-        // SAFETY: the promise of `run`.
-        unsafe { kernels[self.rows - 1](self, simd) }
-    }
-
-    /// Each size is a function of its own, so that the compiler gives it all the registers.
-    unsafe fn enter<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S) {
-        simd.vectorize(
-            #[inline(always)]
-            // SAFETY: the promise of `run`.
-            || unsafe { self.multiply::<S, ROWS, VECTORS>(simd) },
-        )
+    fn by_rows<S: Simd, const VECTORS: usize>() -> &'static [Tiles<S>; TILE_ROWS] {
+        &[
+            tiles::<S, 1, VECTORS>,
+            tiles::<S, 2, VECTORS>,
+            tiles::<S, 3, VECTORS>,
+            tiles::<S, 4, VECTORS>,
+            tiles::<S, 5, VECTORS>,
+            tiles::<S, 6, VECTORS>,
+        ]
     }
 
     #[inline(always)]
-    unsafe fn multiply<S: Simd, const ROWS: usize, const VECTORS: usize>(&self, simd: S) {
-        let Self { mut a, mut b, mut depth, mut ahead, .. } = *self;
-        let mut sums = [[Vector::splat(simd, 0.0); VECTORS]; ROWS];
-        // SAFETY: the promise of `run`; the steps number `depth` in all.
-        unsafe {
-            if const { ROWS == 1 } {
-                // One row has too few sums to hide the latency of an addition, so it keeps three sets.
-                let mut others = [sums; 2];
-                while depth >= 3 {
-                    step(simd, &mut sums, &mut a, &mut b);
-                    step(simd, &mut others[0], &mut a, &mut b);
-                    step(simd, &mut others[1], &mut a, &mut b);
-                    depth -= 3;
-                }
-                for (vector, sum) in sums[0].iter_mut().enumerate() {
-                    *sum = *sum + others[0][0][vector] + others[1][0][vector];
-                }
-            }
-            for _ in 0..depth {
-                prefetch(ahead.start);
-                ahead.start = ahead.start.wrapping_offset(ahead.step);
-                step(simd, &mut sums, &mut a, &mut b);
-            }
-            self.target.store(simd, sums, self.columns - (VECTORS - 1) * S::F32_LANES);
+    unsafe fn sum<S: Simd, const ROWS: usize, const VECTORS: usize>(
+        &mut self,
+        simd: S,
+    ) -> [[Vector<S>; VECTORS]; ROWS] {
+        let (mut sums, mut done) = ([[Vector::splat(simd, 0.0); VECTORS]; ROWS], 0);
+        if self.depth >= DEEP {
+            self.target.prefetch(ROWS, VECTORS * S::F32_LANES);
         }
+        while done < self.depth {
+            let mut left = self.depth - done;
+            if ROWS > 1 && !self.ahead.iter().all(Ahead::is_done) {
+                self.ahead.iter_mut().for_each(Ahead::fetch);
+                left = left.min(self.round);
+            }
+            // If it sees how the rows are related, the compiler spends an addition on each of them for each term.
+            let rows = black_box(std::array::from_fn(|row| self.a.at(row, done).cast_const()));
+            let mut terms = Terms::<ROWS> { rows, offset: 0, stride: self.a.column_stride, b: self.b.skip(done, 0) };
+            done += left;
+            // SAFETY: the promise of `run`; the terms number `depth` in all.
+            unsafe {
+                if const { ROWS == 1 } {
+                    // One row has too few sums to hide the latency of an addition, so it keeps three sets.
+                    let mut others = [sums; 2];
+                    while left >= 3 {
+                        terms.add_next(simd, &mut sums);
+                        terms.add_next(simd, &mut others[0]);
+                        terms.add_next(simd, &mut others[1]);
+                        left -= 3;
+                    }
+                    for (vector, sum) in sums[0].iter_mut().enumerate() {
+                        *sum = *sum + others[0][0][vector] + others[1][0][vector];
+                    }
+                }
+                for _ in 0..left {
+                    terms.add_next(simd, &mut sums);
+                }
+            }
+        }
+        sums
     }
 }
 
-/// Adds the first column of `a` times the first row of `b` to `sums`, and moves on to the next.
-#[inline(always)]
-unsafe fn step<S: Simd, const ROWS: usize, const VECTORS: usize>(
-    simd: S,
-    sums: &mut [[Vector<S>; VECTORS]; ROWS],
-    a: &mut Matrix,
-    b: &mut Matrix,
-) {
-    let mut factors = sums[0];
-    for (vector, factor) in factors.iter_mut().enumerate() {
-        // SAFETY: the row is readable in whole vectors.
-        *factor = unsafe { Vector::load(simd, b.start.add(vector * S::F32_LANES)) };
-    }
-    for (row, sums) in sums.iter_mut().enumerate() {
-        // SAFETY: `a` has this row.
-        let element = Vector::splat(simd, unsafe { *a.at(row, 0) });
-        for vector in 0..VECTORS {
-            sums[vector] = element.mul_add(factors[vector], sums[vector]);
+/// Each size is a function of its own, so that the compiler gives it all the registers.
+unsafe fn tiles<S: Simd, const ROWS: usize, const VECTORS: usize>(strip: &mut Strip, simd: S, count: usize) {
+    simd.vectorize(
+        #[inline(always)]
+        move || {
+            for _ in 0..count {
+                // SAFETY: the promise of `run`.
+                unsafe {
+                    let sums = strip.sum::<S, ROWS, VECTORS>(simd);
+                    strip.target.store(simd, sums, strip.columns - (VECTORS - 1) * S::F32_LANES);
+                }
+                strip.a = strip.tile_step.map_or(strip.a.skip(ROWS, 0), |step| strip.a.shifted(step as isize));
+                strip.target = strip.target.skip(ROWS, 0);
+            }
+        },
+    )
+}
+
+/// The terms that a tile has yet to sum.
+struct Terms<const ROWS: usize> {
+    rows: [*const f32; ROWS],
+    /// Where the next term is in each of the `rows` of `a`, and the step to the one after.
+    offset: isize,
+    stride: isize,
+    b: Matrix,
+}
+
+impl<const ROWS: usize> Terms<ROWS> {
+    #[inline(always)]
+    unsafe fn add_next<S: Simd, const VECTORS: usize>(&mut self, simd: S, sums: &mut [[Vector<S>; VECTORS]; ROWS]) {
+        let mut factors = sums[0];
+        for (vector, factor) in factors.iter_mut().enumerate() {
+            // SAFETY: a term is left, and the row is readable in whole vectors.
+            *factor = unsafe { Vector::load(simd, self.b.start.add(vector * S::F32_LANES)) };
         }
+        for (row, sums) in sums.iter_mut().enumerate() {
+            // SAFETY: a term is left.
+            let element = Vector::splat(simd, unsafe { *self.rows[row].offset(self.offset) });
+            for vector in 0..VECTORS {
+                sums[vector] = element.mul_add(factors[vector], sums[vector]);
+            }
+        }
+        (self.offset, self.b) = (self.offset + self.stride, self.b.shifted(self.b.row_stride));
     }
-    (*a, *b) = (a.skip(0, 1), b.skip(1, 0));
 }

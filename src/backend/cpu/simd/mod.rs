@@ -60,42 +60,45 @@ impl Level {
     }
 
     /// The number of `f32` in a vector.
+    #[inline]
     pub fn lanes(self) -> usize {
         fn lanes<S: Simd>(_: S) -> usize {
             S::F32_LANES
         }
-        vectorize!(self, |simd| lanes(simd))
+        with_token!(self, |simd| lanes(simd))
     }
+}
+
+/// Evaluates `$body` with `$simd` bound to the [`Simd`] token of `$level`, without entering its instruction set.
+macro_rules! with_token {
+    ($level:expr, |$simd:ident| $body:expr) => {
+        match $level {
+            $crate::backend::cpu::simd::Level::Portable => {
+                let $simd = pulp::Scalar128b;
+                $body
+            }
+            #[cfg(target_arch = "x86_64")]
+            $crate::backend::cpu::simd::Level::Avx2($simd) => $body,
+            #[cfg(target_arch = "x86_64")]
+            $crate::backend::cpu::simd::Level::Avx512($simd) => $body,
+            #[cfg(target_arch = "aarch64")]
+            $crate::backend::cpu::simd::Level::Neon($simd) => $body,
+        }
+    };
 }
 
 /// Evaluates `$body`, compiled for the instruction set `$level`, with `$simd` bound to its [`Simd`] token.
 macro_rules! vectorize {
     ($level:expr, |$simd:ident| $body:expr) => {
-        match $level {
-            $crate::backend::cpu::simd::Level::Portable => {
-                $crate::backend::cpu::simd::vectorize!(@enter pulp::Scalar128b, $simd, $body)
-            }
-            #[cfg(target_arch = "x86_64")]
-            $crate::backend::cpu::simd::Level::Avx2(token) => {
-                $crate::backend::cpu::simd::vectorize!(@enter token, $simd, $body)
-            }
-            #[cfg(target_arch = "x86_64")]
-            $crate::backend::cpu::simd::Level::Avx512(token) => {
-                $crate::backend::cpu::simd::vectorize!(@enter token, $simd, $body)
-            }
-            #[cfg(target_arch = "aarch64")]
-            $crate::backend::cpu::simd::Level::Neon(token) => {
-                $crate::backend::cpu::simd::vectorize!(@enter token, $simd, $body)
-            }
-        }
+        $crate::backend::cpu::simd::with_token!($level, |$simd| pulp::Simd::vectorize(
+            $simd,
+            #[inline(always)]
+            || $body
+        ))
     };
-    (@enter $token:expr, $simd:ident, $body:expr) => {{
-        let $simd = $token;
-        pulp::Simd::vectorize($simd, #[inline(always)] || $body)
-    }};
 }
 
-pub(crate) use vectorize;
+pub(crate) use {vectorize, with_token};
 
 /// `simd`, if it is the token `T`. The compiler settles this.
 #[inline(always)]
