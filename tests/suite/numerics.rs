@@ -111,3 +111,16 @@ fn half_precision_accumulates_in_single() {
         check(&floats(&[32768.0]).cast(dtype), |x| x / 131072.0, &[0.25], 0.0);
     }
 }
+
+#[test]
+fn a_fused_chain_gives_the_very_bits_of_its_operations_at_any_length() {
+    let chain: fn(&Tensor) -> Tensor = |x| {
+        let (mean, power) = (x * 0.9 + x.square() * 0.1, (1.5 - x).relu().sqrt() + 0.25);
+        let ratio = -(&mean / &power) - 2.0 / &power;
+        (&ratio * &mean + &ratio) * (&ratio - x) + grad(x, |x| (x.relu() * &ratio * x).sum_all()).unwrap()
+    };
+    for len in [1, 7, 64, 127, 129, 5000, 70_001] {
+        let x = Tensor::randn([len]).to(Device::CPU);
+        assert_eq!(compiled_rule(chain, &x).to_vec::<f32>().unwrap(), chain(&x).to_vec::<f32>().unwrap());
+    }
+}

@@ -136,17 +136,9 @@ pub(super) fn binary(operation: Binary, dtype: DType) -> Loop {
         Binary::Min => floats!(dtype, vectors!(2, |a, b| a.minimum(b)), |a, b| if b < a || b.is_nan() { b } else { a }),
         Binary::FloorDiv => widened!(floor_divide),
         Binary::Rem => widened!(remainder),
-        Binary::Chain => floats!(
-            dtype,
-            vectors!(4, |a, b| a.constant(0.0).when(a.equal(a.constant(0.0)), a * b)),
-            |a, b| if a == 0.0 { 0.0 } else { a * b }
-        ),
+        Binary::Chain => floats!(dtype, vectors!(4, |a, b| a.chain(b)), |a, b| if a == 0.0 { 0.0 } else { a * b }),
         Binary::Gate => {
-            floats!(dtype, vectors!(4, |a, b| a.when(a.constant(0.0).less(b), a.constant(0.0))), |a, b| if b > 0.0 {
-                a
-            } else {
-                0.0
-            })
+            floats!(dtype, vectors!(4, |a, b| a.gate(b)), |a, b| if b > 0.0 { a } else { 0.0 })
         }
         Binary::And | Binary::Or | Binary::Xor => unreachable!("floats do not accept {operation:?}"),
     }

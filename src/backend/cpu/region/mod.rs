@@ -1,6 +1,7 @@
 //! Runs a fused region: its instructions become calls of vector loops, made tile by tile while the tile's values
 //! stay in the first-level cache. [`program`] picks loops and registers; [`stream`] brings operands to the tile.
 
+mod accumulator;
 mod program;
 mod stream;
 
@@ -75,7 +76,9 @@ pub(super) fn prepare(level: Level, region: &Region, inputs: &[Operand], outputs
 
     let widest = region.instructions.iter().map(|instruction| instruction.dtype.size()).max().unwrap_or(1);
     let mut program = Program::new(region);
-    let room = TILE_BYTES / widest / (streams.len() + program.registers);
+    let streams_through = !has_rows && plane.rows == 1 && program.is_one_pass(region);
+    let takes_room = |stream: &&Stream| has_rows || !(stream.is_uniform() || streams_through && stream.is_contiguous());
+    let room = TILE_BYTES / widest / (streams.iter().filter(takes_room).count() + program.registers).max(1);
     let tile = choose_tile(plane, room.clamp(1, LONGEST_TILE), has_rows, &streams);
     for (index, stream) in streams.iter_mut().enumerate() {
         stream.choose_access(tile, index < inputs.len() && !program.is_read_by_rows(stream.value));
@@ -83,6 +86,8 @@ pub(super) fn prepare(level: Level, region: &Region, inputs: &[Operand], outputs
             program.give_register(stream.value);
         }
     }
+    program
+        .join_stretches(region, &|value| streams.iter().any(|own| own.value == value && own.access == Access::Scalar));
     let register_bytes = (tile.rows * tile.columns.max(1) * widest).next_multiple_of(ALIGN);
     let elements = planes.len() * plane.rows * plane.columns;
     let tasks = threads::tasks_for(elements.saturating_mul(program.cost + streams.len()), GRAIN);
@@ -90,13 +95,13 @@ pub(super) fn prepare(level: Level, region: &Region, inputs: &[Operand], outputs
 }
 
 fn choose_tile(plane: Tile, room: usize, whole_rows: bool, streams: &[Stream]) -> Tile {
-    let room = if room > 16 { room / 16 * 16 } else { room };
+    let room = [128, 16, 1].into_iter().find(|&unit| room >= unit).map_or(room, |unit| room / unit * unit);
     let crossed = !whole_rows && plane.rows > 1 && streams.iter().any(Stream::runs_down);
     let widest = if crossed { CROSSED_WIDTH.min(room) } else { room };
     let columns = if whole_rows || plane.columns <= widest {
         plane.columns
     } else {
-        plane.columns.div_ceil(plane.columns.div_ceil(widest)).next_multiple_of(16).min(widest)
+        plane.columns.div_ceil(plane.columns.div_ceil(widest)).next_multiple_of(128).min(widest)
     };
     let alone = !crossed && columns >= LONG_ROW && streams.iter().any(|stream| stream.prefers_one_row(columns));
     Tile { rows: if alone { 1 } else { (room / columns.max(1)).clamp(1, plane.rows.max(1)) }, columns }

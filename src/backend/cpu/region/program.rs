@@ -3,6 +3,7 @@
 use super::super::loops::{self, Loop, Source};
 use super::super::rows::{self, RowLoop};
 use super::super::simd::Level;
+use super::accumulator::{self, Step};
 use super::stream::Tile;
 use crate::dtype::DType;
 use crate::ir::{Action, Binary, Composite, Instruction, Op, Region, Unary};
@@ -27,8 +28,19 @@ struct Call {
 }
 
 enum Function {
-    Pointwise { run: Loop, per_row: bool },
-    Rows { run: RowLoop, parameter: f32 },
+    Pointwise {
+        run: Loop,
+        per_row: bool,
+    },
+    Rows {
+        run: RowLoop,
+        parameter: f32,
+    },
+    /// Several pointwise instructions at once. The steps name their own operands and results.
+    Stretch {
+        steps: Vec<Step>,
+        per_row: bool,
+    },
 }
 
 /// The loop for a pointwise operation whose last operand has this type.
@@ -108,6 +120,33 @@ impl Program {
         self.calls.iter().any(|call| matches!(call.function, Function::Rows { .. }) && call.operands.contains(&value))
     }
 
+    /// Whether the accumulator can run it all, so that no value waits in the cache for a later pass.
+    pub fn is_one_pass(&self, region: &Region) -> bool {
+        self.calls.len() == 1 || self.calls.iter().all(|call| accumulator::takes(&region.instructions[call.result]))
+    }
+
+    /// Gives neighbouring calls to the accumulator, once it is known which operands are scalars.
+    pub fn join_stretches(&mut self, region: &Region, is_scalar: &dyn Fn(usize) -> bool) {
+        let kind = |call: &Call| {
+            Some(&region.instructions[call.result]).filter(|own| accumulator::takes(own)).map(|own| own.per_row)
+        };
+        let (mut start, mut last_uses) = (0, None);
+        while let Some(first) = self.calls.get(start) {
+            let end = start + self.calls[start..].iter().take_while(|call| kind(call) == kind(first)).count();
+            start = match kind(first).filter(|_| end > start + 1) {
+                Some(per_row) => {
+                    let positions: Vec<_> = self.calls[start..end].iter().map(|call| call.result).collect();
+                    let last_uses = last_uses.get_or_insert_with(|| region.last_uses());
+                    let steps = accumulator::translate(region, &positions, last_uses, is_scalar);
+                    self.calls.drain(start + 1..end);
+                    self.calls[start].function = Function::Stretch { steps, per_row };
+                    start + 1
+                }
+                None => end,
+            };
+        }
+    }
+
     pub fn give_register(&mut self, value: usize) {
         self.register_of[value] = self.registers;
         self.registers += 1;
@@ -119,14 +158,18 @@ impl Program {
     /// `values` has each value's elements for this tile: those of operands readable, the others writable.
     #[inline]
     pub unsafe fn run(&self, level: Level, values: &[Source], tile: Tile) -> bool {
+        let len = |per_row: bool| if per_row { tile.rows } else { tile.rows * tile.columns };
         self.calls.iter().all(|call| {
             let (result, sources) = (values[call.result].address, call.operands.map(|operand| values[operand]));
             // SAFETY: the caller's promise, and a register is not written while its value is still to be read.
             unsafe {
                 match call.function {
                     Function::Pointwise { run, per_row } => {
-                        let len = if per_row { tile.rows } else { tile.rows * tile.columns };
-                        len == 0 || run(level, result, &sources, len)
+                        len(per_row) == 0 || run(level, result, &sources, len(per_row))
+                    }
+                    Function::Stretch { ref steps, per_row } => {
+                        accumulator::run(level, steps, values, len(per_row));
+                        true
                     }
                     Function::Rows { run, parameter } => {
                         let second = values.get(call.result + 1).map_or(result, |value| value.address);

@@ -49,6 +49,14 @@ impl Stream {
         }
     }
 
+    pub fn is_uniform(&self) -> bool {
+        self.strides == [0, 0]
+    }
+
+    pub fn is_contiguous(&self) -> bool {
+        self.strides[1] == 1
+    }
+
     /// Whether its elements lie closer down a column than along a row.
     pub fn runs_down(&self) -> bool {
         (1..self.strides[1].unsigned_abs()).contains(&self.strides[0].unsigned_abs())

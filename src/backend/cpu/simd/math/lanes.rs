@@ -58,6 +58,18 @@ impl<S: Simd> Vector<S> {
         self.at_most(other).when(other.equal(other), other)
     }
 
+    /// The product, but 0 wherever `self` is.
+    #[inline(always)]
+    pub fn chain(self, slope: Self) -> Self {
+        self.constant(0.0).when(self.equal(self.constant(0.0)), self * slope)
+    }
+
+    /// `self` where `by` is positive, and 0 elsewhere.
+    #[inline(always)]
+    pub fn gate(self, by: Self) -> Self {
+        self.when(self.constant(0.0).less(by), self.constant(0.0))
+    }
+
     #[inline(always)]
     pub fn abs(self) -> Self {
         Self { raw: self.simd.abs_f32s(self.raw), ..self }

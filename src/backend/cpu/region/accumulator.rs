@@ -1,0 +1,201 @@
+//! Runs a stretch of cheap `f32` operations in one pass. A few vectors at a time stay in the processor's registers
+//! from one operation to the next, so intermediate values are not stored, and waiting for one operand's memory or for
+//! a division overlaps the rest. Each operation rounds as its own loop does.
+
+use super::super::loops::Source;
+use super::super::simd::{Level, Vector, vectorize};
+use crate::dtype::DType;
+use crate::ir::{Action, Binary, Instruction, Op, Region, Unary};
+use pulp::Simd;
+use std::ops::Range;
+
+/// The vectors in the accumulator.
+const WIDTH: usize = 8;
+
+/// What a step does to the accumulator `x`, with the values `a` and `b`.
+#[derive(Clone, Copy)]
+enum Code {
+    Store,
+    Neg,
+    Relu,
+    Sqrt,
+    Square,
+    /// `x + a * b`, where `b` alone is a scalar.
+    AddScaled,
+    Array(With),
+    Scalar(With),
+}
+
+#[derive(Clone, Copy)]
+enum With {
+    Load,
+    Add,
+    Mul,
+    Sub,
+    SubFrom,
+    Div,
+    DivInto,
+    Chain,
+    ChainInto,
+    Gate,
+}
+
+pub(super) struct Step {
+    code: Code,
+    a: usize,
+    b: usize,
+}
+
+/// The step for a binary operation with its first operand in the accumulator, and the one with its second there.
+fn binary(binary: Binary) -> Option<(With, Option<With>)> {
+    Some(match binary {
+        Binary::Add => (With::Add, Some(With::Add)),
+        Binary::Mul => (With::Mul, Some(With::Mul)),
+        Binary::Sub => (With::Sub, Some(With::SubFrom)),
+        Binary::Div => (With::Div, Some(With::DivInto)),
+        Binary::Chain => (With::Chain, Some(With::ChainInto)),
+        Binary::Gate => (With::Gate, None),
+        _ => return None,
+    })
+}
+
+fn unary(unary: Unary) -> Option<Code> {
+    [(Unary::Neg, Code::Neg), (Unary::Relu, Code::Relu), (Unary::Sqrt, Code::Sqrt)]
+        .into_iter()
+        .find(|own| own.0 == unary)
+        .map(|own| own.1)
+}
+
+pub(super) fn takes(instruction: &Instruction) -> bool {
+    instruction.dtype == DType::F32
+        && match &instruction.action {
+            Action::MultiplyAdd => true,
+            Action::Apply(Op::Binary(own)) => binary(*own).is_some(),
+            Action::Apply(Op::Unary(own)) => unary(*own).is_some(),
+            _ => false,
+        }
+}
+
+/// The steps for the instructions at `positions`, all of which it [`takes`].
+pub(super) fn translate(
+    region: &Region,
+    positions: &[usize],
+    last_uses: &[usize],
+    is_scalar: &dyn Fn(usize) -> bool,
+) -> Vec<Step> {
+    let with = |with, a| Step { code: if is_scalar(a) { Code::Scalar(with) } else { Code::Array(with) }, a, b: a };
+    let plain = |code, a| Step { code, a, b: a };
+    let (mut steps, mut held) = (Vec::new(), None);
+    for &position in positions {
+        let Instruction { action, operands, .. } = &region.instructions[position];
+        let is_held = |value| held == Some(value);
+        let multiply = |a, b| if a == b { plain(Code::Square, a) } else { with(With::Mul, b) };
+        // The operand that has to be in the accumulator, and what is then done to it.
+        let (first, rest) = match (action, &operands[..]) {
+            (Action::MultiplyAdd, &[a, b, c]) if is_held(c) && is_scalar(b) && !is_scalar(a) => {
+                (c, vec![Step { code: Code::AddScaled, a, b }])
+            }
+            (Action::MultiplyAdd, &[a, b, c]) if is_held(b) => (b, vec![multiply(b, a), with(With::Add, c)]),
+            (Action::MultiplyAdd, &[a, b, c]) => (a, vec![multiply(a, b), with(With::Add, c)]),
+            (Action::Apply(Op::Binary(Binary::Mul)), &[a, b]) if a == b => (a, vec![multiply(a, b)]),
+            (Action::Apply(Op::Binary(own)), &[a, b]) => match binary(*own) {
+                Some((_, Some(reversed))) if is_held(b) => (b, vec![with(reversed, a)]),
+                forward => (a, Vec::from_iter(forward.map(|(forward, _)| with(forward, b)))),
+            },
+            (Action::Apply(Op::Unary(own)), &[a]) => (a, Vec::from_iter(unary(*own).map(|code| plain(code, a)))),
+            _ => unreachable!("the accumulator does not take {action:?}"),
+        };
+        if let Some(held) = held {
+            let reads = |step: &Step| matches!(step.code, Code::Array(_) | Code::AddScaled) && step.a == held;
+            if last_uses[held] > position || region.results.contains(&held) || rest.iter().any(reads) || first != held {
+                steps.push(plain(Code::Store, held));
+            }
+        }
+        steps.extend((!is_held(first)).then(|| with(With::Load, first)).into_iter().chain(rest));
+        held = Some(position);
+    }
+    steps.extend(held.map(|held| plain(Code::Store, held)));
+    steps
+}
+
+/// # Safety
+/// Each value that the steps name is valid for `len` elements, or for one if they take it for a scalar.
+pub(super) unsafe fn run(level: Level, steps: &[Step], values: &[Source], len: usize) {
+    let whole = len - len % (WIDTH * level.lanes());
+    // Moving a range into each closure keeps it from being called through a shim, outside the instruction set.
+    let (blocks, rest) = (0..whole, whole..len);
+    // SAFETY: the caller's promise.
+    unsafe {
+        if !blocks.is_empty() {
+            vectorize!(level, |simd| pass::<_, WIDTH>(simd, steps, values, blocks));
+        }
+        if !rest.is_empty() {
+            vectorize!(level, |simd| pass::<_, 1>(simd, steps, values, rest));
+        }
+    }
+}
+
+/// Only with one vector at a time may the last be partial.
+#[inline(always)]
+unsafe fn pass<S: Simd, const VECTORS: usize>(simd: S, steps: &[Step], values: &[Source], elements: Range<usize>) {
+    let (lanes, zero) = (S::F32_LANES, Vector::splat(simd, 0.0));
+    let (mut start, mut held) = (elements.start, [zero; VECTORS]);
+    while start < elements.end {
+        let len = if VECTORS == 1 { elements.end - start } else { lanes };
+        for step in steps {
+            let a = values[step.a].address.cast::<f32>();
+            /// Replaces each vector `$x` of the accumulator, which is number `$index`.
+            macro_rules! each {
+                (|$index:pat, $x:ident| $new:expr) => {
+                    for ($index, $x) in held.iter_mut().enumerate() {
+                        *$x = {
+                            let $x = *$x;
+                            $new
+                        };
+                    }
+                };
+            }
+            macro_rules! with {
+                ($with:ident, |$index:pat_param| $operand:expr) => {
+                    match $with {
+                        With::Load => each!(|$index, _x| $operand),
+                        With::Add => each!(|$index, x| x + $operand),
+                        With::Mul => each!(|$index, x| x * $operand),
+                        With::Sub => each!(|$index, x| x - $operand),
+                        With::SubFrom => each!(|$index, x| $operand - x),
+                        With::Div => each!(|$index, x| x / $operand),
+                        With::DivInto => each!(|$index, x| $operand / x),
+                        With::Chain => each!(|$index, x| x.chain($operand)),
+                        With::ChainInto => each!(|$index, x| $operand.chain(x)),
+                        With::Gate => each!(|$index, x| x.gate($operand)),
+                    }
+                };
+            }
+            // SAFETY: the promise of `run`; these elements lie within the values.
+            unsafe {
+                let at = a.wrapping_add(start);
+                match step.code {
+                    Code::Store => {
+                        for (index, x) in held.iter().enumerate() {
+                            x.store_up_to(at.add(index * lanes), len);
+                        }
+                    }
+                    Code::Neg => each!(|_, x| -x),
+                    Code::Relu => each!(|_, x| x.relu()),
+                    Code::Sqrt => each!(|_, x| x.sqrt()),
+                    Code::Square => each!(|_, x| x * x),
+                    Code::AddScaled => {
+                        let scale = Vector::splat(simd, *values[step.b].address.cast());
+                        each!(|index, x| Vector::load_up_to(simd, at.add(index * lanes), len) * scale + x);
+                    }
+                    Code::Array(with) => with!(with, |index| Vector::load_up_to(simd, at.add(index * lanes), len)),
+                    Code::Scalar(with) => {
+                        let scalar = Vector::splat(simd, *a);
+                        with!(with, |_| scalar);
+                    }
+                }
+            }
+        }
+        start += VECTORS * lanes;
+    }
+}
