@@ -85,7 +85,11 @@ impl Update<'_> {
 
     /// Replaces a moment by what `rule` makes of it, and gives that.
     fn advance(&self, moment: usize, rule: impl FnOnce(Tensor) -> Tensor) -> Result<Tensor> {
+        // A moment whose gradient stays 0 decays until it sticks among the subnormal numbers, on which many processors
+        // are a hundred times slower. This rounds to a multiple of 2^-123, and leaves alone all above 2^-75.
+        const TINY: f64 = 1.0 / (1u128 << 99) as f64;
         let new = rule(self.moments[moment].value());
+        let new = if new.dtype() == DType::F32 { new + TINY - TINY } else { new };
         self.moments[moment].assign(&new).map(|()| new)
     }
 }

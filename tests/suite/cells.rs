@@ -112,3 +112,15 @@ fn tensors_and_cells_move_between_devices() {
         assert_fails(&(x + expected), ErrorKind::Device, "move one with `to`");
     }
 }
+
+#[test]
+fn a_moment_that_decays_never_becomes_subnormal() {
+    let p = one();
+    let opt = optim::Momentum::new(p.clone(), 0.1, 0.6);
+    let moment = opt.get_parameters().named("moments.0").unwrap().clone();
+    moment.assign(&floats(&[1e-30])).unwrap();
+    for _ in 0..60 {
+        opt.step(&[(p.clone(), floats(&[0.0]))].into_iter().collect()).unwrap();
+        assert!(!moment.value().item::<f32>().unwrap().is_subnormal());
+    }
+}
