@@ -101,7 +101,8 @@ impl Array {
         sole
     }
 
-    pub(super) fn view(&self, op: &Op, ty: Type) -> Result<Self> {
+    #[inline]
+    pub fn view(&self, op: &Op, ty: Type) -> Result<Self> {
         Ok(match self.layout.view(op, &self.ty.shape, &ty.shape) {
             Some(layout) => Self { storage: self.storage.clone(), layout, ty },
             None => Self { ty, ..self.copied()? },

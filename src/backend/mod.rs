@@ -6,10 +6,11 @@ mod cpu;
 mod cube;
 mod device;
 mod executable;
-pub(crate) mod timeline;
 mod sizes;
+pub(crate) mod timeline;
 
 pub(crate) use array::{Array, Arrays};
+pub(crate) use cpu::Small;
 pub use device::Device;
 pub(crate) use executable::Executable;
 

@@ -16,7 +16,11 @@ fn name(op: &Op) -> String {
         op => format!("{op:?}"),
     };
     let letters = variant.chars().take_while(char::is_ascii_alphanumeric).enumerate();
-    letters.flat_map(|(at, letter)| (at > 0 && letter.is_uppercase()).then_some('_').into_iter().chain(letter.to_lowercase())).collect()
+    letters
+        .flat_map(|(at, letter)| {
+            (at > 0 && letter.is_uppercase()).then_some('_').into_iter().chain(letter.to_lowercase())
+        })
+        .collect()
 }
 
 impl Step {
@@ -33,7 +37,10 @@ impl Step {
             }
             Op::MatMul(epilogue) | Op::Composite(Composite::Conv(_, epilogue)) => {
                 let extras = [(epilogue.bias, "bias"), (epilogue.addend, "add"), (epilogue.relu, "relu")];
-                [name(&self.op)].into_iter().chain(extras.into_iter().filter(|extra| extra.0).map(|extra| extra.1.into())).collect()
+                [name(&self.op)]
+                    .into_iter()
+                    .chain(extras.into_iter().filter(|extra| extra.0).map(|extra| extra.1.into()))
+                    .collect()
             }
             op => vec![name(op)],
         }
@@ -78,7 +85,8 @@ impl Step {
     pub fn bytes(&self, value: &dyn Fn(&Size) -> i64) -> u64 {
         let bytes = |place: &Place| {
             let axes = place.ty.shape.iter().zip(place.layout.strides(&place.ty.shape));
-            let distinct = axes.map(|(size, stride)| if stride == Size::ZERO { value(size).min(1) } else { value(size) });
+            let distinct =
+                axes.map(|(size, stride)| if stride == Size::ZERO { value(size).min(1) } else { value(size) });
             distinct.product::<i64>() as u64 * place.ty.dtype.size() as u64
         };
         // A look-up reads only what it gives.

@@ -9,8 +9,8 @@ use std::cmp::Reverse;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Layout {
     pub offset: Size,
-    /// `None` for row-major order without gaps.
-    strides: Option<Sizes>,
+    /// `None` for row-major order without gaps. They are boxed because every tensor has a layout, and few have these.
+    strides: Option<Box<Sizes>>,
 }
 
 fn dense_strides(shape: &[Size], outermost_first: impl DoubleEndedIterator<Item = usize>) -> Sizes {
@@ -29,7 +29,7 @@ impl Layout {
     fn new(offset: Size, strides: Sizes, shape: &[Size]) -> Self {
         let row_major = dense_strides(shape, 0..shape.len());
         let plain = (0..shape.len()).all(|axis| shape[axis] == Size::ONE || strides[axis] == row_major[axis]);
-        Self { offset, strides: (!plain).then_some(strides) }
+        Self { offset, strides: (!plain).then(|| strides.into()) }
     }
 
     /// Without gaps, and with the axes in this order if it is one for this shape, or else row-major.
@@ -55,11 +55,11 @@ impl Layout {
 
     /// The strides, unless it is row-major.
     pub fn explicit_strides(&self) -> Option<&[Size]> {
-        self.strides.as_deref()
+        self.strides.as_ref().map(|strides| &strides[..])
     }
 
     pub fn strides(&self, shape: &[Size]) -> Sizes {
-        self.strides.clone().unwrap_or_else(|| dense_strides(shape, 0..shape.len()))
+        self.strides.as_deref().cloned().unwrap_or_else(|| dense_strides(shape, 0..shape.len()))
     }
 
     /// Whether both put each element of this shape at the same distance from the first.

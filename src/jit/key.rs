@@ -49,10 +49,17 @@ pub(super) struct Details {
 const NEW: u64 = u64::MAX;
 
 impl Lists {
-    #[inline]
+    #[inline(always)]
     fn add(&mut self, item: &Item) {
         match *item {
             Item::Word(word) => self.words.push(word),
+            Item::Cell(_) => {}
+            _ => self.add_state(item),
+        }
+    }
+
+    fn add_state(&mut self, item: &Item) {
+        match *item {
             Item::Mode(mode) => self.words.push(mode.0.load().into()),
             Item::Tensor(tensor) => {
                 if !self.repeats(tensor.identity()) {
@@ -65,7 +72,7 @@ impl Lists {
                     self.input(parameter.value(), Some(parameter.clone()));
                 }
             }
-            Item::Cell(_) => {}
+            Item::Word(_) | Item::Cell(_) => {}
         }
     }
 

@@ -71,7 +71,11 @@ impl Profile {
             for (index, (step, ends)) in plan.steps.iter().zip(instants.windows(2)).enumerate() {
                 let position = *known.entry((Arc::as_ptr(plan), index)).or_insert_with(|| {
                     let shown = if matches!(step.op, crate::ir::Op::Region(_)) { 1 } else { 2 };
-                    let operands = step.operands.iter().take(shown).map(|place| place.ty.map_sizes(|size| value(size).into()).to_string());
+                    let operands = step
+                        .operands
+                        .iter()
+                        .take(shown)
+                        .map(|place| place.ty.map_sizes(|size| value(size).into()).to_string());
                     kernels.push(KernelProfile {
                         name: step.operations().join(" "),
                         operands: operands.collect::<Vec<_>>().join(", "),
@@ -125,10 +129,19 @@ impl fmt::Display for Profile {
         let total: Duration = kernels.iter().map(|kernel| kernel.time).sum();
         let width = |column: fn(&KernelProfile) -> usize| kernels.iter().map(|own| column(own)).fold(8, usize::max);
         let (names, operands) = (width(|own| own.name.len().min(LONGEST_NAME)), width(|own| own.operands.len()));
-        writeln!(f, " share launches   mean µs     MFLOP  GFLOP/s        kB     GB/s  {:names$}  {:operands$}  line", "kernel", "operands")?;
+        writeln!(
+            f,
+            " share launches   mean µs     MFLOP  GFLOP/s        kB     GB/s  {:names$}  {:operands$}  line",
+            "kernel", "operands"
+        )?;
         for kernel in &kernels {
             let (seconds, launches) = (kernel.time.as_secs_f64().max(1e-9), kernel.launches as f64);
-            write!(f, "{:5.1}% {launches:8} {:9.2}", 100.0 * seconds / total.as_secs_f64().max(1e-9), 1e6 * seconds / launches)?;
+            write!(
+                f,
+                "{:5.1}% {launches:8} {:9.2}",
+                100.0 * seconds / total.as_secs_f64().max(1e-9),
+                1e6 * seconds / launches
+            )?;
             write!(f, " {:9.3} {:8.1}", kernel.flops as f64 / launches / 1e6, kernel.flops as f64 / seconds / 1e9)?;
             write!(f, " {:9.1} {:8.1}", kernel.bytes as f64 / launches / 1e3, kernel.bytes as f64 / seconds / 1e9)?;
             writeln!(f, "  {:names$.names$}  {:operands$}  {}", kernel.name, kernel.operands, kernel.line)?;

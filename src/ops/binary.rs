@@ -1,6 +1,6 @@
 //! Elementwise operations on two or three operands: arithmetic, comparisons, logic and choice.
 
-use super::operand::{Operand, Side, extent, result_type, tensors};
+use super::operand::{Operand, Side, extent, result_type, shortcut, tensors};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::ir::{Binary, Compare, Op};
@@ -14,6 +14,10 @@ fn apply_as(op: Op, dtype: DType, sides: &[Side; 2]) -> Result<Tensor> {
 
 #[track_caller]
 pub(super) fn arithmetic(name: &'static str, binary: Binary, sides: [Side; 2]) -> Tensor {
+    if let Some(result) = binary.accepts(DType::F32).then(|| shortcut(&Op::Binary(binary), sides.each_ref())).flatten()
+    {
+        return result;
+    }
     operation(name, &tensors(&sides), || {
         let dtype = result_type(&sides, matches!(binary, Binary::Add | Binary::Sub | Binary::Mul | Binary::Div))?;
         let (binary, dtype) = match (binary, dtype) {

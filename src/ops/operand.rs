@@ -1,13 +1,13 @@
 //! Brings the operands of an elementwise operation to one type, one shape and one device, by PyTorch's rules.
 
 use super::filled;
-use crate::backend::Device;
+use crate::backend::{Array, Device, Small};
 use crate::dtype::{Convert, DType, Number};
 use crate::error::{Result, ensure, error};
 use crate::ir::{Op, Type};
-use crate::shape::guards::{equal, example, show};
+use crate::shape::guards::{current_trace, equal, example, show};
 use crate::shape::{Dim, Size, Sizes};
-use crate::tensor::{Tensor, apply, make};
+use crate::tensor::{Tensor, apply, make, tape};
 use smallvec::SmallVec;
 use std::borrow::Cow;
 
@@ -97,6 +97,18 @@ impl Side<'_> {
         };
         if tensor.ty()?.shape[..] == *shape { Ok(tensor) } else { expand(&tensor, shape).map(Cow::Owned) }
     }
+}
+
+/// The short way for eager arithmetic on small `f32` tensors, where nothing needs promoting, broadcasting or
+/// recording. `op` accepts `f32`, and a unary one takes its operand twice.
+#[inline]
+pub(super) fn shortcut(op: &Op, sides: [&Side; 2]) -> Option<Tensor> {
+    let [a, b] = sides.map(|side| match side {
+        Side::Tensor(tensor) => tensor.array().ok().filter(|_| tape::mark(tensor) == 0).map(Small::Array),
+        Side::Number(number) => Some(Small::Number(f32::from_number(*number))),
+        Side::Size(_) => None,
+    });
+    current_trace().is_none().then(|| Array::small_pointwise(op, [a?, b?]))?.map(Tensor::stored)
 }
 
 /// The tensors among the operands.

@@ -1,6 +1,7 @@
 //! Functions of one element.
 
-use super::where_;
+use super::operand::shortcut;
+use super::{Operand, where_};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::{Op, Unary};
@@ -79,6 +80,11 @@ impl Tensor {
     /// Functions that only floats have turn other elements into `f32` first.
     #[track_caller]
     pub(crate) fn unary(&self, name: &'static str, unary: Unary) -> Tensor {
+        if let Some(result) =
+            unary.accepts(DType::F32).then(|| shortcut(&Op::Unary(unary), [&self.side(); 2])).flatten()
+        {
+            return result;
+        }
         operation(name, &[self], || match unary {
             _ if unary.accepts(self.dtype()) || unary.accepts(DType::I64) => apply(Op::Unary(unary), &[self]),
             Unary::Floor | Unary::Ceil | Unary::Round | Unary::Trunc => Ok(self.clone()),

@@ -40,8 +40,16 @@ enum Function {
 const MOST_FACTORS: usize = 128;
 const LARGEST_COEFFICIENT: u64 = 1 << 40;
 
+#[inline]
 pub(crate) fn product<'a>(sizes: impl IntoIterator<Item = &'a Size>) -> Size {
-    sizes.into_iter().fold(Size::ONE, |product, size| &product * size)
+    let (mut number, mut rest) = (1i64, None);
+    for size in sizes {
+        match size {
+            Size::Const(size) => number = number.saturating_mul(*size),
+            Size::Sum(_) => rest = Some(rest.map_or_else(|| size.clone(), |rest| &rest * size)),
+        }
+    }
+    rest.map_or(Size::Const(number), |rest| &rest * number)
 }
 
 /// Division that rounds down, or `None` for a zero divisor or an overflow.

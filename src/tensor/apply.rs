@@ -9,8 +9,16 @@ use crate::shape::guards::current_trace;
 use smallvec::SmallVec;
 
 /// Applies a primitive with one result to at least one operand.
-#[inline]
 pub(crate) fn apply(op: Op, operands: &[&Tensor]) -> Result<Tensor> {
+    // A view needs no kernel, so what the general way does around one would be most of its cost.
+    if let [x] = operands
+        && op.is_view()
+        && current_trace().is_none()
+        && tape::mark(x) == 0
+    {
+        let array = x.array()?;
+        return array.view(&op, op.infer(&[array.ty()])?.swap_remove(0)).map(Tensor::stored);
+    }
     Ok(apply_all(op, operands, operands[0].device())?.swap_remove(0))
 }
 

@@ -3,12 +3,13 @@
 use super::kernel::Address;
 use super::loops::Source;
 use super::prepare::{Geometry, prepare};
-use super::region;
 use super::simd::Level;
 use super::storage::Storage;
+use super::{region, rows};
 use crate::backend::array::Memory;
 use crate::backend::{Array, Arrays, Device};
 use crate::compiler::{Layout, result_order};
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::{Op, Region, Type, Types};
 use crate::shape::Size;
@@ -22,6 +23,7 @@ fn number(size: &Size) -> i64 {
     size.constant().unwrap_or(0)
 }
 
+#[inline]
 fn allocate(ty: Type, layout: Layout) -> Result<Array> {
     let storage = Arc::new(Memory::Host(Storage::new(number(&ty.len()) as usize * ty.dtype.size())?));
     Ok(Array { storage, layout, ty })
@@ -38,7 +40,54 @@ pub(crate) fn run(op: &Op, operands: &[&Array], mut types: Types) -> Result<Arra
             let own: SmallVec<[_; 3]> = operands.iter().map(|array| &array.ty).collect();
             run_kernel(&Op::Region(Arc::new(Region::of(op, &own, &types))), operands, types)
         }
+        Op::Reduce(reduction, axes)
+            if operands[0].is_small()
+                && axes.iter().rev().zip((0..operands[0].ty.rank()).rev()).all(|(&own, last)| own == last) =>
+        {
+            let (x, result) = (operands[0], allocate(types.remove(0), Layout::ROW_MAJOR)?);
+            let (reduce, rows) = (rows::reduce(*reduction, DType::F32), result.len());
+            // SAFETY: the operand is that many contiguous rows, and the result is new.
+            unsafe { reduce(Level::chosen(), &[result.address(); 2], &[x.address(); 3], rows, x.len() / rows, 0.0) };
+            Ok(smallvec![result])
+        }
         op => run_kernel(op, operands, types),
+    }
+}
+
+/// An operand of [`Array::small_pointwise`].
+#[derive(Clone, Copy)]
+pub(crate) enum Small<'a> {
+    Array(&'a Array),
+    Number(f32),
+}
+
+impl Array {
+    /// Whether it is a few contiguous `f32` on the host, for which deciding how to compute takes longer than computing.
+    #[inline]
+    fn is_small(&self) -> bool {
+        self.ty.dtype == DType::F32
+            && self.is_row_major()
+            && self.device() == Device::CPU
+            && (1..=MOST_DIRECT).contains(&self.len())
+    }
+
+    /// A unary or binary operation that `f32` accepts, if the arrays among the operands are small and of one shape.
+    /// A unary one takes its operand twice.
+    #[inline]
+    pub fn small_pointwise(op: &Op, operands: [Small; 2]) -> Option<Self> {
+        let first = match operands {
+            [Small::Array(a), Small::Array(b)] if a.ty == b.ty && b.is_small() => a,
+            [Small::Array(a), Small::Number(_)] | [Small::Number(_), Small::Array(a)] => a,
+            _ => return None,
+        };
+        let result = first.is_small().then(|| allocate(first.ty.clone(), Layout::ROW_MAJOR))?.ok()?;
+        let [a, b] = operands.each_ref().map(|operand| match operand {
+            Small::Array(array) => Source::array(array.address()),
+            Small::Number(number) => Source::scalar(Address::of(number)),
+        });
+        // SAFETY: each source is one element or as long as the result, which is new.
+        unsafe { region::pointwise_loop(op, DType::F32)(Level::chosen(), result.address(), &[a, b, b], first.len()) };
+        Some(result)
     }
 }
 

@@ -29,6 +29,7 @@ mod storage;
 mod threads;
 
 pub(crate) use arena::release_memory;
+pub(crate) use eager::Small;
 pub(super) use eager::run;
 pub(super) use executable::Executable;
 pub(super) use prepare::image_order;
