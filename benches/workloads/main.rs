@@ -11,38 +11,23 @@ mod lenet;
 mod minilm;
 #[path = "../../examples/models/resnet.rs"]
 mod resnet;
+mod timing;
 mod units;
 
 use std::error::Error;
 use std::process::Command;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use units::{Unit, WORKLOADS};
 
-fn measure(name: &str, unit: Unit, profile: bool) -> sporecast::Result<()> {
-    let time = || {
-        let start = Instant::now();
-        unit().map(|()| start.elapsed().as_secs_f64() * 1e6)
-    };
-    let first = time()?;
-    time()?;
-    let repeat = |span: Duration| -> sporecast::Result<Vec<f64>> {
-        let (mut times, deadline) = (Vec::new(), Instant::now() + span);
-        while times.len() < 3 || Instant::now() < deadline {
-            times.push(time()?);
-        }
-        Ok(times)
-    };
-    if profile {
-        repeat(Duration::from_millis(500))?;
-        let (times, profile) = sporecast::jit::profile(|| repeat(Duration::from_millis(500)));
-        println!("{profile}, for {} units of {name}", times?.len());
-        return Ok(());
+fn run(name: &str, unit: &Unit, profile: bool) {
+    let unit = || unit().unwrap_or_else(|error| panic!("{name}: {error}"));
+    if !profile {
+        return timing::measure(name, "sporecast", unit);
     }
-    let mut times = repeat(Duration::from_secs(2))?;
-    times.sort_by(f64::total_cmp);
-    let median = times[times.len() / 2];
-    println!(r#"{{"workload": "{name}", "peer": "sporecast", "first_us": {first:.0}, "median_us": {median:.2}}}"#);
-    Ok(())
+    let repeat = || timing::repeat(Duration::from_millis(500), unit).len();
+    repeat();
+    let (units, profile) = sporecast::jit::profile(repeat);
+    println!("{profile}, for {units} units of {name}");
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
@@ -53,7 +38,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         let (_, prepare) =
             workload.ok_or_else(|| format!("there is no workload {name}; choose from {}", known.join(", ")))?;
         sporecast::set_seed(0);
-        return Ok(measure(name, prepare(), options.iter().any(|option| option == "--profile"))?);
+        run(name, &prepare(), options.iter().any(|option| option == "--profile"));
+        return Ok(());
     }
     for name in if asked.is_empty() { &known[..] } else { &asked } {
         if !Command::new(std::env::current_exe()?).arg(name).args(&options).status()?.success() {

@@ -264,3 +264,27 @@ fn threads_share_one_trace_lose_no_update_and_see_whole_steps() {
     });
     assert_eq!((state(&pair), report("advance").traces), (vec![600.0; 2], 1));
 }
+
+#[test]
+fn the_profiler_lists_each_kernel_with_its_line_and_its_work() {
+    const LINE: u32 = line!() + 3;
+    #[jit]
+    fn profiled(x: &Tensor, weight: &Tensor) -> Tensor {
+        let product = x.matmul(weight);
+        (product.tanh() * 2).exp()
+    }
+    let (x, weight, folder) = (Tensor::ones([5, 7]), Tensor::ones([7, 3]), tempfile::tempdir().unwrap());
+    let ((), profile) = jit::profile(|| (0..2).for_each(|_| profiled(&x, &weight).check().unwrap()));
+    let rows: Vec<_> = profile.kernels.iter().map(|own| (&*own.name, own.launches, own.flops, own.bytes)).collect();
+    assert_eq!(
+        rows,
+        [("matmul", 2, 2 * 210, 2 * 4 * (35 + 21 + 15)), ("tanh mul exp", 2, 2 * 45, 2 * 4 * (15 + 1 + 15))]
+    );
+    assert!(profile.to_string().contains(&format!("f32 [5, 7], f32 [7, 3]  {}:{LINE}:", file!())), "{profile}");
+    let path = folder.path().join("trace.json");
+    profile.save_chrome_trace(&path).unwrap();
+    let trace: serde_json::Value = serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap();
+    let names: Vec<_> =
+        trace["traceEvents"].as_array().unwrap().iter().map(|event| event["name"].as_str().unwrap()).collect();
+    assert_eq!(names, ["matmul", "tanh mul exp"].repeat(2));
+}
