@@ -15,6 +15,8 @@ pub(super) struct Capabilities {
     /// The loop iterations that one unit may run. Mesa's software driver ends its loops there, and says nothing.
     pub most_iterations: usize,
     pub units: Units,
+    /// False where a CPU stands in for a GPU.
+    pub has_quick_barriers: bool,
     /// About how many units keep the device busy.
     pub parallelism: usize,
     /// The size of a plane, if it is fixed and the units in it can exchange values.
@@ -57,6 +59,7 @@ impl Capabilities {
                 Some(cores) => Units::Threads(cores),
                 None => Units::Cubes(1 << hardware.max_units_per_cube.min(hardware.max_cube_dim.0).min(256).ilog2()),
             },
+            has_quick_barriers: !is_software,
             parallelism: if is_software { 64 } else { 1 << 16 },
             plane: Some(hardware.plane_size_min).filter(|&size| has_planes && size == hardware.plane_size_max),
             library: match (has_planes, has_tensor_cores && wants_tensor_cores) {

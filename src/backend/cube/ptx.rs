@@ -29,6 +29,7 @@ fn gpu() -> Capabilities {
         most_bytes: 20 << 30,
         most_iterations: usize::MAX,
         units: Units::Cubes(256),
+        has_quick_barriers: true,
         parallelism: 1 << 16,
         plane: Some(32),
         library: Library::None,

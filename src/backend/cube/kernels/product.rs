@@ -76,7 +76,7 @@ impl Product<'_> {
     fn add_tiles(mut self, schedule: &mut Schedule) -> Result<()> {
         let [batch, rows, columns, depth] = self.axes.each_ref().map(|axes| axes.iter().map(|own| own.len).product());
         check_count(depth)?;
-        let tiling = choose(schedule, batch, rows, columns);
+        let tiling = choose(schedule, [batch, rows, columns, depth]);
         let [down, across] = [rows, columns].map(|len: usize| len.div_ceil(tiling.span()));
         let units = batch * down * across * tiling.units();
         let wanted = (schedule.device.parallelism / units.max(1)).min(depth / PART_TERMS[0]);
@@ -123,14 +123,19 @@ impl Product<'_> {
     }
 }
 
-fn choose(schedule: &Schedule, batch: usize, rows: usize, columns: usize) -> Tiling {
-    let (shorter, elements) = (rows.min(columns), batch * rows * columns);
-    let fills_blocks = |block: usize| elements / (block * block) >= schedule.device.parallelism / 4;
-    match schedule.device.units {
-        Units::Cubes(units) if units as usize == SIDE * SIDE && shorter >= SIDE / 2 => {
-            Tiling { is_staged: true, block: if shorter >= 3 * SIDE && fills_blocks(4) { 4 } else { 1 } }
+fn choose(schedule: &Schedule, [batch, rows, columns, depth]: [usize; 4]) -> Tiling {
+    let (device, shorter, elements) = (schedule.device, rows.min(columns), batch * rows * columns);
+    if shorter < SIDE / 2 {
+        Tiling { is_staged: false, block: 1 }
+    } else if device.has_quick_barriers && device.units == Units::Cubes((SIDE * SIDE) as u32) {
+        let fills_device = elements / 4 >= device.parallelism;
+        Tiling { is_staged: true, block: if shorter >= 3 * SIDE && fills_device { 4 } else { 1 } }
+    } else {
+        // A large block is slow to compile. It repays that where loads are dearest, in a driver that emulates a GPU.
+        let largest = if matches!(device.units, Units::Threads(_)) { 4 } else { 8 };
+        Tiling {
+            is_staged: false,
+            block: if Call::is_small(elements.saturating_mul(depth) / SIDE) { 1 } else { largest },
         }
-        Units::Cubes(_) => Tiling { is_staged: false, block: 1 },
-        Units::Threads(_) => Tiling { is_staged: false, block: if shorter >= SIDE / 2 { 4 } else { 1 } },
     }
 }

@@ -27,6 +27,7 @@ impl Team {
     pub fn new(schedule: &Schedule, columns: usize, passes: usize) -> Result<Self> {
         let lanes = match (schedule.device.units, columns) {
             (Units::Threads(_), _) | (_, ..=32) => 1,
+            (_, ..=2048) if !schedule.device.has_quick_barriers => 1,
             (Units::Cubes(units), ..=2048) => units.min(32),
             (Units::Cubes(units), _) => units,
         };

@@ -70,7 +70,7 @@ fn a_tensor_past_the_largest_buffer_is_an_error_and_the_next_one_works() {
 #[test]
 fn a_launch_may_need_more_cubes_than_one_axis_has() {
     // Each matrix takes a cube.
-    agree(&actual()[..1], CLOSE, "a large batch", |device| {
+    agree(wide(), CLOSE, "a large batch", |device| {
         let [a, b] = [[1, 8, 1], [66_000, 1, 8]].map(|shape| random(device, &shape));
         let product = run(Op::MatMul(Default::default()), &[&run(Op::Broadcast(sizes(&[66_000, 8, 1])), &[&a]), &b]);
         vec![run(

@@ -41,7 +41,7 @@ fn least() -> &'static [Device] {
     static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
         let least = |own: &mut Capabilities| {
             own.types = vec![DType::F32, DType::I32, DType::U32];
-            (own.most_bindings, own.most_bytes, own.plane) = (7, 1 << 22, None);
+            (own.most_bindings, own.most_bytes, own.plane, own.has_quick_barriers) = (7, 1 << 22, None, true);
         };
         runtimes().into_iter().map(|runtime| variant(runtime, "least", least)).collect()
     });
@@ -54,7 +54,7 @@ fn wide() -> &'static [Device] {
         let wide = |runtime: &'static Runtime| {
             let hardware = runtime.queue().client.properties().hardware.clone();
             variant(runtime, "wide", |own| {
-                own.parallelism = 1 << 12;
+                (own.parallelism, own.has_quick_barriers) = (1 << 12, true);
                 if matches!(own.units, Units::Cubes(_)) && hardware.plane_size_min == hardware.plane_size_max {
                     own.plane = Some(hardware.plane_size_min);
                 }
