@@ -179,14 +179,14 @@ unsafe fn run_and_capture(queue: &mut Queue, executable: &Executable, table: &[H
     let client = queue.client;
     // SAFETY: the caller's promise.
     let submit = || unsafe { schedule::submit(&executable.binding.launches, client, table) };
-    queue.state.replays.is_unsupported = client.graph_prepare().is_err();
+    let is_prepared = client.graph_prepare().is_ok();
     submit();
-    if queue.state.replays.is_unsupported {
-        return Ok(None);
-    }
-    if queue.confirm(table).is_err() || client.start_capture().is_err() {
+    let has_run = queue.confirm(table).is_ok();
+    if !(is_prepared && has_run && client.start_capture().is_ok()) {
+        queue.state.replays.is_unsupported = has_run;
         // This only ends the preparation.
-        return Ok(client.stop_capture().ok().and(None));
+        client.stop_capture().ok();
+        return Ok(None);
     }
     submit();
     let graph = end_capture(queue, table)?;

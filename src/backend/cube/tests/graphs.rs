@@ -319,10 +319,9 @@ fn a_capture_that_fails_loses_no_buffer() {
         let mut queue = runtime(device).queue();
         // SAFETY: nothing else uses the two arrays.
         let copy = |queue: &mut Queue| unsafe { queue.transfer(std::iter::once(table.each_ref())) }.unwrap();
-        let can_capture = queue.client.graph_prepare().is_ok();
+        queue.client.graph_prepare().unwrap();
         copy(&mut queue);
-        if can_capture {
-            queue.client.start_capture().unwrap();
+        if queue.client.start_capture().is_ok() {
             copy(&mut queue);
             // A recording cannot hold an upload.
             queue.upload(16, &[1]).unwrap();
