@@ -13,7 +13,7 @@ pub(crate) struct Executable(Bound);
 enum Bound {
     Host(cpu::Executable),
     #[cfg(feature = "cube")]
-    Device(cube::Executable),
+    Device(cube::Executable, Arc<Plan>),
 }
 
 impl Executable {
@@ -22,7 +22,7 @@ impl Executable {
         Ok(Self(match device.0 {
             Kind::Cpu => Bound::Host(cpu::Executable::bind(plan, symbols)?),
             #[cfg(feature = "cube")]
-            Kind::Cube(runtime) => Bound::Device(cube::Executable::bind(runtime, plan, symbols)?),
+            Kind::Cube(runtime) => Bound::Device(cube::Executable::bind(runtime, plan, symbols)?, plan.clone()),
         }))
     }
 
@@ -42,7 +42,9 @@ impl Executable {
         match &self.0 {
             Bound::Host(bound) => bound.run(symbols, input, expendable, emit),
             #[cfg(feature = "cube")]
-            Bound::Device(bound) => bound.run(input, expendable, emit),
+            Bound::Device(bound, plan) => {
+                bound.run(super::timeline::Stopwatch::new(plan, symbols), input, expendable, emit)
+            }
         }
     }
 }

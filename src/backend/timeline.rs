@@ -47,16 +47,14 @@ pub(super) struct Stopwatch(Run);
 impl Stopwatch {
     /// Gives one only if the thread is recording.
     #[inline]
-    pub fn start(plan: &Arc<Plan>, symbols: &[i64]) -> Option<Self> {
+    pub fn new(plan: &Arc<Plan>, symbols: &[i64]) -> Option<Self> {
         RUNS.with_borrow(Option::is_some).then(|| {
-            let mut instants = Vec::with_capacity(plan.steps.len() + 1);
-            let (plan, symbols) = (plan.clone(), symbols.to_vec());
-            instants.push(Instant::now());
-            Self(Run { plan, symbols, instants })
+            let instants = Vec::with_capacity(plan.steps.len() + 1);
+            Self(Run { plan: plan.clone(), symbols: symbols.to_vec(), instants })
         })
     }
 
-    /// To be called when a step has finished.
+    /// To be called just before the first step, and when each has finished.
     pub fn lap(&mut self) {
         self.0.instants.push(Instant::now());
     }

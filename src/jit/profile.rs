@@ -10,7 +10,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// Runs `work`, and times every kernel of the compiled graphs that it runs on this thread. Eager operations are not
-/// listed. Call the code a few times first, so that compiling and cold caches stay out of the figures.
+/// listed. Call the code a few times first, so that compiling and cold caches stay out of the figures. On a device
+/// that queues its work, each kernel is waited for, so its time includes that of a launch.
 ///
 /// ```
 /// # use sporecast::prelude::*;

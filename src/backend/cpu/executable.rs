@@ -138,7 +138,8 @@ impl Executable {
     }
 
     fn launch<'a>(&self, arena: &Arena, symbols: &[i64], input: &dyn Fn(usize) -> &'a Array) -> Result<()> {
-        let (mut addresses, mut stopwatch) = (&arena.addresses[..], Stopwatch::start(&self.plan, symbols));
+        let (mut addresses, mut stopwatch) = (&arena.addresses[..], Stopwatch::new(&self.plan, symbols));
+        stopwatch.iter_mut().for_each(Stopwatch::lap);
         for (step, planned) in self.steps.iter().zip(&self.plan.steps) {
             let (operands, rest) = addresses.split_at(step.operands);
             let (results, rest) = rest.split_at(step.results);

@@ -28,6 +28,8 @@ pub(super) enum Source {
 pub(super) struct Binding {
     pub sources: Vec<Source>,
     pub launches: Vec<Launch>,
+    /// For each step of the plan, the number of launches up to its end.
+    pub step_ends: Vec<usize>,
     pub sites: Option<Arc<Sites>>,
     /// For each input that is touched, the bytes that its elements take.
     pub inputs: Vec<Option<u64>>,
@@ -90,6 +92,7 @@ impl Binding {
         }
 
         let (mut schedule, mut sites) = (Schedule::new(device, sources.len()), Sites::reserve(plan.steps.len()));
+        let mut step_ends = Vec::with_capacity(plan.steps.len());
         for step in &plan.steps {
             let view = |place: &Place| {
                 sizes.ty(&place.ty)?;
@@ -106,13 +109,14 @@ impl Binding {
                 sizes.check()
             };
             add().map_err(|error| sizes.blame(error, step))?;
+            step_ends.push(schedule.launches.len());
         }
         for (moves, is_gated) in [(rescues, false), (commits, true)] {
             schedule.step = Step { is_gated, ..Step::default() };
             transfer::add(&mut schedule, &moves)?;
         }
         sources.extend(schedule.scratch.into_iter().map(Source::Temporary));
-        Ok(Self { sources, launches: schedule.launches, sites: sites.finish(), inputs, outputs })
+        Ok(Self { sources, launches: schedule.launches, step_ends, sites: sites.finish(), inputs, outputs })
     }
 }
 

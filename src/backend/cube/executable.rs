@@ -6,6 +6,7 @@ use super::fault::Fault;
 use super::replay::{self, Heat};
 use super::runtime::Runtime;
 use super::schedule;
+use crate::backend::timeline::Stopwatch;
 use crate::backend::{Array, Device};
 use crate::compiler::{Layout, Plan, Role};
 use crate::error::{Result, ensure};
@@ -40,6 +41,7 @@ impl Executable {
 
     pub fn run<'a>(
         &self,
+        stopwatch: Option<Stopwatch>,
         input: &dyn Fn(usize) -> &'a Array,
         expendable: &dyn Fn(usize) -> bool,
         emit: &mut dyn FnMut(Array),
@@ -63,7 +65,7 @@ impl Executable {
             }
         }
         // SAFETY: the inputs have the types that the plan was bound for, and those that are written are ours alone.
-        if !unsafe { replay::run(&mut queue, self, &inputs, &table) }? {
+        if stopwatch.is_some() || !unsafe { replay::run(&mut queue, self, &inputs, &table) }? {
             for (handle, source) in table.iter_mut().zip(sources) {
                 if let Source::Temporary(bytes) = source {
                     *handle = queue.allocate(*bytes)?;
@@ -73,8 +75,20 @@ impl Executable {
             if self.roles.iter().any(|role| matches!(role, Role::Updated(_))) {
                 queue.confirm(&table)?;
             }
-            // SAFETY: as above.
-            unsafe { schedule::submit(launches, queue.client, &table) };
+            // SAFETY: as above, and each launch is submitted once, in order.
+            let submit = |launches| unsafe { schedule::submit(launches, queue.client, &table) };
+            let mut submitted = 0;
+            if let Some(mut stopwatch) = stopwatch {
+                queue.drain();
+                stopwatch.lap();
+                for &end in &self.binding.step_ends {
+                    submit(&launches[std::mem::replace(&mut submitted, end)..end]);
+                    queue.drain();
+                    stopwatch.lap();
+                }
+                stopwatch.stop();
+            }
+            submit(&launches[submitted..]);
         }
         drop(queue);
 

@@ -176,6 +176,11 @@ impl Queue {
         self.client.check(handles).map_err(|error| self.runtime.failure(&error))
     }
 
+    /// Waits until the device has done all that is queued. A launch that failed is reported by its buffers.
+    pub fn drain(&self) {
+        _ = block_on(self.client.sync());
+    }
+
     fn obtain(&mut self, bytes: u64, make: impl Fn(&Client) -> Handle) -> Result<Handle> {
         let handle = make(self.client);
         if bytes < LARGE_BYTES || self.confirm([&handle]).is_ok() {
