@@ -113,6 +113,10 @@ impl Argument for Parameter {
 
 impl Cell for Parameter {}
 
+// Its value is replaced whole or not at all.
+impl std::panic::UnwindSafe for Parameter {}
+impl std::panic::RefUnwindSafe for Parameter {}
+
 impl Operand for Parameter {
     fn side(&self) -> Side<'_> {
         Side::Tensor(Cow::Owned(self.value()))

@@ -173,7 +173,7 @@ impl Pending {
         function.lock().spend(start.elapsed());
         match captured {
             Ok(Captured::Whole { trace, random_state, host_data }) => {
-                let decision = function.lock().keep(&key, details, trace, host_data);
+                let decision = function.lock().keep(&key, details, *trace, host_data);
                 drop(_turn);
                 if let Some(Stage::Done(result)) = follow(decision, &mut key, random_state) {
                     return result;

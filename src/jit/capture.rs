@@ -30,7 +30,7 @@ pub(super) struct Capture {
 
 pub(super) enum Captured {
     /// With the state for this call's random numbers, and the line of any constant made from the host's data.
-    Whole { trace: Trace, random_state: Option<Tensor>, host_data: Option<Line> },
+    Whole { trace: Box<Trace>, random_state: Option<Tensor>, host_data: Option<Line> },
     /// The call has been completed operation by operation.
     Broken(Break),
 }
@@ -144,7 +144,7 @@ fn assemble(
     };
     let result = parts.pieces.iter().filter_map(slot).collect();
     let trace = Trace { forward, roles, backward, guards: symbols.guards, result, updated, draws, device };
-    Captured::Whole { trace, random_state: inputs.get(key.inputs.len()).cloned(), host_data }
+    Captured::Whole { trace: Box::new(trace), random_state: inputs.get(key.inputs.len()).cloned(), host_data }
 }
 
 /// Does what the trace recorded as eager code would, so that a gradient call around this one sees it.

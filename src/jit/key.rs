@@ -192,7 +192,11 @@ impl std::ops::DerefMut for Key {
 impl Drop for Key {
     fn drop(&mut self) {
         let Lists { words, sizes, inputs, tracked, seen, .. } = &mut **self;
-        (words.clear(), sizes.clear(), inputs.clear(), tracked.clear(), seen.clear());
+        words.clear();
+        sizes.clear();
+        inputs.clear();
+        tracked.clear();
+        seen.clear();
         _ = SPARE.try_with(|spare| spare.set(self.0.take()));
     }
 }

@@ -1,7 +1,4 @@
 //! Rust's operators on tensors.
-//!
-//! A number on the left is an `f64` or an `i64`. With a second float type there, Rust could not infer the type of
-//! `1.0 - &x`, and a method call on it would not compile.
 
 use super::Operand;
 use super::binary::arithmetic;
@@ -54,11 +51,11 @@ macro_rules! operators {
 }
 
 operators! {
-    Add add, AddAssign add_assign, Add, f64, i64;
-    Sub sub, SubAssign sub_assign, Sub, f64, i64;
-    Mul mul, MulAssign mul_assign, Mul, f64, i64;
-    Div div, DivAssign div_assign, Div, f64, i64;
-    Rem rem, RemAssign rem_assign, Rem, f64, i64;
+    Add add, AddAssign add_assign, Add, f32, f64, i32, i64, usize;
+    Sub sub, SubAssign sub_assign, Sub, f32, f64, i32, i64, usize;
+    Mul mul, MulAssign mul_assign, Mul, f32, f64, i32, i64, usize;
+    Div div, DivAssign div_assign, Div, f32, f64, i32, i64, usize;
+    Rem rem, RemAssign rem_assign, Rem, f32, f64, i32, i64, usize;
     BitAnd bitand, BitAndAssign bitand_assign, And;
     BitOr bitor, BitOrAssign bitor_assign, Or;
     BitXor bitxor, BitXorAssign bitxor_assign, Xor;

@@ -81,7 +81,7 @@ fn uniform(shape: &Sizes, device: Device) -> Result<Tensor> {
 /// By the method of Box and Muller.
 fn normal(shape: &Sizes, device: Device) -> Result<Tensor> {
     let (radius, angle) = (uniform(shape, device)?, uniform(shape, device)?);
-    Ok(((1.0 - radius).log() * -2.0).sqrt() * (angle * std::f64::consts::TAU).cos())
+    Ok(((1f32 - radius).log() * -2.0).sqrt() * (angle * std::f64::consts::TAU).cos())
 }
 
 impl Tensor {

@@ -48,6 +48,12 @@ impl<A: Axis, const N: usize> Axes for [A; N] {
     }
 }
 
+impl<A: Axis, const N: usize> Axes for &[A; N] {
+    fn indices(self) -> Vec<i64> {
+        self[..].indices()
+    }
+}
+
 impl<A: Axis> Axes for Vec<A> {
     fn indices(self) -> Vec<i64> {
         self[..].indices()

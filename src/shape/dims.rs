@@ -68,7 +68,7 @@ impl fmt::Display for Shape {
 }
 
 /// A way to write a shape: an array, slice or `Vec` of integers or of [`Dim`]s, a tuple that mixes them, or a
-/// [`Shape`]. `[]` and `()` are the shape of a single number.
+/// [`Shape`]. `[]` and `()` are the shape of a single number, and one size alone is that of a vector.
 pub trait IntoShape {
     /// The shape.
     fn into_shape(self) -> Shape;
@@ -110,6 +110,18 @@ impl IntoShape for () {
         [].into_shape()
     }
 }
+
+macro_rules! vectors {
+    ($($len:ty),*) => {$(
+        impl IntoShape for $len {
+            fn into_shape(self) -> Shape {
+                [self].into_shape()
+            }
+        }
+    )*};
+}
+
+vectors!(Dim, usize, i32, i64);
 
 macro_rules! shapes {
     ($($rank:literal: $($T:ident $index:tt)+;)*) => {$(

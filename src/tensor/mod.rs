@@ -16,6 +16,7 @@ use crate::shape::{Axis, Dim, Shape, resolve_axis};
 pub(crate) use apply::{apply, apply_all, make, operation, operation_with};
 use smallvec::SmallVec;
 use std::borrow::Cow;
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -24,6 +25,9 @@ use std::sync::atomic::AtomicU64;
 ///
 /// An operation that fails gives a tensor that carries the error. Later operations pass the first error on, and it
 /// comes out as `Err` wherever data leaves or state changes.
+///
+/// Numbers go on either side of an operator. Before a method call, Rust needs the type of a literal on the left:
+/// `(1f32 - &x).log()`.
 ///
 /// ```
 /// # use sporecast::prelude::*;
@@ -175,6 +179,10 @@ impl Tensor {
         })
     }
 }
+
+// A tensor never changes, so a panic cannot leave it half changed.
+impl UnwindSafe for Tensor {}
+impl RefUnwindSafe for Tensor {}
 
 fn escaped() -> Error {
     error!(

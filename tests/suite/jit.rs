@@ -234,7 +234,7 @@ fn a_panic_while_tracing_leaves_the_thread_usable() {
         Ok(value_and_grad(p, loss)?.0)
     }
     let p = Parameter::new(floats(&[0.0]));
-    assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| fragile(&p, true))).is_err());
+    assert!(std::panic::catch_unwind(|| fragile(&p, true)).is_err());
     assert_values(&(p.value() + 1), &[1.0]);
     assert_values(&fragile(&p, false).unwrap(), &[1.0]);
 }

@@ -65,7 +65,7 @@ fn nan_wins_and_argmax_finds_the_first() {
     }
     check(
         &floats(&[NAN]),
-        |x| ops::concat(&[x.relu(), x.maximum(1), x.minimum(1), x.clamp(0, 1), x * 0], 0),
+        |x| ops::concat(&[x.relu(), x.maximum(1), x.minimum(1), x.clamp(0, 1), x * 0.0], 0),
         &[f64::NAN; 5],
         0.0,
     );
@@ -115,7 +115,7 @@ fn half_precision_accumulates_in_single() {
 #[test]
 fn a_fused_chain_gives_the_very_bits_of_its_operations_at_any_length() {
     let chain: fn(&Tensor) -> Tensor = |x| {
-        let (mean, power) = (x * 0.9 + x.square() * 0.1, (1.5 - x).relu().sqrt() + 0.25);
+        let (mean, power) = (x * 0.9 + x.square() * 0.1, (1.5f32 - x).relu().sqrt() + 0.25);
         let ratio = -(&mean / &power) - 2.0 / &power;
         (&ratio * &mean + &ratio) * (&ratio - x) + grad(x, |x| (x.relu() * &ratio * x).sum_all()).unwrap()
     };

@@ -25,7 +25,7 @@ fn check(rows: &[Row]) {
 #[test]
 fn arithmetic_and_logic_broadcast() {
     check(&[
-        (|x| (1.0 - x) * x.select(0, 0) / 2, &[2, 3], &[0., 0., -1., 0., -1.5, -4.]),
+        (|x| (1f32 - x) * (0.5 * x.select(0, 0)), &[2, 3], &[0., 0., -1., 0., -1.5, -4.]),
         (|x| x.narrow(1, 2, 1) + x.select(0, 1), &[2, 3], &[5., 6., 7., 8., 9., 10.]),
         (|x| (x - 2) % 3 + (x - 2).floor_divide(3) * 10, &[2, 3], &[-9., -8., 0., 1., 2., 10.]),
         (|x| x.ge(1) & !x.gt(4) ^ x.eq(2) | x.le(0), &[2, 3], &[1., 1., 0., 1., 1., 0.]),
@@ -68,7 +68,11 @@ fn reductions_drop_or_keep_their_axes() {
 fn views_and_joins_arrange_elements() {
     check(&[
         (|x| x.t().reshape((x.dim(0), -1)), &[2, 3], &[0., 3., 1., 4., 2., 5.]),
-        (|x| x.unsqueeze(1).permute([2, 1, 0]).squeeze(1).flatten(0, -1), &[6], &[0., 3., 1., 4., 2., 5.]),
+        (
+            |x| x.unsqueeze(1).permute([2, 1, 0]).squeeze([1]).flatten(0, -1).reshape(-1),
+            &[6],
+            &[0., 3., 1., 4., 2., 5.],
+        ),
         (|x| x.narrow(1, -1, 1).broadcast_to((2, -1, 2)), &[2, 2, 2], &[2., 2., 5., 5., 2., 2., 5., 5.]),
         (|x| x.slice_step(1, .., -2).slice_step(0, -100..100, -1), &[2, 2], &[5., 3., 2., 0.]),
         (|x| x.slice_step(1, 1.., i64::MAX).slice(0, 5..), &[0, 1], &[]),
