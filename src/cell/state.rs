@@ -15,7 +15,7 @@ thread_local! {
     static LEVELS: RefCell<Vec<Level>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Counts the times that several parameters have changed at once.
+/// Counts the times that parameters have changed.
 static COMMITS: AtomicU64 = AtomicU64::new(0);
 
 /// The parameters and flags as a trace's cache key saw them, by identity.

@@ -70,13 +70,13 @@ fn run(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Resul
     // Another thread may have taken a step since the key was made.
     for (&input, value) in trace.updated.iter().zip(locked.iter().flat_map(Locked::values)) {
         if key.inputs[input].tensor.identity() != value.identity() {
-            key.inputs[input].tensor = value.clone();
+            key.substitute(input, value.clone());
         }
     }
     let devices: SmallVec<[Device; 8]> = trace.updated.iter().map(|&input| key.inputs[input].tensor.device()).collect();
-    for input in &mut key.inputs {
-        if let Some(array) = conformed(input.tensor.array()?, trace.device)? {
-            input.tensor = Tensor::stored(array);
+    for input in 0..key.inputs.len() {
+        if let Some(array) = conformed(key.inputs[input].tensor.array()?, trace.device)? {
+            key.substitute(input, Tensor::stored(array));
         }
     }
 

@@ -29,6 +29,7 @@ pub fn memory_recycle() {
         let mut function = function.lock();
         *function = Function::new(function.name, function.location);
     }
+    Key::release();
     crate::backend::release_memory();
 }
 

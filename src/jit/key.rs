@@ -1,5 +1,6 @@
 //! What a call brings: the words that must be equal for a graph to serve it, its sizes, and the graph's inputs.
 
+use crate::backend::Device;
 use crate::cell::state::{self, Snapshot};
 use crate::cell::{Argument, Item, Parameter, walk, walk_with_paths};
 use crate::shape::guards::example;
@@ -12,6 +13,10 @@ thread_local! {
     /// The lists keep their capacity from call to call.
     static SPARE: Cell<Option<Box<Lists>>> = const { Cell::new(None) };
 }
+
+/// Threads that share a model all count references to its parameters, and for one this small that takes longer than
+/// its kernels. So each thread holds on to such parameters from one call to the next.
+const MOST_BYTES_HELD: usize = 256 << 10;
 
 pub(super) struct Input {
     pub tensor: Tensor,
@@ -32,6 +37,11 @@ pub(super) struct Lists {
     pub tracked: Vec<usize>,
     /// The input for the identity of each parameter and of each tensor.
     seen: FxHashMap<usize, usize>,
+    /// The last call's inputs that are parameters, in reverse, and the count of commits from before they were read.
+    held: Vec<Input>,
+    commits: u64,
+    /// Those of this call's parameters; more than can be held if its inputs may not be their present values.
+    bytes: usize,
 }
 
 pub(super) struct Key(Option<Box<Lists>>);
@@ -63,13 +73,16 @@ impl Lists {
             Item::Mode(mode) => self.words.push(mode.0.load().into()),
             Item::Tensor(tensor) => {
                 if !self.repeats(tensor.identity()) {
-                    self.input(tensor.clone(), None);
+                    self.input(Input { tensor: tensor.clone(), parameter: None });
                 }
             }
             Item::Parameter(parameter) => {
                 if !self.repeats(parameter.identity()) {
                     self.words.push(parameter.flag().load().into());
-                    self.input(parameter.value(), Some(parameter.clone()));
+                    let held = self.held.pop().filter(|held| held.parameter.as_ref() == Some(parameter));
+                    self.input(
+                        held.unwrap_or_else(|| Input { tensor: parameter.value(), parameter: Some(parameter.clone()) }),
+                    );
                 }
             }
             Item::Word(_) | Item::Cell(_) => {}
@@ -84,13 +97,17 @@ impl Lists {
     }
 
     #[inline]
-    fn input(&mut self, tensor: Tensor, parameter: Option<Parameter>) {
+    fn input(&mut self, Input { tensor, parameter }: Input) {
         let Ok(array) = tensor.array() else { return self.is_sound = false };
         let ty = array.ty();
         self.words
             .push(ty.dtype as u64 | (ty.rank() as u64) << 8 | rustc_hash::FxBuildHasher.hash_one(array.device()) << 16);
         match parameter {
-            Some(_) => self.words.extend(ty.shape.iter().map(|size| example(size) as u64)),
+            Some(_) => {
+                self.words.extend(ty.shape.iter().map(|size| example(size) as u64));
+                let bytes = ty.shape.iter().fold(ty.dtype.size(), |bytes, size| bytes * example(size) as usize);
+                self.bytes = self.bytes.saturating_add(if array.device() == Device::CPU { bytes } else { usize::MAX });
+            }
             None => self.sizes.extend(ty.shape.iter().map(example)),
         }
         self.mark = self.mark.max(tape::mark(&tensor));
@@ -98,8 +115,9 @@ impl Lists {
     }
 
     /// Adds what depends on all the inputs together.
-    fn close(&mut self, commits: u64) {
-        if state::commits() != commits {
+    fn close(&mut self) {
+        self.held.clear();
+        if state::commits() != self.commits {
             let parameters: Vec<_> = self.inputs.iter().filter_map(|input| input.parameter.clone()).collect();
             let inputs = self.inputs.iter_mut().filter(|input| input.parameter.is_some());
             inputs.zip(state::read_together(&parameters)).for_each(|(input, value)| input.tensor = value);
@@ -127,9 +145,13 @@ impl Key {
         let mut lists = SPARE.take().unwrap_or_default();
         (lists.is_sound, lists.mark) = (true, 0);
         lists.words.push(rustc_hash::FxBuildHasher.hash_one(instance));
-        let commits = state::commits();
+        let (commits, in_transaction) = (state::commits(), state::in_transaction());
+        if commits != lists.commits || in_transaction {
+            lists.held.clear();
+        }
+        (lists.commits, lists.bytes) = (commits, if in_transaction { usize::MAX } else { 0 });
         fill(&mut lists);
-        lists.close(commits);
+        lists.close();
         Self(Some(lists))
     }
 
@@ -167,6 +189,16 @@ impl Key {
         (key, Details { snapshot, symbol_names, labels })
     }
 
+    /// Puts another tensor in the place of an input, for this call alone.
+    pub fn substitute(&mut self, input: usize, tensor: Tensor) {
+        (self.inputs[input].tensor, self.bytes) = (tensor, usize::MAX);
+    }
+
+    /// Frees what this thread keeps from call to call.
+    pub fn release() {
+        SPARE.take();
+    }
+
     /// The input that a parameter is.
     pub fn position(&self, parameter: &Parameter) -> Option<usize> {
         self.seen.get(&parameter.identity()).copied()
@@ -191,7 +223,10 @@ impl std::ops::DerefMut for Key {
 
 impl Drop for Key {
     fn drop(&mut self) {
-        let Lists { words, sizes, inputs, tracked, seen, .. } = &mut **self;
+        let Lists { words, sizes, inputs, tracked, seen, held, commits, bytes, .. } = &mut **self;
+        if *bytes <= MOST_BYTES_HELD && *commits == state::commits() {
+            held.extend(inputs.drain(..).rev().filter(|input| input.parameter.is_some()));
+        }
         words.clear();
         sizes.clear();
         inputs.clear();

@@ -147,6 +147,7 @@ impl fmt::Display for Profile {
             write!(f, " {:9.1} {:8.1}", kernel.bytes as f64 / launches / 1e3, kernel.bytes as f64 / seconds / 1e9)?;
             writeln!(f, "  {:names$.names$}  {:operands$}  {}", kernel.name, kernel.operands, kernel.line)?;
         }
-        write!(f, "{total:.2?} in {} kernels, of {:.2?} in all", kernels.len(), self.elapsed)
+        let flops = kernels.iter().map(|kernel| kernel.flops).sum::<u64>() as f64 / 1e6;
+        write!(f, "{} kernels do {flops:.1} MFLOP in {total:.2?}, of {:.2?} in all", kernels.len(), self.elapsed)
     }
 }

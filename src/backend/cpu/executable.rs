@@ -119,11 +119,9 @@ impl Executable {
         arena.bases.push(start);
         arena.bases.extend((0..self.plan.roles.len()).map(|index| input(index).address()));
         for &(bytes, over) in &self.results {
-            let (storage, address) = match over.filter(|&index| expendable(index) && input(index).is_sole_owner()) {
-                Some(index) => {
-                    input(index).storage.host().forget_packings();
-                    (input(index).storage.clone(), input(index).address())
-                }
+            let is_free = |array: &Array| array.is_sole_owner() && array.storage.host().has_no_packings();
+            let (storage, address) = match over.filter(|&index| expendable(index) && is_free(input(index))) {
+                Some(index) => (input(index).storage.clone(), input(index).address()),
                 None => Storage::new(bytes)
                     .map(|storage| (storage.address(), storage))
                     .map(|(at, own)| (Arc::new(Memory::Host(own)), at))?,

@@ -87,10 +87,7 @@ impl Launch {
                 Self::Convolution(conv) => conv.pack(inputs[1]).map(Packing::Convolution),
                 Self::Plain(_) => Err(error!(Compile, "this kernel has no weights")),
             };
-            match weights {
-                Some((storage, form)) => storage.with_packing(inputs[1], form, pack, run),
-                None => run(None),
-            }
+            run(weights.and_then(|(storage, form)| storage.packing(inputs[1], form, pack)))
         }
     }
 }

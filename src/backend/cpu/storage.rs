@@ -5,14 +5,15 @@ use super::kernel::Address;
 use super::memory::Block;
 use crate::backend::Array;
 use crate::error::Result;
-use parking_lot::RwLock;
+use std::sync::OnceLock;
 
 /// One weight is read in few ways: as itself, transposed, or cut into the parts of a joint projection.
 const MOST_PACKINGS: usize = 4;
 
 pub(crate) struct Storage {
     block: Block,
-    packings: RwLock<Vec<Kept>>,
+    /// Filled in order and never changed, so threads that share a model share no lock.
+    packings: OnceLock<Box<[OnceLock<Kept>; MOST_PACKINGS]>>,
 }
 
 /// Weights in the layout that a kernel wants.
@@ -24,14 +25,15 @@ pub(super) enum Packing {
 struct Kept {
     start: usize,
     form: Box<[i64]>,
-    /// `None` until the second use: weights that change at every step are not worth a copy.
-    packing: Option<Packing>,
+    /// Unset until the second use: weights that change at every step are not worth a copy. Without the memory for
+    /// one, the kernel does without.
+    packing: OnceLock<Option<Packing>>,
 }
 
 impl Storage {
     /// Uninitialised memory. No array may read it until a kernel has written it all.
     pub(super) fn new(bytes: usize) -> Result<Self> {
-        Ok(Self { block: Block::new(bytes)?, packings: RwLock::default() })
+        Ok(Self { block: Block::new(bytes)?, packings: OnceLock::new() })
     }
 
     pub fn holding(bytes: &[u8]) -> Result<Self> {
@@ -46,38 +48,28 @@ impl Storage {
         self.block.address()
     }
 
-    /// Calls `work` with the packing of the weights at `start`, if there is one by now. `form` tells their sizes and
-    /// strides, and the packed layout, from all others.
-    pub(super) fn with_packing<R>(
+    /// The packing of the weights at `start`, if there is one by now. `form` tells their sizes and strides, and the
+    /// packed layout, from all others.
+    pub(super) fn packing(
         &self,
         start: Address,
         form: &[i64],
         pack: impl FnOnce() -> Result<Packing>,
-        work: impl FnOnce(Option<&Packing>) -> R,
-    ) -> R {
-        let matches = |kept: &Kept| kept.start == start.0.addr() && *kept.form == *form;
-        if let Some(packing) =
-            self.packings.read().iter().find(|kept| matches(kept)).and_then(|kept| kept.packing.as_ref())
-        {
-            return work(Some(packing));
-        }
-        let mut packings = self.packings.write();
-        let at = packings.iter().position(matches);
-        match at {
-            // Without the memory for a copy, the kernel does without.
-            Some(at) if packings[at].packing.is_none() => packings[at].packing = pack().ok(),
-            None if packings.len() < MOST_PACKINGS => {
-                packings.push(Kept { start: start.0.addr(), form: form.into(), packing: None });
-            }
-            _ => {}
-        }
-        let packings = parking_lot::RwLockWriteGuard::downgrade(packings);
-        work(at.and_then(|at| packings[at].packing.as_ref()))
+    ) -> Option<&Packing> {
+        let mut is_first_use = false;
+        let mut kept = self.packings.get_or_init(Box::default).iter().map(|place| {
+            place.get_or_init(|| {
+                is_first_use = true;
+                Kept { start: start.0.addr(), form: form.into(), packing: OnceLock::new() }
+            })
+        });
+        let kept = kept.find(|kept| kept.start == start.0.addr() && *kept.form == *form).filter(|_| !is_first_use)?;
+        kept.packing.get_or_init(|| pack().ok()).as_ref()
     }
 
-    /// To be called when the elements are about to change.
-    pub(super) fn forget_packings(&self) {
-        self.packings.write().clear();
+    /// Whether the elements can change without leaving a packing stale.
+    pub(super) fn has_no_packings(&self) -> bool {
+        self.packings.get().is_none()
     }
 }
 
