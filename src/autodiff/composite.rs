@@ -15,8 +15,8 @@ pub(super) fn pull_back(composite: &Composite, step: &Step) -> Result<Gradients>
     let kernel = |composite, operands: &[&Tensor]| apply(Op::Composite(composite), operands);
     let shape = |x: &Tensor| x.ty().map(|ty| ty.shape.clone());
     let only = match composite {
-        Softmax => y * (g - (g * y).sum_keepdim(-1)),
-        LogSoftmax => g - y.exp() * g.sum_keepdim(-1),
+        Softmax => (g - g.chain(y).sum_keepdim(-1)).chain(y),
+        LogSoftmax => g - g.sum_keepdim(-1).chain(y.exp()),
         // The gradient kernels have no rules of their own, and give nothing for a mask.
         _ if step.is_nested() || wanted.get(3) == Some(&true) => return through_decomposition(composite, step),
         Normalize(_) => kernel(NormalizeGradient, &[g, y, &results[1]])?,

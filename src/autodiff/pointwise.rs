@@ -53,8 +53,7 @@ pub(super) fn unary(unary: Unary, x: &Tensor, y: &Tensor, g: &Tensor) -> Result<
 
 /// Beyond this, either GELU is straight to the last bit, and powers of `x` could overflow.
 fn flat_beyond(x: &Tensor) -> Tensor {
-    let bound = if x.dtype().is_half() { 8 } else { 40 };
-    x.clamp(-bound, bound)
+    x.clamp(-40, 40)
 }
 
 pub(super) fn binary(binary: Binary, step: &Step) -> Result<Gradients> {

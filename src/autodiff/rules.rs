@@ -1,6 +1,7 @@
 //! The gradient rules of the primitives that move, reduce and multiply.
 
 use super::{composite, pointwise};
+use crate::dtype::DType;
 use crate::error::{Error, Result, error};
 use crate::ir::{Op, Reduction, Span};
 use crate::ops::where_;
@@ -41,11 +42,13 @@ pub(super) fn pull_back(op: &Op, step: &Step) -> Result<Gradients> {
     let shape = &x.ty()?.shape;
     let resized = |span: &Span| Span { len: shape[span.axis].clone(), ..span.clone() };
     let only = match op {
+        Op::Unary(_) | Op::Binary(_) if x.dtype().is_half() => return widened(op, step),
         Op::Unary(unary) => return Ok(vec![pointwise::unary(*unary, x, y, g)?]),
         Op::Binary(binary) => return pointwise::binary(*binary, step),
         Op::Select => return step.each(|side| Ok(if side == 1 { where_(x, g, 0) } else { where_(x, 0, g) })),
         Op::Cast(_) => g.cast(x.dtype()),
         Op::Copy => g.clone(),
+        Op::StopGradient => return Ok(vec![None, Some(g.clone())]),
         Op::Reshape(_) => g.reshaped(shape.clone())?,
         Op::Permute(axes) => {
             let mut inverse = axes.clone();
@@ -77,6 +80,14 @@ pub(super) fn pull_back(op: &Op, step: &Step) -> Result<Gradients> {
         op => return Err(missing(op)),
     };
     Ok(vec![Some(only)])
+}
+
+/// A slope can overflow half precision where the gradient does not.
+fn widened(op: &Op, step: &Step) -> Result<Gradients> {
+    let wide = |tensors: &[Tensor]| Vec::from_iter(tensors.iter().map(|x| x.cast(DType::F32)));
+    let (operands, results, gradient) = (&wide(step.operands), &wide(step.results), &step.gradient.cast(DType::F32));
+    let gradients = pull_back(op, &Step { operands, results, gradient, ..*step })?;
+    Ok(gradients.into_iter().map(|own| Some(own?.cast(step.gradient.dtype()))).collect())
 }
 
 fn split(axis: usize, step: &Step) -> Result<Gradients> {

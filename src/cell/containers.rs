@@ -103,9 +103,11 @@ impl<K: Argument + Display, V: Argument> Argument for BTreeMap<K, V> {
     }
 }
 
-/// In the order of the keys, so that equal maps share a graph.
+/// Code can see the order of its entries, so that is part of the key: equal `BTreeMap`s share a graph, but equal
+/// `HashMap`s may not. Parameters are listed in the order of their keys.
 impl<K: Argument + Display + Ord, V: Argument, S> Argument for HashMap<K, V, S> {
     fn walk(&self, walk: &mut Walk<'_>) {
+        self.keys().for_each(|key| walk.field("(order)", key));
         walk_entries(self.iter().collect::<BTreeMap<_, _>>().into_iter(), walk);
     }
 }

@@ -60,7 +60,7 @@ impl Parameter {
     }
 
     /// Replaces the value by one of the same shape, cast to the parameter's type and moved to its device. No
-    /// gradient flows through an assignment.
+    /// gradient flows into `value`; that of a later read counts for the parameter.
     ///
     /// # Errors
     /// If the shape differs or the tensor carries an error. The parameter then keeps its value.
@@ -72,7 +72,7 @@ impl Parameter {
             let (own, new) = (old.ty()?, value.ty()?);
             let fits = all_equal(&new.shape, &own.shape);
             ensure!(fits, Shape, "the parameter has the shape {}, not {}", show(&own.shape), show(&new.shape));
-            state::write(self, &value.stop_gradient().cast(own.dtype).to(old.device()))
+            state::write(self, &value.cast(own.dtype).to(old.device()))
         })
     }
 

@@ -4,8 +4,9 @@
 use super::Parameter;
 use super::mode::Flag;
 use crate::error::Result;
+use crate::ir::Op;
 use crate::shape::guards::current_trace;
-use crate::tensor::{Tensor, trace};
+use crate::tensor::{Tensor, apply, tape, trace};
 use parking_lot::RwLockWriteGuard;
 use rustc_hash::FxHashMap;
 use std::cell::RefCell;
@@ -92,15 +93,20 @@ pub(super) fn read(parameter: &Parameter) -> Tensor {
         .unwrap_or_else(|| parameter.slot().read().clone())
 }
 
-/// `value` has the parameter's type, and no gradient flows into it.
+/// `value` has the parameter's shape and type.
 pub(crate) fn write(parameter: &Parameter, value: &Tensor) -> Result<()> {
+    let value = value.stop_gradient();
     value.keep()?;
-    let value = if current_trace().is_some() {
-        value.clone()
-    } else {
-        Tensor::stored(value.array()?.row_major()?.into_owned())
-    };
-    publish(vec![(parameter.clone(), value)])
+    let value =
+        if current_trace().is_some() { value } else { Tensor::stored(value.array()?.row_major()?.into_owned()) };
+    publish(vec![(parameter.clone(), succeeding(parameter, value)?)])
+}
+
+/// The parameter's next value, whose gradient counts for the parameter as that of the present one does.
+pub(crate) fn succeeding(parameter: &Parameter, next: Tensor) -> Result<Tensor> {
+    let present = read(parameter);
+    let is_followed = tape::is_tracked(&present) && present.device() == next.device();
+    if is_followed { apply(Op::StopGradient, &[&next, &present]) } else { Ok(next) }
 }
 
 /// Hands writes to the innermost transaction, or else to every thread, all at once.

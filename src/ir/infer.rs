@@ -24,7 +24,7 @@ impl Op {
                 alike(a, b)?.clone()
             }
             (Self::Cast(dtype), [x]) => Type::new(*dtype, &x.shape),
-            (Self::StopGradient | Self::Copy, [x]) => (*x).clone(),
+            (Self::StopGradient | Self::Copy, [x]) | (Self::StopGradient, [x, _]) => (*x).clone(),
             (Self::Reshape(shape), [x]) => {
                 let ty = sized(x.dtype, shape)?;
                 let (from, to) = (x.len(), ty.len());

@@ -28,6 +28,7 @@ pub(crate) enum Op {
     /// The second operand where the first is true, else the third.
     Select,
     Cast(DType),
+    /// The first operand. Its gradient goes to the second, if there is one, and otherwise nowhere.
     StopGradient,
     /// The same elements in a buffer of their own.
     Copy,

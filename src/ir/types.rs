@@ -2,13 +2,12 @@
 
 use crate::dtype::{Convert, DType, Element, Number, with_element};
 use crate::error::{Result, ensure};
-use crate::shape::{Size, Sizes, guards, product};
+use crate::shape::{MOST_AXES, Size, Sizes, guards, product};
 use smallvec::SmallVec;
 use std::fmt;
 
 /// No machine holds a larger tensor, and below this no size arithmetic overflows.
 const MOST_ELEMENTS: i64 = 1 << 36;
-const MOST_AXES: usize = 32;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Type {

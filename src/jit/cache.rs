@@ -1,5 +1,6 @@
 //! The real, partial and full caches of one trace. Filling them compiles, but never runs the user's code.
 
+use super::doubts::Doubts;
 use super::trace::{Bound, Program, Trace};
 use crate::error::Result;
 use rustc_hash::FxHashMap;
@@ -29,24 +30,26 @@ pub(super) struct Usage {
 
 pub(super) struct Caches {
     pub trace: Arc<Trace>,
+    pub doubts: Doubts,
     /// The sizes of the call that was traced.
     first: Vec<i64>,
     calls: u64,
     /// Each with the number of the call that last used it.
     real: Vec<(Arc<Bound>, u64)>,
     /// With the symbols that stay at their `first` sizes.
-    partial: Option<(Program, Vec<bool>)>,
-    full: Option<Program>,
+    partial: Option<(Arc<Program>, Vec<bool>)>,
+    full: Option<Arc<Program>>,
     /// The latest binding of the partial or the full program, and which.
     latest: Option<(Arc<Bound>, usize)>,
     recurrences: FxHashMap<Vec<i64>, u32>,
 }
 
 impl Caches {
-    pub fn new(trace: Trace, first: &[i64]) -> Self {
+    pub fn new(trace: Trace, doubts: Doubts, first: &[i64]) -> Self {
         let (real, recurrences) = Default::default();
         Self {
             trace: Arc::new(trace),
+            doubts,
             first: first.to_vec(),
             calls: 0,
             real,
@@ -101,7 +104,7 @@ impl Caches {
                 self.partial = Some((compile(&same), same.clone()));
             }
             let fits =
-                |(_, fixed): &&(Program, Vec<bool>)| fixed.iter().zip(&same).all(|(fixed, same)| !fixed || *same);
+                |(_, fixed): &&(Arc<Program>, Vec<bool>)| fixed.iter().zip(&same).all(|(fixed, same)| !fixed || *same);
             let (program, cache) = match self.partial.as_ref().filter(fits) {
                 Some((program, _)) => (program, PARTIAL),
                 None => (&*self.full.get_or_insert_with(|| compile(&vec![false; sizes.len()])), FULL),

@@ -67,7 +67,8 @@ impl Capture {
 
     /// `parts` are those of the result. If the trace is broken, they are given this call's values.
     pub fn finish(self, key: &Key, parts: &mut Parts) -> Result<Captured> {
-        let Self { recording, transaction, tracing, suspension, device } = self;
+        // An early return drops these from the last to the first.
+        let Self { suspension, tracing, transaction, recording, device } = self;
         parts.error().map_or(Ok(()), Err)?;
         let writes = transaction.into_writes();
         let returned =

@@ -20,8 +20,8 @@ type Outputs = SmallVec<[Tensor; 2]>;
 /// `random_state` is given for the call that was traced, which has made its draws already.
 pub(super) fn execute(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Parts {
     match run(bound, key, random_state) {
-        Ok(outputs) => result(&bound.trace, key, outputs.into_iter(), None),
-        Err(error) => failed(&bound.trace, key, error),
+        Ok(outputs) => result(bound.trace(), key, outputs.into_iter(), None),
+        Err(error) => failed(bound.trace(), key, error),
     }
 }
 
@@ -58,7 +58,7 @@ fn moved(array: Array, device: Device) -> Result<Tensor> {
 }
 
 fn run(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Result<Outputs> {
-    let trace = &*bound.trace;
+    let trace = bound.trace();
     let tracked: Vec<_> = key.tracked.iter().map(|&index| key.inputs[index].tensor.clone()).collect();
     if trace.draws > 0 {
         let tensor = random_state.map_or_else(|| next_draws(trace.draws, trace.device), Ok)?;
@@ -105,7 +105,10 @@ fn run(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Resul
             .collect::<Result<Vec<_>>>()?;
         match locked {
             Some(locked) => locked.replace(values),
-            None => state::publish(updated.iter().cloned().zip(values).collect())?,
+            None => {
+                let write = |(own, value): (&Parameter, Tensor)| Ok((own.clone(), state::succeeding(own, value)?));
+                state::publish(updated.iter().zip(values).map(write).collect::<Result<_>>()?)?;
+            }
         }
     }
     match &trace.backward {
@@ -121,24 +124,25 @@ fn run(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Resul
 
 /// Tells the gradient call around this one that the backward program leads from the results to the `tracked` inputs.
 fn record(bound: &Arc<Bound>, key: &Key, tracked: &[Tensor], outputs: &[Tensor], saved: Vec<Array>) -> Result<()> {
-    let seeded = bound.trace.backward.iter().flat_map(|backward| &backward.seeded);
+    let seeded = bound.trace().backward.iter().flat_map(|backward| &backward.seeded);
     let results: Vec<_> = seeded.map(|&index| outputs[index].clone()).collect();
     let inputs = key.inputs.iter().map(|input| input.tensor.array().cloned()).collect::<Result<Vec<_>>>()?;
     let types = results.iter().map(|result| Ok(result.array()?.ty().clone())).collect::<Result<Vec<_>>>()?;
     let (bound, devices): (_, Vec<_>) = (bound.clone(), tracked.iter().map(Tensor::device).collect());
     let pullback = move |gradients: &[Option<Tensor>]| {
-        let device = bound.trace.device;
-        let seed = |(gradient, ty): (&Option<Tensor>, &crate::ir::Type)| {
-            let array = gradient
-                .as_ref()
-                .map_or_else(|| Array::filled(device, Number::Int(0), ty.clone()), |own| own.array().cloned())?;
-            Ok(conformed(&array, device)?.unwrap_or(array))
+        let device = bound.trace().device;
+        let seed = |(gradient, ty): (&Option<Tensor>, &crate::ir::Type)| match gradient
+            .as_ref()
+            .map(Tensor::array)
+            .transpose()?
+        {
+            Some(array) => Ok(conformed(array, device)?.unwrap_or_else(|| array.clone())),
+            None => Array::filled(device, Number::Int(0), ty.clone()),
         };
         let seeds = gradients.iter().zip(&types).map(seed).collect::<Result<Vec<_>>>()?;
         let (all, mut arrays): (Vec<_>, _) = (inputs.iter().chain(&seeds).chain(&saved).collect(), Vec::new());
-        if let Some(backward) = &bound.backward {
-            backward.run(&bound.sizes, &|index| all[index], &|_| false, &mut |array| arrays.push(array))?;
-        }
+        let backward = bound.backward(&Vec::from_iter(gradients.iter().map(Option::is_some)))?;
+        backward.run(&bound.sizes, &|index| all[index], &|_| false, &mut |array| arrays.push(array))?;
         arrays.into_iter().zip(&devices).map(|(array, &device)| moved(array, device).map(Some)).collect()
     };
     tape::record(|| Rule::Custom(Arc::new(pullback)), &Vec::from_iter(tracked), &results)

@@ -52,19 +52,26 @@ struct Family {
     /// The one used most recently first.
     traces: Vec<Caches>,
     symbol_names: Vec<String>,
-    host_data: HostData,
     is_eager: bool,
     last_call: u64,
 }
 
-/// Whether the elements that the function gets from the host while it is traced come out the same each time.
-#[derive(Clone, Copy, Default)]
-enum HostData {
-    #[default]
-    None,
-    /// The next call traces again to see.
-    Unconfirmed,
-    Confirmed,
+impl Family {
+    /// Why none of its traces serves the call.
+    fn explain(&self, key: &Key, caller: Line) -> (String, Line) {
+        let Some(guard) = self
+            .traces
+            .iter()
+            .all(|own| !own.admits(&key.sizes))
+            .then(|| self.traces[0].trace.guards.iter().find(|guard| !guard.holds(&key.sizes)))
+            .flatten()
+        else {
+            let admitting = self.traces.iter().find(|caches| caches.admits(&key.sizes));
+            return (admitting.and_then(|caches| caches.doubts.open_for(key)).unwrap_or_default().into(), caller);
+        };
+        let cause = if guard.is_forced { " (it was assumed because the formula of a size grew too long)" } else { "" };
+        (format!("`{}` does not hold{cause}", guard.describe(&|symbol| self.symbol_names[symbol].clone())), guard.line)
+    }
 }
 
 pub(super) enum Decision {
@@ -100,7 +107,7 @@ impl Function {
             return self.count_eager_call();
         }
         let admitted = family.traces.iter().position(|caches| caches.admits(&key.sizes));
-        let Some(position) = admitted.filter(|_| !matches!(family.host_data, HostData::Unconfirmed)) else {
+        let Some(position) = admitted.filter(|&position| family.traces[position].doubts.open_for(key).is_none()) else {
             return Decision::Trace;
         };
         family.traces[..=position].rotate_right(1);
@@ -111,16 +118,7 @@ impl Function {
     /// Counts a trace that is about to start, and notes why.
     pub fn explain(&mut self, key: &Key, details: &Details, caller: Line) {
         let (reason, line) = match self.families.get(&key.words[..]).filter(|family| !family.traces.is_empty()) {
-            Some(family) if family.traces.iter().any(|caches| caches.admits(&key.sizes)) => {
-                ("to check that the data given to `from_vec` stays the same".into(), caller)
-            }
-            Some(family) => {
-                let name = |symbol: usize| family.symbol_names[symbol].clone();
-                let broken = family.traces[0].trace.guards.iter().find(|guard| !guard.holds(&key.sizes));
-                broken.map_or((String::new(), caller), |guard| {
-                    (format!("`{}` does not hold", guard.describe(&name)), guard.line)
-                })
-            }
+            Some(family) => family.explain(key, caller),
             None if self.latest.is_empty() => ("first call".into(), caller),
             None if self.latest == key.words => ("the last trace failed".into(), caller),
             None => {
@@ -143,20 +141,21 @@ impl Function {
     }
 
     /// Keeps a new trace, and gives the program for the call that made it.
-    pub fn keep(&mut self, key: &Key, details: Details, trace: Trace, host_data: Option<Line>) -> Decision {
+    pub fn keep(&mut self, key: &Key, mut details: Details, trace: Trace, host_data: Option<Line>) -> Decision {
         let family = self.family(key);
         family.symbol_names = details.symbol_names;
         let earlier = family.traces.iter().position(|caches| caches.admits(&key.sizes));
         let is_changing = earlier
             .is_some_and(|earlier| !constants(&family.traces[earlier].trace.forward).eq(constants(&trace.forward)));
-        family.host_data = match (family.host_data, host_data, earlier) {
-            (HostData::None, Some(_), None) => HostData::Unconfirmed,
-            (HostData::Unconfirmed, _, Some(_)) => HostData::Confirmed,
-            (state, ..) => state,
-        };
         let mut caches = match earlier.filter(|_| !is_changing) {
-            Some(earlier) => family.traces.remove(earlier),
-            None => Caches::new(trace, &key.sizes),
+            Some(earlier) => {
+                family.traces[earlier].doubts.settle(key);
+                family.traces.remove(earlier)
+            }
+            None => {
+                details.doubts.host_data = host_data.is_some();
+                Caches::new(trace, details.doubts, &key.sizes)
+            }
         };
         let decision = serve(&mut caches, key, &mut self.usage);
         let traces = &mut self.family(key).traces;

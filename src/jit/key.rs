@@ -1,5 +1,6 @@
 //! What a call brings: the words that must be equal for a graph to serve it, its sizes, and the graph's inputs.
 
+use super::doubts::Doubts;
 use crate::backend::Device;
 use crate::cell::state::{self, Snapshot};
 use crate::cell::{Argument, Item, Parameter, walk, walk_with_paths};
@@ -50,6 +51,7 @@ pub(super) struct Key(Option<Box<Lists>>);
 #[derive(Default)]
 pub(super) struct Details {
     pub snapshot: Snapshot,
+    pub doubts: Doubts,
     pub symbol_names: Vec<String>,
     /// The path of each item, after the number of words that come before it.
     pub labels: Vec<(usize, String)>,
@@ -160,7 +162,7 @@ impl Key {
     }
 
     pub fn with_details(instance: impl Hash, arguments: &dyn Argument) -> (Self, Details) {
-        let Details { mut snapshot, mut symbol_names, mut labels } = Details::default();
+        let Details { mut snapshot, mut symbol_names, mut labels, .. } = Details::default();
         let key = Self::build(instance, |lists| {
             walk_with_paths(arguments, &mut |item, path| {
                 let (words, symbols) = (lists.words.len(), lists.sizes.len());
@@ -186,7 +188,8 @@ impl Key {
         labels.dedup_by(|next, kept| next.1 == kept.1);
         let value = |input: &Input| Some((input.parameter.as_ref()?.identity(), input.tensor.clone()));
         snapshot.values = key.inputs.iter().filter_map(value).collect();
-        (key, Details { snapshot, symbol_names, labels })
+        let doubts = Doubts::about(&key);
+        (key, Details { snapshot, doubts, symbol_names, labels })
     }
 
     /// Puts another tensor in the place of an input, for this call alone.

@@ -7,6 +7,7 @@
 mod cache;
 mod call;
 mod capture;
+mod doubts;
 mod execute;
 mod function;
 mod key;

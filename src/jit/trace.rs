@@ -1,12 +1,14 @@
 //! A finished trace, and its lowering for some or all of its sizes.
 
 use super::output::Piece;
+use super::split::without_seeds;
 use crate::backend::{Device, Executable};
 use crate::compiler::{PASSES, Plan, Role, compile};
-use crate::error::Result;
+use crate::error::{Result, error};
 use crate::ir::Graph;
 use crate::shape::Size;
 use crate::shape::guards::Guard;
+use parking_lot::Mutex;
 use std::sync::Arc;
 
 /// One piece of the function's result.
@@ -41,38 +43,79 @@ pub(super) struct Backward {
     pub saved: usize,
 }
 
-/// A trace compiled with some of its symbols fixed.
+/// The backward programs kept for different sets of results that got a gradient.
+const MOST_BACKWARD: usize = 8;
+
+/// What has been made for each set of seeds that are present.
+struct BySeeds<T>(Mutex<Vec<(Vec<bool>, Arc<T>)>>);
+
+impl<T> BySeeds<T> {
+    const fn new() -> Self {
+        Self(Mutex::new(Vec::new()))
+    }
+
+    fn get(&self, present: &[bool], make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
+        let mut made = self.0.lock();
+        if let Some((_, known)) = made.iter().find(|(own, _)| own == present) {
+            return Ok(known.clone());
+        }
+        let new = Arc::new(make()?);
+        made.truncate(MOST_BACKWARD - 1);
+        made.insert(0, (present.to_vec(), new.clone()));
+        Ok(new)
+    }
+}
+
+/// A trace compiled with some of its symbols fixed. Its backward graph is compiled when a gradient is asked for.
 pub(super) struct Program {
     trace: Arc<Trace>,
+    fixed: Vec<bool>,
     forward: Arc<Plan>,
-    backward: Option<Arc<Plan>>,
+    backward: BySeeds<Plan>,
 }
 
 /// A program that is ready to run at exact sizes.
 pub(super) struct Bound {
-    pub trace: Arc<Trace>,
+    program: Arc<Program>,
     pub sizes: Vec<i64>,
     pub forward: Executable,
-    pub backward: Option<Executable>,
+    backward: BySeeds<Executable>,
+}
+
+fn lower(graph: &Graph, roles: &[Role], sizes: &[i64], fixed: &[bool], device: Device) -> Plan {
+    let graph = graph.map_sizes(&|size| size.substitute(&|symbol| fixed[symbol].then(|| sizes[symbol].into())));
+    compile(graph, PASSES, roles, sizes, &device)
 }
 
 impl Program {
     /// `sizes` are those of the present call, and the symbols marked `fixed` keep them.
-    pub fn compile(trace: &Arc<Trace>, sizes: &[i64], fixed: &[bool]) -> Self {
-        let lower = |graph: &Graph, roles: &[Role]| {
-            let graph = graph.map_sizes(&|size| size.substitute(&|symbol| fixed[symbol].then(|| sizes[symbol].into())));
-            Arc::new(compile(graph, PASSES, roles, sizes, &trace.device))
-        };
-        let backward = trace
-            .backward
-            .as_ref()
-            .map(|own| lower(&own.graph, &vec![Role::Argument; trace.roles.len() + own.seeded.len() + own.saved]));
-        Self { trace: trace.clone(), forward: lower(&trace.forward, &trace.roles), backward }
+    pub fn compile(trace: &Arc<Trace>, sizes: &[i64], fixed: &[bool]) -> Arc<Self> {
+        let forward = Arc::new(lower(&trace.forward, &trace.roles, sizes, fixed, trace.device));
+        Arc::new(Self { trace: trace.clone(), fixed: fixed.to_vec(), forward, backward: BySeeds::new() })
     }
 
-    pub fn bind(&self, sizes: &[i64]) -> Result<Arc<Bound>> {
-        let bind = |plan| Executable::bind(self.trace.device, plan, sizes);
-        let (forward, backward) = (bind(&self.forward)?, self.backward.as_ref().map(bind).transpose()?);
-        Ok(Arc::new(Bound { trace: self.trace.clone(), sizes: sizes.to_vec(), forward, backward }))
+    pub fn bind(self: &Arc<Self>, sizes: &[i64]) -> Result<Arc<Bound>> {
+        let forward = Executable::bind(self.trace.device, &self.forward, sizes)?;
+        Ok(Arc::new(Bound { program: self.clone(), sizes: sizes.to_vec(), forward, backward: BySeeds::new() }))
+    }
+}
+
+impl Bound {
+    #[inline]
+    pub fn trace(&self) -> &Trace {
+        &self.program.trace
+    }
+
+    /// The backward program for when these of the seeded results have gradients. It does not read the others'.
+    pub fn backward(&self, present: &[bool]) -> Result<Arc<Executable>> {
+        let Program { trace, fixed, backward: plans, .. } = &*self.program;
+        let compile = || {
+            let Backward { graph, saved, .. } =
+                trace.backward.as_ref().ok_or_else(|| error!(Gradient, "the call has no gradient"))?;
+            let seeds = trace.roles.len()..trace.roles.len() + present.len();
+            let graph = without_seeds(graph, seeds.clone(), &|input| !present[input - seeds.start]);
+            Ok(lower(&graph, &vec![Role::Argument; seeds.end + saved], &self.sizes, fixed, trace.device))
+        };
+        self.backward.get(present, || Executable::bind(trace.device, &plans.get(present, compile)?, &self.sizes))
     }
 }

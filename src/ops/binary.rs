@@ -45,7 +45,7 @@ fn logic(name: &'static str, binary: Binary, sides: [Side; 2]) -> Tensor {
 }
 
 /// `if_true` where the boolean `condition` holds, and `if_false` elsewhere. The side that is not chosen gets no
-/// gradient, and passes no NaN back even where its derivative is infinite.
+/// gradient, and its elementwise functions pass no NaN back even where their slopes are infinite.
 ///
 /// ```
 /// # use sporecast::prelude::*;

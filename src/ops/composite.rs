@@ -56,7 +56,7 @@ fn lowest_integer(dtype: DType) -> Number {
 }
 
 fn shifted(x: &Tensor) -> Result<Tensor> {
-    Ok(x - shift(x, &[x.rank() - 1][..].into())?)
+    Ok(x - shift(x, &[x.ty()?.rank() - 1][..].into())?)
 }
 
 /// How much each query takes from each key. A query that sees no key takes nothing.

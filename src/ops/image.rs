@@ -125,8 +125,14 @@ impl Conv2dOptions {
                 Padding::Valid => continue,
                 Padding::Same => {
                     let spanned = &(&(&size.ceil_div(stride) - 1) * stride) + window.reach(side);
-                    let total = (&spanned - size).larger(&Size::ZERO);
-                    [total.floor_div(&Size::Const(2)), total.ceil_div(2)]
+                    // Without a `max` that cannot matter, the output's size comes out as one short formula.
+                    let total = match window.reach(side) {
+                        1 => Size::ZERO,
+                        reach if reach >= stride => &spanned - size,
+                        _ => (&spanned - size).larger(&Size::ZERO),
+                    };
+                    let before = total.floor_div(&Size::Const(2));
+                    [before.clone(), &total - &before]
                 }
                 Padding::Pad(pixels) => {
                     ensure!(

@@ -126,8 +126,8 @@ reductions! {
     /// The variance along the axes: the squared deviations over their number less `ddof`, which is 0 for a
     /// population and 1 for a sample.
     var var_keepdim var_all(ddof: usize) |x, axes| x.in_full_precision(|x| variance(x, axes, ddof));
-    /// The square root of [`var`](Self::var).
-    std std_keepdim std_all(ddof: usize) |x, axes| x.in_full_precision(|x| Ok(variance(x, axes, ddof)?.sqrt()));
+    /// The square root of [`var`](Self::var). Where that is 0, so is the gradient.
+    std std_keepdim std_all(ddof: usize) |x, axes| x.in_full_precision(|x| variance(x, axes, ddof).map(|own| where_(&own.eq(0), 0, own.sqrt())));
     /// `log(sum(exp(x)))` along the axes, without overflow.
     logsumexp logsumexp_keepdim logsumexp_all() logsumexp;
     /// Whether any element along the axes is not zero.

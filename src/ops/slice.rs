@@ -108,19 +108,25 @@ impl Tensor {
         operation("slice_step", &[self], || {
             ensure!(step != 0, Value, "the step must not be 0");
             let ((axis, size), (start, end)) = (self.axis(axis)?, range.bounds());
-            let clamped = |bound: Dim| {
-                let bound = bound.max(-LONGEST_STEP).min(LONGEST_STEP).size()?;
-                Ok(if at_most(&Size::ZERO, &bound) {
-                    bound.smaller(&size)
-                } else {
-                    (&bound + &size).larger(&Size::ZERO)
-                })
+            // Each bound, and whether it counts from the end.
+            let bound = |bound: Option<Dim>, is_end: bool| -> Result<(Size, bool)> {
+                let Some(bound) = bound else { return Ok((Size::ZERO, is_end)) };
+                let bound = bound.size()?;
+                let bound = bound.constant().map_or(bound, |bound| bound.clamp(-LONGEST_STEP, LONGEST_STEP).into());
+                Ok((bound.clone(), !at_most(&Size::ZERO, &bound)))
             };
-            let bound =
-                |bound: Option<Dim>, default: &Size| -> Result<Size> { bound.map_or(Ok(default.clone()), clamped) };
-            let (start, end, step) =
-                (bound(start, &Size::ZERO)?, bound(end, &size)?, step.clamp(-LONGEST_STEP, LONGEST_STEP));
-            let len = (&end - &start).larger(&Size::ZERO).ceil_div(step.abs());
+            let clamped = |(bound, from_end): &(Size, bool)| {
+                if *from_end { (bound + &size).larger(&Size::ZERO) } else { bound.smaller(&size) }
+            };
+            let (start, end, step) = (bound(start, false)?, bound(end, true)?, step.clamp(-LONGEST_STEP, LONGEST_STEP));
+            // A formula that names the axis's size twice would double in length with each slice of a slice.
+            let covered = match (&start, &end) {
+                ((start, false), (end, true)) => &(&size + end) - start,
+                ((start, false), _) => &clamped(&end) - start,
+                ((start, true), (end, true)) => &size.smaller(&-start) + end,
+                _ => &clamped(&end) - &clamped(&start),
+            };
+            let (start, end, len) = (clamped(&start), clamped(&end), covered.larger(&Size::ZERO).ceil_div(step.abs()));
             apply(Op::Slice(Span { axis, start: if step > 0 { start } else { &end - 1 }, step, len }), &[self])
         })
     }
@@ -158,7 +164,7 @@ impl Tensor {
             );
             let (axis, size) = self.axis(axis)?;
             let len = size.ceil_div(count as i64);
-            let edge = |index: i64| (&len * index).smaller(&size);
+            let edge = |index: i64| if index < 2 { &len * index } else { (&len * index).smaller(&size) };
             (0..count as i64).map(|index| self.part(axis, edge(index), &edge(index + 1) - &edge(index))).collect()
         })
     }

@@ -67,6 +67,8 @@ struct Core {
     /// Whether each parameter decays.
     decays: Vec<bool>,
     weight_decay: f64,
+    /// Makes threads take their eager steps one after another.
+    stepping: parking_lot::Mutex<()>,
 }
 
 /// One parameter's part of a step. Half-precision parameters are updated in `f32`.
@@ -105,7 +107,15 @@ impl Core {
         let decays = parameters.names().iter().map(|name| !name.contains("gamma") && !name.contains("beta")).collect();
         let (learning_rate, global_step) =
             (Parameter::frozen(rate(learning_rate).to(device)), Parameter::frozen(Tensor::scalar(0i64).to(device)));
-        let mut core = Self { parameters, learning_rate, global_step, moments: Vec::new(), decays, weight_decay: 0.0 };
+        let mut core = Self {
+            parameters,
+            learning_rate,
+            global_step,
+            moments: Vec::new(),
+            decays,
+            weight_decay: 0.0,
+            stepping: Default::default(),
+        };
         moments.iter().for_each(|name| core.add_moment(name));
         core
     }
@@ -134,7 +144,7 @@ impl Core {
                 gradients.len(),
                 self.parameters.len()
             );
-            let transaction = Transaction::open();
+            let (_turn, transaction) = (self.stepping.lock(), Transaction::open());
             self.global_step.assign(&(self.global_step.value() + 1))?;
             let change = prepare(self.learning_rate.value(), self.global_step.value())?;
             for (index, parameter) in self.parameters.iter().enumerate().filter(|(_, own)| own.requires_grad()) {

@@ -1,12 +1,12 @@
 //! The shape that users hold, and the ways in which they can write one.
 
-use super::{Dim, Size, Sizes};
+use super::{Dim, MOST_AXES, Size, Sizes};
 use crate::error::{Error, Operation, Result};
 use smallvec::SmallVec;
 use std::fmt;
 
 /// The sizes of a tensor's axes. It dereferences to a slice of [`Dim`]s. A failed tensor's shape has no axes, and
-/// carries the error into the operation that uses it.
+/// carries the error into the operation that uses it, as does any size taken from it by index.
 #[derive(Clone)]
 pub struct Shape {
     dims: SmallVec<[Dim; 4]>,
@@ -17,7 +17,9 @@ impl Shape {
     pub(crate) fn new(sizes: Result<&[Size]>) -> Self {
         match sizes {
             Ok(sizes) => sizes.iter().map(|size| Dim::new(Ok(size.clone()))).collect(),
-            Err(error) => Self { dims: SmallVec::new(), error: Some(error) },
+            Err(error) => {
+                Self { dims: SmallVec::from_elem(Dim::new(Err(error.clone())), MOST_AXES), error: Some(error) }
+            }
         }
     }
 
@@ -29,7 +31,7 @@ impl Shape {
     #[track_caller]
     pub fn to_vec(&self) -> Vec<usize> {
         let _operation = Operation::enter("Shape::to_vec");
-        self.dims.iter().map(|dim| dim.get()).collect()
+        self.iter().map(|dim| dim.get()).collect()
     }
 }
 
@@ -37,7 +39,16 @@ impl std::ops::Deref for Shape {
     type Target = [Dim];
 
     fn deref(&self) -> &[Dim] {
-        &self.dims
+        if self.error.is_some() { &[] } else { &self.dims }
+    }
+}
+
+impl<I: std::slice::SliceIndex<[Dim]>> std::ops::Index<I> for Shape {
+    type Output = I::Output;
+
+    #[track_caller]
+    fn index(&self, index: I) -> &I::Output {
+        &self.dims[index]
     }
 }
 
@@ -57,7 +68,7 @@ impl<S: IntoShape + Clone> PartialEq<S> for Shape {
 
 impl fmt::Debug for Shape {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?}", &self.dims[..])
+        write!(f, "{:?}", &**self)
     }
 }
 

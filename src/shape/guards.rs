@@ -46,6 +46,8 @@ pub(crate) struct Guard {
     size: Size,
     sign: Sign,
     pub line: Line,
+    /// Nobody asked for it: a formula had grown too long to carry.
+    pub is_forced: bool,
 }
 
 impl Guard {
@@ -96,17 +98,19 @@ impl Symbols {
             }
             self.replaced[symbol] = Some(value);
         }
-        self.guards.push(Guard { size, sign, line: Operation::line() });
+        self.guards.push(Guard { size, sign, line: Operation::line(), is_forced: false });
     }
 
     /// Fixes every symbol of the size at its example.
     fn pin_symbols(&mut self, size: &Size) {
+        let asked = self.guards.len();
         for symbol in (0..self.examples.len()).filter(|&symbol| size.mentions(&|other| other == symbol)) {
             let gap = &self.resolve(&Size::symbol(symbol)) - self.examples[symbol];
             if gap.constant().is_none() {
                 self.guard(gap, Sign::Zero);
             }
         }
+        self.guards[asked..].iter_mut().for_each(|guard| guard.is_forced = true);
     }
 
     /// The difference of two sizes: exact as an expression, or else a number whose symbols are now fixed.

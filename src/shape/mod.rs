@@ -14,3 +14,5 @@ pub(crate) use axis::{AxisList, resolve_axes, resolve_axis};
 pub use dim::Dim;
 pub use dims::{IntoShape, Shape};
 pub(crate) use size::{Size, Sizes, product};
+
+pub(crate) const MOST_AXES: usize = 32;

@@ -37,7 +37,7 @@ enum Function {
 }
 
 /// Past these, an expression is too costly to carry and its arithmetic could saturate.
-const MOST_FACTORS: usize = 128;
+const MOST_FACTORS: usize = 256;
 const LARGEST_COEFFICIENT: u64 = 1 << 40;
 
 #[inline]
@@ -149,10 +149,32 @@ impl Size {
 
     fn extreme(&self, function: Function, other: &Self) -> Self {
         let (if_less, if_more) = if function == Function::Min { (self, other) } else { (other, self) };
+        let nested = |sum: &Self, number: &Self| {
+            let (inner, bound) = sum.shifted_extreme(function).filter(|_| number.constant().is_some())?;
+            Some(inner.extreme(function, &bound.extreme(function, number)))
+        };
         match (self - other).range() {
             gap if *gap.end() <= 0 => if_less.clone(),
             gap if *gap.start() >= 0 => if_more.clone(),
-            _ => Self::factor(Factor::Apply(function, self.min(other).clone(), self.max(other).clone())),
+            _ => nested(self, other).or_else(|| nested(other, self)).unwrap_or_else(|| {
+                Self::factor(Factor::Apply(function, self.min(other).clone(), self.max(other).clone()))
+            }),
+        }
+    }
+
+    /// For `function(a, number) + shift`, gives `a + shift` and `number + shift`.
+    fn shifted_extreme(&self, function: Function) -> Option<(Self, Self)> {
+        let Self::Sum(terms) = self else { return None };
+        let (shift, term) = match &terms[..] {
+            [term] => (0, term),
+            [shift, term] if shift.factors.is_empty() => (shift.coefficient, term),
+            _ => return None,
+        };
+        match &term.factors[..] {
+            [Factor::Apply(own, number @ Self::Const(_), a)] if *own == function && term.coefficient == 1 => {
+                Some((a + shift, number + shift))
+            }
+            _ => None,
         }
     }
 

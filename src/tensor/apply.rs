@@ -41,7 +41,7 @@ pub(crate) fn apply_all(op: Op, operands: &[&Tensor], device: Device) -> Result<
         }
         run(&op, &arrays, device)?.into_iter().map(Tensor::stored).collect()
     };
-    if op != Op::StopGradient {
+    if op != Op::StopGradient || operands.len() > 1 {
         tape::record(|| Rule::Primitive(op), operands, &results)?;
     }
     Ok(results)

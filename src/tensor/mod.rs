@@ -43,6 +43,15 @@ pub struct Tensor(Arc<Inner>);
 
 pub(crate) type Tensors = SmallVec<[Tensor; 1]>;
 
+/// Keeps a tensor's identity its own, without keeping its elements.
+pub(crate) struct Remembered(std::sync::Weak<Inner>);
+
+impl Remembered {
+    pub fn is(&self, tensor: &Tensor) -> bool {
+        self.0.as_ptr().addr() == tensor.identity()
+    }
+}
+
 struct Inner {
     body: Body,
     /// The latest tape that this tensor was computed for, or 0.
@@ -79,6 +88,10 @@ impl Tensor {
     #[inline]
     pub(crate) fn identity(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
+    }
+
+    pub(crate) fn remember(&self) -> Remembered {
+        Remembered(Arc::downgrade(&self.0))
     }
 
     pub(crate) fn handles(&self) -> usize {

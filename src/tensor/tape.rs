@@ -59,17 +59,21 @@ impl Tape {
 /// A tape on this thread's stack.
 pub(crate) struct Recording {
     depth: usize,
+    id: u64,
+    /// The watched tensors that another tape had marked, which get that mark back.
+    displaced: Vec<(Tensor, u64)>,
 }
 
 impl Recording {
     pub fn start(watched: Vec<Tensor>) -> Self {
         static STARTED: AtomicU64 = AtomicU64::new(1);
         let id = STARTED.fetch_add(1, Relaxed);
-        watched.iter().for_each(|tensor| tensor.0.mark.store(id, Relaxed));
+        let marks = watched.iter().map(|tensor| (tensor.clone(), tensor.0.mark.swap(id, Relaxed)));
+        let displaced = marks.filter(|(_, mark)| *mark != 0).collect();
         let tracked = watched.iter().map(Tensor::identity).collect();
         TAPES.with_borrow_mut(|tapes| {
             tapes.push(Tape { id, watched, entries: Vec::new(), tracked });
-            Self { depth: tapes.len() - 1 }
+            Self { depth: tapes.len() - 1, id, displaced }
         })
     }
 
@@ -81,6 +85,9 @@ impl Recording {
 impl Drop for Recording {
     fn drop(&mut self) {
         TAPES.with_borrow_mut(|tapes| tapes.truncate(self.depth));
+        self.displaced
+            .iter()
+            .for_each(|(tensor, mark)| _ = tensor.0.mark.compare_exchange(self.id, *mark, Relaxed, Relaxed));
     }
 }
 

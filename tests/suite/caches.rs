@@ -275,3 +275,31 @@ fn the_switch_runs_everything_eagerly() {
         assert!(jit::report().functions.is_empty());
     });
 }
+
+#[test]
+fn changing_data_from_the_host_is_noticed_under_every_guard() {
+    static CALLS: AtomicUsize = AtomicUsize::new(0);
+    #[jit]
+    fn by_length(x: &Tensor, call: &Tensor) -> Tensor {
+        floats(&[if x.dim(0) > 1 { CALLS.load(Relaxed) as f32 } else { -1.0 }]) - call
+    }
+    for (call, len) in [1, 1, 2, 2, 2].into_iter().enumerate() {
+        CALLS.store(call, Relaxed);
+        assert_values(&by_length(&Tensor::zeros([len]), &floats(&[if len > 1 { call as f32 } else { -1.0 }])), &[0.0]);
+    }
+}
+
+#[test]
+fn a_hidden_tensor_that_is_also_the_first_argument_is_not_taken_for_it() {
+    #[jit]
+    struct Anchored(#[cell(skip)] Tensor);
+    impl Construct for Anchored {
+        fn construct(&self, x: &Tensor) -> Tensor {
+            x - &self.0
+        }
+    }
+    let anchor = floats(&[1.0, 2.0]);
+    let cell = Anchored(anchor.clone());
+    (0..2).for_each(|_| assert_values(&cell.call(&anchor), &[0.0, 0.0]));
+    assert_values(&cell.call(&floats(&[10.0, 20.0])), &[9.0, 18.0]);
+}

@@ -69,6 +69,8 @@ fn each_mistake_is_named_eager_and_compiled() {
         (|_| Tensor::from_vec(vec![1, 2, 3], [2, 2]), Shape, "got 3 elements, but the shape [2, 2] holds 4"),
         (|_| Tensor::zeros([usize::MAX]), Memory, "too large"),
         (|_| Tensor::randn([1 << 30, 1 << 30]), Memory, "too large to allocate"),
+        (|x| ops::attention(x, &x.t(), &x.t(), &AttentionOptions::new().dropout(0.1)), Shape, "3 columns"),
+        (|x| Tensor::zeros([x.sum(5).shape()[1]]), Shape, "axis 5"),
         (|_| Tensor::arange(-1), Shape, "negative"),
         (|_| Tensor::randint(3, 3, [1]), Value, "3..3"),
         (|_| Tensor::zeros(vec![1; 33]), Shape, "at most 32 axes"),
@@ -77,6 +79,13 @@ fn each_mistake_is_named_eager_and_compiled() {
     for &(function, kind, words) in rows {
         assert_fails(&function(&x), kind, words);
         assert_fails(&compiled_mistake(function, &x), kind, words);
+        assert_error(
+            &sporecast::grad(&x, |x| compiled_mistake(function, x).sum_all())
+                .and_then(|own| own.check().and(compiled_mistake(function, &x).check()))
+                .unwrap_err(),
+            kind,
+            words,
+        );
     }
 }
 

@@ -193,6 +193,8 @@ fn ties_and_singular_points_follow_the_policies() {
         (&[-20.0, 20.0, -1e30, 1e30], |x| x.gelu(), &[0.0, 1.0, 0.0, 1.0]),
         (&[-200.0, 200.0], |x| x.softplus() + x.sigmoid() + x.tanh(), &[0.0, 1.0]),
         (&[5.0, 6.0], |x| x.gather(0, &integers(&[1, 1, 1])) * floats(&[1.0, 2.0, 4.0]), &[0.0, 7.0]),
+        (&[3.0, 3.0], |x| x.std_all(0), &[0.0, 0.0]),
+        (&[1.0, 2.0], |x| ops::where_(&x.lt(0), (x - f32::INFINITY).softmax(0), x), &[1.0, 1.0]),
         (&[3.0], |x| x * x.stop_gradient(), &[3.0]),
         (&[3.0], |x| x.cast(DType::I64).cast(DType::F32) + Tensor::ones([1]), &[0.0]),
         (&[1.0; 6], |x| x.reshape([3, 2]).index_select(0, &integers(&[])), &[0.0; 6]),
@@ -253,4 +255,12 @@ fn what_has_no_gradient_is_an_error() {
     assert_error(&value_and_grad(&p, || elsewhere().sum_all()).unwrap_err(), ErrorKind::Gradient, "another thread");
     let (_, grads) = value_and_grad(&p, || (elsewhere().stop_gradient() * &p).sum_all()).unwrap();
     assert_values(grads.get(&p).unwrap(), &[2.0, 4.0]);
+}
+
+#[test]
+fn a_half_precision_gradient_that_fits_does_not_overflow_on_the_way() {
+    if supports(DType::F16) {
+        let x = floats(&[2f32.powi(-17)]).cast(DType::F16);
+        assert_values(&of_sum(&x, |x| x.log() * 2f32.powi(-10)), &[128.0]);
+    }
 }

@@ -19,14 +19,14 @@ fn arguments_and_results_may_be_nested() {
     fn gather_up(
         (first, second): (Tensor, &Tensor),
         mut rest: Vec<Scaled<Tensor>>,
-        named: &HashMap<String, Option<Tensor>>,
+        named: &BTreeMap<String, Option<Tensor>>,
     ) -> (Vec<Scaled<Tensor>>, BTreeMap<String, Tensor>, [usize; 1]) {
         rest.push(Scaled::By { value: first + second, factor: 0.5 });
         let present = named.iter().filter_map(|(name, value)| Some((name.clone(), value.as_ref()? * 2)));
         (rest, present.collect(), [second.rank()])
     }
     for base in [1.0, 5.0] {
-        let (x, named) = (floats(&[base]), HashMap::from([("a".into(), None), ("b".into(), Some(floats(&[-base])))]));
+        let (x, named) = (floats(&[base]), BTreeMap::from([("a".into(), None), ("b".into(), Some(floats(&[-base])))]));
         let (list, map, [rank]) = gather_up((&x * 2, &x), vec![Scaled::Nothing, Scaled::Plain(&x * 7)], &named);
         let [Scaled::Nothing, Scaled::Plain(plain), Scaled::By { value, factor: 0.5 }] = &list[..] else {
             panic!("{list:?}")
@@ -287,4 +287,79 @@ fn the_profiler_lists_each_kernel_with_its_line_and_its_work() {
     let names: Vec<_> =
         trace["traceEvents"].as_array().unwrap().iter().map(|event| event["name"].as_str().unwrap()).collect();
     assert_eq!(names, ["matmul", "tanh mul exp"].repeat(2));
+}
+
+#[test]
+fn a_result_that_gets_no_gradient_passes_nothing_back() {
+    #[jit]
+    fn several(x: &Tensor, other: &Tensor) -> [Tensor; 3] {
+        [x.square().sum_all(), x.matmul(other), x.sum_all()]
+    }
+    let (x, nan) = (floats(&[1.0, 2.0]), floats(&[f32::NAN; 2]));
+    let rows: [(&[usize], _); 4] =
+        [(&[0], [2.0, 4.0]), (&[0, 2], [3.0, 5.0]), (&[1, 2], [f64::NAN; 2]), (&[2], [1.0, 1.0])];
+    for (used, expected) in rows {
+        let loss = |x: &[Tensor]| {
+            let results = several(&x[0], &x[1]);
+            used.iter().fold(Tensor::zeros([]), |sum, &index| sum + &results[index])
+        };
+        let (_, _, gradients) = value_and_grad_at(&(), &[&x, &nan], loss).unwrap();
+        assert_values(&gradients[0], &expected);
+        assert_values(&gradients[1], if used.contains(&1) { &[1.0, 2.0] } else { &[0.0, 0.0] });
+    }
+}
+
+#[test]
+fn a_weight_that_is_assigned_in_the_forward_pass_still_gets_its_gradient() {
+    fn clipped(w: &Parameter, reads: bool) -> Result<Tensor> {
+        w.assign(&w.value().clamp(-1, 1))?;
+        let loss = (w.value() * 3).sum_all();
+        if reads { loss.item::<f32>().map(|_| loss) } else { Ok(loss) }
+    }
+    #[jit]
+    fn compiled_clipped(w: &Parameter, reads: bool) -> Result<Tensor> {
+        clipped(w, reads)
+    }
+    for (function, reads) in
+        [clipped, compiled_clipped].into_iter().flat_map(|own| [(own, false), (own, true), (own, false)])
+    {
+        let w = Parameter::new(floats(&[5.0]));
+        let (loss, grads) = value_and_grad(&w, || function(&w, reads).map(|loss| loss + &w)).unwrap();
+        assert_values(&ops::concat(&[&loss, grads.get(&w).unwrap()], 0), &[4.0, 4.0]);
+    }
+}
+
+#[test]
+fn a_compiled_call_on_another_thread_is_refused_a_gradient_from_the_first_call_on() {
+    #[jit]
+    fn total(w: &Parameter) -> Tensor {
+        w.value().sum_all()
+    }
+    let w = Parameter::new(floats(&[1.0]));
+    for _ in 0..2 {
+        let loss = || total(&w) + std::thread::scope(|scope| scope.spawn(|| total(&w)).join().unwrap());
+        assert_error(&value_and_grad(&w, loss).unwrap_err(), ErrorKind::Gradient, "another thread");
+    }
+}
+
+#[test]
+fn threads_lose_no_eager_optimizer_step() {
+    let w = Parameter::new(floats(&[0.0]));
+    let (opt, grads) = (optim::SGD::new(w.clone(), 1.0), Gradients::from_iter([(w.clone(), floats(&[-1.0]))]));
+    std::thread::scope(|scope| {
+        (0..4).for_each(|_| _ = scope.spawn(|| (0..100).for_each(|_| opt.step(&grads).unwrap())))
+    });
+    assert_values(&w.value(), &[400.0]);
+}
+
+#[test]
+fn a_hash_map_is_seen_in_its_own_order() {
+    #[jit]
+    fn in_order(map: &HashMap<u8, Tensor>) -> Tensor {
+        ops::concat(&Vec::from_iter(map.values()), 0)
+    }
+    for _ in 0..10 {
+        let map = HashMap::from([1, 2, 3].map(|key| (key, floats(&[key.into()]))));
+        assert_values(&in_order(&map), &Vec::from_iter(map.keys().map(|&key| f64::from(key))));
+    }
 }

@@ -230,3 +230,23 @@ fn a_slice_stops_at_the_start_of_a_short_axis() {
     }
     assert_eq!(report("last_five").traces, 1);
 }
+
+#[test]
+fn sizes_stay_general_through_deep_stacks_of_strides_and_slices() {
+    fn deep(x: &Tensor) -> Tensor {
+        let options = ops::Conv2dOptions::new().stride(2).padding(ops::Padding::Same);
+        let x = (0..30).fold(x.clone(), |x, _| x.slice(2, 1..).slice(3, ..-1).slice(2, -400..));
+        [3, 1, 3, 2, 7, 3, 3]
+            .into_iter()
+            .fold(x, |x, side| ops::conv2d(&x, &Tensor::full([1, 1, side, side], 0.2), None, &options))
+    }
+    #[jit]
+    fn compiled_deep(x: &Tensor) -> Tensor {
+        deep(x)
+    }
+    for side in [33, 34, 35, 160] {
+        let x = Tensor::randn([1, 1, side, side + 1]);
+        assert_close(&compiled_deep(&x), &deep(&x), 1e-5, "the last image");
+    }
+    assert_eq!(report("compiled_deep").traces, 1, "{}", report("compiled_deep"));
+}

@@ -112,6 +112,8 @@ pub(super) fn prepare(
     let outputs: SmallVec<[Operand; 4]> = results.iter().map(Geometry::operand).collect();
     let (inputs, output) = (&inputs[..], outputs[0]);
     Ok(match op {
+        // There may still be billions of rows.
+        Op::Region(_) if outputs.iter().all(|output| output.len() == 0) => plain(assemble::Count { first: 0, len: 0 }),
         Op::Region(program) => plain(region::prepare(level, program, inputs, &outputs)),
         Op::Copy => plain(copy::prepare(level, inputs[0], output)),
         Op::SizeValue(size) => plain(assemble::Count { first: value(size), len: 1 }),
