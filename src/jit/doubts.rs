@@ -3,9 +3,6 @@
 use super::key::Key;
 use crate::tensor::Remembered;
 
-/// With the trace itself, the user's code runs at most three times.
-const MOST_CHECKS: u8 = 2;
-
 #[derive(Default)]
 pub(super) struct Doubts {
     /// It has constants from the host's data, which may differ from call to call.
@@ -13,7 +10,6 @@ pub(super) struct Doubts {
     /// The tensor arguments that had other handles. The code may have reached one by a way that the key does not
     /// show, which looks the same until a call brings another tensor.
     shared: Vec<(usize, Remembered)>,
-    checks: u8,
 }
 
 impl Doubts {
@@ -41,8 +37,7 @@ impl Doubts {
 
     /// The call has been traced, and nothing was amiss.
     pub fn settle(&mut self, key: &Key) {
-        (self.host_data, self.checks) = (false, self.checks + 1);
-        let goes_on = self.checks < MOST_CHECKS;
-        self.shared.retain(|(index, tensor)| goes_on && tensor.is(&key.inputs[*index].tensor));
+        self.host_data = false;
+        self.shared.retain(|(index, tensor)| tensor.is(&key.inputs[*index].tensor));
     }
 }

@@ -16,6 +16,8 @@ use std::time::Duration;
 /// Past these, the one that was used longest ago is dropped, with a warning.
 const MOST_FAMILIES: usize = 128;
 const MOST_TRACES: usize = 32;
+/// The traces that a family spends on doubts: with its first, the user's code then runs at most three times.
+const MOST_CHECKS: u8 = 2;
 /// The latest reasons for traces that the report shows.
 const MOST_REASONS: usize = 32;
 
@@ -52,6 +54,7 @@ struct Family {
     /// The one used most recently first.
     traces: Vec<Caches>,
     symbol_names: Vec<String>,
+    checks: u8,
     is_eager: bool,
     last_call: u64,
 }
@@ -107,7 +110,9 @@ impl Function {
             return self.count_eager_call();
         }
         let admitted = family.traces.iter().position(|caches| caches.admits(&key.sizes));
-        let Some(position) = admitted.filter(|&position| family.traces[position].doubts.open_for(key).is_none()) else {
+        let Some(position) = admitted
+            .filter(|&position| family.checks == MOST_CHECKS || family.traces[position].doubts.open_for(key).is_none())
+        else {
             return Decision::Trace;
         };
         family.traces[..=position].rotate_right(1);
@@ -149,6 +154,7 @@ impl Function {
             .is_some_and(|earlier| !constants(&family.traces[earlier].trace.forward).eq(constants(&trace.forward)));
         let mut caches = match earlier.filter(|_| !is_changing) {
             Some(earlier) => {
+                family.checks = MOST_CHECKS.min(family.checks + 1);
                 family.traces[earlier].doubts.settle(key);
                 family.traces.remove(earlier)
             }

@@ -151,8 +151,8 @@ fn traces_are_bounded_and_each_call_is_served_by_the_cache_that_the_design_names
     let check = |(program, calls): (Vec<Step>, Vec<Call>)| {
         case.set(case.get() + 1);
         let (weight, mut families) = (Parameter::new(Tensor::ones([3, 3])), HashMap::<_, Model>::new());
-        // Data from the host costs one more trace, which checks it.
-        let allowance = u64::from(program.iter().any(|step| step.0 == 37));
+        // Data from the host costs up to two more traces, which check it.
+        let allowance = 2 * u64::from(program.iter().any(|step| step.0 == 37));
         for call in calls.iter().cycle().take(4 * calls.len()) {
             let ([x, y], before) = (inputs(call), counts());
             prop_assert!(!has_failed(&counted(case.get(), &program, &weight, &x, &y)));
