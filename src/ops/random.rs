@@ -48,7 +48,8 @@ pub fn set_seed(seed: u64) {
 /// Takes `draws` offsets, and gives the seed and the first of them.
 fn advance(draws: u64) -> [u64; 2] {
     let mut generator = GENERATOR.get();
-    if let Some(own) = generator.epoch {
+    // A graph takes one state for all its draws, so another thread's seed waits until the trace is over.
+    if let Some(own) = generator.epoch.filter(|_| !trace::has_drawn()) {
         let (seed, epoch, threads) = &mut *SHARED.lock();
         if own != *epoch {
             *threads += 1;

@@ -202,6 +202,10 @@ pub(super) fn read(tensor: &Tensor) -> Result<Array> {
     })
 }
 
+pub(crate) fn has_drawn() -> bool {
+    RECORDER.with_borrow(|recorder| recorder.as_ref().is_some_and(|recorder| recorder.random.is_some()))
+}
+
 /// The operand and the stream for a draw from a generator in the state `[seed, offset]`. `upload` stores that state.
 pub(crate) fn draw(state: [u64; 2], device: Device, upload: impl FnOnce() -> Result<Array>) -> Result<(Tensor, u64)> {
     with(|recorder| {

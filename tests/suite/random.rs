@@ -76,3 +76,14 @@ fn threads_without_a_seed_of_their_own_draw_different_numbers() {
         assert!(first == second && first[0] != first[1] && first[1] != first[2]);
     });
 }
+
+#[test]
+fn a_seed_from_another_thread_does_not_split_a_trace() {
+    #[jit]
+    fn interrupted() -> Tensor {
+        let first = Tensor::rand([4]);
+        std::thread::spawn(|| set_seed(77)).join().unwrap();
+        first.ne(Tensor::rand([4])).all_all()
+    }
+    (0..2).for_each(|_| assert_values(&interrupted(), &[1.0]));
+}
