@@ -117,14 +117,7 @@ impl Fault {
         let mut table = vec![record.clone()];
         table.extend(sources.iter().map(|fault| fault.record.clone()));
         let mut schedule = Schedule::new(&queue.runtime.capabilities, table.len());
-        // Two sources at a time, the first of which is the new record itself from the second launch on.
-        for first in (1..table.len().max(2)).step_by(2) {
-            let mut call = Call::new(&mut schedule, 1);
-            let out = call.output(&record_view(Schedule::RECORD));
-            let others = (first..table.len().min(first + 2)).map(|source| call.input(&record_view(source)));
-            let inherit = Inherit { out, sources: (first > 1).then_some(out).into_iter().chain(others).collect() };
-            call.launch(inherit, 1)?;
-        }
+        inherit(&mut schedule, table.len())?;
         // SAFETY: all the buffers are records, and the one that is written is new.
         unsafe { queue.submit(&schedule, table) }?;
 
@@ -167,6 +160,19 @@ impl Fault {
         let step = self.sites.iter().find_map(|sites| sites.steps.get(site.wrapping_sub(sites.first) as usize));
         Err(step.into_iter().fold(error, |error, step| error.at(|| step.clone())))
     }
+}
+
+/// Starts the schedule's record from the others of a table that has so many, and nothing else.
+pub(super) fn inherit(schedule: &mut Schedule, records: usize) -> Result<()> {
+    // Two sources at a time, the first of which is the new record itself from the second launch on.
+    for first in (1..records.max(2)).step_by(2) {
+        let mut call = Call::new(schedule, 1);
+        let out = call.output(&record_view(Schedule::RECORD));
+        let others = (first..records.min(first + 2)).map(|source| call.input(&record_view(source)));
+        let inherit = Inherit { out, sources: (first > 1).then_some(out).into_iter().chain(others).collect() };
+        call.launch(inherit, 1)?;
+    }
+    Ok(())
 }
 
 /// Fills a record with the first of some others that holds a fault.

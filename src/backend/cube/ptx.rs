@@ -3,6 +3,7 @@
 
 use super::binding::Binding;
 use super::capabilities::{Capabilities, Library, Units};
+use super::fault;
 use super::launch::Kernel;
 use super::schedule::{Launch, Schedule};
 use super::view::View;
@@ -46,6 +47,10 @@ pub(super) fn export_operation(op: &Op, operands: &[View], results: &[View]) -> 
     let mut schedule = Schedule::new(&gpu, 1 + operands.len() + results.len());
     schedule.step.can_fail = schedule.can_fail(op, results);
     schedule.add(op, operands, results, &|size| size.constant().unwrap_or(0))?;
+    if schedule.step.can_fail {
+        schedule.step.can_fail = false;
+        (1..=5).try_for_each(|records| fault::inherit(&mut schedule, records))?;
+    }
     export(folder, &schedule.launches)
 }
 
