@@ -160,7 +160,8 @@ pub trait Convert: bytemuck::NoUninit + bytemuck::CheckedBitPattern {
     fn to_number(self) -> Number;
 }
 
-/// A Rust type that tensors hold: `f64`, `f32`, [`f16`], [`bf16`], the integers up to 64 bits, and `bool`.
+/// A Rust type that tensors hold: `f64`, `f32`, [`f16`](struct@f16), [`bf16`],
+/// the integers up to 64 bits, and `bool`.
 pub trait Element: Convert + PartialOrd + fmt::Debug + Send + Sync + 'static {
     /// The tensor type with elements of this type.
     const DTYPE: DType;
