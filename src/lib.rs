@@ -17,33 +17,41 @@ pub mod ops;
 pub mod optim;
 mod shape;
 mod tensor;
+mod transform;
 
 pub use autodiff::grad;
 pub use backend::Device;
-pub use cell::{Argument, Cell, Gradients, Mode, Parameter, ParameterTuple, Walk, value_and_grad, value_and_grad_at};
+pub use cell::{
+    Argument, Cell, Gradients, Mode, Output, Parameter, ParameterTuple, Walk, value_and_grad, value_and_grad_at,
+    value_and_grad_aux,
+};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
-pub use jit::{Output, memory_recycle};
+pub use jit::{Mutable, memory_recycle, mutable};
 pub use nn::Construct;
 pub use ops::set_seed;
 pub use shape::{Axes, Axis, Dim, IntoShape, Shape};
 pub use sporecast_macros::{Argument, Cell, Output, jit};
 pub use tensor::Tensor;
+pub use transform::{Pullback, bprop, cond, hessian, jacfwd, jacrev, jvp, scan, vjp, vmap, while_loop};
 
 /// What most programs need: `use sporecast::prelude::*`.
 pub mod prelude {
     #[doc(no_inline)]
     pub use crate::{
-        Argument, Cell, Construct, DType, Device, Dim, Gradients, Mode, Output, Parameter, ParameterTuple, Result,
-        Tensor, grad, io, jit, memory_recycle, nn, ops, optim, optim::Optimizer, set_seed, value_and_grad,
-        value_and_grad_at,
+        Argument, Cell, Construct, DType, Device, Dim, Gradients, Mode, Mutable, Output, Parameter, ParameterTuple,
+        Result, Tensor, bprop, cond, grad, hessian, io, jacfwd, jacrev, jit, jvp, memory_recycle, mutable, nn, ops,
+        optim, optim::Optimizer, scan, set_seed, value_and_grad, value_and_grad_at, value_and_grad_aux, vjp, vmap,
+        while_loop,
     };
 }
 
 /// Runs the examples in the manual as tests.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/debugging.md")]
+#[doc = include_str!("../docs/dynamic-shapes.md")]
 #[doc = include_str!("../docs/jit.md")]
 #[doc = include_str!("../docs/training.md")]
 struct Manual;

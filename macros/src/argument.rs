@@ -1,21 +1,25 @@
 //! `#[derive(Argument)]` and `#[derive(Cell)]`.
 
 use crate::fields::{Variant, bounded, variants};
-use proc_macro2::TokenStream;
+use crate::options::Options;
+use proc_macro2::{Group, TokenStream};
 use quote::{quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::{Attribute, DeriveInput, Generics, parse_quote};
 
-/// Whether there is a `#[cell(word)]` among the attributes. Any other word is an error.
-fn is_marked(attributes: &[Attribute], word: &str) -> syn::Result<bool> {
-    let mut marked = false;
+/// What is in the parentheses of `#[cell(word(..))]`, if the word is among the attributes. Any other is an error.
+fn mark(attributes: &[Attribute], word: &str) -> syn::Result<Option<TokenStream>> {
+    let mut found = None;
     for attribute in attributes.iter().filter(|attribute| attribute.path().is_ident("cell")) {
         attribute.parse_nested_meta(|meta| {
-            marked = meta.path.is_ident(word);
-            if marked { Ok(()) } else { Err(meta.error("the only option is `#[cell(skip)]`, on a field")) }
+            if !meta.path.is_ident(word) {
+                return Err(meta.error("the only option is `#[cell(skip)]`, on a field"));
+            }
+            found = Some(meta.input.parse::<Option<Group>>()?.map(|group| group.stream()).unwrap_or_default());
+            Ok(())
         })?;
     }
-    Ok(marked)
+    Ok(found)
 }
 
 /// The variants without their skipped fields, and the generics under which the others can be walked.
@@ -23,7 +27,7 @@ fn walked(input: &DeriveInput) -> syn::Result<(Vec<Variant<'_>>, Generics)> {
     let mut variants = variants(input)?;
     for variant in &mut variants {
         for field in std::mem::take(&mut variant.fields) {
-            if !is_marked(&field.declaration.attrs, "skip")? {
+            if mark(&field.declaration.attrs, "skip")?.is_none() {
                 variant.fields.push(field);
             }
         }
@@ -61,7 +65,7 @@ pub fn cell(input: &DeriveInput) -> syn::Result<TokenStream> {
         generics.make_where_clause().predicates.push(parse_quote!(Self: ::core::marker::Send + ::core::marker::Sync));
     }
     // `#[jit]` leaves this mark.
-    let site = match is_marked(&input.attrs, "compiled")?.then(|| crate::jit::site(name)) {
+    let site = match mark(&input.attrs, "compiled")?.map(Options::parse).transpose()?.map(|own| own.site(name)) {
         Some(site) => quote!(::core::option::Option::Some(#site)),
         None => quote!(::core::option::Option::None),
     };

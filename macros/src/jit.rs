@@ -1,39 +1,30 @@
 //! `#[jit]`.
 
+use crate::options::Options;
 use proc_macro2::{Span, TokenStream, TokenTree};
 use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
-use syn::{Attribute, Error, FnArg, Ident, Item, ItemFn, Pat, ReturnType, Signature, Type, parse_quote};
+use syn::{Attribute, Error, FnArg, Item, ItemFn, Pat, ReturnType, Signature, Type, parse_quote};
 
 pub fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
-    let expansion = match syn::parse2(item.clone()) {
-        _ if !options.is_empty() => Err(Error::new_spanned(options, "#[jit] takes no options")),
-        Ok(Item::Fn(own)) => function(own),
-        Ok(Item::Struct(syn::ItemStruct { attrs, .. }) | Item::Enum(syn::ItemEnum { attrs, .. })) => {
-            cell(&attrs, &item)
-        }
+    let expansion = Options::parse(options.clone()).and_then(|parsed| match syn::parse2(item.clone()) {
+        Ok(Item::Fn(own)) => function(own, &parsed),
+        Ok(Item::Struct(syn::ItemStruct { attrs, .. }) | Item::Enum(syn::ItemEnum { attrs, .. })) => match parsed.ast {
+            Some(span) => {
+                refuse(span, "this type has no code to convert; put `#[jit(capture = ast)]` on its `construct`")
+            }
+            None => cell(&attrs, &item, &options),
+        },
         Ok(Item::Impl(_)) => refuse(Span::call_site(), "put #[jit] on the cell's struct, or on single methods"),
         _ => refuse(Span::call_site(), "#[jit] goes on a struct, an enum, or a function or method with a body"),
-    };
+    });
     // The item stays, so that its users give no errors of their own.
     expansion.unwrap_or_else(|error| [error.into_compile_error(), item].into_iter().collect())
 }
 
 fn refuse<T>(span: Span, message: &str) -> syn::Result<T> {
     Err(Error::new(span, message))
-}
-
-/// An expression for a reference to a new static `Site`.
-pub fn site(name: &Ident) -> TokenStream {
-    let (location, name) = (
-        quote_spanned!(name.span()=> ::core::concat!(::core::file!(), ":", ::core::line!())),
-        name.unraw().to_string(),
-    );
-    quote!({
-        static SITE: ::sporecast::jit::Site = ::sporecast::jit::Site::new(#name, #location);
-        &SITE
-    })
 }
 
 fn find(tokens: TokenStream, words: &[&str]) -> Option<Span> {
@@ -44,12 +35,12 @@ fn find(tokens: TokenStream, words: &[&str]) -> Option<Span> {
     })
 }
 
-fn cell(attributes: &[Attribute], item: &TokenStream) -> syn::Result<TokenStream> {
+fn cell(attributes: &[Attribute], item: &TokenStream, options: &TokenStream) -> syn::Result<TokenStream> {
     let mut derives = attributes.iter().filter(|attribute| attribute.path().is_ident("derive"));
     if let Some(span) = derives.find_map(|derive| find(derive.to_token_stream(), &["Cell", "Argument"])) {
         return refuse(span, "#[jit] already derives `Cell` and `Argument`; remove this");
     }
-    Ok(quote!(#[derive(::sporecast::Cell)] #[cell(compiled)] #item))
+    Ok(quote!(#[derive(::sporecast::Cell)] #[cell(compiled(#options))] #item))
 }
 
 /// Refuses what a cached call could not repeat, and gives the return type.
@@ -76,8 +67,11 @@ fn check(signature: &Signature) -> syn::Result<&Type> {
     }
 }
 
-fn function(ItemFn { attrs, vis, mut sig, block }: ItemFn) -> syn::Result<TokenStream> {
+fn function(ItemFn { attrs, vis, mut sig, mut block }: ItemFn, options: &Options) -> syn::Result<TokenStream> {
     let result = check(&sig)?.clone();
+    if options.ast.is_some() {
+        crate::convert::convert(&mut block, &result);
+    }
     let (mut fields, mut patterns, walk) = (Vec::new(), Vec::new(), quote!(__walk));
     for (index, input) in sig.inputs.iter_mut().enumerate() {
         let typed = match input {
@@ -100,7 +94,7 @@ fn function(ItemFn { attrs, vis, mut sig, block }: ItemFn) -> syn::Result<TokenS
         };
         fields.push(quote_spanned!(typed.ty.span()=> #walk.field(#name, &#argument);));
     }
-    let (site, statements) = (site(&sig.ident), &block.stmts);
+    let (site, statements) = (options.site(&sig.ident), &block.stmts);
     let finish = quote_spanned!(result.span()=> finish::<#result>);
     let (inner, outer): (Vec<_>, Vec<_>) = attrs.iter().partition(|own| matches!(own.style, syn::AttrStyle::Inner(_)));
     Ok(quote! {

@@ -1,8 +1,10 @@
 //! The `#[jit]` attribute and the derives of sporecast. Use them through that crate: they only call into it.
 
 mod argument;
+mod convert;
 mod fields;
 mod jit;
+mod options;
 mod output;
 
 use proc_macro::TokenStream;
@@ -15,6 +17,14 @@ use syn::{DeriveInput, parse_macro_input};
 ///
 /// On a function or a method, the arguments must implement `Argument`, and the result `Output` or a `Result` of it.
 /// On a struct or an enum it also derives `Cell`.
+///
+/// | Option | Effect |
+/// |---|---|
+/// | `input_signature = expression` | Refuses calls that break this `jit::Signature`. |
+/// | `shapes = auto`, `exact` or `full` | Which caches are used; see `jit::Shapes`. |
+/// | `level = O0`, `O1` or `O2` | How much the compiler does; see `jit::Level`. |
+/// | `fullgraph` | Code that cannot be compiled is an error, where it would run eagerly. |
+/// | `capture = ast` | In this function's body, `if` and `while` take tensors for conditions. |
 #[proc_macro_attribute]
 pub fn jit(options: TokenStream, item: TokenStream) -> TokenStream {
     jit::expand(options.into(), item.into()).into()

@@ -2,14 +2,18 @@
 //! differentiated by an enclosing gradient call.
 
 mod composite;
+mod control;
 mod pointwise;
 mod rules;
 
+pub(crate) use control::CustomRule;
+
 use crate::error::{Result, ensure};
+use crate::ir::Op;
 use crate::shape::Size;
 use crate::shape::guards::{equal, show};
 use crate::tensor::tape::{Entry, Recording, Rule, Tape};
-use crate::tensor::{Tensor, operation_with};
+use crate::tensor::{Tensor, operation_with, watch};
 use rustc_hash::FxHashMap;
 
 /// The gradient of `function`, which gives a single number, at `x`. Calls nest, for derivatives of any order.
@@ -90,6 +94,10 @@ pub(crate) fn pull_back(mut tape: Tape, seeds: &[(Tensor, Tensor)]) -> Result<Ve
         let step = || {
             let outgoing = match (&rule, &incoming[0]) {
                 (Rule::Custom(pullback), _) => pullback(&incoming)?,
+                (Rule::Primitive(op @ (Op::Cond(_) | Op::Loop(_) | Op::Custom(..))), _) => control::pull_back(
+                    op,
+                    &control::Step { operands: &operands, results: &results, incoming: &incoming, wanted: &wanted },
+                )?,
                 (Rule::Primitive(op), Some(gradient)) => rules::pull_back(
                     op,
                     &rules::Step { operands: &operands, results: &results, gradient, wanted: &wanted },
@@ -101,7 +109,7 @@ pub(crate) fn pull_back(mut tape: Tape, seeds: &[(Tensor, Tensor)]) -> Result<Ve
                 gradient.map_or(Ok(()), |own| accumulate(&mut gradients, operand, own))
             })
         };
-        origin.resume(step).map_err(|error| error.at(|| (origin.clone(), String::new())))?;
+        watch::setting(&watch::IS_BACKWARD, true, || origin.run(step))?;
     }
     let gradient =
         |watched: &Tensor| gradients.get(&watched.identity()).cloned().unwrap_or_else(|| watched.uniform_like(0.0));

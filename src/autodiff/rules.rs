@@ -28,7 +28,7 @@ impl Step<'_> {
 
     /// Whether an enclosing gradient call will differentiate what the rule computes.
     pub fn is_nested(&self) -> bool {
-        self.operands.iter().chain([self.gradient]).any(tape::is_tracked)
+        self.operands.iter().chain([self.gradient]).any(tape::may_be_differentiated)
     }
 }
 

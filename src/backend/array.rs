@@ -7,8 +7,9 @@ use super::cube::Buffer;
 use super::device::Kind;
 use crate::compiler::Layout;
 use crate::dtype::{Convert, DType, Element, Number, with_element};
-use crate::error::{Result, error};
-use crate::ir::{Literal, Op, Type};
+use crate::error::{Result, ensure, error};
+use crate::ir::{Literal, Op, Span, Type};
+use crate::shape::{Size, Sizes};
 use smallvec::SmallVec;
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -107,6 +108,19 @@ impl Array {
             Some(layout) => Self { storage: self.storage.clone(), layout, ty },
             None => Self { ty, ..self.copied()? },
         })
+    }
+
+    /// The slice at one position of the first axis, without that axis.
+    pub fn row(&self, position: i64) -> Result<Self> {
+        let span = Span { axis: 0, start: position.into(), step: 1, len: Size::ONE };
+        self.view(&Op::Slice(span), self.ty.resized(0, Size::ONE))?.view(&Op::Reshape(Sizes::new()), self.ty.row())
+    }
+
+    /// The element of an `i64` without axes, as the size of an axis.
+    pub fn to_size(&self) -> Result<i64> {
+        let size = self.to_vec::<i64>()?[0];
+        ensure!(size >= 0, Value, "a size cannot be negative, as {size} is");
+        Ok(size)
     }
 
     pub(super) fn copied(&self) -> Result<Self> {

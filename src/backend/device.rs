@@ -78,11 +78,23 @@ impl Device {
         dtype == DType::F32
     }
 
+    /// Checks one operation by its type rule, and runs it now.
+    #[inline]
+    pub(crate) fn apply(self, op: &Op, operands: &[&Array]) -> Result<Arrays> {
+        let types: smallvec::SmallVec<[_; 4]> = operands.iter().map(|array| array.ty()).collect();
+        self.run(op, operands, op.infer(&types)?)
+    }
+
     /// Runs one operation now. `types` are what its rule gave for these operands.
     pub(crate) fn run(self, op: &Op, operands: &[&Array], mut types: Types) -> Result<Arrays> {
         let array = match op {
             Op::Constant(literal) => Array::from_bytes(self, literal.ty.clone(), &literal.bytes)?,
             Op::Fill(value, ty) => Array::filled(self, *value, ty.clone())?,
+            Op::Custom(results, _) => return Ok(operands[..*results].iter().copied().cloned().collect()),
+            Op::Print(label) => {
+                super::display::print(&operands[0].labelled(label)?);
+                operands[0].clone()
+            }
             op if op.is_view() => operands[0].view(op, types.remove(0))?,
             Op::MatMul(_) if operands[0].ty.rank() != operands[1].ty.rank() => {
                 let matrix = |ty: &Type| Layout::ROW_MAJOR.as_matrix(ty).map_or_else(|| ty.clone(), |(own, _)| own);

@@ -5,14 +5,18 @@ mod cpu;
 #[cfg(feature = "cube")]
 mod cube;
 mod device;
+mod display;
 mod executable;
+mod routine;
 mod sizes;
 pub(crate) mod timeline;
 
 pub(crate) use array::{Array, Arrays};
 pub(crate) use cpu::Small;
 pub use device::Device;
-pub(crate) use executable::Executable;
+#[cfg(all(test, feature = "cube"))]
+use executable::Executable;
+pub(crate) use routine::{Late, Runnable, Stop};
 
 /// Frees the memory that every device keeps for reuse.
 pub(crate) fn release_memory() {

@@ -71,6 +71,23 @@ impl<T: Argument> Argument for Option<T> {
 
 impl<T: Cell> Cell for Option<T> {}
 
+impl<T: Argument, E: Argument> Argument for Result<T, E> {
+    fn walk(&self, walk: &mut Walk<'_>) {
+        walk.key(&self.is_ok());
+        match self {
+            Ok(value) => value.walk(walk),
+            Err(error) => error.walk(walk),
+        }
+    }
+}
+
+/// As a failed tensor, so a call that is given one runs eagerly.
+impl Argument for crate::Error {
+    fn walk(&self, walk: &mut Walk<'_>) {
+        Tensor::failed(self.clone()).walk(walk);
+    }
+}
+
 macro_rules! sequences {
     ($($sequence:ty $(, $len:ident)?;)*) => {$(
         impl<T: Argument $(, const $len: usize)?> Argument for $sequence {

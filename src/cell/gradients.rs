@@ -111,6 +111,32 @@ pub fn value_and_grad_at<L: Into<Tensor>>(
     call.finish(loss)
 }
 
+/// As [`value_and_grad`], for a `function` that gives something beside the loss, such as predictions.
+///
+/// ```
+/// # use sporecast::prelude::*;
+/// let (net, x) = (nn::Dense::new(2, 1), Tensor::ones([4, 2]));
+/// let ((_loss, y), _grads) = value_and_grad_aux(&net, || {
+///     let y = net.call(&x);
+///     (y.square().mean_all(), y)
+/// })?;
+/// assert_eq!(y.shape().to_vec(), [4, 1]);
+/// # Ok::<(), sporecast::Error>(())
+/// ```
+///
+/// # Errors
+/// As for [`value_and_grad`].
+#[doc(alias = "has_aux")]
+#[track_caller]
+pub fn value_and_grad_aux<L: Into<Tensor>, A>(
+    cell: &(impl Cell + ?Sized),
+    function: impl FnOnce() -> (L, A),
+) -> Result<((Tensor, A), Gradients)> {
+    let call = Call::start("value_and_grad_aux", &cell, &[])?;
+    let (loss, aux) = function();
+    call.finish(loss.into()).map(|(loss, gradients, _)| ((loss, aux), gradients))
+}
+
 struct Call {
     name: &'static str,
     parameters: Vec<Parameter>,

@@ -3,7 +3,9 @@
 mod containers;
 mod gradients;
 mod mode;
+mod output;
 mod parameter;
+pub(crate) mod settings;
 pub(crate) mod state;
 mod tuple;
 mod walk;
@@ -12,8 +14,11 @@ use crate::backend::Device;
 use crate::error::Result;
 use crate::tensor::operation_with;
 pub(crate) use containers::for_tuples;
-pub use gradients::{Gradients, value_and_grad, value_and_grad_at};
+pub use gradients::{Gradients, value_and_grad, value_and_grad_at, value_and_grad_aux};
 pub use mode::Mode;
+pub(crate) use mode::{FlagWord, Holder, WeakHolder};
+pub(crate) use output::Piece;
+pub use output::{Output, Parts, Return};
 pub use parameter::Parameter;
 use rustc_hash::FxHashSet;
 pub use tuple::ParameterTuple;
@@ -66,7 +71,7 @@ pub trait Cell: Argument + Send + Sync {
         let _operation = crate::error::Operation::enter("set_train");
         walk(&self, &mut |item| {
             if let Item::Mode(mode) = item {
-                mode.0.set(training);
+                mode.0.set(training, || Holder::Mode(mode.clone()));
             }
         });
     }

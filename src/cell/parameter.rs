@@ -1,6 +1,6 @@
 //! The one mutable thing: a place that holds a tensor.
 
-use super::mode::Flag;
+use super::mode::{Flag, Holder};
 use super::{Argument, Cell, Item, Walk, state};
 use crate::error::{Operation, Result, ensure};
 use crate::ops::{Operand, Side};
@@ -25,9 +25,9 @@ use std::sync::Arc;
 /// # Ok::<(), sporecast::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Parameter(Arc<Shared>);
+pub struct Parameter(pub(super) Arc<Shared>);
 
-struct Shared {
+pub(crate) struct Shared {
     /// Stored and row-major, or failed.
     value: RwLock<Tensor>,
     requires_grad: Flag,
@@ -78,14 +78,14 @@ impl Parameter {
 
     /// Whether gradient calls and [`trainable_params`](Cell::trainable_params) include it.
     pub fn requires_grad(&self) -> bool {
-        self.0.requires_grad.get()
+        self.0.requires_grad.get(|| Holder::Parameter(self.clone()))
     }
 
     /// Freezes or thaws it.
     #[track_caller]
     pub fn set_requires_grad(&self, requires_grad: bool) {
         let _operation = Operation::enter("set_requires_grad");
-        self.0.requires_grad.set(requires_grad);
+        self.0.requires_grad.set(requires_grad, || Holder::Parameter(self.clone()));
     }
 
     #[inline]

@@ -2,7 +2,7 @@
 //! commits, so a step that fails changes nothing, and a trace can collect its writes as outputs.
 
 use super::Parameter;
-use super::mode::Flag;
+use super::mode::{Flag, Holder};
 use crate::error::Result;
 use crate::ir::Op;
 use crate::shape::guards::current_trace;
@@ -14,6 +14,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 thread_local! {
     static LEVELS: RefCell<Vec<Level>> = const { RefCell::new(Vec::new()) };
+    static STRANGERS: RefCell<Option<Vec<Holder>>> = const { RefCell::new(None) };
 }
 
 /// Counts the times that parameters have changed.
@@ -88,9 +89,28 @@ pub(crate) fn in_transaction() -> bool {
 #[inline]
 pub(super) fn read(parameter: &Parameter) -> Tensor {
     let pending = |level: &Level| level.snapshot.values.get(&parameter.identity()).cloned();
-    LEVELS
-        .with_borrow(|levels| levels.iter().rev().find_map(pending))
-        .unwrap_or_else(|| parameter.slot().read().clone())
+    LEVELS.with_borrow(|levels| levels.iter().rev().find_map(pending)).unwrap_or_else(|| {
+        if current_trace().is_some() {
+            meet(Holder::Parameter(parameter.clone()));
+        }
+        parameter.slot().read().clone()
+    })
+}
+
+fn meet(stranger: Holder) {
+    STRANGERS.with_borrow_mut(|strangers| strangers.as_mut().map(|strangers| strangers.push(stranger)));
+}
+
+/// Runs traced code, and also gives the parameters and modes that it used and was not given.
+pub(crate) fn with_strangers<R>(work: impl FnOnce() -> R) -> (R, Vec<Holder>) {
+    struct Listening;
+    impl Drop for Listening {
+        fn drop(&mut self) {
+            STRANGERS.set(None);
+        }
+    }
+    let _listening = (STRANGERS.set(Some(Vec::new())), Listening);
+    (work(), STRANGERS.take().unwrap_or_default())
 }
 
 /// `value` has the parameter's shape and type.
@@ -105,7 +125,7 @@ pub(crate) fn write(parameter: &Parameter, value: &Tensor) -> Result<()> {
 /// The parameter's next value, whose gradient counts for the parameter as that of the present one does.
 pub(crate) fn succeeding(parameter: &Parameter, next: Tensor) -> Result<Tensor> {
     let present = read(parameter);
-    let is_followed = tape::is_tracked(&present) && present.device() == next.device();
+    let is_followed = tape::may_be_differentiated(&present) && present.device() == next.device();
     if is_followed { apply(Op::StopGradient, &[&next, &present]) } else { Ok(next) }
 }
 
@@ -173,12 +193,13 @@ pub(crate) fn read_together(parameters: &[Parameter]) -> Vec<Tensor> {
 /// In a trace, the flag's position as the cache key has it. Setting it to another breaks the trace, and so does any
 /// use of a flag that is not in the key.
 #[inline]
-pub(super) fn traced_flag(flag: &Flag, new: Option<bool>) -> Option<bool> {
+pub(super) fn traced_flag(flag: &Flag, new: Option<bool>, holder: impl FnOnce() -> Holder) -> Option<bool> {
     current_trace()?;
     LEVELS.with_borrow_mut(|levels| {
         let Some(known) = levels.iter_mut().rev().find_map(|level| level.snapshot.flags.get_mut(&flag.identity()))
         else {
             trace::break_here("it uses a cell that is not among its arguments; pass it in, or make it a field");
+            meet(holder());
             return None;
         };
         if let Some(new) = new.filter(|new| new != known) {

@@ -2,9 +2,11 @@
 
 use super::{Mode, Parameter};
 use crate::error::CellIdentity;
+use crate::ir::Literal;
 use crate::tensor::Tensor;
 use std::fmt::{Display, Write};
 use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
 /// A value that compiled code can see all of: an argument of a `#[jit]` function, or a field of a [`Cell`](super::Cell).
 ///
@@ -29,6 +31,8 @@ pub(crate) enum Item<'a> {
     Tensor(&'a Tensor),
     Parameter(&'a Parameter),
     Mode(&'a Mode),
+    /// A tensor whose elements have just come as words.
+    Constant(&'a Tensor, &'a Arc<Literal>),
     Cell(CellIdentity),
 }
 

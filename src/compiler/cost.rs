@@ -1,51 +1,10 @@
-//! What a step is called, and how much it computes and moves.
+//! How much a step computes and moves.
 
 use super::{Place, Step};
 use crate::ir::{Action, Composite, Op};
 use crate::shape::Size;
 
-/// The name of an operation's variant, or of the variant inside it, in snake case.
-fn name(op: &Op) -> String {
-    let variant = match op {
-        Op::Unary(own) => format!("{own:?}"),
-        Op::Binary(own) => format!("{own:?}"),
-        Op::Compare(own) => format!("{own:?}"),
-        Op::Reduce(own, _) => format!("{own:?}"),
-        Op::Composite(own) => format!("{own:?}"),
-        Op::MatMul(_) => "Matmul".into(),
-        op => format!("{op:?}"),
-    };
-    let letters = variant.chars().take_while(char::is_ascii_alphanumeric).enumerate();
-    letters
-        .flat_map(|(at, letter)| {
-            (at > 0 && letter.is_uppercase()).then_some('_').into_iter().chain(letter.to_lowercase())
-        })
-        .collect()
-}
-
 impl Step {
-    /// The operations that it does, in order.
-    pub fn operations(&self) -> Vec<String> {
-        match &self.op {
-            Op::Region(region) => {
-                let applied = region.instructions.iter().filter_map(|instruction| match &instruction.action {
-                    Action::Apply(op) => Some(name(op)),
-                    Action::MultiplyAdd => Some("mul_add".into()),
-                    Action::Load(_) | Action::Expand | Action::Second => None,
-                });
-                applied.collect()
-            }
-            Op::MatMul(epilogue) | Op::Composite(Composite::Conv(_, epilogue)) => {
-                let extras = [(epilogue.bias, "bias"), (epilogue.addend, "add"), (epilogue.relu, "relu")];
-                [name(&self.op)]
-                    .into_iter()
-                    .chain(extras.into_iter().filter(|extra| extra.0).map(|extra| extra.1.into()))
-                    .collect()
-            }
-            op => vec![name(op)],
-        }
-    }
-
     /// The arithmetic of its definition, whatever a kernel saves. A multiplication and an addition count as two, and
     /// any other function of an element as one.
     pub fn flops(&self, value: &dyn Fn(&Size) -> i64) -> u64 {

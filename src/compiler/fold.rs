@@ -18,6 +18,9 @@ pub(super) fn fold_constants(graph: &Graph, target: &dyn Target) -> Graph {
 
 fn folded(graph: &Graph, node: &Node, target: &dyn Target) -> Option<Op> {
     let [ty] = &node.types[..] else { return None };
+    if node.op.needs_host() || matches!(node.op, Op::Custom(..)) {
+        return None;
+    }
     let operands = || node.operands.iter().map(|&operand| &graph.node(operand).op);
     if !operands().all(|op| matches!(op, Op::Fill(..) | Op::Constant(_))) {
         return None;

@@ -1,5 +1,6 @@
 //! From a traced graph to a plan that a back end can run. Each pass is a function from graph to graph; then
 //! [`lower`] gives every value a layout and [`memory`] gives it a place. Sizes may stay symbolic throughout.
+//! A graph with control flow is first cut into [`stages`].
 
 mod cost;
 mod epilogue;
@@ -11,6 +12,7 @@ mod memory;
 mod plan;
 mod rewrite;
 mod simplify;
+mod stages;
 #[cfg(test)]
 mod tests;
 
@@ -18,6 +20,7 @@ use crate::ir::{Graph, Literal, Op, Type};
 use crate::shape::AxisList;
 pub(crate) use layout::{Layout, result_order};
 pub(crate) use plan::{Home, Place, Plan, Role, Step};
+pub(crate) use stages::{Compiled, Routine, Source, Stage, Work, build};
 
 /// What the compiler asks of a back end.
 pub(crate) trait Target {
@@ -33,33 +36,65 @@ pub(crate) trait Target {
     }
 }
 
-pub(crate) type Pass = fn(&Graph, &dyn Target) -> Graph;
+/// How much the compiler does to a graph. Every level computes the same.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Level {
+    /// Simplifies the graph and plans its memory, but runs one kernel for each operation.
+    O0,
+    /// Also fuses operations.
+    O1,
+    /// Also keeps packed copies of weights, and on a GPU replays the launches of a hot graph.
+    #[default]
+    O2,
+}
 
-pub(crate) const PASSES: &[(&str, Pass)] = &[
-    ("dead code", |graph, _| rewrite::remove_dead_code(graph)),
-    ("constant folding", fold::fold_constants),
-    ("simplification", |graph, _| simplify::simplify(graph)),
-    ("common subexpressions", |graph, _| rewrite::share_common(graph)),
-    ("dead code", |graph, _| rewrite::remove_dead_code(graph)),
-    ("epilogues", |graph, _| epilogue::absorb(graph)),
-    ("dead code", |graph, _| rewrite::remove_dead_code(graph)),
-    ("fusion", |graph, target| fuse::fuse(graph, target.most_region_buffers())),
+pub(crate) struct Pass {
+    pub name: &'static str,
+    /// The lowest that runs it.
+    level: Level,
+    rule: fn(&Graph, &dyn Target) -> Graph,
+}
+
+const PASSES: &[Pass] = &[
+    Pass { name: "dead code", level: Level::O0, rule: |graph, _| rewrite::remove_unread_results(graph) },
+    Pass { name: "constant folding", level: Level::O0, rule: fold::fold_constants },
+    Pass { name: "simplification", level: Level::O0, rule: |graph, _| simplify::simplify(graph) },
+    Pass { name: "common subexpressions", level: Level::O0, rule: |graph, _| rewrite::share_common(graph) },
+    Pass { name: "dead code", level: Level::O0, rule: |graph, _| rewrite::remove_dead_code(graph) },
+    Pass { name: "epilogues", level: Level::O1, rule: |graph, _| epilogue::absorb(graph) },
+    Pass { name: "dead code", level: Level::O1, rule: |graph, _| rewrite::remove_dead_code(graph) },
+    Pass { name: "fusion", level: Level::O1, rule: |graph, target| fuse::fuse(graph, target.most_region_buffers()) },
 ];
 
-/// Runs `passes` and plans the result. `examples` are typical values of the symbols: they steer choices, all of
-/// which are right for any value.
-pub(crate) fn compile(
-    graph: Graph,
-    passes: &[(&str, Pass)],
-    roles: &[Role],
-    examples: &[i64],
-    target: &dyn Target,
-) -> Plan {
-    let graph = passes.iter().fold(graph, |graph, (_, pass)| pass(&graph, target));
+impl Level {
+    pub(crate) fn passes(self) -> impl Iterator<Item = &'static Pass> {
+        PASSES.iter().filter(move |pass| pass.level <= self)
+    }
+
+    pub(crate) fn optimise(self, graph: Graph, target: &dyn Target) -> Graph {
+        self.passes().fold(graph, |graph, pass| pass.run(&graph, target))
+    }
+}
+
+impl Pass {
+    /// Applies it to a graph and to those inside.
+    pub fn run(&self, graph: &Graph, target: &dyn Target) -> Graph {
+        let mut graph = (self.rule)(graph, target);
+        for node in graph.nodes.iter_mut().filter(|node| !node.op.bodies().is_empty()) {
+            node.op = node.op.map_bodies(&|body| self.run(body, target));
+        }
+        graph
+    }
+}
+
+/// Plans a graph that needs nothing of the host. `examples` are typical values of the symbols: they steer choices, all
+/// of which are right for any value.
+pub(crate) fn plan(graph: &Graph, roles: &[Role], examples: &[i64], target: &dyn Target) -> Plan {
     // Sizes of 0 and 1 hide how a layout or a buffer behaves at the others.
     let examples: Vec<_> = examples.iter().map(|&size| size.max(2)).collect();
     let estimate = |size: &crate::shape::Size| size.evaluate(&examples).unwrap_or(1);
-    let mut plan = lower::lower(&graph, roles, target, &estimate);
+    let mut plan = lower::lower(graph, roles, target, &estimate);
     memory::reuse_parameters(&mut plan);
     memory::assign_slots(&mut plan, &estimate);
     plan

@@ -15,6 +15,9 @@ pub(crate) struct Plan {
     pub outputs: Vec<Place>,
     /// The number of slots in the arena. A slot is as large as the largest of its buffers.
     pub slots: usize,
+    /// A device may not capture its launches.
+    #[cfg_attr(not(feature = "cube"), expect(dead_code))]
+    pub is_never_replayed: bool,
 }
 
 /// What an input of the graph is to the caller. Inputs are row-major.

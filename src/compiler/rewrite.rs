@@ -1,6 +1,6 @@
-//! The loop that passes are written on, and the two passes that need nothing else.
+//! The loop that passes are written on, and the passes that need nothing else.
 
-use crate::ir::{Graph, Node, Value, Values};
+use crate::ir::{Cond, Graph, Loop, Node, Op, Value, Values};
 use rustc_hash::FxHashMap;
 
 /// Builds a new graph node by node. `rule` gets the new graph, the old node's position, and a copy of that node whose
@@ -30,6 +30,34 @@ pub(super) fn remove_dead_code(graph: &Graph) -> Graph {
     // Only dead nodes read the placeholders.
     let placeholders = |node: Node| Values::from_elem(Value::first(0), node.types.len());
     rewrite(graph, |new, index, node| if needed[index] { keep(new, node) } else { placeholders(node) })
+}
+
+/// Drops the results of branches, and the stacks of loops, that nothing reads.
+pub(super) fn remove_unread_results(graph: &Graph) -> Graph {
+    let graph = &remove_dead_code(graph);
+    let uses = graph.use_counts();
+    rewrite(graph, |new, index, mut node| {
+        let carries = if let Op::Loop(own) = &node.op { own.carries } else { 0 };
+        let stays = |port: usize| port < carries || uses[index].get(port).is_none_or(|&count| count > 0);
+        let pruned = |body: &Graph| {
+            let outputs = body.outputs.iter().enumerate().filter(|(port, _)| stays(*port)).map(|(_, output)| *output);
+            Graph { nodes: body.nodes.clone(), outputs: outputs.collect() }
+        };
+        let ports: Vec<_> = (0..node.types.len()).filter(|&port| stays(port)).collect();
+        node.op = match &node.op {
+            Op::Cond(cond) => {
+                Op::Cond(Cond { branches: cond.branches.each_ref().map(pruned), results: ports.len() }.into())
+            }
+            Op::Loop(own) => {
+                let (body, trips, stacked) = (pruned(&own.body), own.trips.clone(), ports.len() - carries);
+                Op::Loop(Loop { body, trips, stacked, ..**own }.into())
+            }
+            _ => return keep(new, node),
+        };
+        node.types = ports.iter().map(|&port| node.types[port].clone()).collect();
+        let node = new.push(node).node;
+        (0..uses[index].len()).map(|old| Value { node, port: ports.binary_search(&old).unwrap_or(0) }).collect()
+    })
 }
 
 /// Computes once what the graph computes twice.

@@ -20,6 +20,9 @@ pub(super) fn simplify(graph: &Graph) -> Graph {
             *taps = false;
             node.types.truncate(1);
         }
+        if let Op::Custom(results, _) = node.op {
+            return node.operands[..results].into();
+        }
         if node.types.len() > 1 {
             return keep(new, node);
         }

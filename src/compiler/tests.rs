@@ -4,32 +4,29 @@
 mod programs;
 
 use super::*;
-use crate::backend::{Device, Executable};
+use crate::backend::{Device, Late, Runnable};
 use crate::tensor::trace::{self, Tracing};
 use crate::{DType, Tensor};
 use programs::{Step, programs, run, runner, sizes};
 use proptest::prelude::*;
-use std::sync::Arc;
 
 /// The graph of `function`, its inputs, and the values of its symbols.
 fn traced(inputs: &[Tensor], function: impl FnOnce() -> Vec<Tensor>) -> (Graph, Vec<Tensor>, Vec<i64>) {
     let symbols = inputs.iter().flat_map(|x| x.shape().to_vec()).map(|size| size as i64).collect();
     let tracing = Tracing::start(&inputs.iter().map(|x| (x, true)).collect::<Vec<_>>(), Device::CPU).unwrap();
-    let outputs = function().iter().map(|x| trace::with(|recorder| recorder.value(x)).unwrap()).collect();
+    let mut outputs: Vec<_> = function().iter().map(|x| trace::with(|recorder| recorder.value(x)).unwrap()).collect();
     let (recorded, known) = tracing.finish();
+    outputs.extend(recorded.checked.iter().filter(|value| recorded.graph.node(**value).op.binds().is_some()));
     (Graph { outputs, ..recorded.graph }.map_sizes(&|size| known.resolve(size)), recorded.inputs, symbols)
 }
 
-fn plan(graph: &Graph, inputs: &[Tensor], symbols: &[i64], passes: &[(&str, Pass)]) -> Plan {
-    compile(graph.clone(), passes, &vec![Role::Argument; inputs.len()], symbols, &Device::CPU)
-}
-
 fn execute(graph: &Graph, inputs: &[Tensor], symbols: &[i64]) -> Vec<f64> {
-    let executable = Executable::bind(Device::CPU, &Arc::new(plan(graph, inputs, symbols, &[])), symbols).unwrap();
+    let compiled = build(graph, Level::O2, &vec![Role::Argument; inputs.len()], symbols, 64, &Device::CPU);
     let (inputs, mut outputs): (Vec<_>, _) = (inputs.iter().map(|x| x.to(Device::CPU)).collect(), Vec::new());
-    executable
-        .run(symbols, &|index| inputs[index].array().unwrap(), &|_| false, &mut |array| outputs.push(array))
-        .unwrap();
+    let (late, emit) =
+        (Late { guards: &[], found: &mut Vec::new(), is_silent: true }, &mut |array| outputs.push(array));
+    let runnable = Runnable::bind(Device::CPU, &compiled, symbols).unwrap();
+    assert!(runnable.run(symbols, late, &|index| inputs[index].array().unwrap(), &|_| false, emit).is_ok());
     outputs.into_iter().flat_map(|array| Tensor::stored(array).cast(DType::F64).to_vec::<f64>().unwrap()).collect()
 }
 
@@ -47,11 +44,11 @@ fn no_pass_changes_what_a_graph_computes() {
             vec![gradient.unwrap(), all.swap_remove(all.len() / 2 + 1)]
         });
         if exact {
-            graph = graph.map_sizes(&|size| size.evaluate(&symbols).unwrap().into());
+            graph = graph.map_sizes(&|size| size.substitute(&|symbol| symbols.get(symbol).map(|&own| own.into())));
         }
         let mut before = execute(&graph, &inputs, &symbols);
-        for (name, pass) in PASSES {
-            graph = pass(&graph, &Device::CPU);
+        for pass @ Pass { name, .. } in PASSES {
+            graph = pass.run(&graph, &Device::CPU);
             let after = execute(&graph, &inputs, &symbols);
             let scale = before.iter().fold(1.0, |scale, x| x.abs().max(scale));
             let same = |(a, b): (&f64, &f64)| a == b || a.is_nan() && b.is_nan() || (a - b).abs() <= 1e-5 * scale;
@@ -82,7 +79,9 @@ fn the_passes_leave_few_kernels_and_the_planner_few_slots() {
     for (name, function, kernels, slots) in rows {
         let x = Tensor::ones([8, 8]);
         let (graph, inputs, symbols) = traced(std::slice::from_ref(&x), || vec![function(&x)]);
-        let plan = plan(&graph.map_sizes(&|size| size.evaluate(&symbols).unwrap().into()), &inputs, &symbols, PASSES);
+        let graph = graph.map_sizes(&|size| size.evaluate(&symbols).unwrap().into());
+        let plan =
+            plan(&Level::O2.optimise(graph, &Device::CPU), &vec![Role::Argument; inputs.len()], &symbols, &Device::CPU);
         assert_eq!((plan.steps.len(), plan.slots), (kernels, slots), "{name}");
     }
 }

@@ -113,3 +113,12 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// Warns through `log`, or on standard error if the program has set up no logger.
+pub(crate) fn warn(message: &str) {
+    if log::max_level() == log::LevelFilter::Off {
+        _ = std::io::Write::write_all(&mut std::io::stderr(), format!("sporecast: warning: {message}\n").as_bytes());
+    } else {
+        log::warn!("{message}");
+    }
+}

@@ -1,7 +1,7 @@
 //! Where in the user's program this thread is: the public operation under way, and the cells being called.
 //! Keeping track costs a few stores; names are worked out only when an error or a trace asks.
 
-use std::any::TypeId;
+use std::any::{Any, TypeId};
 use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::panic::Location;
@@ -27,6 +27,24 @@ impl Origin {
     pub fn current() -> Self {
         let (operation, location) = OPERATION.get().unwrap_or(("operation", Location::caller()));
         Self { operation, location, cell: CALLS.with_borrow_mut(|frames| innermost_path(frames)) }
+    }
+
+    /// That of a public function which runs the user's closures, and so cannot be under way all the while.
+    #[track_caller]
+    pub fn of(name: &'static str) -> Self {
+        let _operation = Operation::enter(name);
+        Self::current()
+    }
+
+    /// As [`resume`](Self::resume), and blames an error on this place.
+    pub fn run<R>(&self, work: impl FnOnce() -> super::Result<R>) -> super::Result<R> {
+        self.resume(work).map_err(|error| error.at(|| (self.clone(), String::new())))
+    }
+
+    /// What watches the innermost of its cells that is watched.
+    pub fn watcher(&self) -> Option<&(dyn Any + Send + Sync)> {
+        let mut paths = std::iter::successors(self.cell.as_deref(), |path| path.parent.as_deref());
+        paths.find_map(|path| path.watcher.get().map(Arc::as_ref))
     }
 
     /// Runs `work` as though from here, so that a gradient is blamed on the operation that it belongs to.
@@ -87,6 +105,7 @@ pub(crate) struct CellPath {
     type_name: &'static str,
     /// The field that holds this cell. The parent fills it in when its own call ends.
     field: OnceLock<String>,
+    watcher: OnceLock<Arc<dyn Any + Send + Sync>>,
 }
 
 struct Frame {
@@ -102,7 +121,7 @@ fn innermost_path(frames: &mut [Frame]) -> Option<Arc<CellPath>> {
         let Frame { identity, type_name, .. } = frames[depth];
         let parent = frames[..depth].last_mut();
         let link = parent.as_ref().and_then(|parent| parent.path.clone());
-        let path = Arc::new(CellPath { parent: link, type_name, field: OnceLock::new() });
+        let path = Arc::new(CellPath { parent: link, type_name, field: OnceLock::new(), watcher: OnceLock::new() });
         if let Some(parent) = parent {
             parent.unnamed_children.push((identity, path.clone()));
         }
@@ -122,6 +141,11 @@ impl CellCall {
             frames.push(Frame { identity, type_name, path: None, unnamed_children: Vec::new() });
             Self { depth: frames.len() - 1 }
         })
+    }
+
+    /// Gives the origins within this call, which is the innermost, a watcher.
+    pub fn watch(&self, watcher: Arc<dyn Any + Send + Sync>) {
+        CALLS.with_borrow_mut(|frames| innermost_path(frames)).map(|path| path.watcher.set(watcher));
     }
 
     /// Ends the call. `fields` lists the cells inside this one, and is asked only if a path runs through them.

@@ -1,4 +1,4 @@
-//! Checkpoints, as safetensors files.
+//! Checkpoints, and dumps of what a cell computes, as safetensors files.
 //!
 //! ```
 //! # use sporecast::prelude::*;
@@ -13,8 +13,10 @@
 
 #[cfg(feature = "burn")]
 mod burn;
+mod dump;
 mod parameters;
 mod safetensors;
 
 pub use self::safetensors::{load_checkpoint, save_tensors};
+pub use dump::{Dump, set_dump};
 pub use parameters::{LoadReport, load_param_into_net, restore, save_checkpoint};

@@ -48,7 +48,11 @@ pub fn save_tensors(
 }
 
 fn save(tensors: &[(String, Tensor)], path: &Path) -> Result<()> {
-    trace::break_here("it writes a file");
+    trace::depend_on_call("it writes a file");
+    // The code runs again, step by step, and gets here only if it should.
+    if trace::is_in_body() {
+        return Ok(());
+    }
     let unwritten = |cause: &dyn std::fmt::Display| error!(Io, "cannot write {}: {cause}", path.display());
     let mut literals = BTreeMap::new();
     for (name, tensor) in tensors {

@@ -24,7 +24,9 @@ impl Op {
                 alike(a, b)?.clone()
             }
             (Self::Cast(dtype), [x]) => Type::new(*dtype, &x.shape),
-            (Self::StopGradient | Self::Copy, [x]) | (Self::StopGradient, [x, _]) => (*x).clone(),
+            (Self::StopGradient | Self::Copy | Self::Bind(_) | Self::Print(_), [x]) | (Self::StopGradient, [x, _]) => {
+                (*x).clone()
+            }
             (Self::Reshape(shape), [x]) => {
                 let ty = sized(x.dtype, shape)?;
                 let (from, to) = (x.len(), ty.len());
@@ -68,6 +70,10 @@ impl Op {
             (Self::Gather(axis), [x, indices]) => gathered(x, *axis, indices)?,
             (Self::IndexAdd(axis), [x, indices, updates]) => added(x, &selected(x, *axis, indices)?, updates)?,
             (Self::ScatterAdd(axis), [x, indices, updates]) => added(x, &gathered(x, *axis, indices)?, updates)?,
+            (Self::Nonzero(len), [_]) => sized(DType::I64, std::slice::from_ref(len))?,
+            (Self::Cond(cond), _) => return Ok(cond.infer()),
+            (Self::Loop(own), _) => return own.infer(operands),
+            (Self::Custom(results, _), _) => return Ok(operands[..*results].iter().copied().cloned().collect()),
             (Self::Composite(composite), _) => return composite.infer(operands),
             _ => return Err(error!(Compile, "{self:?} does not take {} operands", operands.len())),
         };

@@ -1,13 +1,16 @@
 //! The graph, its primitives, and the rule that gives each primitive's result types from its operands'.
 
+mod control;
 mod elementwise;
 mod graph;
 mod infer;
 mod op;
 mod region;
+mod text;
 mod types;
 mod window;
 
+pub(crate) use control::{Cond, Loop, Trips, Unique};
 pub(crate) use elementwise::{Binary, Compare, Extreme, Reduction, Unary};
 pub(crate) use graph::{Graph, Node, Value, Values};
 pub(crate) use op::{Attention, Composite, Conv, Epilogue, Op, Span};

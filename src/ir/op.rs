@@ -1,8 +1,9 @@
 //! The primitives. None broadcasts or promotes: the operations that users call spell that out first.
 
-use super::{Binary, Compare, Extreme, Literal, Reduction, Region, Type, Unary, Window};
+use super::{Binary, Compare, Cond, Extreme, Literal, Loop, Reduction, Region, Trips, Type, Unary, Unique, Window};
 use crate::dtype::{DType, Number};
 use crate::shape::{AxisList, Size, Sizes};
+use std::any::Any;
 use std::sync::Arc;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -59,6 +60,17 @@ pub(crate) enum Op {
     Gather(usize),
     /// The first operand, plus the elements of the third at the indices in the second.
     ScatterAdd(usize),
+    /// The `i64` positions at which a vector of `bool`s is true. The size is their number.
+    Nonzero(Size),
+
+    Cond(Unique<Cond>),
+    Loop(Unique<Loop>),
+    /// The operand, an `i64` without axes, whose value this symbol has from now on.
+    Bind(usize),
+    /// The operand, which is printed after this label.
+    Print(Unique<String>),
+    /// So many of the first operands. Their gradients go to the other operands, by a rule that only `autodiff` reads.
+    Custom(usize, Unique<dyn Any + Send + Sync>),
 
     Composite(Composite),
     /// Operations that the compiler has fused.
@@ -164,6 +176,13 @@ impl Op {
             Self::Fill(value, ty) => Self::Fill(*value, ty.map_sizes(map)),
             Self::SizeValue(size) => Self::SizeValue(map(size)),
             Self::Iota(len) => Self::Iota(map(len)),
+            Self::Nonzero(len) => Self::Nonzero(map(len)),
+            Self::Cond(_) => self.map_bodies(&|branch| branch.map_sizes(map)),
+            Self::Loop(own) => {
+                let trips =
+                    if let Trips::Count(size) = &own.trips { Trips::Count(map(size)) } else { own.trips.clone() };
+                Self::Loop(Loop { body: own.body.map_sizes(map), trips, ..**own }.into())
+            }
             Self::Random { stream, shape } => Self::Random { stream: *stream, shape: sizes(shape) },
             Self::Reshape(shape) => Self::Reshape(sizes(shape)),
             Self::Broadcast(shape) => Self::Broadcast(sizes(shape)),

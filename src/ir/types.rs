@@ -37,6 +37,16 @@ impl Type {
         resized
     }
 
+    /// The type of so many values of this one, along a new first axis.
+    pub fn stacked(&self, count: Size) -> Self {
+        Self { dtype: self.dtype, shape: [count].into_iter().chain(self.shape.iter().cloned()).collect() }
+    }
+
+    /// The type of one position along the first axis.
+    pub fn row(&self) -> Self {
+        Self::new(self.dtype, &self.shape[1..])
+    }
+
     pub fn map_sizes(&self, map: impl Fn(&Size) -> Size) -> Self {
         Self { dtype: self.dtype, shape: self.shape.iter().map(map).collect() }
     }

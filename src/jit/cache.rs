@@ -1,6 +1,8 @@
 //! The real, partial and full caches of one trace. Filling them compiles, but never runs the user's code.
 
+use super::Shapes;
 use super::doubts::Doubts;
+use super::key::Key;
 use super::trace::{Bound, Program, Trace};
 use crate::error::Result;
 use rustc_hash::FxHashMap;
@@ -65,9 +67,10 @@ impl Caches {
     }
 
     #[inline]
-    pub fn admits(&self, sizes: &[i64]) -> bool {
-        self.real.iter().any(|(bound, _)| bound.sizes == sizes)
-            || self.trace.guards.iter().all(|guard| guard.holds(sizes))
+    pub fn admits(&self, key: &Key) -> bool {
+        let is_real = self.real.iter().any(|(bound, _)| bound.sizes == key.sizes);
+        (is_real || self.trace.guards.iter().all(|guard| guard.holds(&key.sizes)))
+            && self.trace.late_guards.iter().all(|guard| guard.may_hold(&key.found))
     }
 
     /// The program for sizes that the trace admits.
@@ -100,7 +103,8 @@ impl Caches {
             latest.clone()
         } else {
             let same: Vec<_> = sizes.iter().zip(&self.first).map(|(size, first)| size == first).collect();
-            if self.partial.is_none() && self.full.is_none() && same.contains(&true) {
+            let is_first = self.partial.is_none() && self.full.is_none();
+            if is_first && trace.config.shapes == Shapes::Auto && same.contains(&true) {
                 self.partial = Some((compile(&same), same.clone()));
             }
             let fits =
@@ -117,8 +121,14 @@ impl Caches {
 
     /// Counts the shape, and makes room if it has earned a real entry.
     fn deserves_real(&mut self, sizes: &[i64]) -> bool {
-        if self.real.is_empty() && sizes == self.first {
-            return true;
+        match self.trace.config.shapes {
+            Shapes::Auto if self.real.is_empty() && sizes == self.first => return true,
+            Shapes::Exact => {
+                self.real.sort_by_key(|(_, used)| std::cmp::Reverse(*used));
+                self.real.truncate(MOST_REAL - 1);
+                return true;
+            }
+            _ => {}
         }
         if self.recurrences.len() == MOST_COUNTED {
             self.recurrences.clear();

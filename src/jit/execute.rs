@@ -1,14 +1,13 @@
 //! Runs a bound program for one call: inputs in, parameters updated, and the parts of the result out.
 
-use super::key::{Input, Key};
-use super::output::{Parts, Piece};
+use super::key::{Input, Key, Lists};
 use super::trace::{Bound, Slot, Trace};
-use crate::backend::{Array, Device};
-use crate::cell::Parameter;
+use crate::backend::{Array, Device, Late, Stop};
 use crate::cell::state::{self, Locked};
+use crate::cell::{Parameter, Parts, Piece};
 use crate::dtype::Number;
 use crate::error::{Error, Result, error};
-use crate::ops::next_draws;
+use crate::ops::{give_back_draws, next_draws};
 use crate::shape::Dim;
 use crate::tensor::Tensor;
 use crate::tensor::tape::{self, Rule};
@@ -17,11 +16,16 @@ use std::sync::Arc;
 
 type Outputs = SmallVec<[Tensor; 2]>;
 
-/// `random_state` is given for the call that was traced, which has made its draws already.
-pub(super) fn execute(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Parts {
+/// `random_state` is given for the call that was traced, which has made its draws already. There is no result if a
+/// size that depends on data breaks a guard. Nothing has changed then, but for what the key has found.
+pub(super) fn execute(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Option<Parts> {
     match run(bound, key, random_state) {
-        Ok(outputs) => result(bound.trace(), key, outputs.into_iter(), None),
-        Err(error) => failed(bound.trace(), key, error),
+        Ok(outputs) => Some(result(bound.trace(), key, outputs.into_iter(), None)),
+        Err(Stop::Failed(error)) => Some(failed(bound.trace(), key, error)),
+        Err(Stop::Missed) => {
+            give_back_draws(bound.trace().draws);
+            None
+        }
     }
 }
 
@@ -34,8 +38,9 @@ fn result(trace: &Trace, key: &Key, mut tensors: impl Iterator<Item = Tensor>, f
     let piece = |slot: &Slot| match slot {
         Slot::Tensor(_) => tensors.next().map(Piece::Tensor),
         Slot::Size(size) => {
+            let symbols = if key.found.is_empty() { &key.sizes } else { &key.found };
             let value =
-                size.evaluate(&key.sizes).ok_or_else(|| error!(Shape, "a size that the function returns overflows"));
+                size.evaluate(symbols).ok_or_else(|| error!(Shape, "a size that the function returns overflows"));
             Some(Piece::Dim(Dim::new(value.map(Into::into))))
         }
         Slot::Parameter(input) => key.inputs[*input].parameter.clone().map(Piece::Parameter),
@@ -46,7 +51,7 @@ fn result(trace: &Trace, key: &Key, mut tensors: impl Iterator<Item = Tensor>, f
 
 /// The array as a graph takes it, if it is not so already.
 #[inline]
-fn conformed(array: &Array, device: Device) -> Result<Option<Array>> {
+pub(super) fn conformed(array: &Array, device: Device) -> Result<Option<Array>> {
     if array.is_row_major() && array.device() == device {
         return Ok(None);
     }
@@ -57,7 +62,7 @@ fn moved(array: Array, device: Device) -> Result<Tensor> {
     Ok(Tensor::stored(if array.device() == device { array } else { array.to(device)? }))
 }
 
-fn run(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Result<Outputs> {
+fn run(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Result<Outputs, Stop> {
     let trace = bound.trace();
     let tracked: Vec<_> = key.tracked.iter().map(|&index| key.inputs[index].tensor.clone()).collect();
     if trace.draws > 0 {
@@ -75,16 +80,20 @@ fn run(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Resul
     }
     let devices: SmallVec<[Device; 8]> = trace.updated.iter().map(|&input| key.inputs[input].tensor.device()).collect();
     for input in 0..key.inputs.len() {
-        if let Some(array) = conformed(key.inputs[input].tensor.array()?, trace.device)? {
+        let array = key.inputs[input].tensor.array()?;
+        if let Some(array) = trace.is_read[input].then(|| conformed(array, trace.device)).transpose()?.flatten() {
             key.substitute(input, Tensor::stored(array));
         }
     }
 
     let mut arrays = SmallVec::<[Array; 2]>::new();
-    let input = |index: usize| key.inputs[index].tensor.array().expect("every input has just been read");
+    let Lists { inputs, sizes, found, .. } = &mut **key;
+    let input = |index: usize| inputs[index].tensor.array().expect("every input has just been read");
     // The parameter holds one handle and the key the other.
-    let expendable = |index: usize| locked.is_some() && key.inputs[index].tensor.handles() == 2;
-    bound.forward.run(&key.sizes, &input, &expendable, &mut |array| arrays.push(array))?;
+    let expendable = |index: usize| locked.is_some() && inputs[index].tensor.handles() == 2;
+    found.clear();
+    let late = Late { guards: &trace.late_guards, found, is_silent: false };
+    bound.forward.run(sizes, late, &input, &expendable, &mut |array| arrays.push(array))?;
 
     let mut arrays = arrays.into_iter();
     let mut outputs = Outputs::new();
@@ -129,6 +138,7 @@ fn record(bound: &Arc<Bound>, key: &Key, tracked: &[Tensor], outputs: &[Tensor],
     let inputs = key.inputs.iter().map(|input| input.tensor.array().cloned()).collect::<Result<Vec<_>>>()?;
     let types = results.iter().map(|result| Ok(result.array()?.ty().clone())).collect::<Result<Vec<_>>>()?;
     let (bound, devices): (_, Vec<_>) = (bound.clone(), tracked.iter().map(Tensor::device).collect());
+    let found = key.found.clone();
     let pullback = move |gradients: &[Option<Tensor>]| {
         let device = bound.trace().device;
         let seed = |(gradient, ty): (&Option<Tensor>, &crate::ir::Type)| match gradient
@@ -142,7 +152,12 @@ fn record(bound: &Arc<Bound>, key: &Key, tracked: &[Tensor], outputs: &[Tensor],
         let seeds = gradients.iter().zip(&types).map(seed).collect::<Result<Vec<_>>>()?;
         let (all, mut arrays): (Vec<_>, _) = (inputs.iter().chain(&seeds).chain(&saved).collect(), Vec::new());
         let backward = bound.backward(&Vec::from_iter(gradients.iter().map(Option::is_some)))?;
-        backward.run(&bound.sizes, &|index| all[index], &|_| false, &mut |array| arrays.push(array))?;
+        let late = Late { guards: &[], found: &mut found.clone(), is_silent: false };
+        if let Err(Stop::Failed(error)) =
+            backward.run(&bound.sizes, late, &|index| all[index], &|_| false, &mut |array| arrays.push(array))
+        {
+            return Err(error);
+        }
         arrays.into_iter().zip(&devices).map(|(array, &device)| moved(array, device).map(Some)).collect()
     };
     tape::record(|| Rule::Custom(Arc::new(pullback)), &Vec::from_iter(tracked), &results)

@@ -2,9 +2,9 @@
 
 use super::cache::{Caches, Usage};
 use super::key::{Details, Key};
-use super::report::{CacheReport, FunctionReport, TraceReport, warn};
+use super::report::{CacheReport, FunctionReport, TraceReport};
 use super::trace::{Bound, Trace};
-use crate::error::{Error, Line};
+use crate::error::{Error, Line, warn};
 use crate::ir::{Graph, Op};
 use crate::tensor::trace::Break;
 use parking_lot::Mutex;
@@ -18,6 +18,12 @@ const MOST_FAMILIES: usize = 128;
 const MOST_TRACES: usize = 32;
 /// The traces that a family spends on doubts: with its first, the user's code then runs at most three times.
 const MOST_CHECKS: u8 = 2;
+/// So many traces for one guard, or for one number, earn a warning.
+const MOST_FOR_ONE_CAUSE: usize = 8;
+const CURE_FOR_GUARDS: &str = "use the `Dim` itself, not `get`, `to_vec` or a comparison";
+const CURE_FOR_NUMBERS: &str = "pass a number or a list that keeps changing through `mutable`";
+/// The field by which a closure's key tells its instances apart.
+pub(super) const INSTANCE: &str = "(instance)";
 /// The latest reasons for traces that the report shows.
 const MOST_REASONS: usize = 32;
 
@@ -53,7 +59,6 @@ pub(super) struct Function {
 struct Family {
     /// The one used most recently first.
     traces: Vec<Caches>,
-    symbol_names: Vec<String>,
     checks: u8,
     is_eager: bool,
     last_call: u64,
@@ -62,18 +67,16 @@ struct Family {
 impl Family {
     /// Why none of its traces serves the call.
     fn explain(&self, key: &Key, caller: Line) -> (String, Line) {
-        let Some(guard) = self
-            .traces
-            .iter()
-            .all(|own| !own.admits(&key.sizes))
-            .then(|| self.traces[0].trace.guards.iter().find(|guard| !guard.holds(&key.sizes)))
-            .flatten()
-        else {
-            let admitting = self.traces.iter().find(|caches| caches.admits(&key.sizes));
-            return (admitting.and_then(|caches| caches.doubts.open_for(key)).unwrap_or_default().into(), caller);
+        if let Some(admitting) = self.traces.iter().find(|caches| caches.admits(key)) {
+            return (admitting.doubts.open_for(key).unwrap_or_default().into(), caller);
+        }
+        let Trace { guards, late_guards, symbol_names, .. } = &*self.traces[0].trace;
+        let broken = guards.iter().find(|guard| !guard.holds(&key.sizes));
+        let Some(guard) = broken.or_else(|| late_guards.iter().find(|guard| !guard.may_hold(&key.found))) else {
+            return (String::new(), caller);
         };
         let cause = if guard.is_forced { " (it was assumed because the formula of a size grew too long)" } else { "" };
-        (format!("`{}` does not hold{cause}", guard.describe(&|symbol| self.symbol_names[symbol].clone())), guard.line)
+        (format!("`{}` does not hold{cause}", guard.describe(&|symbol| symbol_names[symbol].clone())), guard.line)
     }
 }
 
@@ -102,6 +105,11 @@ impl Function {
         Decision::Eager
     }
 
+    /// Takes back the count of a call that is going to be looked up again.
+    pub fn count_again(&mut self) {
+        self.calls = self.calls.saturating_sub(1);
+    }
+
     #[inline]
     pub fn decide(&mut self, key: &Key) -> Decision {
         let Some(family) = self.families.get_mut(&key.words[..]) else { return Decision::Trace };
@@ -109,7 +117,7 @@ impl Function {
         if family.is_eager {
             return self.count_eager_call();
         }
-        let admitted = family.traces.iter().position(|caches| caches.admits(&key.sizes));
+        let admitted = family.traces.iter().position(|caches| caches.admits(key));
         let Some(position) = admitted
             .filter(|&position| family.checks == MOST_CHECKS || family.traces[position].doubts.open_for(key).is_none())
         else {
@@ -138,20 +146,51 @@ impl Function {
         if self.reasons.len() == MOST_REASONS {
             self.reasons.pop_front();
         }
-        self.reasons.push_back(TraceReport { reason, line: line.to_string() });
+        let (line, is_guard) = (line.to_string(), reason.starts_with('`'));
+        let is_alike = |own: &&TraceReport| {
+            if is_guard { own.line == line && own.reason.starts_with('`') } else { own.reason == reason }
+        };
+        let keeps_coming = self.reasons.iter().filter(is_alike).count() + 1 >= MOST_FOR_ONE_CAUSE;
+        let (is_new_closure, is_number) = (reason.contains(INSTANCE), reason.contains("the value of"));
+        let reason = if is_new_closure { "the closure has been made again".into() } else { reason };
+        self.reasons.push_back(TraceReport { reason, line });
+        if is_new_closure {
+            self.warn_of_churn("keep it, or use `hash_args` or `compile_once`");
+        } else if keeps_coming && (is_guard || is_number) {
+            self.warn_of_churn(if is_guard { CURE_FOR_GUARDS } else { CURE_FOR_NUMBERS });
+        }
+    }
+
+    /// Takes back the latest trace, which only found what a closure captures.
+    pub fn forget_trace(&mut self, latest: Vec<u64>) {
+        (self.calls, self.traces, self.latest) = (self.calls.saturating_sub(1), self.traces.saturating_sub(1), latest);
+        self.reasons.pop_back();
+    }
+
+    pub fn latest(&self) -> Vec<u64> {
+        self.latest.clone()
     }
 
     pub fn spend(&mut self, time: Duration) {
         self.usage.compile_time += time;
     }
 
-    /// Keeps a new trace, and gives the program for the call that made it.
-    pub fn keep(&mut self, key: &Key, mut details: Details, trace: Trace, host_data: Option<Line>) -> Decision {
-        let family = self.family(key);
-        family.symbol_names = details.symbol_names;
-        let earlier = family.traces.iter().position(|caches| caches.admits(&key.sizes));
+    /// Keeps a new trace, and gives the program for the call that made it. It breaks only under `fullgraph`.
+    pub fn keep(
+        &mut self,
+        key: &Key,
+        mut details: Details,
+        trace: Trace,
+        host_data: Option<Line>,
+    ) -> Result<Decision, Break> {
+        let reason = "the data that it gives to `from_vec` changes from call to call; pass it in as a tensor";
+        let (family, changing) = (self.family(key), Break { reason, line: host_data });
+        let earlier = family.traces.iter().position(|caches| caches.admits(key));
         let is_changing = earlier
             .is_some_and(|earlier| !constants(&family.traces[earlier].trace.forward).eq(constants(&trace.forward)));
+        if is_changing && trace.config.fullgraph {
+            return Err(changing);
+        }
         let mut caches = match earlier.filter(|_| !is_changing) {
             Some(earlier) => {
                 family.checks = MOST_CHECKS.min(family.checks + 1);
@@ -167,22 +206,20 @@ impl Function {
         let traces = &mut self.family(key).traces;
         traces.insert(0, caches);
         if traces.drain(MOST_TRACES.min(traces.len())..).len() > 0 {
-            self.warn_of_churn("use the `Dim` itself, not `get`, `to_vec` or a comparison");
+            self.warn_of_churn(CURE_FOR_GUARDS);
         }
         if is_changing {
-            let reason = "the data that it gives to `from_vec` changes from call to call; pass it in as a tensor";
-            self.give_up(key, Break { reason, line: host_data });
+            self.give_up(key, changing);
         } else if let Some(line) = host_data {
             self.note(format!("the data given to `from_vec` at {line} is frozen in the graph"));
         }
-        decision
+        Ok(decision)
     }
 
     /// From now on the key's calls run eagerly.
     pub fn give_up(&mut self, key: &Key, broken: Break) {
         *self.family(key) = Family { is_eager: true, last_call: self.calls, ..Family::default() };
-        let place = broken.line.map(|line| format!(" at {line}")).unwrap_or_default();
-        self.warn(format!("runs eagerly, because{place} {}", broken.reason));
+        self.warn(format!("runs eagerly, because {broken}"));
     }
 
     fn family(&mut self, key: &Key) -> &mut Family {
@@ -190,18 +227,15 @@ impl Function {
             let oldest =
                 self.families.iter().min_by_key(|(_, family)| family.last_call).map(|(words, _)| words.clone());
             self.families.remove(&oldest.unwrap_or_default());
-            self.warn_of_churn("pass a number that keeps changing as a tensor");
+            self.warn_of_churn(CURE_FOR_NUMBERS);
         }
         self.families.entry(key.words.clone()).or_insert_with(|| Family { last_call: self.calls, ..Family::default() })
     }
 
     fn warn_of_churn(&mut self, cure: &str) {
-        if let Some(TraceReport { reason, line }) =
-            self.reasons.back().filter(|_| !self.notes.iter().any(|note| note.ends_with(cure)))
-        {
-            self.warn(format!(
-                "keeps being traced, and old graphs are dropped; the latest reason, at {line}: {reason}; {cure}"
-            ));
+        let is_new = !self.notes.iter().any(|note| note.ends_with(cure));
+        if let Some(TraceReport { reason, line }) = self.reasons.back().filter(|_| is_new) {
+            self.warn(format!("keeps being traced; the latest reason, at {line}: {reason}; {cure}"));
         }
     }
 
@@ -240,6 +274,7 @@ impl Function {
     }
 }
 
+/// Those of bodies are among them: a trace leaves their nodes in the graph around them too.
 fn constants(graph: &Graph) -> impl Iterator<Item = &Op> {
     graph.nodes.iter().map(|node| &node.op).filter(|op| matches!(op, Op::Constant(_)))
 }

@@ -3,12 +3,14 @@
 use super::doubts::Doubts;
 use crate::backend::Device;
 use crate::cell::state::{self, Snapshot};
-use crate::cell::{Argument, Item, Parameter, walk, walk_with_paths};
+use crate::cell::{Argument, FlagWord, Item, Parameter, walk, walk_with_paths};
+use crate::ir::Literal;
 use crate::shape::guards::example;
 use crate::tensor::{Tensor, tape};
 use rustc_hash::FxHashMap;
 use std::cell::Cell;
 use std::hash::{BuildHasher, Hash};
+use std::sync::Arc;
 
 thread_local! {
     /// The lists keep their capacity from call to call.
@@ -29,8 +31,10 @@ pub(super) struct Lists {
     pub words: Vec<u64>,
     /// Every axis of every tensor that is not a parameter: the values of the symbols.
     pub sizes: Vec<i64>,
+    /// Those and the late symbols, as far as a run has bound them.
+    pub found: Vec<i64>,
     pub inputs: Vec<Input>,
-    /// Whether every tensor has elements that a graph can take.
+    /// Whether every tensor has elements that a graph can take, and no cell is being watched.
     pub is_sound: bool,
     /// The latest tape that any input was computed for.
     pub mark: u64,
@@ -52,6 +56,7 @@ pub(super) struct Key(Option<Box<Lists>>);
 pub(super) struct Details {
     pub snapshot: Snapshot,
     pub doubts: Doubts,
+    pub constants: Vec<(Tensor, Arc<Literal>)>,
     pub symbol_names: Vec<String>,
     /// The path of each item, after the number of words that come before it.
     pub labels: Vec<(usize, String)>,
@@ -65,14 +70,14 @@ impl Lists {
     fn add(&mut self, item: &Item) {
         match *item {
             Item::Word(word) => self.words.push(word),
-            Item::Cell(_) => {}
+            Item::Cell(_) | Item::Constant(..) => {}
             _ => self.add_state(item),
         }
     }
 
     fn add_state(&mut self, item: &Item) {
         match *item {
-            Item::Mode(mode) => self.words.push(mode.0.load().into()),
+            Item::Mode(mode) => self.flag(mode.0.load()),
             Item::Tensor(tensor) => {
                 if !self.repeats(tensor.identity()) {
                     self.input(Input { tensor: tensor.clone(), parameter: None });
@@ -80,15 +85,21 @@ impl Lists {
             }
             Item::Parameter(parameter) => {
                 if !self.repeats(parameter.identity()) {
-                    self.words.push(parameter.flag().load().into());
+                    self.flag(parameter.flag().load());
                     let held = self.held.pop().filter(|held| held.parameter.as_ref() == Some(parameter));
                     self.input(
                         held.unwrap_or_else(|| Input { tensor: parameter.value(), parameter: Some(parameter.clone()) }),
                     );
                 }
             }
-            Item::Word(_) | Item::Cell(_) => {}
+            Item::Word(_) | Item::Cell(_) | Item::Constant(..) => {}
         }
+    }
+
+    #[inline]
+    fn flag(&mut self, flag: FlagWord) {
+        self.is_sound &= !flag.is_watched();
+        self.words.push(flag.0);
     }
 
     #[inline]
@@ -162,23 +173,25 @@ impl Key {
     }
 
     pub fn with_details(instance: impl Hash, arguments: &dyn Argument) -> (Self, Details) {
-        let Details { mut snapshot, mut symbol_names, mut labels, .. } = Details::default();
+        let Details { mut snapshot, mut constants, mut symbol_names, mut labels, .. } = Details::default();
         let key = Self::build(instance, |lists| {
             walk_with_paths(arguments, &mut |item, path| {
                 let (words, symbols) = (lists.words.len(), lists.sizes.len());
                 lists.add(&item);
                 symbol_names.extend((0..lists.sizes.len() - symbols).map(|axis| format!("{path}.dim({axis})")));
+                let position = |word: usize| FlagWord(lists.words[word]).position();
                 match item {
-                    Item::Mode(mode) => snapshot.flags.insert(mode.0.identity(), lists.words[words] == 1),
+                    Item::Mode(mode) => _ = snapshot.flags.insert(mode.0.identity(), position(words)),
                     Item::Parameter(own) if lists.words[words] == NEW => {
-                        snapshot.flags.insert(own.flag().identity(), lists.words[words + 1] == 1)
+                        snapshot.flags.insert(own.flag().identity(), position(words + 1));
                     }
-                    _ => None,
-                };
+                    Item::Constant(tensor, literal) => constants.push((tensor.clone(), literal.clone())),
+                    _ => {}
+                }
                 let aspect = match item {
-                    Item::Mode(_) => "the training mode of",
+                    Item::Mode(_) => "the training mode or the settings of",
                     Item::Tensor(_) => "the rank, type, device or sharing of",
-                    Item::Parameter(_) => "the shape, type, device, sharing or `requires_grad` of",
+                    Item::Parameter(_) => "the shape, type, device, sharing, settings or `requires_grad` of",
                     _ => "the value of",
                 };
                 labels.push((words, format!("{aspect} `{path}`")));
@@ -189,7 +202,7 @@ impl Key {
         let value = |input: &Input| Some((input.parameter.as_ref()?.identity(), input.tensor.clone()));
         snapshot.values = key.inputs.iter().filter_map(value).collect();
         let doubts = Doubts::about(&key);
-        (key, Details { snapshot, doubts, symbol_names, labels })
+        (key, Details { snapshot, doubts, constants, symbol_names, labels })
     }
 
     /// Puts another tensor in the place of an input, for this call alone.
@@ -226,12 +239,13 @@ impl std::ops::DerefMut for Key {
 
 impl Drop for Key {
     fn drop(&mut self) {
-        let Lists { words, sizes, inputs, tracked, seen, held, commits, bytes, .. } = &mut **self;
+        let Lists { words, sizes, found, inputs, tracked, seen, held, commits, bytes, .. } = &mut **self;
         if *bytes <= MOST_BYTES_HELD && *commits == state::commits() {
             held.extend(inputs.drain(..).rev().filter(|input| input.parameter.is_some()));
         }
         words.clear();
         sizes.clear();
+        found.clear();
         inputs.clear();
         tracked.clear();
         seen.clear();

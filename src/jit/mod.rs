@@ -1,4 +1,4 @@
-//! Compiled functions: their caches, and the [`report`] of what those hold.
+//! Compiled functions: their options and caches, and ways to see inside them.
 //!
 //! A call's arguments are walked into a key. Calls with one key form a *family*, which holds a *trace* for each
 //! outcome of the guards on sizes. A trace is lowered for exact sizes (the real cache), with symbols for the axes
@@ -7,19 +7,35 @@
 mod cache;
 mod call;
 mod capture;
+mod closure;
+mod compare;
+mod config;
 mod doubts;
 mod execute;
 mod function;
+mod inspect;
 mod key;
-mod output;
+mod marks;
+mod modes;
 mod profile;
 mod report;
+mod signature;
 mod split;
 mod trace;
 
+pub use crate::cell::{Parts, Return};
+pub use crate::compiler::Level;
+#[doc(hidden)]
+pub use crate::transform::convert;
 #[doc(hidden)]
 pub use call::{Call, Dispatch, Site};
+pub use closure::{Closure, closure};
+pub(crate) use config::Options;
+pub use config::{JitConfig, Shapes};
 pub use function::memory_recycle;
-pub use output::{Output, Parts, Return};
+pub use inspect::{GraphView, Inspection, PassReport, inspect};
+pub use marks::{Constant, Mutability, Mutable, constant, mutable};
+pub use modes::{compare_with_eager, compile, find_nan};
 pub use profile::{KernelProfile, Profile, profile};
 pub use report::{CacheReport, FunctionReport, Report, TraceReport, report};
+pub use signature::{Extent, Extents, Signature, Symbol};

@@ -78,7 +78,7 @@ impl Profile {
                         .take(shown)
                         .map(|place| place.ty.map_sizes(|size| value(size).into()).to_string());
                     kernels.push(KernelProfile {
-                        name: step.operations().join(" "),
+                        name: step.op.operations().join(" "),
                         operands: operands.collect::<Vec<_>>().join(", "),
                         line: step.origin.location.to_string(),
                         cell: step.origin.cell.as_ref().map(ToString::to_string),

@@ -124,12 +124,3 @@ impl fmt::Display for FunctionReport {
         self.notes.iter().try_for_each(|note| write!(f, "\n  note: {note}"))
     }
 }
-
-/// Warns through `log`, or on standard error if the program has set up no logger.
-pub(super) fn warn(message: &str) {
-    if log::max_level() == log::LevelFilter::Off {
-        _ = std::io::Write::write_all(&mut std::io::stderr(), format!("sporecast: warning: {message}\n").as_bytes());
-    } else {
-        log::warn!("{message}");
-    }
-}

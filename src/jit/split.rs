@@ -2,41 +2,32 @@
 //! the later part down to the results that got a gradient.
 
 use crate::dtype::Number;
-use crate::ir::{Graph, Node, Op, Value, Values};
-use rustc_hash::FxHashMap;
+use crate::ir::{Binary, Graph, Node, Op, Value};
 use std::ops::Range;
 
 /// Gives the graph for `gradients` and leaves the nodes before `boundary`, with what that graph needs of them added
 /// to the outputs. It takes those values as its inputs from `first_saved` on.
 pub(super) fn split_off(joint: &mut Graph, boundary: usize, gradients: &[Value], first_saved: usize) -> Graph {
-    // What costs nothing to compute again is not worth saving.
-    let repeated = |node: &Node| node.op.is_view() || node.operands.is_empty();
-    let mut needed = vec![false; joint.nodes.len()];
-    gradients.iter().for_each(|gradient| needed[gradient.node] = true);
-    for (index, node) in joint.nodes.iter().enumerate().rev() {
-        if needed[index] && (index >= boundary || repeated(node)) {
-            node.operands.iter().for_each(|operand| needed[operand.node] = true);
+    let inside = |node: usize| node >= boundary || joint.nodes[node].is_free();
+    let mut saved = Vec::new();
+    let mut backward = joint.extract(gradients, &mut saved, &|node| inside(node) && !is_input(joint, node));
+    // The forward graph's inputs and the seeds keep their numbers.
+    let mut numbers = first_saved..;
+    let number = |value: &Value| if let Op::Input(own) = joint.node(*value).op { Some(own) } else { numbers.next() };
+    let numbers: Vec<_> = saved.iter().filter_map(number).collect();
+    for node in &mut backward.nodes {
+        if let Op::Input(input) = &mut node.op {
+            *input = numbers[*input];
         }
     }
-    let (mut backward, mut copies, mut saved) = (Graph::default(), FxHashMap::default(), Vec::new());
-    let mut find = |backward: &mut Graph, copies: &mut FxHashMap<Value, Value>, value: Value| {
-        *copies.entry(value).or_insert_with(|| {
-            saved.push(value);
-            let (op, types) = (Op::Input(first_saved + saved.len() - 1), [joint.ty(value).clone()].into());
-            backward.push(Node { op, operands: Values::new(), types, origin: joint.node(value).origin.clone() })
-        })
-    };
-    for (index, node) in
-        joint.nodes.iter().enumerate().filter(|&(index, node)| needed[index] && (index >= boundary || repeated(node)))
-    {
-        let operands = node.operands.iter().map(|&operand| find(&mut backward, &mut copies, operand)).collect();
-        let copy = backward.push(Node { operands, ..node.clone() });
-        copies.extend((0..node.types.len()).map(|port| (Value { node: index, port }, Value { port, ..copy })));
-    }
-    backward.outputs = gradients.iter().map(|&gradient| find(&mut backward, &mut copies, gradient)).collect();
+    saved.retain(|value| !is_input(joint, value.node));
     joint.nodes.truncate(boundary);
     joint.outputs.extend(saved);
     backward
+}
+
+fn is_input(graph: &Graph, node: usize) -> bool {
+    matches!(graph.nodes[node].op, Op::Input(_))
 }
 
 /// The backward graph without the paths from the `absent` inputs, which are among the `seeds`. Zeros in their place
@@ -50,8 +41,9 @@ pub(super) fn without_seeds(backward: &Graph, seeds: Range<usize>, absent: &dyn 
             Op::Input(input) => seeds.contains(&input).then(|| !absent(input)),
             _ => node.operands.iter().filter_map(|operand| present[operand.node]).max(),
         };
-        // Paths from different seeds meet only where gradients are added up.
-        if own == Some(true) && node.operands.iter().any(|operand| present[operand.node] == Some(false)) {
+        // Paths from different seeds meet where gradients are added up. Branches and loops take the zeros.
+        let is_sum = node.op == Op::Binary(Binary::Add);
+        if is_sum && own == Some(true) && node.operands.iter().any(|operand| present[operand.node] == Some(false)) {
             node.operands.retain(|operand| present[operand.node] == Some(true));
             node.op = Op::StopGradient;
         }
@@ -62,7 +54,7 @@ pub(super) fn without_seeds(backward: &Graph, seeds: Range<usize>, absent: &dyn 
     {
         let (ty, origin) = (backward.ty(output).clone(), backward.node(output).origin.clone());
         let op = Op::Fill(Number::Int(0).cast(ty.dtype), ty.clone());
-        graph.outputs[index] = graph.push(Node { op, operands: Values::new(), types: [ty].into(), origin });
+        graph.outputs[index] = graph.push(Node::leaf(op, ty, origin));
     }
     graph
 }

@@ -1,9 +1,10 @@
 //! A finished trace, and its lowering for some or all of its sizes.
 
-use super::output::Piece;
+use super::JitConfig;
 use super::split::without_seeds;
-use crate::backend::{Device, Executable};
-use crate::compiler::{PASSES, Plan, Role, compile};
+use crate::backend::{Device, Runnable};
+use crate::cell::Piece;
+use crate::compiler::{Compiled, Role, build};
 use crate::error::{Result, error};
 use crate::ir::Graph;
 use crate::shape::Size;
@@ -27,16 +28,24 @@ pub(super) struct Trace {
     pub forward: Graph,
     pub roles: Vec<Role>,
     pub backward: Option<Backward>,
+    /// For each input, whether either graph reads it.
+    pub is_read: Vec<bool>,
     pub guards: Vec<Guard>,
+    /// Those on late symbols, which only a run can check.
+    pub late_guards: Vec<Guard>,
+    /// Of every symbol, the late ones too.
+    pub symbol_names: Vec<String>,
     pub result: Vec<Slot>,
     /// The inputs that get new values.
     pub updated: Vec<usize>,
     pub draws: u64,
     pub device: Device,
+    pub config: JitConfig,
 }
 
 /// For a call inside a gradient call. It takes the forward graph's inputs, the gradients of the `seeded` tensors of
-/// the result, and the `saved` last outputs of the forward graph. It gives the gradients of the tracked inputs.
+/// the result, and the `saved` last outputs of the forward graph. It gives the gradients of the tracked inputs, and
+/// then values whose errors and effects count.
 pub(super) struct Backward {
     pub graph: Graph,
     pub seeded: Vec<usize>,
@@ -70,32 +79,43 @@ impl<T> BySeeds<T> {
 pub(super) struct Program {
     trace: Arc<Trace>,
     fixed: Vec<bool>,
-    forward: Arc<Plan>,
-    backward: BySeeds<Plan>,
+    forward: Compiled,
+    backward: BySeeds<Compiled>,
 }
 
 /// A program that is ready to run at exact sizes.
 pub(super) struct Bound {
     program: Arc<Program>,
     pub sizes: Vec<i64>,
-    pub forward: Executable,
-    backward: BySeeds<Executable>,
+    pub forward: Runnable,
+    backward: BySeeds<Runnable>,
 }
 
-fn lower(graph: &Graph, roles: &[Role], sizes: &[i64], fixed: &[bool], device: Device) -> Plan {
-    let graph = graph.map_sizes(&|size| size.substitute(&|symbol| fixed[symbol].then(|| sizes[symbol].into())));
-    compile(graph, PASSES, roles, sizes, &device)
+/// The graph with numbers for the symbols marked `fixed`.
+pub(super) fn specialised(graph: &Graph, sizes: &[i64], fixed: &[bool]) -> Graph {
+    graph.map_sizes(&|size| size.substitute(&|symbol| (*fixed.get(symbol)?).then(|| sizes[symbol].into())))
+}
+
+impl Trace {
+    /// Plans a graph that has been through its passes.
+    pub fn build(&self, graph: &Graph, roles: &[Role], sizes: &[i64]) -> Compiled {
+        build(graph, self.config.level, roles, sizes, self.symbol_names.len() - sizes.len(), &self.device)
+    }
+
+    pub fn lower(&self, graph: &Graph, roles: &[Role], sizes: &[i64], fixed: &[bool]) -> Compiled {
+        self.build(&self.config.level.optimise(specialised(graph, sizes, fixed), &self.device), roles, sizes)
+    }
 }
 
 impl Program {
     /// `sizes` are those of the present call, and the symbols marked `fixed` keep them.
     pub fn compile(trace: &Arc<Trace>, sizes: &[i64], fixed: &[bool]) -> Arc<Self> {
-        let forward = Arc::new(lower(&trace.forward, &trace.roles, sizes, fixed, trace.device));
+        let forward = trace.lower(&trace.forward, &trace.roles, sizes, fixed);
         Arc::new(Self { trace: trace.clone(), fixed: fixed.to_vec(), forward, backward: BySeeds::new() })
     }
 
     pub fn bind(self: &Arc<Self>, sizes: &[i64]) -> Result<Arc<Bound>> {
-        let forward = Executable::bind(self.trace.device, &self.forward, sizes)?;
+        let forward = Runnable::bind(self.trace.device, &self.forward, sizes)?;
         Ok(Arc::new(Bound { program: self.clone(), sizes: sizes.to_vec(), forward, backward: BySeeds::new() }))
     }
 }
@@ -106,16 +126,21 @@ impl Bound {
         &self.program.trace
     }
 
+    /// Which symbols were numbers when it was compiled.
+    pub fn fixed(&self) -> &[bool] {
+        &self.program.fixed
+    }
+
     /// The backward program for when these of the seeded results have gradients. It does not read the others'.
-    pub fn backward(&self, present: &[bool]) -> Result<Arc<Executable>> {
+    pub fn backward(&self, present: &[bool]) -> Result<Arc<Runnable>> {
         let Program { trace, fixed, backward: plans, .. } = &*self.program;
         let compile = || {
             let Backward { graph, saved, .. } =
                 trace.backward.as_ref().ok_or_else(|| error!(Gradient, "the call has no gradient"))?;
             let seeds = trace.roles.len()..trace.roles.len() + present.len();
             let graph = without_seeds(graph, seeds.clone(), &|input| !present[input - seeds.start]);
-            Ok(lower(&graph, &vec![Role::Argument; seeds.end + saved], &self.sizes, fixed, trace.device))
+            Ok(trace.lower(&graph, &vec![Role::Argument; seeds.end + saved], &self.sizes, fixed))
         };
-        self.backward.get(present, || Executable::bind(trace.device, &plans.get(present, compile)?, &self.sizes))
+        self.backward.get(present, || Runnable::bind(trace.device, &*plans.get(present, compile)?, &self.sizes))
     }
 }

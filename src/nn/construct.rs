@@ -1,10 +1,13 @@
 //! How a cell is called.
 
-use crate::cell::{Argument, Cell, Item, identity, walk_with_paths};
-use crate::error::{CellCall, CellIdentity};
-use crate::jit::{Dispatch, Output};
+use crate::cell::settings::Place;
+use crate::cell::{Argument, Cell, Item, Output, Walk, identity, walk_with_paths};
+use crate::error::{CellCall, CellIdentity, Origin, Result, ensure};
+use crate::jit::{Call, Dispatch, JitConfig, Options, Signature};
 use crate::tensor::Tensor;
+use crate::tensor::watch::Watcher;
 use rustc_hash::FxHashMap;
+use std::sync::Arc;
 
 /// What a [`Cell`] computes. Write `construct`, and call [`call`](Self::call).
 ///
@@ -35,18 +38,80 @@ pub trait Construct<In: Argument + ?Sized = Tensor, Out: Output = Tensor>: Cell 
     #[track_caller]
     fn call(&self, input: &In) -> Out {
         let scope = CellCall::enter(identity(self), std::any::type_name::<Self>());
-        let output = match self.jit_site() {
-            None => self.construct(input),
-            Some(site) => {
-                let call = site.begin(|walk| {
+        let settings = Place::find(typeid::of::<Self>(), &self).map(|place| Settings::read(&place, &scope));
+        let Settings { signature, config } = settings.unwrap_or_default();
+        let call = match (self.jit_site(), signature.as_deref()) {
+            (Some(site), signature) => {
+                let own = site.options();
+                let options = Options { config: config.unwrap_or(own.config), signature: signature.or(own.signature) };
+                Some(site.begin_with(options, |walk| {
                     walk.field("self", self);
                     walk.field("input", input);
-                });
-                call.finish(|| self.construct(input))
+                }))
             }
+            (None, Some(signature)) => {
+                Origin::of("call").run(|| signature.check(&Named(input))).err().map(Call::refused)
+            }
+            (None, None) => None,
+        };
+        let output = match call {
+            Some(call) => call.finish(|| self.construct(input)),
+            None => self.construct(input),
         };
         scope.leave(|| inner_cells(&self));
         output
+    }
+
+    /// Declares what this cell accepts from now on, in the place of any `input_signature`. Its argument is `input`.
+    ///
+    /// ```
+    /// # use sporecast::prelude::*;
+    /// let net = nn::Dense::new(4, 2);
+    /// net.set_inputs(jit::Signature::new().shape("input", DType::F32, (jit::Symbol::new("batch").max(8), 4)))?;
+    /// assert!(net.call(&Tensor::ones([9, 4])).check().is_err());
+    /// # Ok::<(), sporecast::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If the cell has no parameter and no [`Mode`](crate::Mode): that is where it keeps its settings.
+    #[track_caller]
+    fn set_inputs(&self, signature: Signature) -> Result<()> {
+        Origin::of("set_inputs").run(|| Place::of(&self)).map(|place| place.set(Some(signature), false))
+    }
+
+    /// Sets how this cell is compiled from now on, in the place of its attribute's options. Inside other compiled code,
+    /// a cell is compiled as that is.
+    ///
+    /// # Errors
+    /// As for [`set_inputs`](Self::set_inputs), or if the type has no `#[jit]`.
+    #[track_caller]
+    fn set_jit_config(&self, config: JitConfig) -> Result<()> {
+        Origin::of("set_jit_config").run(|| {
+            ensure!(self.jit_site().is_some(), Compile, "the cell is not compiled; put #[jit] on its type");
+            Place::of(&self).map(|place| place.set(Some(config), false))
+        })
+    }
+}
+
+#[derive(Default)]
+struct Settings {
+    signature: Option<Arc<Signature>>,
+    config: Option<JitConfig>,
+}
+
+impl Settings {
+    fn read(place: &Place, call: &CellCall) -> Self {
+        place.get::<Watcher>().into_iter().for_each(|watcher| call.watch(watcher));
+        Self { signature: place.get(), config: place.get().as_deref().copied() }
+    }
+}
+
+/// A cell's argument under its name.
+struct Named<'a, T: ?Sized>(&'a T);
+
+impl<T: Argument + ?Sized> Argument for Named<'_, T> {
+    fn walk(&self, walk: &mut Walk<'_>) {
+        walk.field("input", self.0);
     }
 }
 

@@ -1,7 +1,7 @@
 //! Reading and adding at the positions that a tensor of integers gives. An index outside `0..size` is an error.
 
 use super::Operand;
-use super::operand::promote;
+use super::operand::{broadcast, expand, promote};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::ir::Op;
@@ -33,7 +33,53 @@ fn cut_to(x: &Tensor, indices: &Tensor, spared: Option<usize>) -> Result<Tensor>
     })
 }
 
+/// The row-major positions at which a tensor of `bool`s is true.
+fn true_positions(mask: &Tensor) -> Result<Tensor> {
+    let flat = mask.flatten(0, -1);
+    apply(Op::Nonzero(flat.sum_all().to_dim().size()?), &[&flat])
+}
+
 impl Tensor {
+    /// The `i64` coordinates of the elements that are not zero, one row for each, in row-major order. It waits for the
+    /// device. Under `#[jit]` the number of rows is a symbol that gets its value as the graph runs.
+    ///
+    /// ```
+    /// # use sporecast::prelude::*;
+    /// let x = Tensor::from_vec(vec![0, 7, 7, 0], [2, 2]);
+    /// assert_eq!(x.nonzero().to_vec::<i64>()?, [0, 1, 1, 0]);
+    /// assert_eq!(x.masked_select(&x.gt(0)).to_vec::<i32>()?, [7, 7]);
+    /// # Ok::<(), sporecast::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn nonzero(&self) -> Tensor {
+        operation("nonzero", &[self], || {
+            let mut rest = true_positions(&self.cast(DType::Bool))?.unsqueeze(1);
+            let mut columns = vec![rest.narrow(1, 0, 0)];
+            for axis in (1..self.rank()).rev() {
+                columns.push(rest.remainder(self.dim(axis)));
+                rest = rest.floor_divide(self.dim(axis));
+            }
+            columns.extend((self.rank() > 0).then_some(rest));
+            columns.reverse();
+            Ok(super::concat(&columns, 1))
+        })
+    }
+
+    /// The elements at which the `bool` mask is true, as a vector; the two broadcast. Its length is found as that of
+    /// [`nonzero`](Self::nonzero) is.
+    #[track_caller]
+    pub fn masked_select(&self, mask: &Tensor) -> Tensor {
+        operation("masked_select", &[self, mask], || {
+            let dtype = mask.ty()?.dtype;
+            ensure!(dtype == DType::Bool, DType, "the mask must be bool, not {dtype}; compare it first, as in `ne(0)`");
+            let shape = broadcast(&self.ty()?.shape, &mask.ty()?.shape)?;
+            apply(
+                Op::IndexSelect(0),
+                &[&expand(self, &shape)?.flatten(0, -1), &true_positions(&expand(mask, &shape)?)?],
+            )
+        })
+    }
+
     /// The slices along an axis at these indices, whose shape takes the place of that axis.
     ///
     /// ```

@@ -5,9 +5,9 @@ use crate::backend::{Array, Device, Small};
 use crate::dtype::{Convert, DType, Number};
 use crate::error::{Result, ensure, error};
 use crate::ir::{Op, Type};
-use crate::shape::guards::{current_trace, equal, example, show};
+use crate::shape::guards::{equal, example, show};
 use crate::shape::{Dim, Size, Sizes};
-use crate::tensor::{Tensor, apply, make, tape};
+use crate::tensor::{Tensor, apply, is_unobserved, make, tape};
 use smallvec::SmallVec;
 use std::borrow::Cow;
 
@@ -25,6 +25,8 @@ pub enum Side<'a> {
     Tensor(Cow<'a, Tensor>),
     Number(Number),
     Size(Dim),
+    /// A number that is an input of compiled code: in the type that a plain one would claim, and as exactly as it is known.
+    Live(&'a [Tensor; 2]),
 }
 
 impl Operand for Tensor {
@@ -72,6 +74,7 @@ impl Side<'_> {
             Self::Number(Number::Float(_)) => (DType::F32, 2),
             Self::Number(Number::Bool(_)) => (DType::Bool, 2),
             Self::Number(Number::Int(_)) | Self::Size(_) => (DType::I64, 2),
+            Self::Live([claimed, _]) => (claimed.ty()?.dtype, 2),
         })
     }
 
@@ -80,6 +83,7 @@ impl Side<'_> {
         match self {
             Self::Number(number @ Number::Int(_)) => dtype.is_integer() && number.cast(dtype) != *number,
             Self::Size(_) => dtype.is_integer() && dtype.size() < 8,
+            Self::Live([own, _]) => own.dtype().is_integer() && dtype.is_integer() && dtype.size() < 8,
             _ => false,
         }
     }
@@ -90,6 +94,7 @@ impl Side<'_> {
             Self::Tensor(tensor) if tensor.ty()?.dtype == dtype => Cow::Borrowed(&**tensor),
             Self::Tensor(tensor) => Cow::Owned(apply(Op::Cast(dtype), &[tensor])?),
             Self::Number(number) => return filled(*number, Type::new(dtype, shape), device).map(Cow::Owned),
+            Self::Live(forms) => Cow::Owned(forms[usize::from(dtype == DType::F64)].cast(dtype).to(device)),
             Self::Size(dim) => match dim.size()? {
                 Size::Const(size) => Cow::Owned(filled(Number::Int(size.into()), Type::new(dtype, &[]), device)?),
                 size => Cow::Owned(make(Op::SizeValue(size), device)?.cast(dtype)),
@@ -106,9 +111,9 @@ pub(super) fn shortcut(op: &Op, sides: [&Side; 2]) -> Option<Tensor> {
     let [a, b] = sides.map(|side| match side {
         Side::Tensor(tensor) => tensor.array().ok().filter(|_| tape::mark(tensor) == 0).map(Small::Array),
         Side::Number(number) => Some(Small::Number(f32::from_number(*number))),
-        Side::Size(_) => None,
+        Side::Size(_) | Side::Live(_) => None,
     });
-    current_trace().is_none().then(|| Array::small_pointwise(op, [a?, b?]))?.map(Tensor::stored)
+    is_unobserved().then(|| Array::small_pointwise(op, [a?, b?]))?.map(Tensor::stored)
 }
 
 /// The tensors among the operands.

@@ -10,7 +10,7 @@ use crate::shape::guards::current_trace;
 use crate::shape::{IntoShape, Size, Sizes};
 use crate::tensor::{Tensor, apply, operation, trace};
 use parking_lot::Mutex;
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
 
@@ -30,6 +30,8 @@ static SHARED: LazyLock<Mutex<(u64, u64, u64)>> = LazyLock::new(|| Mutex::new((R
 
 thread_local! {
     static GENERATOR: Cell<Generator> = const { Cell::new(Generator { seed: 0, offset: 0, epoch: Some(u64::MAX) }) };
+    /// In a trace, the state of each fork that has been entered, and its draws so far.
+    static FORKS: RefCell<Vec<(Tensor, u64)>> = const { RefCell::new(Vec::new()) };
 }
 
 /// Restarts the random numbers, so that the same program draws the same ones on every run and every device.
@@ -70,13 +72,97 @@ pub(crate) fn next_draws(draws: u64, device: Device) -> Result<Tensor> {
     upload(advance(draws), device).map(Tensor::stored)
 }
 
+/// Undoes the latest draws, for work that is going to be done again.
+pub(crate) fn give_back_draws(draws: u64) {
+    let generator = GENERATOR.get();
+    GENERATOR.set(Generator { offset: generator.offset.wrapping_sub(draws), ..generator });
+}
+
 fn uniform(shape: &Sizes, device: Device) -> Result<Tensor> {
-    let state = advance(1);
-    let (state, stream) = match current_trace() {
-        Some(_) => trace::draw(state, device, || upload(state, device))?,
-        None => (Tensor::stored(upload(state, device)?), 0),
+    let forked = FORKS.with_borrow_mut(|forks| {
+        let (state, draws) = forks.last_mut()?;
+        *draws += 1;
+        Some((state.clone(), *draws - 1))
+    });
+    let (state, stream) = match (forked, current_trace()) {
+        (Some((state, stream)), _) => (state.to(device), stream),
+        (None, Some(_)) => {
+            let state = advance(1);
+            trace::draw(state, device, || upload(state, device))?
+        }
+        (None, None) => (Tensor::stored(upload(advance(1), device)?), 0),
     };
     apply(Op::Random { stream, shape: shape.clone() }, &[&state])
+}
+
+/// A generator for the inside of a branch or a loop, seeded by one draw. The code around it therefore draws the same
+/// numbers whichever branch is taken and however many steps there are, and a graph can count its draws.
+pub(crate) enum Fork {
+    Eager([u32; 4]),
+    Traced(Tensor),
+}
+
+/// While it lives, draws come from a fork.
+pub(crate) struct Forked(Option<Generator>);
+
+/// A uniform number has so many values.
+const UNIFORM_VALUES: f32 = (1 << 24) as f32;
+
+impl Fork {
+    pub fn new(device: Device) -> Result<Self> {
+        let shape: Sizes = [Size::Const(4)][..].into();
+        if current_trace().is_some() {
+            return Ok(Self::Traced((uniform(&shape, device)? * UNIFORM_VALUES).cast(DType::U32)));
+        }
+        let drawn = Device::CPU.apply(&Op::Random { stream: 0, shape }, &[&upload(advance(1), Device::CPU)?])?;
+        let drawn = drawn[0].to_vec::<f32>()?;
+        Ok(Self::Eager(std::array::from_fn(|word| (drawn[word] * UNIFORM_VALUES) as u32)))
+    }
+
+    /// Undoes its draw, which was the latest. A trace is broken by now, so its count does not matter.
+    pub fn give_back(self) {
+        if FORKS.with_borrow_mut(|forks| forks.last_mut().map(|(_, draws)| *draws -= 1)).is_none() {
+            give_back_draws(1);
+        }
+    }
+
+    /// In a trace, one that takes no draw, for a body that will never run.
+    pub fn idle(device: Device) -> Result<Self> {
+        crate::tensor::replay::zeros(Type::new(DType::U32, &[Size::Const(4)]), device).map(Self::Traced)
+    }
+
+    /// Starts the numbers of one step.
+    pub fn enter(&self, step: i64) -> Forked {
+        match self {
+            Self::Eager(words) => {
+                let [a, b, c, d] = words.map(|word| u64::from(word.wrapping_add(step as u32)));
+                Forked(Some(GENERATOR.replace(Generator { seed: b << 32 | a, offset: d << 32 | c, epoch: None })))
+            }
+            Self::Traced(words) => Self::push(words + step),
+        }
+    }
+
+    /// As [`enter`](Self::enter), in the body of a recorded loop.
+    pub fn enter_recorded(&self, step: &Tensor) -> Forked {
+        match self {
+            Self::Eager(_) => unreachable!("a fork is made in the trace that records its loop"),
+            Self::Traced(words) => Self::push(words + step.to(words.device()).cast(DType::U32)),
+        }
+    }
+
+    fn push(state: Tensor) -> Forked {
+        FORKS.with_borrow_mut(|forks| forks.push((state, 0)));
+        Forked(None)
+    }
+}
+
+impl Drop for Forked {
+    fn drop(&mut self) {
+        match self.0 {
+            Some(outer) => GENERATOR.set(outer),
+            None => drop(FORKS.with_borrow_mut(Vec::pop)),
+        }
+    }
 }
 
 /// By the method of Box and Muller.

@@ -1,11 +1,14 @@
 //! Answers questions about sizes. While a thread traces, a question that the algebra cannot settle is answered from
 //! the sizes of the call being traced, and the answer becomes a guard that later calls must agree with.
+//!
+//! The first symbols are the sizes of the call's tensors. Those after them are *late*: the graph binds them as it runs.
 
 use super::Size;
 use crate::error::{Line, Operation};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::{Cell, RefCell};
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 thread_local! {
@@ -38,6 +41,13 @@ impl Sign {
             Self::NotNegative => value >= 0,
         }
     }
+
+    fn admits_all(self, values: RangeInclusive<i64>) -> bool {
+        match self {
+            Self::NotZero => !values.contains(&0),
+            _ => self.admits(*values.start()) && self.admits(*values.end()),
+        }
+    }
 }
 
 /// A fact about the symbols that a trace relied on. It may assume the guards before it.
@@ -48,11 +58,20 @@ pub(crate) struct Guard {
     pub line: Line,
     /// Nobody asked for it: a formula had grown too long to carry.
     pub is_forced: bool,
+    /// It is a rule of the function's signature.
+    pub is_declared: bool,
+    /// The last of the late symbols that it mentions. It can be checked once that is bound.
+    pub waits_for: Option<usize>,
 }
 
 impl Guard {
     pub fn holds(&self, symbols: &[i64]) -> bool {
         self.size.evaluate(symbols).is_some_and(|value| self.sign.admits(value))
+    }
+
+    /// As [`Self::holds`], where a negative value is that of a symbol which is not bound.
+    pub fn may_hold(&self, symbols: &[i64]) -> bool {
+        self.size.mentions(&|symbol| symbols.get(symbol).is_none_or(|value| *value < 0)) || self.holds(symbols)
     }
 
     pub fn describe(&self, name: &dyn Fn(usize) -> String) -> String {
@@ -68,7 +87,10 @@ impl Guard {
 #[derive(Default)]
 pub(crate) struct Symbols {
     /// Each symbol's value in the call being traced.
-    examples: Vec<i64>,
+    pub examples: Vec<i64>,
+    first_late: usize,
+    /// For a symbol that a signature confines, a formula that gives just the values allowed as the symbol takes all.
+    confined: FxHashMap<usize, Size>,
     /// For a symbol that an equality has replaced, its value in the symbols that are left.
     replaced: Vec<Option<Size>>,
     pub guards: Vec<Guard>,
@@ -89,16 +111,25 @@ impl Symbols {
     }
 
     fn guard(&mut self, size: Size, sign: Sign) {
-        if !self.guarded.insert((size.clone(), sign)) {
+        let is_known_negated = sign != Sign::NotNegative && self.guarded.contains(&(-&size, sign));
+        if is_known_negated || !self.guarded.insert((size.clone(), sign)) {
             return;
         }
-        if let Some((symbol, value)) = size.solve().filter(|(_, value)| sign == Sign::Zero && !value.is_unwieldy()) {
+        let waits_for = size.symbols().into_iter().max().filter(|&symbol| symbol >= self.first_late);
+        // A symbol cannot give way to one that is bound after it.
+        let is_usable = |(symbol, value): &(usize, Size)| {
+            sign == Sign::Zero && !value.is_unwieldy() && waits_for.is_none_or(|last| last == *symbol)
+        };
+        if let Some((symbol, value)) = size.solve().filter(is_usable) {
             for known in self.replaced.iter_mut().flatten() {
                 *known = known.substitute(&|other| (other == symbol).then(|| value.clone()));
             }
             self.replaced[symbol] = Some(value);
         }
-        self.guards.push(Guard { size, sign, line: Operation::line(), is_forced: false });
+        if !sign.admits_all(size.substitute(&|symbol| self.confined.get(&symbol).cloned()).range()) {
+            let line = Operation::line();
+            self.guards.push(Guard { size, sign, line, is_forced: false, is_declared: false, waits_for });
+        }
     }
 
     /// Fixes every symbol of the size at its example.
@@ -134,7 +165,8 @@ impl Scope {
     pub fn open(examples: Vec<i64>) -> Self {
         static TRACES: AtomicU64 = AtomicU64::new(0);
         let id = TraceId(std::num::NonZeroU64::MIN.saturating_add(TRACES.fetch_add(1, Ordering::Relaxed)));
-        SCOPE.set(Some(Symbols { replaced: vec![None; examples.len()], examples, ..Symbols::default() }));
+        let (first_late, replaced) = (examples.len(), vec![None; examples.len()]);
+        SCOPE.set(Some(Symbols { first_late, replaced, examples, ..Symbols::default() }));
         TRACE.set(Some(id));
         Self(id)
     }
@@ -149,6 +181,72 @@ impl Drop for Scope {
         TRACE.set(None);
         SCOPE.set(None);
     }
+}
+
+/// Runs `work` as though the thread were not tracing.
+pub(crate) fn paused<R>(work: impl FnOnce() -> R) -> R {
+    struct Pause(Option<TraceId>);
+    impl Drop for Pause {
+        fn drop(&mut self) {
+            TRACE.set(self.0);
+        }
+    }
+    let _pause = Pause(TRACE.take());
+    work()
+}
+
+/// A new late symbol, with this value in the call being traced.
+pub(crate) fn late_symbol(example: i64) -> usize {
+    with(|symbols| {
+        symbols.examples.push(example);
+        symbols.replaced.push(None);
+        symbols.examples.len() - 1
+    })
+}
+
+/// How far a trace had come.
+#[derive(Clone, Copy)]
+pub(crate) struct Mark {
+    symbols: usize,
+    guards: usize,
+}
+
+impl Mark {
+    pub fn now() -> Self {
+        with(|symbols| Self { symbols: symbols.examples.len(), guards: symbols.guards.len() })
+    }
+
+    /// Whether the size mentions a symbol that has been added since.
+    pub fn is_before(self, size: &Size) -> bool {
+        size.mentions(&|symbol| symbol >= self.symbols)
+    }
+
+    /// Whether a guard does.
+    pub fn has_later_symbols_guarded(self) -> bool {
+        with(|symbols| symbols.guards[self.guards..].iter().any(|guard| self.is_before(&guard.size)))
+    }
+}
+
+/// The values `first`, `first + step` and so on, up to `last` if there is one.
+#[derive(Clone, Copy)]
+pub(crate) struct Progression {
+    pub first: i64,
+    pub step: i64,
+    pub last: Option<i64>,
+}
+
+/// Makes the guards so far those of a signature, which confines these sizes. Later guards that follow are dropped.
+pub(crate) fn declare(confined: &[(Size, Progression)]) {
+    with(|symbols| {
+        symbols.guards.iter_mut().for_each(|guard| guard.is_declared = true);
+        for (size, Progression { first, step, last }) in confined {
+            let size = symbols.resolve(size);
+            if let Some(symbol) = size.symbols().pop().filter(|&symbol| size == Size::symbol(symbol)) {
+                let steps = last.map_or(size.clone(), |last| size.smaller(&((last - first) / step).into()));
+                symbols.confined.insert(symbol, &(&steps * *step) + *first);
+            }
+        }
+    });
 }
 
 fn with<R>(question: impl FnOnce(&mut Symbols) -> R) -> R {

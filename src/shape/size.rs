@@ -245,6 +245,16 @@ impl Size {
         })
     }
 
+    /// The symbols that it mentions, some perhaps more than once.
+    pub fn symbols(&self) -> Vec<usize> {
+        let Self::Sum(terms) = self else { return Vec::new() };
+        let symbols = terms.iter().flat_map(|term| &term.factors).flat_map(|factor| match factor {
+            Factor::Symbol(symbol) => vec![*symbol],
+            Factor::Apply(_, a, b) => [a.symbols(), b.symbols()].concat(),
+        });
+        symbols.collect()
+    }
+
     /// Given that this is zero, a symbol and what it equals in the others. Later symbols give way to earlier ones.
     pub fn solve(&self) -> Option<(usize, Self)> {
         let Self::Sum(terms) = self else { return None };

@@ -1,19 +1,25 @@
 //! The one way in which tensors come from other tensors, and the frame around each public operation.
 
 use super::tape::{self, Rule};
-use super::{Tensor, Tensors, trace};
+use super::{Tensor, Tensors, trace, watch};
 use crate::backend::{Array, Device};
 use crate::error::{Error, Operation, Origin, Result, ensure};
 use crate::ir::Op;
 use crate::shape::guards::current_trace;
 use smallvec::SmallVec;
 
+/// Whether no trace and no watcher needs to hear of this thread's operations.
+#[inline]
+pub(crate) fn is_unobserved() -> bool {
+    current_trace().is_none() && !watch::is_on()
+}
+
 /// Applies a primitive with one result to at least one operand.
 pub(crate) fn apply(op: Op, operands: &[&Tensor]) -> Result<Tensor> {
     // A view needs no kernel, so what the general way does around one would be most of its cost.
     if let [x] = operands
         && op.is_view()
-        && current_trace().is_none()
+        && is_unobserved()
         && tape::mark(x) == 0
     {
         let array = x.array()?;
@@ -39,19 +45,16 @@ pub(crate) fn apply_all(op: Op, operands: &[&Tensor], device: Device) -> Result<
         for operand in operands {
             arrays.push(operand.array()?);
         }
-        run(&op, &arrays, device)?.into_iter().map(Tensor::stored).collect()
+        let results = device.apply(&op, &arrays)?;
+        if watch::is_on() {
+            watch::show(&op, &arrays, &results)?;
+        }
+        results.into_iter().map(Tensor::stored).collect()
     };
     if op != Op::StopGradient || operands.len() > 1 {
         tape::record(|| Rule::Primitive(op), operands, &results)?;
     }
     Ok(results)
-}
-
-/// Runs a primitive now, unseen by traces and tapes.
-#[inline]
-pub(super) fn run(op: &Op, operands: &[&Array], device: Device) -> Result<crate::backend::Arrays> {
-    let types: SmallVec<[_; 4]> = operands.iter().map(|array| array.ty()).collect();
-    device.run(op, operands, op.infer(&types)?)
 }
 
 #[inline]

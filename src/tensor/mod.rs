@@ -2,10 +2,13 @@
 //! the thread's gradient [`tape`]s see it.
 
 mod apply;
+pub(crate) mod body;
 mod display;
 mod read;
+pub(crate) mod replay;
 pub(crate) mod tape;
 pub(crate) mod trace;
+pub(crate) mod watch;
 
 use crate::backend::{Array, Device};
 use crate::dtype::DType;
@@ -13,7 +16,7 @@ use crate::error::{Error, Result, error};
 use crate::ir::{Type, Value};
 use crate::shape::guards::{TraceId, current_trace};
 use crate::shape::{Axis, Dim, Shape, resolve_axis};
-pub(crate) use apply::{apply, apply_all, make, operation, operation_with};
+pub(crate) use apply::{apply, apply_all, is_unobserved, make, operation, operation_with};
 use smallvec::SmallVec;
 use std::borrow::Cow;
 use std::panic::{RefUnwindSafe, UnwindSafe};
@@ -49,6 +52,14 @@ pub(crate) struct Remembered(std::sync::Weak<Inner>);
 impl Remembered {
     pub fn is(&self, tensor: &Tensor) -> bool {
         self.0.as_ptr().addr() == tensor.identity()
+    }
+
+    pub fn recall(&self) -> Option<Tensor> {
+        self.0.upgrade().map(Tensor)
+    }
+
+    pub fn handles(&self) -> usize {
+        self.0.strong_count()
     }
 }
 

@@ -1,12 +1,12 @@
 //! Elements on their way in from the host, and out to it.
 
-use super::{Tensor, operation, operation_with, trace};
+use super::{Tensor, apply, operation, operation_with, trace};
 use crate::backend::{Array, Device};
-use crate::dtype::Element;
+use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure};
 use crate::ir::{Op, Type};
 use crate::shape::guards::{self, current_trace, show};
-use crate::shape::{IntoShape, Size};
+use crate::shape::{Dim, IntoShape, Size};
 use std::borrow::Cow;
 
 impl Tensor {
@@ -78,6 +78,27 @@ impl Tensor {
             );
             Ok(self.to_vec()?[0])
         })
+    }
+
+    /// The one integer that the tensor holds, as a size. It waits for the device.
+    ///
+    /// Unlike [`item`](Self::item), this can be compiled: the size is a symbol that gets its value as the graph runs.
+    ///
+    /// ```
+    /// # use sporecast::prelude::*;
+    /// let lengths = Tensor::from_vec(vec![1, 3, 2], [3]);
+    /// assert_eq!(Tensor::arange(lengths.max_all().to_dim()).to_vec::<i64>()?, [0, 1, 2]);
+    /// # Ok::<(), sporecast::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn to_dim(&self) -> Dim {
+        Dim::new(operation_with("to_dim", &[self], || {
+            let ty = self.ty()?;
+            ensure!(ty.dtype.is_integer(), DType, "a size is an integer, not {}; cast it first", ty.dtype);
+            ensure!(guards::equal(&ty.len(), &Size::ONE), Shape, "the tensor has {} elements, not 1", ty.len());
+            let count = apply(Op::Cast(DType::I64), &[&apply(Op::Reshape(Default::default()), &[self])?])?;
+            if current_trace().is_some() { trace::bind(&count) } else { count.array()?.to_size().map(Size::from) }
+        }))
     }
 
     /// Waits until the tensor has been computed.

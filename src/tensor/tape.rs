@@ -6,12 +6,13 @@ use crate::error::{Origin, Result, ensure};
 use crate::ir::Op;
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 thread_local! {
     static TAPES: RefCell<Vec<Tape>> = const { RefCell::new(Vec::new()) };
+    static IS_AWAITED: Cell<bool> = const { Cell::new(false) };
 }
 
 /// From the gradients of the results to those of the operands.
@@ -31,6 +32,7 @@ pub(crate) struct Entry {
     pub origin: Origin,
 }
 
+#[derive(Clone)]
 pub(crate) struct Tape {
     id: u64,
     pub watched: Vec<Tensor>,
@@ -92,18 +94,34 @@ impl Drop for Recording {
 }
 
 /// Hides this thread's tapes until it is dropped.
-pub(crate) struct Suspension(Vec<Tape>);
+pub(crate) struct Suspension {
+    tapes: Vec<Tape>,
+    was_awaited: bool,
+}
 
 impl Suspension {
     pub fn start() -> Self {
-        Self(TAPES.take())
+        Self { tapes: TAPES.take(), was_awaited: IS_AWAITED.replace(false) }
+    }
+
+    /// For the making of a graph that those tapes will see later.
+    pub fn for_graph() -> Self {
+        let suspension = Self::start();
+        IS_AWAITED.set(suspension.was_awaited || !suspension.tapes.is_empty());
+        suspension
     }
 }
 
 impl Drop for Suspension {
     fn drop(&mut self) {
-        TAPES.set(std::mem::take(&mut self.0));
+        TAPES.set(std::mem::take(&mut self.tapes));
+        IS_AWAITED.set(self.was_awaited);
     }
+}
+
+/// Whether what is computed from this tensor may be differentiated: by a tape that tracks it, or by a hidden one.
+pub(crate) fn may_be_differentiated(tensor: &Tensor) -> bool {
+    IS_AWAITED.get() && is_float(tensor) || is_tracked(tensor)
 }
 
 #[inline]

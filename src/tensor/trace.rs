@@ -4,15 +4,16 @@
 //! the recorder knows them by identity. Whatever a later call could not repeat *breaks* the trace: it still gives
 //! this call's result, but it is never cached.
 
-use super::apply::run;
+use super::replay::Replay;
+use super::tape::Suspension;
 use super::{Body, Tensor, Tensors, escaped};
-use crate::backend::{Array, Arrays, Device};
-use crate::error::{Line, Operation, Origin, Result};
+use crate::backend::{Array, Device};
+use crate::error::{Line, Operation, Origin, Result, ensure};
 use crate::ir::{Graph, Literal, Node, Op, Type, Value, Values};
 use crate::shape::Size;
 use crate::shape::guards::{self, Scope, Symbols, TraceId};
 use rustc_hash::FxHashMap;
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 use std::cell::RefCell;
 use std::sync::Arc;
 
@@ -28,14 +29,23 @@ pub(crate) struct Break {
     pub line: Option<Line>,
 }
 
+impl std::fmt::Display for Break {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.line.map_or(Ok(()), |line| write!(f, "at {line} "))?;
+        f.write_str(self.reason)
+    }
+}
+
 pub(crate) struct Recorder {
     id: TraceId,
-    device: Device,
-    examples: Vec<i64>,
     /// The value of each stored tensor that the graph reads. Holding the handle keeps its identity its own.
     known: FxHashMap<usize, (Tensor, Value)>,
     /// What has been computed for the user to read.
-    computed: FxHashMap<usize, Arrays>,
+    computed: Replay,
+    /// For each body of control flow that is being recorded, the handle by which it first read each value.
+    pub(super) bodies: Vec<FxHashMap<Value, Tensor>>,
+    /// Marks the nodes of bodies that have ended. They stay in the graph, where nothing may read them.
+    pub(super) is_ended: Vec<bool>,
     /// The state of the random generator at the first draw, and its value.
     random: Option<([u64; 2], Value)>,
     pub recorded: Recorded,
@@ -53,6 +63,10 @@ pub(crate) struct Recorded {
     pub broken: Option<Break>,
     /// Where elements from the host became a constant.
     pub host_data: Option<Line>,
+    /// How often the code has depended on elements. From the first time on, control flow is recorded step by step.
+    pub reads: usize,
+    /// The stored tensors that it read and was not given.
+    pub strangers: Vec<Tensor>,
 }
 
 /// This thread's trace, until it is finished or dropped.
@@ -72,8 +86,9 @@ impl Tracing {
             types.push(ty);
         }
         let scope = Scope::open(examples.clone());
-        let (known, computed, recorded) = Default::default();
-        let mut recorder = Recorder { id: scope.0, device, examples, known, computed, random: None, recorded };
+        let (known, bodies, is_ended, recorded) = Default::default();
+        let computed = Replay::new(examples, device).silent();
+        let mut recorder = Recorder { id: scope.0, known, computed, bodies, is_ended, random: None, recorded };
         // A tensor that is also a parameter's value reads the input that no update can replace.
         for ((tensor, symbolic), ty) in inputs.iter().zip(types) {
             let value = recorder.input(tensor, ty);
@@ -99,8 +114,7 @@ impl Drop for Tracing {
 
 impl Recorder {
     fn push(&mut self, op: Op, ty: Type) -> Value {
-        let node = Node { op, operands: Values::new(), types: smallvec![ty], origin: Origin::current() };
-        self.recorded.graph.push(node)
+        self.recorded.graph.push(Node::leaf(op, ty, Origin::current()))
     }
 
     fn input(&mut self, tensor: &Tensor, ty: Type) -> Value {
@@ -113,7 +127,20 @@ impl Recorder {
     }
 
     pub fn value(&mut self, tensor: &Tensor) -> Result<Value> {
+        let value = self.find(tensor)?;
+        if let Some(handles) = self.bodies.last_mut() {
+            handles.entry(value).or_insert_with(|| tensor.clone());
+        }
+        Ok(value)
+    }
+
+    fn find(&mut self, tensor: &Tensor) -> Result<Value> {
         if let Body::Traced { trace, value, .. } = &tensor.0.body {
+            ensure!(
+                self.is_ended.get(value.node) != Some(&true),
+                Compile,
+                "this tensor was made inside a branch or a loop, and is used outside it; return it from the closure"
+            );
             return if *trace == self.id { Ok(*value) } else { Err(escaped()) };
         }
         if let Some((_, value)) = self.known.get(&tensor.identity()) {
@@ -121,13 +148,14 @@ impl Recorder {
         }
         let value = self.input(tensor, tensor.array()?.ty().clone());
         self.known.insert(tensor.identity(), (tensor.clone(), value));
+        self.recorded.strangers.push(tensor.clone());
         self.break_here(
             "it uses a tensor or parameter that is not among its arguments; pass it in, or make it a field",
         );
         Ok(value)
     }
 
-    fn tensor(&self, value: Value, device: Device) -> Tensor {
+    pub(super) fn tensor(&self, value: Value, device: Device) -> Tensor {
         Tensor::new(Body::Traced { trace: self.id, value, ty: self.recorded.graph.ty(value).clone(), device })
     }
 
@@ -137,12 +165,21 @@ impl Recorder {
         self.tensor(value, device)
     }
 
+    /// Computes what a value is in this call. The trace is paused meanwhile, so nothing asks for the recorder.
     fn compute(&mut self, value: Value) -> Result<Array> {
-        let (Recorded { graph, inputs, .. }, device) = (&self.recorded, self.device);
-        graph.evaluate(value, &self.examples, &mut self.computed, |node, op, operands| match op {
-            Op::Input(input) => Ok(smallvec![inputs[input].array()?.to(device)?]),
-            op => run(&op, operands, device).map_err(|error| error.at(|| (node.origin.clone(), String::new()))),
+        let (Recorded { graph, inputs, checked, .. }, _suspension) = (&self.recorded, Suspension::start());
+        guards::paused(|| {
+            let binders = checked.iter().filter(|own| own.node < value.node && graph.node(**own).op.binds().is_some());
+            binders.into_iter().try_for_each(|&binder| self.computed.value(graph, inputs, binder).map(drop))?;
+            self.computed.value(graph, inputs, value)?.array().cloned()
         })
+    }
+
+    /// Makes a stored tensor a constant of the graph.
+    pub fn constant(&mut self, tensor: &Tensor, literal: Arc<Literal>) {
+        let ty = literal.ty.clone();
+        let value = self.push(Op::Constant(literal), ty);
+        self.known.insert(tensor.identity(), (tensor.clone(), value));
     }
 }
 
@@ -153,6 +190,22 @@ pub(crate) fn with<R>(work: impl FnOnce(&mut Recorder) -> Result<R>) -> Result<R
 /// Breaks this thread's trace, if it has one.
 pub(crate) fn break_here(reason: &'static str) {
     RECORDER.with_borrow_mut(|recorder| recorder.as_mut().map(|recorder| recorder.break_here(reason)));
+}
+
+/// As [`break_here`], for code whose course depends on the elements of this call.
+pub(crate) fn depend_on_call(reason: &'static str) {
+    break_here(reason);
+    RECORDER.with_borrow_mut(|recorder| recorder.as_mut().map(|recorder| recorder.recorded.reads += 1));
+}
+
+/// [`Recorded::reads`], if the thread is tracing.
+pub(crate) fn reads() -> Option<usize> {
+    RECORDER.with_borrow(|recorder| recorder.as_ref().map(|recorder| recorder.recorded.reads))
+}
+
+/// Whether the thread is recording a branch or a loop, which the call may never enter.
+pub(crate) fn is_in_body() -> bool {
+    RECORDER.with_borrow(|recorder| recorder.as_ref().is_some_and(|recorder| !recorder.bodies.is_empty()))
 }
 
 pub(super) fn record(op: &Op, operands: &[&Tensor], device: Device) -> Result<Tensors> {
@@ -183,9 +236,7 @@ pub(super) fn relabel(tensor: &Tensor, device: Device) -> Result<Tensor> {
 pub(super) fn adopt(tensor: &Tensor, bytes: &[u8]) -> Result<()> {
     let literal = Literal { ty: tensor.array()?.ty().clone(), bytes: bytes.to_vec() };
     with(|recorder| {
-        let ty = literal.ty.clone();
-        let value = recorder.push(Op::Constant(Arc::new(literal)), ty);
-        recorder.known.insert(tensor.identity(), (tensor.clone(), value));
+        recorder.constant(tensor, Arc::new(literal));
         recorder.recorded.host_data.get_or_insert(Operation::line());
         Ok(())
     })
@@ -197,9 +248,20 @@ pub(super) fn read(tensor: &Tensor) -> Result<Array> {
         let value = recorder.value(tensor)?;
         if !matches!(recorder.recorded.graph.node(value).op, Op::Constant(_)) {
             recorder.break_here("it reads a tensor's elements; return the tensor and read it outside");
+            recorder.recorded.reads += 1;
         }
         recorder.compute(value)?.to(tensor.device())
     })
+}
+
+/// A late symbol for the element of an `i64` without axes.
+pub(super) fn bind(count: &Tensor) -> Result<Size> {
+    // Inside a body there may be many values or none, and no guard is allowed to ask.
+    let example =
+        if is_in_body() { 2 } else { with(|own| own.value(count).and_then(|at| own.compute(at)))?.to_size()? };
+    let symbol = guards::late_symbol(example);
+    super::apply(Op::Bind(symbol), &[count])?.keep()?;
+    Ok(Size::symbol(symbol))
 }
 
 pub(crate) fn has_drawn() -> bool {

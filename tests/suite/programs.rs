@@ -7,7 +7,7 @@ use sporecast::prelude::*;
 /// A kind of operation, and three numbers that choose its operands and settings.
 pub type Step = (u8, [u8; 3]);
 
-const KINDS: u8 = 40;
+const KINDS: u8 = 47;
 
 pub fn programs() -> impl Strategy<Value = Vec<Step>> {
     prop::collection::vec((0..KINDS, any::<[u8; 3]>()), 1..14)
@@ -100,6 +100,20 @@ fn step(kind: u8, a: &Tensor, b: &Tensor, setting: u8) -> Tensor {
         }
         37 => a + (Tensor::from_vec(vec![1.0f32, 2.0], [2]) * 3).sum_all() + a.stop_gradient(),
         38 => ops::cross_entropy_per_item(a, &a.sum(-1).zeros_like().cast(DType::I64)),
+        39 => cond(
+            &a.cast(DType::F32).sum_all().gt(0.1),
+            || a.tanh() * b.sin().sum_all(),
+            || ops::dropout(&a.cos(), 0.25),
+        ),
+        40 => {
+            let start = (a.cast(DType::F32), (a.sin().sum_all().tanh() * 2.6).stop_gradient());
+            while_loop(start, |(_, left)| left.gt(0.1), |(x, left)| ((x + b.sin().sum_all()).sin(), left - 1)).0
+        }
+        41 => scan(a.sum(0).sin(), a, |h, x| ((&h * 0.5 + &x).tanh(), h * x)).1,
+        42 => scan(b.sin(), a, |h, x| (cond(&x.sin().sum_all().gt(0.1), || h.cos(), || &h * x.sin().sum_all()), ())).0,
+        43 => vmap(a, |x| (&x * b.sin().sum_all()).softmax(-1) + x.rand_like()),
+        44 => a * a.masked_select(&a.gt(0.3)).sin().sum_all(),
+        45 => bprop(&a.sin(), |x| x * 2, |x, y, gradient| gradient * (x + y)),
         _ => a.gather(axis, &(a.gt(0.3) * (a.dim(axis) - 1))),
     }
 }

@@ -1,8 +1,9 @@
 //! Shape generalisation: random programs on random sequences of shapes, compiled against eager.
 
 use crate::programs::{Step, has_failed, programs, run, runner, sizes};
-use crate::support::{assert_close, report};
+use crate::support::{assert_close, cases, report};
 use proptest::prelude::*;
+use sporecast::jit::{Extent, JitConfig, Level, Signature, Symbol};
 use sporecast::prelude::*;
 use std::collections::{HashMap, HashSet};
 
@@ -36,10 +37,6 @@ fn calls() -> impl Strategy<Value = Vec<Call>> {
 fn inputs((shapes, is_integer): &Call) -> [Tensor; 2] {
     let [x, y] = shapes.each_ref().map(Tensor::randn);
     [if *is_integer { (x * 2).cast(DType::I64) } else { x }, y]
-}
-
-fn cases(on_cpu: u32) -> u32 {
-    if Device::default_device().unwrap() == Device::CPU { on_cpu } else { on_cpu / 25 }
 }
 
 fn forward(program: &[Step], weight: &Parameter, x: &Tensor, y: &Tensor) -> Vec<Tensor> {
@@ -101,6 +98,54 @@ fn random_programs_equal_eager_in_values_and_gradients() {
     };
     runner(cases(500)).run(&(programs(), calls()), check).unwrap();
     assert_eq!(report("compiled_gradient").eager_calls + report("compiled_forward").eager_calls, 0);
+}
+
+/// The rule of one axis, from a kind and two small numbers, and whether a size meets it.
+fn rule((kind, low, step): (u8, usize, usize), size: usize) -> (Extent, bool) {
+    let symbol = Symbol::new(&format!("{kind} {low} {step}"));
+    match kind {
+        0 => (low.into(), size == low),
+        1 => (symbol.min(low).max(low + 4 * step).into(), (low..=low + 4 * step).contains(&size)),
+        2 => (symbol.min(0).divisor(step).remainder(low % step).into(), size % step == low % step),
+        _ => (Extent::Any, true),
+    }
+}
+
+#[test]
+fn signatures_refuse_just_the_calls_that_break_them_and_mutable_numbers_act_as_plain_ones() {
+    let (admitted, refused) = (std::cell::Cell::new(0), std::cell::Cell::new(0));
+    let check = |(program, calls, rules, level): (Vec<Step>, Vec<Call>, Vec<_>, Level)| {
+        let (weight, rules) = (Parameter::new(Tensor::ones([3, 3])), &rules[..calls[0].0[0].len()]);
+        let axes = Vec::from_iter(rules.iter().map(|&own| rule(own, 0).0));
+        let compiled = jit::closure(|(x, y, scale, cut): &(Tensor, Tensor, Mutable<f64>, Mutable<usize>)| {
+            let last = forward(&program, &weight, x, &(y * scale)).pop().unwrap();
+            last.flatten(0, -1).slice(0, cut..)
+        });
+        let compiled = compiled.hash_args((&program, &weight)).config(JitConfig::new().level(level).fullgraph(true));
+        let compiled = compiled.input_signature(Signature::new().shape("input.0", DType::F32, axes));
+        for (number, call) in calls.iter().enumerate() {
+            let ([x, y], (scale, cut), shape) = (inputs(call), (0.5 + number as f64, number % 3), &call.0[0]);
+            let agrees =
+                |(a, b): (usize, usize)| rules[a] != rules[b] || !(1..3).contains(&rules[a].0) || shape[a] == shape[b];
+            let meets = |axis: usize| rule(rules[axis], shape[axis]).1 && (0..axis).all(|other| agrees((axis, other)));
+            let is_valid = !call.1 && shape.len() == rules.len() && (0..shape.len()).all(meets);
+            set_seed(0);
+            let own = compiled.call(&(x.clone(), y.clone(), mutable(scale), mutable(cut)));
+            prop_assert_eq!(own.check().is_ok(), is_valid, "{}", own);
+            let count = if is_valid { &admitted } else { &refused };
+            count.set(count.get() + 1);
+            if is_valid {
+                set_seed(0);
+                let expected = forward(&program, &weight, &x, &(y * scale)).pop().unwrap();
+                assert_close(&own, &expected.flatten(0, -1).slice(0, cut..), 1e-4, &format!("{call:?}"));
+            }
+        }
+        Ok(())
+    };
+    let rules = prop::collection::vec((0..7u8, 0..3usize, 1..3usize), 3);
+    let levels = prop::sample::select(vec![Level::O0, Level::O1, Level::O2]);
+    runner(cases(300)).run(&(programs(), calls(), rules, levels), check).unwrap();
+    assert!(admitted.get() > 0 && refused.get() > 0);
 }
 
 #[jit]

@@ -79,8 +79,33 @@ pub fn report(function: &str) -> FunctionReport {
     jit::report().function(function).expect(function).clone()
 }
 
-/// Runs the calling test again, alone in a process with these variables, where `body` runs. Gives that process's
-/// standard error, or `None` inside it.
+/// The number of random cases. Devices that a CPU stands in for compile slowly.
+pub fn cases(on_cpu: u32) -> u32 {
+    if Device::default_device().unwrap() == Device::CPU { on_cpu } else { on_cpu / 25 }
+}
+
+/// The function has been traced so often, and has never run eagerly.
+#[track_caller]
+pub fn assert_traces(function: &str, traces: u64) {
+    let report = report(function);
+    assert_eq!((report.traces, report.eager_calls), (traces, 0), "{report}");
+    assert!(report.notes.iter().all(|note| !note.contains("eagerly")), "{report}");
+}
+
+/// The gradient of a function that gives one number, by central differences.
+pub fn finite_differences(x: &Tensor, function: impl Fn(&Tensor) -> Tensor) -> Vec<f64> {
+    const STEP: f32 = 4e-3;
+    let elements = x.to_vec::<f32>().unwrap();
+    let moved = |index: usize, step: f32| {
+        let mut elements = elements.clone();
+        elements[index] += step;
+        values(&function(&Tensor::from_vec(elements, x.shape())))[0]
+    };
+    (0..elements.len()).map(|index| (moved(index, STEP) - moved(index, -STEP)) / f64::from(2.0 * STEP)).collect()
+}
+
+/// Runs the calling test again, alone in a process with these variables, where `body` runs. Gives what that process
+/// wrote, standard error first, or `None` inside it.
 pub fn in_own_process(variables: &[(&str, &str)], body: impl FnOnce()) -> Option<String> {
     const MARK: &str = "SPORECAST_TEST_CHILD";
     if std::env::var_os(MARK).is_some() {
@@ -97,5 +122,5 @@ pub fn in_own_process(variables: &[(&str, &str)], body: impl FnOnce()) -> Option
         .unwrap();
     let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert!(output.status.success() && out.contains("1 passed"), "{out}{errors}");
-    Some(errors)
+    Some(errors + &out)
 }

@@ -1,4 +1,4 @@
-//! Kernels that only put elements in place: counting, joining parts, and laying a slice over zeros.
+//! Kernels that only put elements in place: counting, listing positions, joining parts, and laying a slice over zeros.
 
 use super::copy::{self, StridedCopy};
 use super::kernel::{Address, Kernel, Operand};
@@ -18,6 +18,36 @@ impl Kernel for Count {
             // SAFETY: the output has `len` elements.
             unsafe { outputs[0].cast::<i64>().add(index).write(self.first + index as i64) };
         }
+        Ok(())
+    }
+}
+
+/// The positions of the true elements of a vector.
+pub(super) struct Nonzero {
+    len: usize,
+    stride: isize,
+    count: usize,
+}
+
+pub(super) fn nonzero(input: Operand, output: Operand) -> Nonzero {
+    Nonzero { len: input.len(), stride: input.strides[0], count: output.len() }
+}
+
+impl Kernel for Nonzero {
+    unsafe fn run(&self, inputs: &[Address], outputs: &[Address]) -> Result<()> {
+        let (mask, out) = (inputs[0].cast::<u8>(), outputs[0].cast::<i64>());
+        let (mut position, mut found) = (0, 0);
+        // Every position is written, and kept only if it is true: a branch on the mask would be mispredicted.
+        while position < self.len && found < self.count {
+            // SAFETY: the input has `len` elements and the output `count`.
+            unsafe {
+                out.add(found).write(position as i64);
+                found += usize::from(*mask.offset(position as isize * self.stride) != 0);
+            }
+            position += 1;
+        }
+        // SAFETY: as above. There is no rest unless the count was wrong.
+        unsafe { out.add(found).write_bytes(0, self.count - found) };
         Ok(())
     }
 }

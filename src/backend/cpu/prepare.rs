@@ -118,6 +118,7 @@ pub(super) fn prepare(
         Op::Copy => plain(copy::prepare(level, inputs[0], output)),
         Op::SizeValue(size) => plain(assemble::Count { first: value(size), len: 1 }),
         Op::Iota(_) => plain(assemble::Count { first: 0, len: output.len() }),
+        Op::Nonzero(_) => plain(assemble::nonzero(inputs[0], output)),
         Op::Random { stream, .. } => plain(random::uniform(level, *stream, inputs[0], output)),
         Op::Concat(axis) => plain(assemble::concat(level, *axis, inputs, output)),
         Op::Unslice(span) => {

@@ -22,6 +22,7 @@ pub(in crate::backend) struct Executable {
     /// The constants in their places, and a stand-in for every other buffer.
     table: Vec<Handle>,
     pub(super) heat: Arc<Heat>,
+    pub(super) is_never_replayed: bool,
 }
 
 impl Executable {
@@ -36,7 +37,8 @@ impl Executable {
             _ => Ok(runtime.no_fault.clone()),
         };
         let table = binding.sources.iter().map(handle).collect::<Result<_>>()?;
-        Ok(Self { runtime, roles: plan.roles.clone(), binding, table, heat: Arc::default() })
+        let (roles, is_never_replayed) = (plan.roles.clone(), plan.is_never_replayed);
+        Ok(Self { runtime, roles, binding, table, heat: Arc::default(), is_never_replayed })
     }
 
     pub fn run<'a>(

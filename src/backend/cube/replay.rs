@@ -111,7 +111,7 @@ pub(super) unsafe fn run(
 ) -> Result<bool> {
     let (binding, replays) = (&executable.binding, &mut queue.state.replays);
     replays.age();
-    if replays.is_unsupported || binding.launches.len() < FEWEST_LAUNCHES {
+    if replays.is_unsupported || executable.is_never_replayed || binding.launches.len() < FEWEST_LAUNCHES {
         return Ok(false);
     }
     let is_parameter = |&index: &usize| executable.roles[index] != Role::Argument && binding.inputs[index].is_some();

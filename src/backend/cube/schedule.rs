@@ -1,7 +1,9 @@
 //! Turns operations whose sizes are known into launches over a table of buffers, which come only when they run.
 
 use super::capabilities::Capabilities;
-use super::kernels::{attention, convolution, cross_entropy, generate, index, pooling, product, reduce, region};
+use super::kernels::{
+    attention, convolution, cross_entropy, generate, index, nonzero, pooling, product, reduce, region,
+};
 use super::launch::{Generated, check_count};
 use super::library::Routine;
 use super::view::View;
@@ -129,6 +131,7 @@ impl<'d> Schedule<'d> {
             Op::Copy => region::copy(schedule, &operands[0], out),
             Op::SizeValue(size) => generate::count(schedule, value(size), out),
             Op::Iota(_) => generate::count(schedule, 0, out),
+            Op::Nonzero(_) => nonzero::add(schedule, &operands[0], out),
             Op::Random { stream, .. } => generate::uniform(schedule, *stream, &operands[0], out),
             Op::Concat(axis) => {
                 let mut start = 0;

@@ -6,6 +6,7 @@ pub mod cross_entropy;
 pub mod generate;
 mod image;
 pub mod index;
+pub mod nonzero;
 pub mod pooling;
 pub mod product;
 pub mod reduce;

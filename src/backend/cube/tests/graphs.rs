@@ -7,7 +7,7 @@ use crate::backend::cube::binding::Binding;
 use crate::backend::cube::runtime::Queue;
 use crate::backend::cube::schedule::Launch;
 use crate::backend::cube::{Buffer, replay};
-use crate::compiler::{PASSES, Plan, Role, compile};
+use crate::compiler::{Level, Plan, Role, plan};
 use crate::error::{ErrorKind, Operation, Origin};
 use crate::ir::{Attention, Binary, Composite, Graph, Node, Reduction, Unary, Value};
 use DType::*;
@@ -57,7 +57,7 @@ impl Builder {
             node.types.iter_mut().for_each(|ty| *ty = ty.map_sizes(symbolic));
         }
         self.graph.outputs = outputs.into();
-        Arc::new(compile(self.graph, PASSES, &self.roles, &[8], &device))
+        Arc::new(plan(&Level::O2.optimise(self.graph, &device), &self.roles, &[8], &device))
     }
 }
 

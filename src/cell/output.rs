@@ -1,15 +1,17 @@
-//! What a compiled function can return. A result is taken apart when it is traced, and put together again from new
-//! tensors on every later call.
+//! What a compiled function, a branch or a loop can give. A result is taken apart when it is traced, and put together
+//! again from other tensors.
 
+use super::{Gradients, Parameter, for_tuples};
 use crate::backend::Device;
-use crate::cell::{Gradients, Parameter, for_tuples};
 use crate::dtype::DType;
-use crate::error::Error;
+use crate::error::{Error, warn};
 use crate::shape::Dim;
 use crate::tensor::Tensor;
 use smallvec::SmallVec;
 use std::any::Any;
+use std::borrow::Borrow;
 use std::collections::{BTreeMap, HashMap};
+use std::fmt::Debug;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
@@ -36,57 +38,150 @@ pub trait Output: Sized {
     note = "in a `Result`, the error type must convert from `sporecast::Error`"
 )]
 pub trait Return: Sized {
+    /// The output itself.
+    type Value: Output;
+    /// The error of a `Result`, or else [`Error`].
+    type Error: From<Error>;
+
     /// The parts, unless it is an `Err`.
     #[doc(hidden)]
     fn parts(&self) -> Option<Parts>;
 
     #[doc(hidden)]
     fn from_parts(parts: Parts) -> Self;
+
+    /// A result that has only this error, if no parts are needed to make one.
+    #[doc(hidden)]
+    fn from_error(error: &Error) -> Option<Self>;
+
+    #[doc(hidden)]
+    fn into_result(self) -> Result<Self::Value, Self::Error>;
 }
 
 #[diagnostic::do_not_recommend]
 impl<T: Output> Return for T {
+    type Value = T;
+    type Error = Error;
+
     fn parts(&self) -> Option<Parts> {
-        let mut parts = Parts::default();
-        self.take_apart(&mut parts);
-        Some(parts)
+        Some(Parts::of(self))
     }
 
-    fn from_parts(mut parts: Parts) -> Self {
-        parts.start_reading();
-        T::put_together(&mut parts)
+    fn from_parts(parts: Parts) -> Self {
+        parts.build()
+    }
+
+    fn from_error(error: &Error) -> Option<Self> {
+        let is_tensor = typeid::of::<T>() == typeid::of::<Tensor>();
+        is_tensor.then(|| Parts::of(&Tensor::failed(error.clone())).build())
+    }
+
+    fn into_result(self) -> Result<T, Error> {
+        Parts::of(&self).error().map_or(Ok(self), Err)
     }
 }
 
 #[diagnostic::do_not_recommend]
 impl<T: Output, E: From<Error>> Return for Result<T, E> {
+    type Value = T;
+    type Error = E;
+
     fn parts(&self) -> Option<Parts> {
         self.as_ref().ok()?.parts()
     }
 
     fn from_parts(mut parts: Parts) -> Self {
-        parts.failure.take().map_or_else(|| Ok(T::from_parts(parts)), |error| Err(error.into()))
+        parts.failure.take().map_or_else(|| Ok(parts.build()), |error| Err(error.into()))
+    }
+
+    fn from_error(error: &Error) -> Option<Self> {
+        Some(Err(error.clone().into()))
+    }
+
+    fn into_result(self) -> Self {
+        Ok(self?.into_result()?)
     }
 }
 
+pub(crate) trait PlainValue: Any + Debug + Send + Sync {}
+
+impl<T: Any + Debug + Send + Sync> PlainValue for T {}
+
 #[derive(Clone)]
-pub(super) enum Piece {
+pub(crate) enum Piece {
     Tensor(Tensor),
     Dim(Dim),
     Parameter(Parameter),
-    Plain(Arc<dyn Any + Send + Sync>),
+    Plain(Arc<dyn PlainValue>),
+}
+
+impl Piece {
+    /// Whether the two differ in nothing but the elements, shapes and types of tensors.
+    pub fn is_like(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Tensor(_), Self::Tensor(_)) => true,
+            (Self::Dim(a), Self::Dim(b)) => a == b,
+            (Self::Parameter(a), Self::Parameter(b)) => a == b,
+            // As text, NaN equals itself and the two zeros differ.
+            (Self::Plain(a), Self::Plain(b)) => format!("{a:?}") == format!("{b:?}"),
+            _ => false,
+        }
+    }
 }
 
 /// The leaves of an [`Output`], in order.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Parts {
-    pub(super) pieces: SmallVec<[Piece; 2]>,
-    pub(super) failure: Option<Error>,
+    pub(crate) pieces: SmallVec<[Piece; 2]>,
+    pub(crate) failure: Option<Error>,
 }
 
 impl Parts {
+    pub(crate) fn of(value: &impl Output) -> Self {
+        let mut parts = Self::default();
+        value.take_apart(&mut parts);
+        parts
+    }
+
+    /// These are the parts of a `T`.
+    #[inline]
+    pub(crate) fn build<T: Output>(mut self) -> T {
+        self.start_reading();
+        T::put_together(&mut self)
+    }
+
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.pieces.iter().filter_map(|piece| if let Piece::Tensor(tensor) = piece { Some(tensor) } else { None })
+    }
+
+    pub(crate) fn dims(&self) -> impl Iterator<Item = Dim> {
+        self.pieces.iter().filter_map(|piece| if let Piece::Dim(dim) = piece { Some(*dim) } else { None })
+    }
+
+    pub(crate) fn to_tensors(&self) -> Vec<Tensor> {
+        self.tensors().cloned().collect()
+    }
+
+    /// The same, with the first of these in the places of its tensors.
+    pub(crate) fn with(&self, tensors: impl IntoIterator<Item = impl Borrow<Tensor>>) -> Self {
+        let mut parts = self.clone();
+        let places = parts.pieces.iter_mut().filter(|piece| matches!(piece, Piece::Tensor(_)));
+        places.zip(tensors).for_each(|(place, tensor)| *place = Piece::Tensor(tensor.borrow().clone()));
+        parts
+    }
+
+    /// The parts of a pair.
+    pub(crate) fn and(mut self, second: Self) -> Self {
+        self.pieces.extend(second.pieces);
+        Self { pieces: self.pieces, failure: self.failure.or(second.failure) }
+    }
+
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        self.pieces.len() == other.pieces.len() && self.pieces.iter().zip(&other.pieces).all(|(a, b)| a.is_like(b))
+    }
+
     /// The first error that a piece carries.
-    pub(super) fn error(&self) -> Option<Error> {
+    pub(crate) fn error(&self) -> Option<Error> {
         self.pieces.iter().find_map(|piece| match piece {
             Piece::Tensor(tensor) => tensor.ty().err(),
             Piece::Dim(dim) => dim.size().err(),
@@ -111,9 +206,7 @@ impl Parts {
             }
         }
         if self.error().is_none() {
-            super::report::warn(&format!(
-                "a #[jit] call failed, and its result cannot say so; return a `Result`: {error}"
-            ));
+            warn(&format!("a call failed, and its result cannot say so; return a `Result`: {error}"));
         }
     }
 }
@@ -147,7 +240,7 @@ macro_rules! plain {
 
             fn put_together(parts: &mut Parts) -> Self {
                 let Some(Piece::Plain(plain)) = parts.pieces.pop() else { panic!("{MISMATCH}") };
-                Clone::clone(plain.downcast_ref::<Self>().expect(MISMATCH))
+                Clone::clone((&*plain as &dyn Any).downcast_ref::<Self>().expect(MISMATCH))
             }
         }
     )*};

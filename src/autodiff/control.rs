@@ -1,0 +1,128 @@
+//! The gradient rules of branches, loops and the user's own. The gradient of a branch is a branch, and that of a loop
+//! is a loop over its steps in reverse. Both compute their bodies again, so a loop keeps only its carries.
+
+use super::rules::{Gradients, missing};
+use crate::backend::Device;
+use crate::error::{Result, ensure};
+use crate::ir::{Cond, Graph, Loop, Op, Span, Trips};
+use crate::tensor::body::{Branches, Steps, inline};
+use crate::tensor::tape::Recording;
+use crate::tensor::{Tensor, apply, make, trace};
+
+/// One recorded primitive, and the gradients of those of its results that have one.
+pub(super) struct Step<'a> {
+    pub operands: &'a [Tensor],
+    pub results: &'a [Tensor],
+    pub incoming: &'a [Option<Tensor>],
+    pub wanted: &'a [bool],
+}
+
+type Backward = dyn Fn(&[Tensor], &[Tensor], &[Tensor]) -> Result<Vec<Tensor>> + Send + Sync;
+
+/// What the primitive `Custom` holds: from the inputs, the outputs and their gradients to those of the inputs.
+pub(crate) struct CustomRule(pub Box<Backward>);
+
+pub(super) fn pull_back(op: &Op, step: &Step) -> Result<Gradients> {
+    let reads = trace::reads();
+    let gradients = match op {
+        Op::Cond(cond) => branch(cond, step)?,
+        Op::Loop(own) => repeat(own, step)?,
+        Op::Custom(_, rule) => return custom(rule.downcast_ref().ok_or_else(|| missing(op))?, step),
+        op => return Err(missing(op)),
+    };
+    ensure!(
+        trace::reads() == reads,
+        Gradient,
+        "a `bprop` inside compiled control flow reads a tensor's elements; write it with tensor operations"
+    );
+    Ok(gradients)
+}
+
+fn custom(rule: &CustomRule, step: &Step) -> Result<Gradients> {
+    let outputs = step.results.len();
+    ensure!(
+        !step.wanted[..outputs].contains(&true),
+        Gradient,
+        "`forward` uses a tensor or parameter that is being differentiated and is not among the inputs; pass it in"
+    );
+    let gradients = (0..outputs).map(|output| step.gradient(output)).collect::<Vec<_>>();
+    let gradients = rule.0(&step.operands[outputs..], step.results, &gradients)?;
+    Ok(std::iter::repeat_n(None, outputs).chain(gradients.into_iter().map(Some)).collect())
+}
+
+impl Step<'_> {
+    fn gradient(&self, result: usize) -> Tensor {
+        self.incoming[result].clone().unwrap_or_else(|| self.results[result].uniform_like(0.0))
+    }
+
+    fn spread(&self, operands: &[usize], gradients: impl IntoIterator<Item = Tensor>) -> Gradients {
+        let mut all = vec![None; self.operands.len()];
+        operands.iter().zip(gradients).for_each(|(&operand, gradient)| all[operand] = Some(gradient));
+        all
+    }
+}
+
+/// From the gradients of some of a body's outputs to those of its `watched` inputs.
+fn through(
+    body: &Graph,
+    mut inputs: Vec<Tensor>,
+    watched: &[usize],
+    seeds: impl Iterator<Item = (usize, Tensor)>,
+    device: Device,
+) -> Result<Vec<Tensor>> {
+    for &input in watched {
+        inputs[input] = inputs[input].alias()?;
+    }
+    let recording = Recording::start(watched.iter().map(|&input| inputs[input].clone()).collect());
+    let outputs = inline(body, &inputs, device)?;
+    super::pull_back(recording.finish(), &Vec::from_iter(seeds.map(|(output, seed)| (outputs[output].clone(), seed))))
+}
+
+fn branch(cond: &Cond, step: &Step) -> Result<Gradients> {
+    let (predicate, device) = (&step.operands[0], step.operands[0].device());
+    let wanted: Vec<_> = (1..step.operands.len()).filter(|&operand| step.wanted[operand]).collect();
+    let watched: Vec<_> = wanted.iter().map(|operand| operand - 1).collect();
+    let branches = Branches::record(device, |taken| {
+        let seeds = step.incoming.iter().enumerate().filter_map(|(output, seed)| Some((output, seed.clone()?)));
+        through(&cond.branches[usize::from(!taken)], step.operands[1..].to_vec(), &watched, seeds, device)
+    })?;
+    Ok(step.spread(&wanted, branches.apply(predicate)?))
+}
+
+fn reversed(x: &Tensor) -> Result<Tensor> {
+    let len = x.ty()?.shape[0].clone();
+    apply(Op::Slice(Span { axis: 0, start: &len - 1, step: -1, len }), &[x])
+}
+
+fn repeat(own: &Loop, step: &Step) -> Result<Gradients> {
+    let (device, first_shared) = (step.results[0].device(), own.carries + own.scanned);
+    // A carry that needs no gradient at first may depend on what does by the next step.
+    let carried: Vec<_> = (0..own.carries).filter(|&carry| step.operands[carry].dtype().is_float()).collect();
+    let [scanned, shared] = [own.carries..first_shared, first_shared..step.operands.len()]
+        .map(|operands| Vec::from_iter(operands.filter(|&operand| step.wanted[operand])));
+    let seeded: Vec<_> = (own.carries..step.results.len()).filter(|&stack| step.incoming[stack].is_some()).collect();
+    let wanted = [&carried[..], &shared, &scanned].concat();
+
+    let sums = shared.iter().map(|&operand| step.operands[operand].uniform_like(0.0));
+    let carries: Vec<_> = carried.iter().map(|&carry| step.gradient(carry)).chain(sums).collect();
+    // What each step took, and then the gradients of what it stacked.
+    let numbers = make(Op::Iota(own.trips.size()), device)?;
+    let history = &step.results[step.results.len() - own.carries..];
+    let taken = [&numbers].into_iter().chain(history).chain(&step.operands[own.carries..first_shared]);
+    let stacks = taken.chain(seeded.iter().flat_map(|&stack| &step.incoming[stack]));
+    let stacks = stacks.map(reversed).collect::<Result<Vec<_>>>()?;
+
+    let steps = Steps::record(&carries, &stacks, device, |_, carries, rows| {
+        let ((of_carries, sums), (taken, of_rows)) = (carries.split_at(carried.len()), rows.split_at(1 + first_shared));
+        let seeds = carried.iter().chain(&seeded).copied().zip(of_carries.iter().chain(of_rows).cloned());
+        let (inputs, watched) = ([taken, &step.operands[first_shared..]].concat(), wanted.iter().map(|at| at + 1));
+        let mut gradients = through(&own.body, inputs, &Vec::from_iter(watched), seeds, device)?;
+        gradients[carried.len()..].iter_mut().zip(sums).for_each(|(gradient, sum)| *gradient += sum);
+        Ok::<_, crate::Error>(gradients)
+    })?;
+    let mut gradients = steps.apply(Trips::Count(own.trips.size()))?;
+    for stack in &mut gradients[carries.len()..] {
+        *stack = reversed(stack)?;
+    }
+    Ok(step.spread(&wanted, gradients))
+}

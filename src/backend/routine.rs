@@ -1,0 +1,252 @@
+//! Runs a compiled graph: one plan, or stages between which the host branches, loops, prints and binds sizes.
+
+use super::executable::Executable;
+use super::sizes::Sizes;
+use super::{Array, Device, display};
+use crate::compiler::{Compiled, Plan, Routine, Source, Stage, Work};
+use crate::dtype::{DType, Number};
+use crate::error::{Error, Result};
+use crate::ir::{Op, Trips, Type};
+use crate::shape::Size;
+use crate::shape::guards::Guard;
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use std::sync::Arc;
+
+/// The values of its late symbols for which a plan stays bound.
+const MOST_BINDINGS: usize = 8;
+
+/// A compiled graph on a device, at exact sizes for the symbols that are not late.
+pub(crate) struct Runnable(Kind);
+
+enum Kind {
+    Whole(Executable),
+    Staged(Staged),
+}
+
+type Bindings = Vec<(SmallVec<[i64; 2]>, Arc<Executable>)>;
+
+struct Staged {
+    device: Device,
+    routine: Arc<Routine>,
+    /// For each plan, the latest first.
+    bindings: Vec<Mutex<Bindings>>,
+}
+
+/// What a run needs to bind late symbols.
+pub(crate) struct Late<'a> {
+    pub guards: &'a [Guard],
+    /// Empty, or the value of every symbol so far, with -1 for those that are not bound. The run adds to it.
+    pub found: &'a mut Vec<i64>,
+    pub is_silent: bool,
+}
+
+/// Why a run has ended early. It has changed nothing.
+pub(crate) enum Stop {
+    Failed(Error),
+    /// A size that depends on data broke a guard.
+    Missed,
+}
+
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl Runnable {
+    /// `symbols` meet the guards under which the graph was traced.
+    pub fn bind(device: Device, compiled: &Compiled, symbols: &[i64]) -> Result<Self> {
+        Ok(Self(match compiled {
+            Compiled::Plan(plan) => Kind::Whole(Executable::bind(device, plan, symbols)?),
+            Compiled::Routine(routine, plans) => {
+                let bindings = (0..*plans).map(|_| Mutex::default()).collect();
+                Kind::Staged(Staged { device, routine: routine.clone(), bindings })
+            }
+        }))
+    }
+
+    /// As [`Executable::run`].
+    #[inline]
+    pub fn run<'a>(
+        &self,
+        symbols: &[i64],
+        late: Late,
+        input: &dyn Fn(usize) -> &'a Array,
+        expendable: &dyn Fn(usize) -> bool,
+        emit: &mut dyn FnMut(Array),
+    ) -> Result<(), Stop> {
+        let staged = match &self.0 {
+            Kind::Whole(executable) => return Ok(executable.run(symbols, input, expendable, emit)?),
+            Kind::Staged(staged) => staged,
+        };
+        if late.found.is_empty() {
+            late.found.extend(symbols);
+        }
+        let mut run = Run { staged, late, unprinted: String::new() };
+        let outputs = run.routine(&staged.routine, input, Some(expendable));
+        if !matches!(outputs, Err(Stop::Missed)) {
+            display::print(&run.unprinted);
+        }
+        outputs.map(|outputs| outputs.into_iter().for_each(emit))
+    }
+}
+
+struct Run<'a> {
+    staged: &'a Staged,
+    late: Late<'a>,
+    /// A run that can miss prints when it ends, because the call would print again.
+    unprinted: String,
+}
+
+fn is_true(array: &Array) -> Result<bool> {
+    array.read(|bytes| Ok(bytes[0] != 0))
+}
+
+impl Run<'_> {
+    /// `expendable` is given for the outermost routine.
+    fn routine<'a>(
+        &mut self,
+        routine: &Routine,
+        input: &dyn Fn(usize) -> &'a Array,
+        expendable: Option<&dyn Fn(usize) -> bool>,
+    ) -> Result<Vec<Array>, Stop> {
+        fn find<'b, 'a: 'b>(
+            source: Source,
+            input: &dyn Fn(usize) -> &'a Array,
+            results: &'b [Option<Array>],
+        ) -> &'b Array {
+            match source {
+                Source::Input(index) => input(index),
+                Source::Result(index) => results[index].as_ref().expect("a result lives until its last read"),
+            }
+        }
+        let mut results = Vec::new();
+        for (index, stage) in routine.stages.iter().enumerate() {
+            let operands: SmallVec<[_; 8]> = stage.operands.iter().map(|&own| find(own, input, &results)).collect();
+            let is_expendable = |operand: usize| match (stage.operands[operand], expendable) {
+                // An output that is this very input must stay as it is.
+                (own @ Source::Input(input), Some(expendable)) => expendable(input) && !routine.outputs.contains(&own),
+                _ => false,
+            };
+            let new = self.stage(stage, &operands, &is_expendable).map_err(|stop| match stop {
+                Stop::Failed(error) => Stop::Failed(error.at(|| (stage.origin.clone(), String::new()))),
+                Stop::Missed => Stop::Missed,
+            })?;
+            drop(operands);
+            // A later stage that does not read these would not hear of their faults, and would update parameters.
+            if expendable.is_some() && index + 1 < routine.stages.len() {
+                new.iter().try_for_each(Array::check_fault)?;
+            }
+            results.extend(new.into_iter().map(Some));
+            stage.last_reads.iter().for_each(|&dead| results[dead] = None);
+        }
+        Ok(routine.outputs.iter().map(|&output| find(output, input, &results).clone()).collect())
+    }
+
+    /// The first outputs of a routine inside a stage.
+    fn body<'a>(
+        &mut self,
+        body: &Routine,
+        input: &dyn Fn(usize) -> &'a Array,
+        count: usize,
+    ) -> Result<Vec<Array>, Stop> {
+        let mut outputs = self.routine(body, input, None)?;
+        outputs.drain(count..).try_for_each(|kept| kept.check_fault())?;
+        Ok(outputs)
+    }
+
+    fn stage(
+        &mut self,
+        stage: &Stage,
+        operands: &[&Array],
+        expendable: &dyn Fn(usize) -> bool,
+    ) -> Result<Vec<Array>, Stop> {
+        match &stage.work {
+            Work::Kernels { plan, number, late } => {
+                let mut results = Vec::with_capacity(plan.outputs.len());
+                let (bound, emit) = (self.bound(plan, *number, late)?, &mut |array| results.push(array));
+                bound.run(self.late.found, &|index| operands[index], expendable, emit)?;
+                return Ok(results);
+            }
+            Work::Cond { branches, results } => {
+                let branch = &branches[usize::from(!is_true(operands[0])?)];
+                return self.body(branch, &|index| operands[1 + index], *results);
+            }
+            Work::Loop { body, trips, carries, scanned, stacks } => {
+                return self.repeat(body, trips, [*carries, *scanned], stacks, operands);
+            }
+            Work::Bind(symbol) => self.bind(*symbol, operands[0].to_size()?)?,
+            Work::Print(_) if self.late.is_silent => {}
+            Work::Print(label) if self.late.guards.is_empty() => display::print(&operands[0].labelled(label)?),
+            Work::Print(label) => self.unprinted += &operands[0].labelled(label)?,
+        }
+        Ok(vec![operands[0].clone()])
+    }
+
+    fn bound(&self, plan: &Arc<Plan>, number: usize, late: &[usize]) -> Result<Arc<Executable>> {
+        let values: SmallVec<_> = late.iter().map(|&symbol| self.late.found[symbol]).collect();
+        let mut bindings = self.staged.bindings[number].lock();
+        if let Some((_, bound)) = bindings.iter().find(|(own, _)| *own == values) {
+            return Ok(bound.clone());
+        }
+        let bound = Arc::new(Executable::bind(self.staged.device, plan, self.late.found)?);
+        bindings.truncate(MOST_BINDINGS - 1);
+        bindings.insert(0, (values, bound.clone()));
+        Ok(bound)
+    }
+
+    fn bind(&mut self, symbol: usize, value: i64) -> Result<(), Stop> {
+        let Late { guards, found, .. } = &mut self.late;
+        found.resize(found.len().max(symbol + 1), -1);
+        found[symbol] = value;
+        let holds = guards.iter().all(|guard| guard.waits_for != Some(symbol) || guard.may_hold(found));
+        if holds { Ok(()) } else { Err(Stop::Missed) }
+    }
+
+    fn repeat(
+        &mut self,
+        body: &Routine,
+        trips: &Trips,
+        [carries, scanned]: [usize; 2],
+        stacks: &[Type],
+        operands: &[&Array],
+    ) -> Result<Vec<Array>, Stop> {
+        let device = self.staged.device;
+        let count = if let Trips::Count(size) = trips { Some(Sizes::new(self.late.found).value(size)) } else { None };
+        let mut sources = body.stages.iter().flat_map(|stage| &stage.operands).chain(&body.outputs);
+        let reads_step = sources.any(|source| *source == Source::Input(0));
+        let number = |step: i64| Array::filled(device, Number::Int(step.into()), Type::new(DType::I64, &[]));
+        let (mut step, mut state) = (0, Vec::from_iter(operands[..carries].iter().copied().cloned()));
+        let mut rows = vec![Vec::new(); stacks.len()];
+        while count.map_or_else(|| is_true(&state[0]), |count| Ok(step < count))? {
+            for scanned in &operands[carries..carries + scanned] {
+                state.push(scanned.row(step)?);
+            }
+            let number = reads_step.then(|| number(step)).transpose()?;
+            let input = |index: usize| match index.checked_sub(1) {
+                Some(operand) => state.get(operand).unwrap_or(operands[operand]),
+                None => number.as_ref().expect("the body reads its step"),
+            };
+            state = self.body(body, &input, carries + stacks.len())?;
+            rows.iter_mut().zip(state.drain(carries..)).for_each(|(rows, row)| rows.push(row));
+            step += 1;
+        }
+        if let Trips::While(symbol) = trips {
+            self.bind(*symbol, step)?;
+        }
+        for (ty, rows) in stacks.iter().zip(rows) {
+            state.push(stack(device, rows, Sizes::new(self.late.found).ty(ty)?)?);
+        }
+        Ok(state)
+    }
+}
+
+fn stack(device: Device, mut rows: Vec<Array>, ty: Type) -> Result<Array> {
+    if rows.is_empty() {
+        return Array::filled(device, Number::Int(0), ty)?.copied();
+    }
+    // They are row-major.
+    rows.iter_mut().for_each(|row| row.ty.shape.insert(0, Size::ONE));
+    Ok(device.run(&Op::Concat(0), &Vec::from_iter(&rows), [ty].into())?.remove(0))
+}

@@ -1,0 +1,76 @@
+//! Writes what a cell's operations take and give to files.
+
+use super::save_tensors;
+use crate::cell::Cell;
+use crate::cell::settings::Place;
+use crate::error::{Result, error};
+use crate::jit::Dispatch;
+use crate::tensor::watch::{Event, Watch, Watcher};
+use crate::tensor::{Tensor, operation_with};
+use parking_lot::Mutex;
+use std::io::Write;
+use std::path::Path;
+
+/// Writes the operands and results of each of a cell's operations, forward and backward, into a folder, until the
+/// [`Dump`] is dropped. Compiled code that is given the cell runs eagerly meanwhile.
+///
+/// Each primitive that computes gets a safetensors file such as `000003_backward_matmul.safetensors`, with the tensors
+/// `input0`, `output0` and so on. `index.tsv` lists the files with their operations, cells and lines.
+///
+/// ```
+/// # use sporecast::prelude::*;
+/// # let folder = tempfile::tempdir().unwrap();
+/// # let folder = folder.path();
+/// let net = nn::Dense::new(4, 2);
+/// let dump = io::set_dump(&net, folder)?;
+/// net.call(&Tensor::ones([3, 4])).check()?;
+/// drop(dump);
+/// assert_eq!(io::load_checkpoint(folder.join("000000_forward_matmul.safetensors"))?["output0"].shape().to_vec(), [3, 2]);
+/// # Ok::<(), sporecast::Error>(())
+/// ```
+///
+/// # Errors
+/// If the folder cannot be made or holds a dump already, or the cell has no parameter and no [`Mode`](crate::Mode).
+#[track_caller]
+pub fn set_dump(cell: &(impl Cell + Dispatch + ?Sized), folder: impl AsRef<Path>) -> Result<Dump> {
+    let folder = folder.as_ref().to_owned();
+    operation_with("set_dump", &[], || {
+        let (place, path) = (Place::of(&cell)?, folder.join("index.tsv"));
+        let unwritten = move |path: &Path, cause| error!(Io, "cannot write {}: {cause}", path.display());
+        let index = std::fs::create_dir_all(&folder).and_then(|()| std::fs::File::create_new(&path));
+        let index = index.and_then(|mut index| writeln!(index, "file\toperation\tcell\tline").map(|()| index));
+        let index = Mutex::new((index.map_err(|cause| unwritten(&path, cause))?, 0));
+        let write = move |Event { origin, op, operands, results, is_backward }: &Event| {
+            let ((index, count), pass) = (&mut *index.lock(), if *is_backward { "backward" } else { "forward" });
+            let name = format!("{count:06}_{pass}_{}.safetensors", op.name());
+            *count += 1;
+            let inputs = operands.iter().enumerate().map(|(at, &array)| (format!("input{at}"), array));
+            let all = inputs.chain(results.iter().enumerate().map(|(at, array)| (format!("output{at}"), array)));
+            save_tensors(all.map(|(name, array)| (name, Tensor::stored(array.clone()))), folder.join(&name))?;
+            let cell = origin.cell.as_ref().map(ToString::to_string).unwrap_or_default();
+            writeln!(index, "{name}\t{}\t{cell}\t{}", origin.operation, origin.location)
+                .map_err(|cause| unwritten(&path, cause))
+        };
+        place.set(Some(Watcher(Box::new(write))), true);
+        Ok(Dump { place, _watch: Watch::start() })
+    })
+}
+
+/// Keeps a [`set_dump`] going.
+#[must_use = "dumping stops when this is dropped"]
+pub struct Dump {
+    place: Place,
+    _watch: Watch,
+}
+
+impl Drop for Dump {
+    fn drop(&mut self) {
+        self.place.set(None::<Watcher>, true);
+    }
+}
+
+impl std::fmt::Debug for Dump {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Dump").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,94 @@
+//! Shows each primitive that runs eagerly to those who are debugging: the search for NaN, and the watchers of cells.
+
+use crate::backend::Array;
+use crate::dtype::DType;
+use crate::error::{Origin, Result, error};
+use crate::ir::Op;
+use std::cell::Cell;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+/// While there are none in the process, operations pay for one load.
+static WATCHES: AtomicUsize = AtomicUsize::new(0);
+
+thread_local! {
+    pub(crate) static FINDS_NAN: Cell<bool> = const { Cell::new(false) };
+    /// Whether gradient rules are running.
+    pub(crate) static IS_BACKWARD: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Makes every thread show its operations, until it is dropped.
+pub(crate) struct Watch(());
+
+impl Watch {
+    pub fn start() -> Self {
+        WATCHES.fetch_add(1, Relaxed);
+        Self(())
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        WATCHES.fetch_sub(1, Relaxed);
+    }
+}
+
+pub(crate) struct Event<'a> {
+    pub origin: &'a Origin,
+    pub op: &'a Op,
+    pub operands: &'a [&'a Array],
+    pub results: &'a [Array],
+    pub is_backward: bool,
+}
+
+/// What [`Origin::watcher`] gives.
+pub(crate) struct Watcher(pub Box<dyn Fn(&Event) -> Result<()> + Send + Sync>);
+
+#[inline]
+pub(crate) fn is_on() -> bool {
+    WATCHES.load(Relaxed) > 0
+}
+
+/// Runs `work` with a variable of this thread set to `value`.
+pub(crate) fn setting<T: Copy, R>(
+    key: &'static std::thread::LocalKey<Cell<T>>,
+    value: T,
+    work: impl FnOnce() -> R,
+) -> R {
+    struct Restore<T: Copy + 'static>(&'static std::thread::LocalKey<Cell<T>>, T);
+    impl<T: Copy> Drop for Restore<T> {
+        fn drop(&mut self) {
+            self.0.set(self.1);
+        }
+    }
+    let _restore = Restore(key, key.replace(value));
+    work()
+}
+
+#[cold]
+pub(super) fn show(op: &Op, operands: &[&Array], results: &[Array]) -> Result<()> {
+    let (origin, is_backward) = (&Origin::current(), IS_BACKWARD.get());
+    if op.is_view() || matches!(op, Op::Fill(..)) {
+        return Ok(());
+    }
+    if let Some(Watcher(watcher)) = origin.watcher().and_then(|watcher| watcher.downcast_ref()) {
+        watcher(&Event { origin, op, operands, results, is_backward })?;
+    }
+    if FINDS_NAN.get() && any_has_nan(results.iter())? {
+        let (pass, name) = (if is_backward { "its gradient" } else { "it" }, op.name());
+        return Err(match any_has_nan(operands.iter().copied())? {
+            false => error!(Value, "{pass} is the first to produce NaN, in `{name}`"),
+            true => error!(Value, "{pass} is the first to be given NaN, in `{name}`; look at the data and parameters"),
+        });
+    }
+    Ok(())
+}
+
+fn any_has_nan<'a>(arrays: impl Iterator<Item = &'a Array>) -> Result<bool> {
+    for array in arrays.filter(|array| array.ty().dtype.is_float()) {
+        let floats = array.device().apply(&Op::Cast(DType::F32), &[array])?[0].to_vec::<f32>()?;
+        if floats.iter().any(|float| float.is_nan()) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}

@@ -1,0 +1,200 @@
+//! Records a graph again for a whole batch: each primitive's rule for operands that have one more axis in front.
+
+use crate::backend::Device;
+use crate::error::Result;
+use crate::ir::{Composite, Cond, Graph, Loop, Node, Op, Span, Trips};
+use crate::shape::{AxisList, Size, Sizes, product};
+use crate::tensor::body::{Branches, Steps, repeat};
+use crate::tensor::{Tensor, apply, apply_all};
+
+/// A value of the graph.
+#[derive(Clone)]
+pub(super) enum Row {
+    /// It is the same for every row of the batch.
+    Shared(Tensor),
+    /// Those of all rows, stacked.
+    Each(Tensor),
+}
+
+use Row::{Each, Shared};
+
+impl Row {
+    fn tensor(&self) -> &Tensor {
+        let (Shared(tensor) | Each(tensor)) = self;
+        tensor
+    }
+
+    fn stacked(&self, len: &Size) -> Result<Tensor> {
+        match self {
+            Each(stack) => Ok(stack.clone()),
+            Shared(one) => apply(Op::Broadcast(one.ty()?.stacked(len.clone()).shape), &[&one.unsqueeze(0)]),
+        }
+    }
+}
+
+/// A size that the graph binds could differ from row to row.
+pub(super) fn is_possible(graph: &Graph) -> bool {
+    graph.nodes.iter().all(|node| node.op.binds().is_none())
+}
+
+/// The stacks of the graph's first `count` outputs. The others are kept for their errors and effects.
+pub(super) fn run(graph: &Graph, inputs: &[Row], count: usize, len: &Size, device: Device) -> Result<Vec<Tensor>> {
+    let batch = Batch { len, device };
+    let outputs = graph.interpret(inputs, |node, operands| {
+        if operands.iter().all(|operand| matches!(operand, Shared(_))) && !prints(&node.op) {
+            let operands = Vec::from_iter(operands.iter().map(|operand| operand.tensor()));
+            return Ok(repeat(node, node.op.clone(), &operands, device)?.into_iter().map(Shared).collect());
+        }
+        Ok(node.origin.run(|| batch.node(node, operands))?.into_iter().map(Each).collect())
+    })?;
+    outputs[count..].iter().try_for_each(|kept| kept.tensor().keep())?;
+    outputs[..count].iter().map(|output| output.stacked(len)).collect()
+}
+
+fn prints(op: &Op) -> bool {
+    matches!(op, Op::Print(_)) || op.bodies().iter().flat_map(|body| &body.nodes).any(|node| prints(&node.op))
+}
+
+struct Batch<'a> {
+    len: &'a Size,
+    device: Device,
+}
+
+impl Batch<'_> {
+    fn shape(&self, row: &[Size]) -> Sizes {
+        [self.len].into_iter().chain(row).cloned().collect()
+    }
+
+    fn stacks(&self, operands: &[&Row]) -> Result<Vec<Tensor>> {
+        operands.iter().map(|operand| operand.stacked(self.len)).collect()
+    }
+
+    fn apply(&self, op: Op, operands: &[Tensor]) -> Result<Vec<Tensor>> {
+        apply_all(op, &Vec::from_iter(operands), self.device).map(|results| results.into_vec())
+    }
+
+    fn node(&self, node: &Node, operands: &[&Row]) -> Result<Vec<Tensor>> {
+        let shifted = |axes: &AxisList| axes.iter().map(|axis| axis + 1).collect::<AxisList>();
+        let span = |span: &Span| Span { axis: span.axis + 1, ..span.clone() };
+        let op = match (&node.op, operands) {
+            (op, _) if op.is_pointwise() || op.is_rowwise() || matches!(op, Op::StopGradient | Op::Copy) => op.clone(),
+            (Op::Reshape(shape), _) => Op::Reshape(self.shape(shape)),
+            (Op::Broadcast(shape), _) => Op::Broadcast(self.shape(shape)),
+            (Op::Permute(axes), _) => Op::Permute([0].into_iter().chain(shifted(axes)).collect()),
+            (Op::Slice(own), _) => Op::Slice(span(own)),
+            (Op::Unslice(own), _) => Op::Unslice(span(own)),
+            (Op::Concat(axis), _) => Op::Concat(axis + 1),
+            (Op::Reduce(reduction, axes), _) => Op::Reduce(*reduction, shifted(axes)),
+            (Op::ArgReduce(extreme, axis), _) => Op::ArgReduce(*extreme, axis + 1),
+            (Op::Gather(axis), _) => Op::Gather(axis + 1),
+            (Op::ScatterAdd(axis), _) => Op::ScatterAdd(axis + 1),
+            (Op::MatMul(_), [a, b]) => return self.product(node, a, b),
+            (Op::IndexSelect(axis) | Op::IndexAdd(axis), _) => return self.index(node, *axis, operands),
+            (Op::Composite(composite), _) => return self.composite(node, composite, operands),
+            (op, _) if prints(op) || !op.bodies().iter().all(is_possible) => return self.by_rows(node, operands),
+            (Op::Cond(cond), [Shared(condition), rest @ ..]) => return self.branch(cond, condition, rest),
+            (Op::Loop(own), _) => return self.repeat(own, operands),
+            _ => return self.by_rows(node, operands),
+        };
+        self.apply(op, &self.stacks(operands)?)
+    }
+
+    /// A loop over the batch, which is right for every primitive.
+    fn by_rows(&self, node: &Node, operands: &[&Row]) -> Result<Vec<Tensor>> {
+        let stacks = operands.iter().filter(|operand| matches!(operand, Each(_))).map(|stack| stack.tensor().clone());
+        let steps = Steps::record(&[], &Vec::from_iter(stacks), self.device, |_, _, rows| {
+            let mut rows = rows.iter();
+            let operand = |own: &&Row| if let Shared(one) = own { Some(one.clone()) } else { rows.next().cloned() };
+            self.apply(node.op.clone(), &Vec::from_iter(operands.iter().filter_map(operand)))
+        })?;
+        steps.apply(Trips::Count(self.len.clone()))
+    }
+
+    fn product(&self, node: &Node, a: &Row, b: &Row) -> Result<Vec<Tensor>> {
+        let result = &node.types[0].shape;
+        let product_of = |a: Tensor, b: Tensor| apply(node.op.clone(), &[&a, &b]);
+        let stack = match (a, b) {
+            (Each(a), Shared(b)) if b.rank() == 2 => product_of(a.clone(), b.clone())?,
+            // One product with the shared matrix, instead of one for each row.
+            (Shared(a), Each(b)) if a.rank() == 2 && b.rank() == 3 => product_of(b.t(), a.t())?.t(),
+            _ => match (a.stacked(self.len)?, b.stacked(self.len)?) {
+                (a, b) if b.rank() == 3 => {
+                    let rows = [self.len.clone(), product(&result[..result.len() - 1]), a.dim(-1).size()?];
+                    product_of(a.reshaped(rows)?, b)?.reshaped(self.shape(result))?
+                }
+                (a, b) => product_of(a, b)?,
+            },
+        };
+        Ok(vec![stack])
+    }
+
+    fn index(&self, node: &Node, axis: usize, operands: &[&Row]) -> Result<Vec<Tensor>> {
+        let selects = operands.len() == 2;
+        let mut stacks = self.stacks(operands)?;
+        match operands {
+            [_, Shared(indices), ..] => {
+                stacks[1] = indices.clone();
+                self.apply(if selects { Op::IndexSelect(axis + 1) } else { Op::IndexAdd(axis + 1) }, &stacks)
+            }
+            [Shared(table), Each(indices)] => {
+                let mut shape = node.types[0].shape.clone();
+                shape.insert(axis, self.len.clone());
+                let picked = apply(node.op.clone(), &[table, &indices.flatten(0, 1)])?.reshaped(shape)?;
+                let others = (0..picked.rank()).filter(|&other| other != axis);
+                self.apply(Op::Permute([axis].into_iter().chain(others).collect()), &[picked])
+            }
+            _ => {
+                let shape = if selects { self.shape(&node.types[0].shape) } else { stacks[2].ty()?.shape.clone() };
+                let kept = |at: usize| if at == 0 || at == axis + 1 { shape[at].clone() } else { Size::ONE };
+                stacks[1] = apply(Op::Broadcast(shape.clone()), &[&stacks[1].reshaped((0..shape.len()).map(kept))?])?;
+                self.apply(if selects { Op::Gather(axis + 1) } else { Op::ScatterAdd(axis + 1) }, &stacks)
+            }
+        }
+    }
+
+    /// The first axis of most composites is a batch already, and the two become one.
+    fn composite(&self, node: &Node, composite: &Composite, operands: &[&Row]) -> Result<Vec<Tensor>> {
+        use Composite::*;
+        let merged = |shape: &Sizes| [self.len * &shape[0]].into_iter().chain(shape[1..].iter().cloned()).collect();
+        let (composite, weights) = match (composite, operands) {
+            (Conv(..), [_, Shared(weights)]) => (composite.clone(), Some(weights)),
+            (ConvInputGradient(conv, shape), [_, Shared(weights)]) => {
+                (ConvInputGradient(conv.clone(), merged(shape)), Some(weights))
+            }
+            (Conv(..) | ConvInputGradient(..) | ConvWeightGradient(..), _) => return self.by_rows(node, operands),
+            (MaxPoolGradient(window, shape), _) => (MaxPoolGradient(window.clone(), merged(shape)), None),
+            (SumPoolGradient(window, shape), _) => (SumPoolGradient(window.clone(), merged(shape)), None),
+            _ => (composite.clone(), None),
+        };
+        let stacks = self.stacks(&operands[..operands.len() - weights.iter().len()])?;
+        let operands = stacks.iter().map(|stack| stack.flatten(0, 1)).chain(weights.cloned());
+        let results = self.apply(Op::Composite(composite), &Vec::from_iter(operands))?;
+        results.iter().zip(&node.types).map(|(result, ty)| result.reshaped(self.shape(&ty.shape))).collect()
+    }
+
+    fn branch(&self, cond: &Cond, condition: &Tensor, operands: &[&Row]) -> Result<Vec<Tensor>> {
+        let inputs = Vec::from_iter(operands.iter().copied().cloned());
+        let branch =
+            |taken: bool| run(&cond.branches[usize::from(!taken)], &inputs, cond.results, self.len, self.device);
+        Branches::record(self.device, branch)?.apply(condition)
+    }
+
+    /// The steps stay the outer axis of what is scanned and stacked, with the batch inside.
+    fn repeat(&self, own: &Loop, operands: &[&Row]) -> Result<Vec<Tensor>> {
+        let (carries, rest) = operands.split_at(own.carries);
+        let (scanned, shared) = rest.split_at(own.scanned);
+        let by_step = |row: &&Row| if let Each(stack) = row { stack.transpose(0, 1) } else { row.tensor().clone() };
+        let stacks = Vec::from_iter(scanned.iter().map(by_step));
+        let steps = Steps::record(&self.stacks(carries)?, &stacks, self.device, |number, carries, rows| {
+            let like = |(row, kind): (&Tensor, &&Row)| {
+                if let Each(_) = kind { Each(row.clone()) } else { Shared(row.clone()) }
+            };
+            let taken = carries.iter().cloned().map(Each).chain(rows.iter().zip(scanned).map(like));
+            let inputs = [Shared(number.clone())].into_iter().chain(taken).chain(shared.iter().copied().cloned());
+            run(&own.body, &Vec::from_iter(inputs), own.carries + own.stacked, self.len, self.device)
+        })?;
+        let mut results = steps.apply(own.trips.clone())?;
+        results[own.carries..].iter_mut().for_each(|stack| *stack = stack.transpose(0, 1));
+        Ok(results)
+    }
+}

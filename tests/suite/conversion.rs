@@ -1,0 +1,114 @@
+//! `#[jit(capture = ast)]`.
+
+use crate::support::*;
+use sporecast::ErrorKind;
+use sporecast::prelude::*;
+
+#[test]
+fn if_and_while_on_tensors_stay_in_the_graph() {
+    #[jit(capture = ast, fullgraph)]
+    fn collatz(start: Tensor) -> (Tensor, Tensor) {
+        let (mut steps, mut peak, mut n) = (start.zeros_like(), start.clone(), start);
+        while n.ne(1) {
+            n = if (&n % 2).eq(0) { n.floor_divide(2) } else { n * 3 + 1 };
+            if n.gt(&peak) {
+                peak = n.clone();
+            }
+            steps += 1;
+        }
+        (steps, peak)
+    }
+    for (start, expected) in [(6i64, (8, 16)), (1, (0, 1)), (7, (16, 52))] {
+        let (steps, peak) = collatz(Tensor::scalar(start));
+        assert_eq!((steps.item::<i64>().unwrap(), peak.item::<i64>().unwrap()), expected);
+    }
+    assert_traces("collatz", 1);
+}
+
+#[test]
+fn chains_of_branches_give_values_assign_and_have_gradients() {
+    #[jit(capture = ast, fullgraph)]
+    fn piecewise(x: &Tensor, calls: &Parameter) -> Result<Tensor> {
+        let y;
+        if x.lt(0) {
+            y = -x;
+        } else if x.lt(1) {
+            calls.assign(&(calls.value() + 1))?;
+            y = x.square();
+        } else {
+            let mut x = x * 3;
+            x -= 2;
+            y = x;
+        }
+        Ok(y)
+    }
+    let calls = Parameter::frozen(Tensor::zeros([]));
+    for (x, slope) in [(-2.0, -1.0), (0.25, 0.5), (4.0, 3.0), (0.5, 1.0)] {
+        assert_values(&grad(&Tensor::full([], x), |x| piecewise(x, &calls)).unwrap(), &[slope]);
+    }
+    assert_values(&calls.value(), &[2.0]);
+    assert_traces("piecewise", 1);
+    assert_error(
+        &piecewise(&Tensor::ones([2]), &calls).unwrap_err(),
+        ErrorKind::Shape,
+        "if: the condition has 2 elements",
+    );
+}
+
+#[test]
+fn plain_conditions_keep_their_meaning() {
+    fn is_even(number: usize) -> bool {
+        number.is_multiple_of(2)
+    }
+    #[jit(capture = ast)]
+    fn plain_flow(x: &Tensor, flag: bool, extra: Option<Tensor>) -> Tensor {
+        let (mut parts, mut count, mut more) = (vec![x.clone()], 0, true);
+        while more {
+            if is_even(count) {
+                parts.push(x * 2);
+            } else {
+                parts.push(x * 3);
+            }
+            count += 1;
+            more = count < 3;
+        }
+        for number in 0.. {
+            if is_even(number) {
+                continue;
+            }
+            if flag {
+                break;
+            }
+            return x.clone();
+        }
+        if let Some(extra) = extra {
+            parts.push(extra);
+        }
+        let first = if flag { &parts[0] } else { x };
+        ops::concat(&parts, 0) + first
+    }
+    assert_values(&plain_flow(&floats(&[1.0]), true, Some(floats(&[9.0]))), &[2.0, 3.0, 4.0, 3.0, 10.0]);
+    assert_values(&plain_flow(&floats(&[1.0]), false, None), &[1.0]);
+}
+
+#[test]
+fn a_cell_converts_its_construct() {
+    #[jit(fullgraph)]
+    struct Shrink {
+        limit: f32,
+    }
+    impl Construct for Shrink {
+        #[jit(capture = ast)]
+        fn construct(&self, x: &Tensor) -> Tensor {
+            let mut x = x.clone();
+            while x.max_all().gt(self.limit) {
+                x /= 2;
+            }
+            x
+        }
+    }
+    let cell = Shrink { limit: 1.5 };
+    assert_values(&cell.call(&floats(&[8.0, 2.0])), &[1.0, 0.25]);
+    assert_values(&cell.call(&floats(&[3.0])), &[1.5]);
+    assert_traces("Shrink", 1);
+}
