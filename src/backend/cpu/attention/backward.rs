@@ -2,7 +2,7 @@
 //! takes a whole head, so that the gradients of its keys and values are summed in one order.
 
 use super::scores::{Queries, transposed_copy};
-use super::{Attention, Head, KEY_BLOCK, Strides, Workspace, clear};
+use super::{Attention, Head, KEY_BLOCK, Strides, Workspace, clear, fetch};
 use crate::backend::cpu::gemm::{Matrix, blocks};
 use crate::backend::cpu::kernel::{Address, Kernel};
 use crate::backend::cpu::simd::math::exp_bounded;
@@ -72,6 +72,11 @@ impl Pass<'_> {
             if seen == 0 {
                 return clear(grad_q, len, key_features);
             }
+            for (matrix, features) in
+                [(head.q, key_features), (self.grad_out, value_features), (self.out, value_features)]
+            {
+                fetch(matrix, range.clone(), features);
+            }
             let queries = Queries::new(simd, attention, head, range.clone(), &mut workspace);
             let grad_columns = transposed_copy(self.grad_out, range.clone(), value_features, &mut workspace);
             let out_columns = transposed_copy(self.out, range.clone(), value_features, &mut workspace);
@@ -90,6 +95,10 @@ impl Pass<'_> {
             for keys in blocks(seen, KEY_BLOCK) {
                 let [k, v, grad_k, grad_v] =
                     [head.k, head.v, self.grad_k, self.grad_v].map(|all| all.skip(keys.start, 0));
+                if !follows_others {
+                    fetch(k, 0..keys.len(), key_features);
+                    fetch(v, 0..keys.len(), value_features);
+                }
                 queries.score(simd, keys.clone(), weights);
                 workspace.multiply([keys.len(), value_features, queries.width], [v, grad_columns, grad_scores], false);
                 for lane in blocks(len, S::F32_LANES).map(|lanes| lanes.start) {
@@ -98,6 +107,10 @@ impl Pass<'_> {
                     let mean = Vector::load(simd, means.add(lane));
                     let (weights, grad_scores) = (weights.skip(0, lane), grad_scores.skip(0, lane));
                     for key in 0..keys.len() {
+                        if lane == 0 && !follows_others {
+                            fetch(grad_v, key..key + 1, value_features);
+                            fetch(grad_k, key..key + 1, key_features);
+                        }
                         // Rounding can leave a huge score above its own `logsumexp`.
                         let exponent = (Vector::load(simd, weights.at(key, 0)) - offset).at_most(scale.constant(0.0));
                         let (weight, grad) = (exp_bounded(exponent), Vector::load(simd, grad_scores.at(key, 0)));

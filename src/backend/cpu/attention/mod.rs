@@ -9,7 +9,8 @@ mod tests;
 
 use super::gemm::{Matrix, Product, Scratch, Sizes, Target, panel_width, scratch_len};
 use super::kernel::{Address, Kernel, Operand};
-use super::simd::Level;
+use super::memory::ALIGN;
+use super::simd::{Level, prefetch};
 use super::threads;
 use crate::error::Result;
 use std::ops::Range;
@@ -160,6 +161,15 @@ impl Workspace {
         let (sizes, target) = (Sizes { rows, depth, columns }, Target::new(out, accumulate));
         // SAFETY: the caller's promise, and `share` reserved the scratch.
         unsafe { Product { level: self.level, sizes, a, b, target }.run(self.panels) }
+    }
+}
+
+/// Asks for `rows` of a head's matrix, if they are contiguous. They are short runs far apart, which the processor does
+/// not foresee, and a head is done in little more time than they take to arrive one by one.
+#[inline(always)]
+fn fetch(matrix: Matrix, rows: Range<usize>, features: usize) {
+    for row in rows.filter(|_| matrix.column_stride == 1) {
+        (0..features).step_by(ALIGN / size_of::<f32>()).for_each(|feature| prefetch(matrix.at(row, feature)));
     }
 }
 
