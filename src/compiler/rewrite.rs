@@ -61,6 +61,7 @@ pub(super) fn remove_unread_results(graph: &Graph) -> Graph {
 }
 
 /// Computes once what the graph computes twice.
+#[expect(clippy::mutable_key_type, reason = "the graphs inside an operation are hashed by their address")]
 pub(super) fn share_common(graph: &Graph) -> Graph {
     let mut known = FxHashMap::default();
     rewrite(graph, |new, _, node| {

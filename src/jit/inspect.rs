@@ -10,9 +10,11 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+type Named = (&'static str, Arc<Bound>);
+
 thread_local! {
     /// Set while [`inspect`] waits for a program.
-    static LATEST: RefCell<Option<Option<(&'static str, Arc<Bound>)>>> = const { RefCell::new(None) };
+    static LATEST: RefCell<Option<Option<Named>>> = const { RefCell::new(None) };
 }
 
 /// Tells of a program that has been compiled ahead.

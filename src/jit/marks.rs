@@ -140,7 +140,6 @@ impl Mutability for Vec<Tensor> {
     }
 }
 
-#[expect(clippy::len_without_is_empty, reason = "a `bool` would be a guard; compare the `Dim` for that")]
 impl Mutable<Vec<Tensor>> {
     /// The number of tensors.
     pub fn len(&self) -> Dim {

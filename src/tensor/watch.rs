@@ -40,8 +40,10 @@ pub(crate) struct Event<'a> {
     pub is_backward: bool,
 }
 
+type Observe = dyn Fn(&Event) -> Result<()> + Send + Sync;
+
 /// What [`Origin::watcher`] gives.
-pub(crate) struct Watcher(pub Box<dyn Fn(&Event) -> Result<()> + Send + Sync>);
+pub(crate) struct Watcher(pub Box<Observe>);
 
 #[inline]
 pub(crate) fn is_on() -> bool {

@@ -23,13 +23,12 @@ use std::sync::Arc;
 /// ```
 #[doc(alias = "custom_vjp")]
 #[track_caller]
-pub fn bprop<X: Output, R: Return, G: Return<Value = X, Error = crate::Error>>(
+pub fn bprop<X: Output + 'static, R: Return, G: Return<Value = X, Error = crate::Error>>(
     inputs: &X,
     forward: impl FnOnce(&X) -> R,
     backward: impl Fn(&X, &R::Value, &R::Value) -> G + Send + Sync + 'static,
 ) -> R
 where
-    X: 'static,
     R::Value: 'static,
 {
     let (origin, inputs) = (Origin::of("bprop"), Parts::of(inputs));

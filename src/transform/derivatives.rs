@@ -33,6 +33,7 @@ pub struct Pullback<X, Y> {
 /// # Errors
 /// If a tensor of `x` is not a float tensor, or the function fails.
 #[track_caller]
+#[expect(clippy::type_complexity, reason = "an alias would hide the pair from the reader")]
 pub fn vjp<X: Output, R: Return>(
     x: &X,
     function: impl FnOnce(&X) -> R,
