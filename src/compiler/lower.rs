@@ -27,6 +27,7 @@ pub(super) fn lower(graph: &Graph, roles: &[Role], target: &dyn Target, estimate
                 let element = plan.buffer(Home::Constant(literal.clone()), &literal.ty, None);
                 smallvec![Place { ty: ty.clone(), layout: Layout::uniform(&ty.shape), ..element }]
             }
+            Op::Custom(results, _) => operands[..*results].into(),
             op if op.is_view() => smallvec![plan.view(node, &operands[0])],
             op => {
                 let layouts: SmallVec<[_; 3]> = operands.iter().map(|place| (&place.ty, &place.layout)).collect();
