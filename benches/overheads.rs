@@ -147,6 +147,42 @@ fn threads() {
     }
 }
 
+#[jit]
+fn table_step(table: &nn::Embedding, opt: &optim::Adam, ids: &Tensor) -> Result<()> {
+    opt.step(&value_and_grad(table, || table.call(ids).square().sum_all())?.1)
+}
+
+fn sparse() {
+    for rows in [10_000, 1_000_000] {
+        let step = |is_sparse, is_compiled| {
+            let (table, ids) = (nn::Embedding::new(rows, 64).sparse(is_sparse), Tensor::randint(0, rows as i64, [512]));
+            let opt = optim::Adam::new(table.trainable_params(), 1e-3);
+            let eager = || opt.step(&value_and_grad(&table, || table.call(&ids).square().sum_all())?.1);
+            let step = || if is_compiled { table_step(&table, &opt, &ids) } else { eager() }.unwrap();
+            (0..3).for_each(|_| step());
+            time(1, step)
+        };
+        let [dense, compiled, eager] = [step(false, true), step(true, true), step(true, false)];
+        println!(
+            "Adam on 512 of {rows} rows: {dense:.0} us dense; sparse, {compiled:.0} us compiled and {eager:.0} us eager"
+        );
+    }
+}
+
+#[jit]
+fn appended(cache: &nn::KvCache, new: &Tensor) -> nn::KvCache {
+    cache.append(new, new)
+}
+
+fn cache() {
+    let (new, mut cache) = (Tensor::randn([1, 12, 1, 64]), nn::KvCache::new(1, 12, 64));
+    for len in [512, 8192] {
+        let count = len - cache.len().get();
+        let total = once(|| (0..count).for_each(|_| cache = appended(&cache, &new)));
+        println!("up to {len} positions, appending one to a key-value cache takes {:.1} us", total / count as f64);
+    }
+}
+
 /// Independent multiply-adds in registers. It gives the number of floating-point operations.
 struct Peak;
 
@@ -201,13 +237,15 @@ fn limits() {
 
 fn main() {
     let asked: Vec<_> = std::env::args().skip(1).filter(|argument| !argument.starts_with("--")).collect();
-    let parts: [(_, fn()); 7] = [
+    let parts: [(_, fn()); 9] = [
         ("memory", || _ = memory()),
         ("compiling", compiling),
         ("shapes", dynamic_shapes),
         ("calls", calls),
         ("eager", eager),
         ("threads", threads),
+        ("sparse", sparse),
+        ("cache", cache),
         ("limits", limits),
     ];
     parts

@@ -3,10 +3,12 @@
 // The macros name this crate, and the layers use them too.
 extern crate self as sporecast;
 
+pub mod amp;
 mod autodiff;
 mod backend;
 mod cell;
 mod compiler;
+pub mod data;
 mod dtype;
 mod error;
 pub mod io;
@@ -16,34 +18,37 @@ pub mod nn;
 pub mod ops;
 pub mod optim;
 mod shape;
+mod sparse;
 mod tensor;
+pub mod train;
 mod transform;
 
 pub use autodiff::grad;
 pub use backend::Device;
 pub use cell::{
-    Argument, Cell, Gradients, Mode, Output, Parameter, ParameterTuple, Walk, value_and_grad, value_and_grad_at,
-    value_and_grad_aux,
+    Argument, Cell, Generator, Gradients, HookHandle, HookResult, Mode, Output, Parameter, ParameterTuple, Summary,
+    Walk, value_and_grad, value_and_grad_at, value_and_grad_aux,
 };
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use jit::{Mutable, memory_recycle, mutable};
 pub use nn::Construct;
-pub use ops::set_seed;
+pub use ops::{get_rng_state, set_rng_state, set_seed};
 pub use shape::{Axes, Axis, Dim, IntoShape, Shape};
+pub use sparse::{COOTensor, CSRTensor, RowTensor};
 pub use sporecast_macros::{Argument, Cell, Output, jit};
 pub use tensor::Tensor;
-pub use transform::{Pullback, bprop, cond, hessian, jacfwd, jacrev, jvp, scan, vjp, vmap, while_loop};
+pub use transform::{Pullback, bprop, cond, hessian, jacfwd, jacrev, jvp, recompute, scan, vjp, vmap, while_loop};
 
 /// What most programs need: `use sporecast::prelude::*`.
 pub mod prelude {
     #[doc(no_inline)]
     pub use crate::{
-        Argument, Cell, Construct, DType, Device, Dim, Gradients, Mode, Mutable, Output, Parameter, ParameterTuple,
-        Result, Tensor, bprop, cond, grad, hessian, io, jacfwd, jacrev, jit, jvp, memory_recycle, mutable, nn, ops,
-        optim, optim::Optimizer, scan, set_seed, value_and_grad, value_and_grad_at, value_and_grad_aux, vjp, vmap,
-        while_loop,
+        Argument, Cell, Construct, DType, Device, Dim, Generator, Gradients, Mode, Mutable, Output, Parameter,
+        ParameterTuple, Result, Tensor, amp, bprop, cond, data, grad, hessian, io, jacfwd, jacrev, jit, jvp,
+        memory_recycle, mutable, nn, nn::Loss, ops, optim, optim::Optimizer, recompute, scan, set_seed, train,
+        value_and_grad, value_and_grad_at, value_and_grad_aux, vjp, vmap, while_loop,
     };
 }
 

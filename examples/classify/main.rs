@@ -1,17 +1,17 @@
 //! Trains a convolutional network to classify small images.
 
-mod data;
 #[path = "../models/lenet.rs"]
 mod lenet;
 
-use clap::Parser;
-use data::Images;
+use clap::{Parser, ValueEnum};
+use sporecast::data::{CsvOptions, Dataset, Table, Usage};
 use sporecast::prelude::*;
 use std::path::PathBuf;
 use std::process::ExitCode;
-use std::time::Instant;
 
-const BATCH: usize = 64;
+/// Optical Recognition of Handwritten Digits, E. Alpaydin and C. Kaynak, UCI Machine Learning Repository, CC BY 4.0.
+/// Each line has 64 pixels from 0 to 16, and then the label.
+const DIGITS: &str = include_str!("digits.csv");
 
 /// Trains a convolutional network on the built-in 8 x 8 digits, or LeNet-5 on MNIST-format files.
 #[derive(Parser)]
@@ -22,6 +22,24 @@ struct Options {
     /// Passes over the training images [default: 20, or 5 with --data]
     #[arg(long)]
     epochs: Option<usize>,
+    /// Trains in mixed precision
+    #[arg(long, value_name = "TYPE")]
+    amp: Option<Half>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Half {
+    Bf16,
+    F16,
+}
+
+/// The digits to train on, and every fifth to test on.
+fn digits() -> Result<[Dataset<(Tensor, Tensor)>; 2]> {
+    let table = Table::parse(DIGITS, &CsvOptions::new())?;
+    let (images, labels) = ((table.floats(0..64)? / 16).reshape([-1, 1, 8, 8]), table.integers(64)?);
+    let held_out = (Tensor::arange(table.height()) % 5).eq(4);
+    let parts = [!&held_out, held_out].map(|part| part.nonzero().squeeze(1));
+    Ok(parts.map(|rows| Dataset::from_tensors((images.index_select(0, &rows), labels.index_select(0, &rows)))))
 }
 
 fn digit_net() -> nn::SequentialCell {
@@ -37,55 +55,32 @@ fn digit_net() -> nn::SequentialCell {
         .append(nn::Dense::new(32 * 4 * 4, 10))
 }
 
-/// Picking the batch, the forward pass, the backward pass and the update are one graph.
-#[jit]
-fn train_step(net: &nn::SequentialCell, opt: &optim::Adam, set: &Images, batch: &Tensor) -> Result<Tensor> {
-    let (images, labels) = (set.pixels.index_select(0, batch), set.labels.index_select(0, batch));
-    let (loss, grads) = value_and_grad(net, || ops::cross_entropy(&net.call(&images), &labels))?;
-    opt.step(&grads)?;
-    Ok(loss)
-}
-
-#[jit]
-fn count_correct(net: &nn::SequentialCell, images: &Tensor, labels: &Tensor) -> Tensor {
-    net.call(images).argmax(1).eq(labels).sum_all()
-}
-
-fn accuracy(net: &nn::SequentialCell, set: &Images) -> Result<f64> {
-    net.set_train(false);
-    let mut correct = 0;
-    for start in (0..set.len()).step_by(256) {
-        let part = |x: &Tensor| x.slice(0, start..start + 256);
-        correct += count_correct(net, &part(&set.pixels), &part(&set.labels)).item::<i64>()?;
-    }
-    Ok(correct as f64 / set.len() as f64)
-}
-
-fn shuffled(len: usize) -> Result<Vec<i64>> {
-    let (keys, mut order) = (Tensor::rand([len]).to_vec::<f32>()?, Vec::from_iter(0..len as i64));
-    order.sort_by(|&a, &b| keys[a as usize].total_cmp(&keys[b as usize]));
-    Ok(order)
-}
-
-fn run(options: Options) -> Result<(), Box<dyn std::error::Error>> {
+fn run(options: Options) -> Result<()> {
     set_seed(1);
-    let ((train, test), net, epochs) = match &options.data {
-        Some(folder) => (data::mnist(folder)?, lenet::lenet(), options.epochs.unwrap_or(5)),
-        None => (data::digits()?, digit_net(), options.epochs.unwrap_or(20)),
-    };
-    println!("{} images to train on, {} to test on, on {}", train.len(), test.len(), train.pixels.device());
-    let opt = optim::Adam::new(net.trainable_params(), 0.0);
-    for epoch in 0..epochs {
-        let (start, mut total) = (Instant::now(), Tensor::zeros([]));
-        opt.set_learning_rate(3e-3 * (epochs - epoch) as f64 / epochs as f64)?;
-        net.set_train(true);
-        for batch in shuffled(train.len())?.chunks(BATCH) {
-            total += train_step(&net, &opt, &train, &Tensor::from_slice(batch, [batch.len()]))? * batch.len();
+    let ([train, test], net, epochs) = match &options.data {
+        Some(folder) => {
+            let parts = [data::mnist(folder, Usage::Train)?, data::mnist(folder, Usage::Test)?];
+            (parts, lenet::lenet(), options.epochs.unwrap_or(5))
         }
-        let (loss, seconds) = (total.item::<f32>()? / train.len() as f32, start.elapsed().as_secs_f64());
-        println!("epoch {:2}/{epochs}: loss {loss:.4}, {seconds:.2} s", epoch + 1);
+        None => (digits()?, digit_net(), options.epochs.unwrap_or(20)),
+    };
+    let [train_size, test_size] = [&train, &test].map(|set| set.size().unwrap_or(0));
+    println!(
+        "{}\n\n{train_size} images to train on, {test_size} to test on, on {}",
+        net.summary(),
+        Device::default_device()?
+    );
+
+    let train = train.shuffle(1).batch(64);
+    let schedule = optim::Schedule::linear((epochs * train_size.div_ceil(64)).max(1), 0.0);
+    let opt = optim::Adam::new(net.trainable_params(), 3e-3).schedule(schedule);
+    let mut model = train::Model::new(net, ops::cross_entropy, opt).metric(train::Accuracy);
+    if let Some(half) = options.amp {
+        model =
+            model.amp(amp::Policy::new(amp::Level::Auto, if let Half::F16 = half { DType::F16 } else { DType::BF16 }));
     }
-    let accuracy = accuracy(&net, &test)?;
+    model.train(epochs, &train, &mut [&mut train::ProgressBar::new()])?;
+    let accuracy = model.eval(&test.batch(256))?["accuracy"];
     println!("\n{}\n\ntest accuracy: {accuracy:.3}", jit::report());
     Ok(())
 }

@@ -37,6 +37,11 @@ fn walked(input: &DeriveInput) -> syn::Result<(Vec<Variant<'_>>, Generics)> {
 }
 
 pub fn argument(input: &DeriveInput) -> syn::Result<TokenStream> {
+    walk(input, &quote!(own_type))
+}
+
+/// `announce` is the method of `Walk` that is given the value itself.
+fn walk(input: &DeriveInput, announce: &TokenStream) -> syn::Result<TokenStream> {
     let (variants, generics) = walked(input)?;
     let arms = variants.iter().enumerate().map(|(index, variant)| {
         let (pattern, tag) = (variant.pattern(), (variants.len() > 1).then(|| quote!(__walk.key(&#index);)));
@@ -52,7 +57,7 @@ pub fn argument(input: &DeriveInput) -> syn::Result<TokenStream> {
         #[automatically_derived]
         impl #parameters ::sporecast::Argument for #name #arguments #bounds {
             fn walk(&self, __walk: &mut ::sporecast::Walk<'_>) {
-                __walk.own_type(self);
+                __walk.#announce(self);
                 match *self { #(#arms)* }
             }
         }
@@ -60,7 +65,7 @@ pub fn argument(input: &DeriveInput) -> syn::Result<TokenStream> {
 }
 
 pub fn cell(input: &DeriveInput) -> syn::Result<TokenStream> {
-    let (argument, (_, mut generics), name) = (argument(input)?, walked(input)?, &input.ident);
+    let (argument, (_, mut generics), name) = (walk(input, &quote!(own_cell))?, walked(input)?, &input.ident);
     if !generics.params.is_empty() {
         generics.make_where_clause().predicates.push(parse_quote!(Self: ::core::marker::Send + ::core::marker::Sync));
     }

@@ -32,6 +32,12 @@ pub(super) fn pull_back(composite: &Composite, step: &Step) -> Result<Gradients>
                 _ => kernel(ConvWeightGradient(conv.clone(), shape(&operands[1])?), &[g, x]),
             });
         }
+        ConvInputGradient(conv, _) => {
+            return step.each(|side| match side {
+                0 => kernel(Conv(conv.clone(), Default::default()), &[g, &operands[1]]),
+                _ => kernel(ConvWeightGradient(conv.clone(), shape(&operands[1])?), &[x, g]),
+            });
+        }
         MaxPool { window, taps: true } => kernel(MaxPoolGradient(window.clone(), shape(x)?), &[g, &results[1]])?,
         MaxPool { taps: false, .. } => return through_decomposition(composite, step),
         SumPool(window) => kernel(SumPoolGradient(window.clone(), shape(x)?), &[g])?,

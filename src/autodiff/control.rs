@@ -1,11 +1,14 @@
-//! The gradient rules of branches, loops and the user's own. The gradient of a branch is a branch, and that of a loop
-//! is a loop over its steps in reverse. Both compute their bodies again, so a loop keeps only its carries.
+//! The gradient rules of branches, loops, sections that are computed again, and the user's own. The gradient of a
+//! branch is a branch, and that of a loop is a loop over its steps in reverse. Both compute their bodies again, so a
+//! loop keeps only its carries.
 
 use super::rules::{Gradients, missing};
 use crate::backend::Device;
 use crate::error::{Result, ensure};
-use crate::ir::{Cond, Graph, Loop, Op, Span, Trips};
+use crate::ir::{Cond, Graph, Loop, Op, Trips};
+use crate::shape::guards::current_trace;
 use crate::tensor::body::{Branches, Steps, inline};
+use crate::tensor::replay::Replay;
 use crate::tensor::tape::Recording;
 use crate::tensor::{Tensor, apply, make, trace};
 
@@ -27,6 +30,9 @@ pub(super) fn pull_back(op: &Op, step: &Step) -> Result<Gradients> {
     let gradients = match op {
         Op::Cond(cond) => branch(cond, step)?,
         Op::Loop(own) => repeat(own, step)?,
+        Op::Custom(_, rule) if op.section().is_some() => {
+            section(rule.downcast_ref().ok_or_else(|| missing(op))?, step)?
+        }
         Op::Custom(_, rule) => return custom(rule.downcast_ref().ok_or_else(|| missing(op))?, step),
         op => return Err(missing(op)),
     };
@@ -74,8 +80,20 @@ fn through(
         inputs[input] = inputs[input].alias()?;
     }
     let recording = Recording::start(watched.iter().map(|&input| inputs[input].clone()).collect());
-    let outputs = inline(body, &inputs, device)?;
+    let outputs = match current_trace() {
+        Some(_) => inline(body, &inputs, device)?,
+        None => Replay::new(Vec::new(), device).silent().body(body, &inputs, body.outputs.len())?,
+    };
     super::pull_back(recording.finish(), &Vec::from_iter(seeds.map(|(output, seed)| (outputs[output].clone(), seed))))
+}
+
+fn section(graph: &Graph, step: &Step) -> Result<Gradients> {
+    let first = step.results.len();
+    let wanted: Vec<_> = (first..step.operands.len()).filter(|&operand| step.wanted[operand]).collect();
+    let inputs = step.operands[first..].iter().map(|input| apply(Op::Barrier, &[input])).collect::<Result<_>>()?;
+    let seeds = step.incoming.iter().enumerate().filter_map(|(output, seed)| Some((output, seed.clone()?)));
+    let watched = Vec::from_iter(wanted.iter().map(|operand| operand - first));
+    Ok(step.spread(&wanted, through(graph, inputs, &watched, seeds, step.results[0].device())?))
 }
 
 fn branch(cond: &Cond, step: &Step) -> Result<Gradients> {
@@ -87,11 +105,6 @@ fn branch(cond: &Cond, step: &Step) -> Result<Gradients> {
         through(&cond.branches[usize::from(!taken)], step.operands[1..].to_vec(), &watched, seeds, device)
     })?;
     Ok(step.spread(&wanted, branches.apply(predicate)?))
-}
-
-fn reversed(x: &Tensor) -> Result<Tensor> {
-    let len = x.ty()?.shape[0].clone();
-    apply(Op::Slice(Span { axis: 0, start: &len - 1, step: -1, len }), &[x])
 }
 
 fn repeat(own: &Loop, step: &Step) -> Result<Gradients> {
@@ -110,7 +123,7 @@ fn repeat(own: &Loop, step: &Step) -> Result<Gradients> {
     let history = &step.results[step.results.len() - own.carries..];
     let taken = [&numbers].into_iter().chain(history).chain(&step.operands[own.carries..first_shared]);
     let stacks = taken.chain(seeded.iter().flat_map(|&stack| &step.incoming[stack]));
-    let stacks = stacks.map(reversed).collect::<Result<Vec<_>>>()?;
+    let stacks = Vec::from_iter(stacks.map(|stack| stack.flip(0)));
 
     let steps = Steps::record(&carries, &stacks, device, |_, carries, rows| {
         let ((of_carries, sums), (taken, of_rows)) = (carries.split_at(carried.len()), rows.split_at(1 + first_shared));
@@ -122,7 +135,7 @@ fn repeat(own: &Loop, step: &Step) -> Result<Gradients> {
     })?;
     let mut gradients = steps.apply(Trips::Count(own.trips.size()))?;
     for stack in &mut gradients[carries.len()..] {
-        *stack = reversed(stack)?;
+        *stack = stack.flip(0);
     }
     Ok(step.spread(&wanted, gradients))
 }

@@ -37,7 +37,7 @@ pub fn grad<L: Into<Tensor>>(x: &Tensor, function: impl FnOnce(&Tensor) -> L) ->
     let x = variable("grad", x)?;
     let recording = Recording::start(vec![x.clone()]);
     let loss = function(&x).into();
-    Ok(differentiate("grad", recording.finish(), &loss)?.remove(0))
+    Ok(differentiate("grad", recording.finish(), &loss, &mut ByRows::default())?.remove(0))
 }
 
 /// A handle of its own for a tensor to be watched, so that other uses of the tensor stay constants.
@@ -56,7 +56,12 @@ pub(crate) fn variable(name: &'static str, x: &Tensor) -> Result<Tensor> {
 
 /// The gradients of a loss for what the tape watches.
 #[track_caller]
-pub(crate) fn differentiate(name: &'static str, tape: Tape, loss: &Tensor) -> Result<Vec<Tensor>> {
+pub(crate) fn differentiate(
+    name: &'static str,
+    tape: Tape,
+    loss: &Tensor,
+    by_rows: &mut ByRows,
+) -> Result<Vec<Tensor>> {
     operation_with(name, &[loss], || {
         let ty = loss.ty()?;
         ensure!(ty.dtype.is_float(), Gradient, "the loss must be a float, not {}", ty.dtype);
@@ -69,12 +74,20 @@ pub(crate) fn differentiate(name: &'static str, tape: Tape, loss: &Tensor) -> Re
         );
         tape.check_seen(loss)?;
         loss.keep()?;
-        pull_back(tape, &[(loss.clone(), loss.uniform_like(1.0))])
+        pull_back_by_rows(tape, &[(loss.clone(), loss.uniform_like(1.0))], by_rows)
     })
 }
 
 /// From the gradients of some tensors to those of what the tape watches, which are zeros where there is no path.
-pub(crate) fn pull_back(mut tape: Tape, seeds: &[(Tensor, Tensor)]) -> Result<Vec<Tensor>> {
+pub(crate) fn pull_back(tape: Tape, seeds: &[(Tensor, Tensor)]) -> Result<Vec<Tensor>> {
+    pull_back_by_rows(tape, seeds, &mut ByRows::default())
+}
+
+/// For some watched tensors, by identity: the indices of each look-up of their rows, with its gradient. These are left
+/// out of the dense gradient. A tensor that is used in any other way leaves the map, and its gradient is all dense.
+pub(crate) type ByRows = FxHashMap<usize, Vec<(Tensor, Tensor)>>;
+
+fn pull_back_by_rows(mut tape: Tape, seeds: &[(Tensor, Tensor)], by_rows: &mut ByRows) -> Result<Vec<Tensor>> {
     fn accumulate(gradients: &mut FxHashMap<usize, Tensor>, of: &Tensor, gradient: Tensor) -> Result<()> {
         let sum = gradients.remove(&of.identity()).map_or_else(|| gradient.clone(), |sum| sum + &gradient);
         sum.ty()?;
@@ -88,6 +101,12 @@ pub(crate) fn pull_back(mut tape: Tape, seeds: &[(Tensor, Tensor)]) -> Result<Ve
     while let Some(Entry { rule, operands, results, origin }) = tape.entries.pop() {
         let incoming: Vec<_> = results.iter().map(|result| gradients.remove(&result.identity())).collect();
         if incoming.iter().all(Option::is_none) {
+            continue;
+        }
+        if let (Rule::Primitive(Op::IndexSelect(0)), Some(gradient)) = (&rule, &incoming[0])
+            && let Some(rows) = by_rows.get_mut(&operands[0].identity())
+        {
+            rows.push((operands[1].clone(), gradient.clone()));
             continue;
         }
         let wanted: Vec<_> = operands.iter().map(|operand| tape.tracks(operand)).collect();
@@ -111,7 +130,10 @@ pub(crate) fn pull_back(mut tape: Tape, seeds: &[(Tensor, Tensor)]) -> Result<Ve
         };
         watch::setting(&watch::IS_BACKWARD, true, || origin.run(step))?;
     }
-    let gradient =
-        |watched: &Tensor| gradients.get(&watched.identity()).cloned().unwrap_or_else(|| watched.uniform_like(0.0));
+    let gradient = |watched: &Tensor| {
+        let Some(dense) = gradients.get(&watched.identity()) else { return watched.uniform_like(0.0) };
+        let rows = by_rows.remove(&watched.identity()).unwrap_or_default();
+        rows.iter().fold(dense.clone(), |sum, (indices, rows)| sum.index_add(0, indices, rows))
+    };
     Ok(tape.watched.iter().map(gradient).collect())
 }

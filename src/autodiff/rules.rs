@@ -47,7 +47,9 @@ pub(super) fn pull_back(op: &Op, step: &Step) -> Result<Gradients> {
         Op::Binary(binary) => return pointwise::binary(*binary, step),
         Op::Select => return step.each(|side| Ok(if side == 1 { where_(x, g, 0) } else { where_(x, 0, g) })),
         Op::Cast(_) => g.cast(x.dtype()),
-        Op::Copy => g.clone(),
+        Op::Copy | Op::Barrier => g.clone(),
+        Op::Append => return split(0, step),
+        Op::CumulativeSum => g.flip(-1).cumsum(-1).flip(-1),
         Op::StopGradient => return Ok(vec![None, Some(g.clone())]),
         Op::Reshape(_) => g.reshaped(shape.clone())?,
         Op::Permute(axes) => {

@@ -96,7 +96,7 @@ impl Array {
 
     /// Whether no other array sees this memory.
     pub fn is_sole_owner(&self) -> bool {
-        let sole = Arc::strong_count(&self.storage) == 1;
+        let sole = Arc::strong_count(&self.storage) == 1 && self.storage.room().is_none();
         // Whoever let go of the memory has finished reading it.
         fence(Ordering::Acquire);
         sole

@@ -91,6 +91,11 @@ impl Device {
             Op::Constant(literal) => Array::from_bytes(self, literal.ty.clone(), &literal.bytes)?,
             Op::Fill(value, ty) => Array::filled(self, *value, ty.clone())?,
             Op::Custom(results, _) => return Ok(operands[..*results].iter().copied().cloned().collect()),
+            Op::Append => operands[0].append(operands[1])?,
+            Op::Observe(observer) => {
+                super::observer::show(&**observer, operands.iter().copied().cloned().collect());
+                return Ok(operands.iter().copied().cloned().collect());
+            }
             Op::Print(label) => {
                 super::display::print(&operands[0].labelled(label)?);
                 operands[0].clone()

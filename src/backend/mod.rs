@@ -7,6 +7,8 @@ mod cube;
 mod device;
 mod display;
 mod executable;
+mod growth;
+pub(crate) mod observer;
 mod routine;
 mod sizes;
 pub(crate) mod timeline;

@@ -1,8 +1,8 @@
-//! Runs a compiled graph: one plan, or stages between which the host branches, loops, prints and binds sizes.
+//! Runs a compiled graph: one plan, or stages between which the host acts.
 
 use super::executable::Executable;
 use super::sizes::Sizes;
-use super::{Array, Device, display};
+use super::{Array, Device, display, observer};
 use crate::compiler::{Compiled, Plan, Routine, Source, Stage, Work};
 use crate::dtype::{DType, Number};
 use crate::error::{Error, Result};
@@ -177,6 +177,14 @@ impl Run<'_> {
                 return self.repeat(body, trips, [*carries, *scanned], stacks, operands);
             }
             Work::Bind(symbol) => self.bind(*symbol, operands[0].to_size()?)?,
+            Work::Append => return Ok(vec![operands[0].append(operands[1])?]),
+            Work::Observe(observer) => {
+                let arrays = Vec::from_iter(operands.iter().copied().cloned());
+                if !self.late.is_silent {
+                    observer::show_later(observer, arrays.clone());
+                }
+                return Ok(arrays);
+            }
             Work::Print(_) if self.late.is_silent => {}
             Work::Print(label) if self.late.guards.is_empty() => display::print(&operands[0].labelled(label)?),
             Work::Print(label) => self.unprinted += &operands[0].labelled(label)?,

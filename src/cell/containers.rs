@@ -3,7 +3,8 @@
 use super::{Argument, Cell, Item, Walk};
 use crate::backend::Device;
 use crate::dtype::DType;
-use crate::ops::{Conv2dOptions, Padding, Pool2dOptions};
+use crate::ops::precision::Policy;
+use crate::ops::{Conv2dOptions, Interpolation, Order, PadMode, Padding, Pool2dOptions};
 use crate::shape::{Dim, Shape};
 use crate::tensor::Tensor;
 use half::{bf16, f16};
@@ -33,7 +34,7 @@ macro_rules! plain {
 plain! {
     |value| value => (), bool, char, str, String, i8, i16, i32, i64, i128, isize, u8, u16, u32, u64, u128, usize;
     |value| value => std::path::Path, std::path::PathBuf, std::ops::Range<usize>;
-    |value| value => DType, Device, Padding, Conv2dOptions, Pool2dOptions, fn(&Tensor) -> Tensor;
+    |value| value => DType, Device, Padding, Policy, PadMode, Interpolation, Order, Conv2dOptions, Pool2dOptions, fn(&Tensor) -> Tensor;
     |value| value.to_bits() => f16, bf16, f32, f64;
     |value| value.example() => Dim;
     |value| value.iter().map(|dim| dim.example()).collect::<Vec<_>>() => Shape;

@@ -1,12 +1,14 @@
-//! Gradients for a cell's parameters.
+//! The gradients of a cell's parameters.
 
-use super::state::{Snapshot, Transaction, read_together};
-use super::{Argument, Cell, Item, Parameter, Walk, walk};
-use crate::autodiff::{differentiate, variable};
-use crate::error::{Operation, Result};
-use crate::tensor::Tensor;
-use crate::tensor::tape::Recording;
+use super::{Argument, Output, Parameter, Parts, Walk};
+use crate::dtype::DType;
+use crate::error::ensure;
+use crate::ops::{Operand, stack, where_};
+use crate::shape::guards::{TraceId, current_trace};
+use crate::sparse::RowTensor;
+use crate::tensor::{Tensor, operation};
 use rustc_hash::FxHashMap;
+use std::sync::OnceLock;
 
 /// The gradient of a loss for each trainable parameter of a cell.
 ///
@@ -16,26 +18,79 @@ use rustc_hash::FxHashMap;
 /// # use sporecast::prelude::*;
 /// let net = nn::Dense::new(2, 1);
 /// let (_, grads) = value_and_grad(&net, || net.call(&Tensor::full([4, 2], 9)).sum_all())?;
-/// let clipped: Gradients = grads.iter().map(|(p, g)| (p.clone(), g.clamp(-1, 1))).collect();
-/// assert_eq!(clipped.get(&net.weight).unwrap().to_vec::<f32>()?, [1.0, 1.0]);
+/// let signs: Gradients = grads.iter().map(|(p, g)| (p.clone(), g.sign())).collect();
+/// assert_eq!(signs.get(&net.weight).unwrap().to_vec::<f32>()?, [1.0, 1.0]);
 /// # Ok::<(), sporecast::Error>(())
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Gradients {
-    entries: Vec<(Parameter, Tensor)>,
+    entries: Vec<(Parameter, Gradient)>,
     positions: FxHashMap<usize, usize>,
+}
+
+#[derive(Clone, Debug)]
+pub(super) enum Gradient {
+    Dense(Tensor),
+    /// No index has two rows that are not zero.
+    Rows(RowTensor, OnceLock<Box<Spread>>),
+}
+
+/// The dense form of rows, once for each trace that has asked for it.
+#[derive(Clone)]
+pub(super) struct Spread {
+    trace: Option<TraceId>,
+    dense: Tensor,
+    next: OnceLock<Box<Spread>>,
+}
+
+impl std::fmt::Debug for Spread {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("..")
+    }
+}
+
+impl Gradient {
+    pub fn rows(rows: RowTensor) -> Self {
+        Self::Rows(rows, OnceLock::new())
+    }
+
+    pub fn dense(&self) -> &Tensor {
+        let (rows, mut place) = match self {
+            Self::Dense(dense) => return dense,
+            Self::Rows(rows, first) => (rows, first),
+        };
+        let new = || Box::new(Spread { trace: current_trace(), dense: rows.to_dense(), next: OnceLock::new() });
+        loop {
+            match &**place.get_or_init(new) {
+                Spread { trace, dense, .. } if *trace == current_trace() => return dense,
+                Spread { next, .. } => place = next,
+            }
+        }
+    }
+
+    /// Its elements, but for some zeros.
+    fn elements(&self) -> &Tensor {
+        let (Self::Dense(elements) | Self::Rows(RowTensor { values: elements, .. }, _)) = self;
+        elements
+    }
 }
 
 impl Gradients {
     /// The gradient for a parameter: zeros if the loss does not depend on it, and `None` if it is frozen or not in
     /// the cell.
     pub fn get(&self, parameter: &Parameter) -> Option<&Tensor> {
-        self.positions.get(&parameter.identity()).map(|&position| &self.entries[position].1)
+        self.find(parameter).map(Gradient::dense)
     }
 
-    /// Each parameter with its gradient, in the order of the cell's fields.
+    /// The gradient of a [sparse](Parameter::set_sparse_grad) parameter as rows, if the loss only looked rows up and did
+    /// so outside `recompute`, control flow and compiled calls that the gradient call surrounds.
+    pub fn get_rows(&self, parameter: &Parameter) -> Option<&RowTensor> {
+        if let Gradient::Rows(rows, _) = self.find(parameter)? { Some(rows) } else { None }
+    }
+
+    /// Each parameter with its dense gradient, in the order of the cell's fields.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&Parameter, &Tensor)> {
-        self.entries.iter().map(|(parameter, gradient)| (parameter, gradient))
+        self.entries.iter().map(|(parameter, gradient)| (parameter, gradient.dense()))
     }
 
     /// The number of parameters.
@@ -47,20 +102,114 @@ impl Gradients {
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
+
+    /// The `f32` Euclidean norm of all their elements together.
+    #[track_caller]
+    pub fn global_norm(&self) -> Tensor {
+        operation("global_norm", &[], || {
+            Ok(self.combined(0f32, |own| own.cast(DType::F32).square().sum_all()).sum(0).sqrt())
+        })
+    }
+
+    /// Whether no element is NaN or infinite, as a `bool`.
+    #[track_caller]
+    pub fn all_finite(&self) -> Tensor {
+        operation("all_finite", &[], || Ok(self.combined(true, |own| own.is_finite().all_all()).all(0)))
+    }
+
+    /// Each times a number, or a tensor without axes.
+    #[track_caller]
+    #[must_use]
+    pub fn scale(&self, factor: impl Operand) -> Self {
+        self.map("scale", |own| Ok(own * &factor))
+    }
+
+    /// All scaled down alike, if their [`global_norm`](Self::global_norm) is above `max_norm`.
+    #[doc(alias = "clip_grad_norm")]
+    #[track_caller]
+    #[must_use]
+    pub fn clip_by_global_norm(&self, max_norm: impl Operand) -> Self {
+        self.scale(operation("clip_by_global_norm", &[], || {
+            let norm = self.global_norm();
+            Ok(where_(&norm.gt(&max_norm), norm.recip() * check_bound(&max_norm)?, 1))
+        }))
+    }
+
+    /// Each element brought within `-bound..=bound`.
+    #[track_caller]
+    #[must_use]
+    pub fn clip_by_value(&self, bound: impl Operand) -> Self {
+        self.map("clip_by_value", |own| Ok(-(-own.clamp_max(check_bound(&bound)?)).clamp_max(&bound)))
+    }
+
+    pub(crate) fn contains(&self, parameter: &Parameter) -> bool {
+        self.find(parameter).is_some()
+    }
+
+    pub(crate) fn has_rows(&self) -> bool {
+        self.entries.iter().any(|(_, gradient)| matches!(gradient, Gradient::Rows(..)))
+    }
+
+    pub(super) fn add(&mut self, parameter: Parameter, gradient: Gradient) {
+        let position = *self.positions.entry(parameter.identity()).or_insert(self.entries.len());
+        match self.entries.get_mut(position) {
+            Some((_, sum)) => *sum = Gradient::Dense(sum.dense() + gradient.dense()),
+            None => self.entries.push((parameter, gradient)),
+        }
+    }
+
+    fn find(&self, parameter: &Parameter) -> Option<&Gradient> {
+        self.positions.get(&parameter.identity()).map(|&position| &self.entries[position].1)
+    }
+
+    /// A vector with one figure for each gradient.
+    fn combined(&self, if_none: impl crate::Element, figure: impl Fn(&Tensor) -> Tensor) -> Tensor {
+        let Some((_, first)) = self.entries.first() else { return Tensor::scalar(if_none).unsqueeze(0) };
+        stack(
+            &Vec::from_iter(self.entries.iter().map(|(_, own)| figure(own.elements()).to(first.elements().device()))),
+            0,
+        )
+    }
+
+    /// `change` keeps zeros.
+    #[track_caller]
+    fn map(&self, name: &'static str, change: impl Fn(&Tensor) -> crate::Result<Tensor>) -> Self {
+        let mut all = Self::default();
+        for (parameter, gradient) in &self.entries {
+            let values = operation(name, &[gradient.elements()], || change(gradient.elements()));
+            let changed = match gradient {
+                Gradient::Dense(_) => Gradient::Dense(values),
+                Gradient::Rows(rows, _) => Gradient::rows(RowTensor { values, ..rows.clone() }),
+            };
+            all.add(parameter.clone(), changed);
+        }
+        all
+    }
+}
+
+fn check_bound<T: Operand>(bound: &T) -> crate::Result<&T> {
+    if let crate::ops::Side::Number(number) = bound.side() {
+        ensure!(number.to_f64() >= 0.0, Value, "the bound must be 0 or more, not {number}");
+    }
+    Ok(bound)
 }
 
 /// The gradients of a parameter that comes more than once are added.
 impl FromIterator<(Parameter, Tensor)> for Gradients {
     fn from_iter<I: IntoIterator<Item = (Parameter, Tensor)>>(pairs: I) -> Self {
-        let Self { mut entries, mut positions } = Self::default();
-        for (parameter, gradient) in pairs {
-            let position = *positions.entry(parameter.identity()).or_insert(entries.len());
-            match entries.get_mut(position) {
-                Some((_, sum)) => *sum += gradient,
-                None => entries.push((parameter, gradient)),
-            }
+        let mut all = Self::default();
+        pairs.into_iter().for_each(|(parameter, gradient)| all.add(parameter, Gradient::Dense(gradient)));
+        all
+    }
+}
+
+impl Argument for Gradient {
+    fn walk(&self, walk: &mut Walk<'_>) {
+        walk.key(&matches!(self, Self::Rows(..)));
+        match self {
+            Self::Dense(dense) => dense.walk(walk),
+            Self::Rows(rows, _) => rows.walk(walk),
         }
-        Self { entries, positions }
     }
 }
 
@@ -70,108 +219,32 @@ impl Argument for Gradients {
     }
 }
 
-/// Runs `function`, which gives a single number, and returns it with its gradients for the trainable parameters of a
-/// cell, a parameter, or a tuple of them.
-///
-/// `function` may return a `Tensor` or a `Result<Tensor>`. It must compute on the calling thread.
-///
-/// ```
-/// # use sporecast::prelude::*;
-/// let w = Parameter::new(Tensor::from_vec(vec![1.0f32, 2.0], [2]));
-/// let (loss, grads) = value_and_grad(&w, || w.value().square().sum_all())?;
-/// assert_eq!(loss.item::<f32>()?, 5.0);
-/// assert_eq!(grads.get(&w).unwrap().to_vec::<f32>()?, [2.0, 4.0]);
-/// # Ok::<(), sporecast::Error>(())
-/// ```
-///
-/// # Errors
-/// If the function fails, or gives anything but one float. What it has assigned is then undone.
-#[track_caller]
-pub fn value_and_grad<L: Into<Tensor>>(
-    cell: &(impl Cell + ?Sized),
-    function: impl FnOnce() -> L,
-) -> Result<(Tensor, Gradients)> {
-    let call = Call::start("value_and_grad", &cell, &[])?;
-    call.finish(function().into()).map(|(loss, gradients, _)| (loss, gradients))
-}
-
-/// As [`value_and_grad`], with the gradients for some `inputs` too, which `function` must take from its argument.
-/// For inputs alone, the cell is `&()`.
-///
-/// # Errors
-/// As for [`value_and_grad`], or if an input is not a float tensor.
-#[track_caller]
-pub fn value_and_grad_at<L: Into<Tensor>>(
-    cell: &(impl Cell + ?Sized),
-    inputs: &[&Tensor],
-    function: impl FnOnce(&[Tensor]) -> L,
-) -> Result<(Tensor, Gradients, Vec<Tensor>)> {
-    let call = Call::start("value_and_grad_at", &cell, inputs)?;
-    let loss = function(&call.inputs).into();
-    call.finish(loss)
-}
-
-/// As [`value_and_grad`], for a `function` that gives something beside the loss, such as predictions.
-///
-/// ```
-/// # use sporecast::prelude::*;
-/// let (net, x) = (nn::Dense::new(2, 1), Tensor::ones([4, 2]));
-/// let ((_loss, y), _grads) = value_and_grad_aux(&net, || {
-///     let y = net.call(&x);
-///     (y.square().mean_all(), y)
-/// })?;
-/// assert_eq!(y.shape().to_vec(), [4, 1]);
-/// # Ok::<(), sporecast::Error>(())
-/// ```
-///
-/// # Errors
-/// As for [`value_and_grad`].
-#[doc(alias = "has_aux")]
-#[track_caller]
-pub fn value_and_grad_aux<L: Into<Tensor>, A>(
-    cell: &(impl Cell + ?Sized),
-    function: impl FnOnce() -> (L, A),
-) -> Result<((Tensor, A), Gradients)> {
-    let call = Call::start("value_and_grad_aux", &cell, &[])?;
-    let (loss, aux) = function();
-    call.finish(loss.into()).map(|(loss, gradients, _)| ((loss, aux), gradients))
-}
-
-struct Call {
-    name: &'static str,
-    parameters: Vec<Parameter>,
-    inputs: Vec<Tensor>,
-    /// Keeps the watched values in place while other threads update the parameters.
-    transaction: Transaction,
-    recording: Recording,
-}
-
-impl Call {
-    #[track_caller]
-    fn start(name: &'static str, cell: &dyn Argument, given: &[&Tensor]) -> Result<Self> {
-        let _operation = Operation::enter(name);
-        let inputs = given.iter().map(|input| variable(name, input)).collect::<Result<Vec<_>>>()?;
-        let (mut parameters, mut seen) = (Vec::new(), rustc_hash::FxHashSet::default());
-        walk(cell, &mut |item| match item {
-            Item::Parameter(own)
-                if seen.insert(own.identity()) && own.requires_grad() && own.value().dtype().is_float() =>
-            {
-                parameters.push(own.clone());
-            }
-            _ => {}
-        });
-        let values = read_together(&parameters);
-        let pinned = parameters.iter().map(Parameter::identity).zip(values.iter().cloned()).collect();
-        let transaction = Transaction::over(Snapshot { values: pinned, ..Snapshot::default() });
-        let recording = Recording::start(values.into_iter().chain(inputs.iter().cloned()).collect());
-        Ok(Self { name, parameters, inputs, transaction, recording })
+impl Output for Gradient {
+    fn take_apart(&self, parts: &mut Parts) {
+        matches!(self, Self::Rows(..)).take_apart(parts);
+        match self {
+            Self::Dense(dense) => dense.take_apart(parts),
+            Self::Rows(rows, _) => rows.take_apart(parts),
+        }
     }
 
-    #[track_caller]
-    fn finish(self, loss: Tensor) -> Result<(Tensor, Gradients, Vec<Tensor>)> {
-        let mut gradients = differentiate(self.name, self.recording.finish(), &loss)?;
-        self.transaction.commit()?;
-        let inputs = gradients.split_off(self.parameters.len());
-        Ok((loss, self.parameters.into_iter().zip(gradients).collect(), inputs))
+    fn put_together(parts: &mut Parts) -> Self {
+        if bool::put_together(parts) {
+            Self::rows(Output::put_together(parts))
+        } else {
+            Self::Dense(Output::put_together(parts))
+        }
+    }
+}
+
+impl Output for Gradients {
+    fn take_apart(&self, parts: &mut Parts) {
+        self.entries.take_apart(parts);
+    }
+
+    fn put_together(parts: &mut Parts) -> Self {
+        let mut all = Self::default();
+        Vec::put_together(parts).into_iter().for_each(|(parameter, gradient)| all.add(parameter, gradient));
+        all
     }
 }

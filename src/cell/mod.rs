@@ -1,12 +1,17 @@
 //! Models and their state: [`Cell`], [`Parameter`], and the walk over a value's fields that finds them.
 
 mod containers;
+mod generator;
+mod gradient_call;
 mod gradients;
+pub(crate) mod hooks;
 mod mode;
 mod output;
 mod parameter;
 pub(crate) mod settings;
+mod sparse;
 pub(crate) mod state;
+mod summary;
 mod tuple;
 mod walk;
 
@@ -14,13 +19,17 @@ use crate::backend::Device;
 use crate::error::Result;
 use crate::tensor::operation_with;
 pub(crate) use containers::for_tuples;
-pub use gradients::{Gradients, value_and_grad, value_and_grad_at, value_and_grad_aux};
+pub use generator::Generator;
+pub use gradient_call::{value_and_grad, value_and_grad_at, value_and_grad_aux};
+pub use gradients::Gradients;
+pub use hooks::{HookHandle, HookResult};
 pub use mode::Mode;
 pub(crate) use mode::{FlagWord, Holder, WeakHolder};
 pub(crate) use output::Piece;
 pub use output::{Output, Parts, Return};
 pub use parameter::Parameter;
 use rustc_hash::FxHashSet;
+pub use summary::Summary;
 pub use tuple::ParameterTuple;
 pub use walk::{Argument, Walk};
 pub(crate) use walk::{Item, identity, walk, walk_with_paths};
@@ -63,6 +72,20 @@ pub trait Cell: Argument + Send + Sync {
     /// The parameters that require gradients: what an optimizer takes.
     fn trainable_params(&self) -> ParameterTuple {
         self.get_parameters().filter(|_, parameter| parameter.requires_grad())
+    }
+
+    /// Freezes the trainable parameters, and gives them: [`set_requires_grad`](ParameterTuple::set_requires_grad) thaws
+    /// them again.
+    #[track_caller]
+    fn freeze(&self) -> ParameterTuple {
+        let parameters = self.trainable_params();
+        parameters.set_requires_grad(false);
+        parameters
+    }
+
+    /// A table of the cells inside and their numbers of parameters, to print.
+    fn summary(&self) -> Summary {
+        Summary::of(&self)
     }
 
     /// Switches every [`Mode`] inside to training or to evaluation. Cells start in evaluation.

@@ -12,7 +12,8 @@ pub(crate) struct Flag {
     pub(super) settings: Settings,
 }
 
-/// What the cache key has of a flag: its position, whether a watched cell is around it, and which settings it keeps.
+/// What the cache key has of a flag: its position, whether a watched cell is around it, whether its parameter's
+/// gradient is sparse, and which settings it keeps.
 #[derive(Clone, Copy)]
 pub(crate) struct FlagWord(pub u64);
 
@@ -24,6 +25,14 @@ impl FlagWord {
     #[inline]
     pub fn is_watched(self) -> bool {
         self.0 & 2 != 0
+    }
+
+    pub(super) fn is_sparse(self) -> bool {
+        self.0 & 4 != 0
+    }
+
+    pub(super) fn has_settings(self) -> bool {
+        self.0 >> 3 != 0
     }
 }
 
@@ -52,9 +61,13 @@ impl Flag {
         _ = self.word.fetch_update(Relaxed, Relaxed, |word| Some(word & !1 | u64::from(value)));
     }
 
+    pub(super) fn set_sparse(&self, is_sparse: bool) {
+        _ = self.word.fetch_update(Relaxed, Relaxed, |word| Some(word & !4 | u64::from(is_sparse) << 2));
+    }
+
     /// `version` tells its settings from all others.
     pub(super) fn announce(&self, version: u64, is_watched: bool) {
-        _ = self.word.fetch_update(Relaxed, Relaxed, |word| Some(version << 2 | u64::from(is_watched) << 1 | word & 1));
+        _ = self.word.fetch_update(Relaxed, Relaxed, |word| Some(version << 3 | u64::from(is_watched) << 1 | word & 5));
     }
 }
 

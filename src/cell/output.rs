@@ -1,7 +1,7 @@
 //! What a compiled function, a branch or a loop can give. A result is taken apart when it is traced, and put together
 //! again from other tensors.
 
-use super::{Gradients, Parameter, for_tuples};
+use super::{Parameter, for_tuples};
 use crate::backend::Device;
 use crate::dtype::DType;
 use crate::error::{Error, warn};
@@ -15,7 +15,7 @@ use std::fmt::Debug;
 use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
 
-/// A value that a `#[jit]` function or a `construct` can return: tensors, [`Dim`]s, [`Gradients`] and plain values,
+/// A value that a `#[jit]` function or a `construct` can return: tensors, [`Dim`]s, [`Gradients`](super::Gradients) and plain values,
 /// in tuples, arrays, `Vec`, `Option`, `Box` and maps. `#[derive(Output)]` implements it for structs and enums.
 ///
 /// Plain values are those of the trace. If the call fails, every tensor and size in the result carries the error.
@@ -304,7 +304,6 @@ collections! {
     [T: Output] Vec<T>: T, value => value;
     [K: Output + Ord, V: Output] BTreeMap<K, V>: (K, V), (key, value) => key, value;
     [K: Output + Eq + Hash, V: Output, S: BuildHasher + Default] HashMap<K, V, S>: (K, V), (key, value) => key, value;
-    [] Gradients: (Parameter, Tensor), (parameter, gradient) => parameter, gradient;
 }
 
 macro_rules! tuples {

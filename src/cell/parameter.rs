@@ -37,11 +37,13 @@ impl Parameter {
     /// A parameter that starts at `value`. It requires gradients if that holds floats.
     #[track_caller]
     pub fn new(value: Tensor) -> Self {
+        // An update may write over the elements of a handle that nobody else has.
+        let stays = value.is_lazy() && value.handles() == 1;
         let value = operation("Parameter::new", &[&value], || {
             crate::tensor::trace::break_here("it makes a parameter; make it outside and pass it in");
-            Ok(Tensor::stored(value.elements()?.row_major()?.into_owned()))
+            Ok(if stays { value.clone() } else { Tensor::stored(value.elements()?.row_major()?.into_owned()) })
         });
-        let requires_grad = Flag::new(value.array().map_or(true, |array| array.ty().dtype.is_float()));
+        let requires_grad = Flag::new(stays || value.array().map_or(true, |array| array.ty().dtype.is_float()));
         Self(Arc::new(Shared { value: RwLock::new(value), requires_grad }))
     }
 
@@ -86,6 +88,20 @@ impl Parameter {
     pub fn set_requires_grad(&self, requires_grad: bool) {
         let _operation = Operation::enter("set_requires_grad");
         self.0.requires_grad.set(requires_grad, || Holder::Parameter(self.clone()));
+    }
+
+    /// Whether its gradient is sparse.
+    pub fn has_sparse_grad(&self) -> bool {
+        self.0.requires_grad.load().is_sparse()
+    }
+
+    /// Makes this matrix a table of rows. The gradient of looking some up, with `index_select` along axis 0, then has only
+    /// those rows, and the optimizers leave a row and its moments as they are in a step in which its gradient is zero.
+    #[track_caller]
+    pub fn set_sparse_grad(&self, is_sparse: bool) {
+        let _operation = Operation::enter("set_sparse_grad");
+        crate::tensor::trace::break_here("it changes whether a gradient is sparse; change it before the call");
+        self.0.requires_grad.set_sparse(is_sparse);
     }
 
     #[inline]

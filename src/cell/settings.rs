@@ -1,7 +1,7 @@
 //! Settings of one cell, such as its declared inputs. A cell is a plain struct that can move, so they are kept with the
 //! first parameter or mode inside it.
 
-use super::{Argument, Holder, Item, walk};
+use super::{Argument, Holder, Item, Parameter, walk};
 use crate::error::{Result, error};
 use parking_lot::{Mutex, RwLock};
 use std::any::{Any, TypeId};
@@ -13,8 +13,9 @@ static CHANGES: AtomicU64 = AtomicU64::new(0);
 /// The types of the cells that have had any.
 static TYPES: RwLock<Vec<TypeId>> = RwLock::new(Vec::new());
 
-/// Tells a cell from others that start with the same state: its type, and the number of its parameters and modes.
-type Kind = (TypeId, usize);
+/// Tells a cell from others that start with the same state: its type, the number of its parameters and modes, and the
+/// identity of the second of those, in which layers with a tied weight differ.
+type Kind = (TypeId, usize, usize);
 
 #[derive(Debug, Default)]
 pub(super) struct Settings(Mutex<Vec<Entry>>);
@@ -34,20 +35,33 @@ pub(crate) struct Place {
 
 impl Place {
     pub fn of(cell: &dyn Argument) -> Result<Self> {
-        let (mut ty, mut holder, mut count) = (None, None, 0);
+        let (mut ty, mut holder, mut count, mut second) = (None, None, 0, 0);
         walk(cell, &mut |item| {
             count += usize::from(matches!(item, Item::Parameter(_) | Item::Mode(_)));
             match item {
-                Item::Cell((_, own)) => ty = ty.or(Some(own)),
+                Item::Cell((_, own), _) => ty = ty.or(Some(own)),
                 Item::Parameter(own) if count == 1 => holder = Some(Holder::Parameter(own.clone())),
                 Item::Mode(own) if count == 1 => holder = Some(Holder::Mode(own.clone())),
+                Item::Parameter(own) if count == 2 => second = own.flag().identity(),
+                Item::Mode(own) if count == 2 => second = own.0.identity(),
                 _ => {}
             }
         });
-        let place = holder.zip(ty).map(|(holder, ty)| Self { holder, kind: (ty, count) });
+        let place = holder.zip(ty).map(|(holder, ty)| Self { holder, kind: (ty, count, second) });
         place.ok_or_else(|| {
-            error!(Value, "the cell has no parameter or `Mode` to keep a setting; give it a `Mode` field")
+            error!(Value, "the cell has no parameter or `Mode` to keep a setting; give it a `Mode` field, or use an `nn::Identity` beside it")
         })
+    }
+
+    /// That of a parameter's own settings.
+    pub(super) fn of_parameter(parameter: &Parameter) -> Self {
+        Self { holder: Holder::Parameter(parameter.clone()), kind: (TypeId::of::<Parameter>(), 1, 0) }
+    }
+
+    /// A way to it that keeps no parameter alive.
+    pub(super) fn downgrade(&self) -> impl Fn() -> Option<Self> + Send + Sync + use<> {
+        let (holder, kind) = (self.holder.downgrade(), self.kind);
+        move || holder.upgrade().map(|holder| Self { holder, kind })
     }
 
     /// That of a cell of this type, if it may have settings.

@@ -50,6 +50,14 @@ impl ParameterTuple {
         self.names.iter().position(|own| own == name).map(|position| &self.parameters[position])
     }
 
+    /// Freezes or thaws them all.
+    #[track_caller]
+    pub fn set_requires_grad(&self, requires_grad: bool) {
+        for parameter in &self.parameters {
+            parameter.set_requires_grad(requires_grad);
+        }
+    }
+
     /// Those whose name and parameter pass a test.
     #[must_use]
     pub fn filter(&self, mut test: impl FnMut(&str, &Parameter) -> bool) -> Self {

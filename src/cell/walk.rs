@@ -33,7 +33,8 @@ pub(crate) enum Item<'a> {
     Mode(&'a Mode),
     /// A tensor whose elements have just come as words.
     Constant(&'a Tensor, &'a Arc<Literal>),
-    Cell(CellIdentity),
+    /// A value of a derived type, with that type's name if it is a cell.
+    Cell(CellIdentity, Option<&'static str>),
 }
 
 /// What [`Argument::walk`] reports to.
@@ -85,9 +86,20 @@ impl Walk<'_> {
     #[doc(hidden)]
     #[inline]
     pub fn own_type<T>(&mut self, value: &T) {
-        let identity = identity(value);
+        self.announce(identity(value), None);
+    }
+
+    /// As [`own_type`](Self::own_type), for a cell.
+    #[doc(hidden)]
+    #[inline]
+    pub fn own_cell<T>(&mut self, value: &T) {
+        self.announce(identity(value), Some(std::any::type_name::<T>()));
+    }
+
+    #[inline]
+    fn announce(&mut self, identity: CellIdentity, name: Option<&'static str>) {
         self.key(&identity.1);
-        self.item(Item::Cell(identity));
+        self.item(Item::Cell(identity, name));
     }
 }
 

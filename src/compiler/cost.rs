@@ -1,6 +1,6 @@
-//! How much a step computes and moves.
+//! How much a step or a whole graph computes, moves and holds.
 
-use super::{Place, Step};
+use super::{Compiled, Home, Place, Plan, Routine, Step, Work};
 use crate::ir::{Action, Composite, Op};
 use crate::shape::Size;
 
@@ -34,7 +34,9 @@ impl Step {
                 });
                 full.sum::<u64>() * len(operand(0))
             }
-            Op::Reduce(..) | Op::ArgReduce(..) | Op::Composite(_) => self.operands.iter().map(len).max().unwrap_or(0),
+            Op::Reduce(..) | Op::ArgReduce(..) | Op::CumulativeSum | Op::Composite(_) => {
+                self.operands.iter().map(len).max().unwrap_or(0)
+            }
             Op::IndexAdd(_) | Op::ScatterAdd(_) => len(operand(2)),
             _ => 0,
         }
@@ -48,8 +50,65 @@ impl Step {
                 axes.map(|(size, stride)| if stride == Size::ZERO { value(size).min(1) } else { value(size) });
             distinct.product::<i64>() as u64 * place.ty.dtype.size() as u64
         };
+        if self.op == Op::PutRows {
+            return bytes(&self.operands[1]) + 2 * bytes(&self.operands[2]);
+        }
         // A look-up reads only what it gives.
         let picked = matches!(self.op, Op::IndexSelect(_) | Op::Gather(_)).then_some(&self.results[0]);
         self.operands.iter().skip(picked.iter().len()).chain(picked).chain(&self.results).map(bytes).sum()
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Cost {
+    pub kernels: usize,
+    pub flops: u64,
+    /// The bytes of the largest arena.
+    pub arena: u64,
+}
+
+impl Compiled {
+    /// A `cond` counts as its dearer branch, a `while_loop` as one step, and a size that is not among `symbols` as 1.
+    pub fn cost(&self, symbols: &[i64]) -> Cost {
+        let value = |size: &Size| {
+            size.evaluate(&[symbols, &vec![1; size.symbols().into_iter().max().unwrap_or(0) + 1]].concat()).unwrap_or(0)
+        };
+        match self {
+            Self::Plan(plan) => plan.cost(&value),
+            Self::Routine(routine, _) => routine.cost(&value),
+        }
+    }
+}
+
+impl Plan {
+    fn cost(&self, value: &dyn Fn(&Size) -> i64) -> Cost {
+        let mut slots = vec![0; self.slots];
+        for buffer in &self.buffers {
+            if let Home::Slot(slot) = buffer.home {
+                slots[slot] = slots[slot].max(value(&buffer.ty.len()) as u64 * buffer.ty.dtype.size() as u64);
+            }
+        }
+        let flops = self.steps.iter().map(|step| step.flops(value)).sum();
+        Cost { kernels: self.steps.len(), flops, arena: slots.iter().sum() }
+    }
+}
+
+impl Routine {
+    fn cost(&self, value: &dyn Fn(&Size) -> i64) -> Cost {
+        let both =
+            |a: Cost, b: Cost, flops| Cost { kernels: a.kernels + b.kernels, flops, arena: a.arena.max(b.arena) };
+        let stages = self.stages.iter().map(|stage| match &stage.work {
+            Work::Kernels { plan, .. } => plan.cost(value),
+            Work::Cond { branches, .. } => {
+                let [a, b] = branches.each_ref().map(|branch| branch.cost(value));
+                both(a, b, a.flops.max(b.flops))
+            }
+            Work::Loop { body, trips, .. } => {
+                let step = body.cost(value);
+                Cost { flops: step.flops.saturating_mul(value(&trips.size()) as u64), ..step }
+            }
+            Work::Bind(_) | Work::Print(_) | Work::Observe(_) | Work::Append => Cost::default(),
+        });
+        stages.fold(Cost::default(), |sum, own| both(sum, own, sum.flops.saturating_add(own.flops)))
     }
 }

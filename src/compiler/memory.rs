@@ -18,6 +18,10 @@ fn last_uses(plan: &Plan) -> Vec<usize> {
 /// Whether the step can write a result into a buffer that it reads: it must read each element only at the position
 /// that it then writes, and never afterwards.
 fn can_overwrite(plan: &Plan, step: &Step, result: usize, buffer: usize) -> bool {
+    if let (Op::PutRows, [base, _, rows]) = (&step.op, &step.operands[..]) {
+        let is_whole = base.layout == step.results[0].layout && plan.buffers[buffer].ty == base.ty;
+        return base.buffer == buffer && rows.buffer != buffer && is_whole;
+    }
     let Op::Region(region) = &step.op else { return false };
     let (written, writer) = (&step.results[result], region.results[result]);
     let last_uses = region.last_uses();
@@ -40,8 +44,11 @@ fn can_overwrite(plan: &Plan, step: &Step, result: usize, buffer: usize) -> bool
 /// Lets new values of parameters take the memory of the old ones, where a failed call would still change nothing.
 pub(super) fn reuse_parameters(plan: &mut Plan) {
     let last = last_uses(plan);
-    // Anything but a plain pointwise region may meet a bad index, or need scratch memory that is not there.
-    let safe = |step: &Step| matches!(&step.op, Op::Region(region) if !region.can_fail() && !region.has_rows());
+    // Other steps may meet a bad index, or need scratch memory that is not there.
+    let safe = |step: &Step| match &step.op {
+        Op::Region(region) => !region.can_fail() && !region.has_rows(),
+        op => *op == Op::PutRows,
+    };
     let first_safe = plan.steps.iter().rposition(|step| !safe(step)).map_or(0, |step| step + 1);
     for index in first_safe..plan.steps.len() {
         for operand in 0..plan.steps[index].operands.len() {

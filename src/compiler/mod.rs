@@ -18,6 +18,7 @@ mod tests;
 
 use crate::ir::{Graph, Literal, Op, Type};
 use crate::shape::AxisList;
+pub(crate) use cost::Cost;
 pub(crate) use layout::{Layout, result_order};
 pub(crate) use plan::{Home, Place, Plan, Role, Step};
 pub(crate) use stages::{Compiled, Routine, Source, Stage, Work, build};

@@ -1,10 +1,9 @@
-//! Cuts a graph where the host must act: at control flow, printing, and sizes that depend on data. What lies between
-//! becomes a plan of kernels, so back ends know nothing of those.
+//! Cuts a graph where the host must act: at control flow, printing, hooks, appending, and sizes that depend on data.
+//! What lies between becomes a plan of kernels, so back ends know nothing of those.
 
 use super::{Level, Plan, Role, Target, plan};
 use crate::error::Origin;
 use crate::ir::{Graph, Node, Op, Trips, Type, Value};
-use crate::shape::Size;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -61,6 +60,8 @@ pub(crate) enum Work {
     },
     Bind(usize),
     Print(Arc<String>),
+    Observe(Arc<dyn std::any::Any + Send + Sync>),
+    Append,
 }
 
 /// Plans a graph that has been through its passes. `sizes` are examples for the symbols that are not late.
@@ -177,6 +178,8 @@ impl Cutter<'_> {
             }
             Op::Bind(symbol) => Work::Bind(*symbol),
             Op::Print(label) => Work::Print(label.0.clone()),
+            Op::Observe(observer) => Work::Observe(observer.0.clone()),
+            Op::Append => Work::Append,
             op => unreachable!("{op:?} does not need the host"),
         }
     }
@@ -195,40 +198,4 @@ fn connect(graph: &Graph, pieces: Vec<Piece>) -> Routine {
     let mut stages: Vec<_> = pieces.into_iter().map(stage).collect();
     stages.reverse();
     Routine { stages, outputs: graph.outputs.iter().map(source).collect() }
-}
-
-impl Compiled {
-    /// Its kernels, and their floating-point operations. A `cond` counts as its dearer branch, a `while_loop` as one
-    /// step, and a size that is not among `symbols` as 1.
-    pub fn cost(&self, symbols: &[i64]) -> (usize, u64) {
-        let value = |size: &Size| {
-            size.evaluate(&[symbols, &vec![1; size.symbols().into_iter().max().unwrap_or(0) + 1]].concat()).unwrap_or(0)
-        };
-        match self {
-            Self::Plan(plan) => plan_cost(plan, &value),
-            Self::Routine(routine, _) => routine.cost(&value),
-        }
-    }
-}
-
-fn plan_cost(plan: &Plan, value: &dyn Fn(&Size) -> i64) -> (usize, u64) {
-    (plan.steps.len(), plan.steps.iter().map(|step| step.flops(value)).sum())
-}
-
-impl Routine {
-    fn cost(&self, value: &dyn Fn(&Size) -> i64) -> (usize, u64) {
-        let stages = self.stages.iter().map(|stage| match &stage.work {
-            Work::Kernels { plan, .. } => plan_cost(plan, value),
-            Work::Cond { branches, .. } => {
-                let [a, b] = branches.each_ref().map(|branch| branch.cost(value));
-                (a.0 + b.0, a.1.max(b.1))
-            }
-            Work::Loop { body, trips, .. } => {
-                let (kernels, flops) = body.cost(value);
-                (kernels, flops.saturating_mul(value(&trips.size()) as u64))
-            }
-            Work::Bind(_) | Work::Print(_) => (0, 0),
-        });
-        stages.fold((0, 0), |sum, own| (sum.0 + own.0, own.1.saturating_add(sum.1)))
-    }
 }

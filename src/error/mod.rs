@@ -33,6 +33,8 @@ pub enum ErrorKind {
     Io,
     /// A file is damaged, or does not hold what was asked for.
     Format,
+    /// The user's own code failed: it gave [`Error::other`], or panicked on a worker thread.
+    Other,
 }
 
 /// What went wrong: the cause, and where they are known the operation, its operands, the cell and the caller's line.
@@ -64,6 +66,11 @@ impl Error {
     pub(crate) fn during(self, operation: &'static str) -> Self {
         let _operation = Operation::enter(operation);
         self.at(|| (Origin::current(), String::new()))
+    }
+
+    /// An error of your own, to give from a function that the library calls.
+    pub fn other(cause: impl fmt::Display) -> Self {
+        Self::new(ErrorKind::Other, cause.to_string())
     }
 
     /// The broad cause.

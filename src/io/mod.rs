@@ -17,6 +17,8 @@ mod dump;
 mod parameters;
 mod safetensors;
 
+pub(crate) use self::safetensors::replace;
 pub use self::safetensors::{load_checkpoint, save_tensors};
 pub use dump::{Dump, set_dump};
+pub(crate) use parameters::restore_from;
 pub use parameters::{LoadReport, load_param_into_net, restore, save_checkpoint};

@@ -55,19 +55,22 @@ pub fn load_param_into_net(cell: &(impl Cell + ?Sized), tensors: &BTreeMap<Strin
 #[track_caller]
 pub fn restore(cell: &(impl Cell + ?Sized), path: impl AsRef<Path>) -> Result<()> {
     let path = path.as_ref();
-    operation_with("restore", &[], || {
-        let transaction = Transaction::open();
-        let LoadReport { not_loaded, unused } = assign(&cell, &load_checkpoint(path)?)?;
-        ensure!(
-            not_loaded.is_empty(),
-            Format,
-            "{} lacks the parameters {}, and its unused tensors are {}; `load_param_into_net` loads a part",
-            path.display(),
-            some(&not_loaded),
-            some(&unused)
-        );
-        transaction.commit()
-    })
+    operation_with("restore", &[], || restore_from(&cell, &load_checkpoint(path)?, path))
+}
+
+/// As [`restore`], with the tensors of the file at `path`.
+pub(crate) fn restore_from(cell: &dyn Cell, tensors: &BTreeMap<String, Tensor>, path: &Path) -> Result<()> {
+    let transaction = Transaction::open();
+    let LoadReport { not_loaded, unused } = assign(cell, tensors)?;
+    ensure!(
+        not_loaded.is_empty(),
+        Format,
+        "{} lacks the parameters {}, and its unused tensors are {}; `load_param_into_net` loads a part",
+        path.display(),
+        some(&not_loaded),
+        some(&unused)
+    );
+    transaction.commit()
 }
 
 fn some(names: &[String]) -> String {

@@ -75,7 +75,7 @@ fn save(tensors: &[(String, Tensor)], path: &Path) -> Result<()> {
 }
 
 /// A link keeps pointing at the file, and the file keeps its permissions.
-fn replace(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
+pub(crate) fn replace(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
     let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
     let mut file =
         tempfile::Builder::new().make_in(path.parent().unwrap_or(&path), |path| std::fs::File::create_new(path))?;

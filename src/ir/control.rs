@@ -95,13 +95,24 @@ impl Op {
 
     /// Whether the host runs it, between kernels.
     pub fn needs_host(&self) -> bool {
-        matches!(self, Self::Cond(_) | Self::Loop(_) | Self::Bind(_) | Self::Print(_))
+        matches!(self, Self::Cond(_) | Self::Loop(_) | Self::Bind(_) | Self::Append) || self.shows()
     }
 
-    /// The same without printing, for work that is done a second time.
+    /// Whether it shows its operands to the user.
+    pub fn shows(&self) -> bool {
+        matches!(self, Self::Print(_) | Self::Observe(_))
+    }
+
+    /// The graph of a section that is computed again for its gradient.
+    pub fn section(&self) -> Option<&Graph> {
+        if let Self::Custom(_, rule) = self { rule.downcast_ref() } else { None }
+    }
+
+    /// The same without showing anything, for work that is done a second time.
     pub fn silenced(&self) -> Self {
         match self {
             Self::Print(_) => Self::StopGradient,
+            Self::Observe(_) => Self::Observe(Unique(Arc::new(()))),
             op => op.map_bodies(&|body| body.map_ops(&Self::silenced)),
         }
     }

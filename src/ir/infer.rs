@@ -3,7 +3,7 @@
 use super::{Composite, Conv, Op, Reduction, Span, Type, Types};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
-use crate::shape::guards::{all_equal, at_most, equal, show};
+use crate::shape::guards::{all_equal, at_most, equal, example, show};
 use crate::shape::{Size, product};
 use smallvec::smallvec;
 
@@ -24,9 +24,8 @@ impl Op {
                 alike(a, b)?.clone()
             }
             (Self::Cast(dtype), [x]) => Type::new(*dtype, &x.shape),
-            (Self::StopGradient | Self::Copy | Self::Bind(_) | Self::Print(_), [x]) | (Self::StopGradient, [x, _]) => {
-                (*x).clone()
-            }
+            (Self::StopGradient | Self::Barrier | Self::Copy | Self::Bind(_) | Self::Print(_), [x])
+            | (Self::StopGradient, [x, _]) => (*x).clone(),
             (Self::Reshape(shape), [x]) => {
                 let ty = sized(x.dtype, shape)?;
                 let (from, to) = (x.len(), ty.len());
@@ -65,6 +64,16 @@ impl Op {
                 reduced(x, axes, matches!(reduction, Reduction::Max | Reduction::Min))?
             }
             (Self::ArgReduce(_, axis), [x]) => Type { dtype: DType::I64, ..reduced(x, &[*axis], true)? },
+            (Self::CumulativeSum, [x]) => accepted(is_wide(x.dtype), x)?,
+            (Self::ArgSort(_, len), [x]) => {
+                let (axis, size) = (accepted(is_wide(x.dtype), x)?.rank() - 1, &x.shape[x.rank() - 1]);
+                ensure!(at_most(&Size::ZERO, len) && at_most(len, size), Shape, "cannot take {len} of {size} elements");
+                ensure!(example(size) <= u32::MAX.into(), Memory, "at most 2^32 - 1 elements can be sorted");
+                Type { dtype: DType::I64, ..x.resized(axis, len.clone()) }
+            }
+            (Self::PutRows, [x, indices, rows]) if x.rank() == 2 => added(x, &selected(x, 0, indices)?, rows)?,
+            (Self::Append, [old, new]) => concat(0, old, &[new])?,
+            (Self::Observe(_), _) => return Ok(operands.iter().copied().cloned().collect()),
             (Self::MatMul(_), [a, b, ..]) => matmul(a, b)?,
             (Self::IndexSelect(axis), [x, indices]) => selected(x, *axis, indices)?,
             (Self::Gather(axis), [x, indices]) => gathered(x, *axis, indices)?,
@@ -133,6 +142,10 @@ fn sized(dtype: DType, shape: &[Size]) -> Result<Type> {
     let ty = Type::new(dtype, shape);
     ty.check_limits()?;
     Ok(ty)
+}
+
+fn is_wide(dtype: DType) -> bool {
+    matches!(dtype, DType::F32 | DType::F64 | DType::I64 | DType::U64)
 }
 
 fn accepted(accepts: bool, x: &Type) -> Result<Type> {

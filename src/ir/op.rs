@@ -31,6 +31,8 @@ pub(crate) enum Op {
     Cast(DType),
     /// The first operand. Its gradient goes to the second, if there is one, and otherwise nowhere.
     StopGradient,
+    /// The operand, under a name that no pass sees through: what is computed from it is computed anew.
+    Barrier,
     /// The same elements in a buffer of their own.
     Copy,
 
@@ -49,6 +51,11 @@ pub(crate) enum Op {
     Reduce(Reduction, AxisList),
     /// Along an axis, which stays with size 1.
     ArgReduce(Extreme, usize),
+    /// Running sums along the last axis.
+    CumulativeSum,
+    /// The `i64` positions of so many of the largest or smallest elements along the last axis, in that order. NaN is
+    /// the largest, and equal elements keep their order. The elements are `f32`, `f64`, `i64` or `u64`.
+    ArgSort(Extreme, Size),
     /// `[batch.., m, k]` by `[batch.., k, n]`, or `[rows.., k]` by `[k, n]`.
     MatMul(Epilogue),
 
@@ -60,6 +67,9 @@ pub(crate) enum Op {
     Gather(usize),
     /// The first operand, plus the elements of the third at the indices in the second.
     ScatterAdd(usize),
+    /// The first operand, a matrix, with the rows of the third at the distinct indices in the second. It cannot fail:
+    /// an index out of range is passed over.
+    PutRows,
     /// The `i64` positions at which a vector of `bool`s is true. The size is their number.
     Nonzero(Size),
 
@@ -69,7 +79,12 @@ pub(crate) enum Op {
     Bind(usize),
     /// The operand, which is printed after this label.
     Print(Unique<String>),
-    /// So many of the first operands. Their gradients go to the other operands, by a rule that only `autodiff` reads.
+    /// The operands, which a back end's `Observer` is shown.
+    Observe(Unique<dyn Any + Send + Sync>),
+    /// Two operands joined along the first axis, in the memory of the first if that has room.
+    Append,
+    /// So many of the first operands. Their gradients go to the other operands: through the graph that leads from
+    /// those to these, if this holds one, or else by a rule that only `autodiff` reads.
     Custom(usize, Unique<dyn Any + Send + Sync>),
 
     Composite(Composite),
@@ -163,7 +178,8 @@ impl Op {
 
     /// Whether the result is the operand's elements, seen another way.
     pub fn is_view(&self) -> bool {
-        matches!(self, Self::Reshape(_) | Self::Permute(_) | Self::Broadcast(_) | Self::Slice(_) | Self::StopGradient)
+        matches!(self, Self::Reshape(_) | Self::Permute(_) | Self::Broadcast(_) | Self::Slice(_))
+            || matches!(self, Self::StopGradient | Self::Barrier)
     }
 
     pub fn map_sizes(&self, map: &dyn Fn(&Size) -> Size) -> Self {
@@ -177,6 +193,7 @@ impl Op {
             Self::SizeValue(size) => Self::SizeValue(map(size)),
             Self::Iota(len) => Self::Iota(map(len)),
             Self::Nonzero(len) => Self::Nonzero(map(len)),
+            Self::ArgSort(extreme, len) => Self::ArgSort(*extreme, map(len)),
             Self::Cond(_) => self.map_bodies(&|branch| branch.map_sizes(map)),
             Self::Loop(own) => {
                 let trips =

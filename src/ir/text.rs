@@ -70,6 +70,7 @@ impl Op {
                 Trips::Count(size) => format!("{} steps", size.describe(names)),
                 Trips::While(symbol) => format!("{} steps, while the first carry is true", names(*symbol)),
             },
+            Self::ArgSort(extreme, _) => format!("{extreme:?} first").to_lowercase(),
             Self::Bind(symbol) => names(*symbol),
             Self::Print(label) => format!("{:?}", &**label),
             _ => return None,

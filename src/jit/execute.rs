@@ -2,7 +2,7 @@
 
 use super::key::{Input, Key, Lists};
 use super::trace::{Bound, Slot, Trace};
-use crate::backend::{Array, Device, Late, Stop};
+use crate::backend::{Array, Device, Late, Stop, observer};
 use crate::cell::state::{self, Locked};
 use crate::cell::{Parameter, Parts, Piece};
 use crate::dtype::Number;
@@ -19,7 +19,13 @@ type Outputs = SmallVec<[Tensor; 2]>;
 /// `random_state` is given for the call that was traced, which has made its draws already. There is no result if a
 /// size that depends on data breaks a guard. Nothing has changed then, but for what the key has found.
 pub(super) fn execute(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Option<Parts> {
-    match run(bound, key, random_state) {
+    let outcome = run(bound, key, random_state);
+    if matches!(outcome, Err(Stop::Missed)) {
+        observer::discard()
+    } else {
+        observer::deliver()
+    }
+    match outcome {
         Ok(outputs) => Some(result(bound.trace(), key, outputs.into_iter(), None)),
         Err(Stop::Failed(error)) => Some(failed(bound.trace(), key, error)),
         Err(Stop::Missed) => {
@@ -153,9 +159,10 @@ fn record(bound: &Arc<Bound>, key: &Key, tracked: &[Tensor], outputs: &[Tensor],
         let (all, mut arrays): (Vec<_>, _) = (inputs.iter().chain(&seeds).chain(&saved).collect(), Vec::new());
         let backward = bound.backward(&Vec::from_iter(gradients.iter().map(Option::is_some)))?;
         let late = Late { guards: &[], found: &mut found.clone(), is_silent: false };
-        if let Err(Stop::Failed(error)) =
-            backward.run(&bound.sizes, late, &|index| all[index], &|_| false, &mut |array| arrays.push(array))
-        {
+        let outcome =
+            backward.run(&bound.sizes, late, &|index| all[index], &|_| false, &mut |array| arrays.push(array));
+        observer::deliver();
+        if let Err(Stop::Failed(error)) = outcome {
             return Err(error);
         }
         arrays.into_iter().zip(&devices).map(|(array, &device)| moved(array, device).map(Some)).collect()

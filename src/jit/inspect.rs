@@ -2,6 +2,7 @@
 
 use super::trace::{Bound, specialised};
 use crate::cell::Return;
+use crate::compiler::Cost;
 use crate::error::{Result, error};
 use crate::ir::Graph;
 use std::cell::RefCell;
@@ -70,6 +71,9 @@ pub struct Inspection {
     /// Their floating-point operations at this call's sizes. A `cond` counts as its dearer branch, a `while_loop` as
     /// one step, and a size that depends on data as 1.
     pub flops: u64,
+    /// The planned memory for what is neither an input nor a result: activations and gradients. With control flow it
+    /// is that of the largest stretch of kernels, without what passes from one to the next.
+    pub arena_bytes: u64,
 }
 
 /// One pass of the compiler.
@@ -116,7 +120,7 @@ impl Inspection {
         }
         let start = Instant::now();
         let compiled = trace.build(&last.graph, &trace.roles, &bound.sizes);
-        let (planning, (kernels, flops)) = (start.elapsed(), compiled.cost(&bound.sizes));
+        let (planning, Cost { kernels, flops, arena }) = (start.elapsed(), compiled.cost(&bound.sizes));
         let (mut declared, mut guards) = (Vec::new(), Vec::new());
         for guard in trace.guards.iter().chain(&trace.late_guards) {
             let text = guard.describe(&|symbol| names[symbol].clone());
@@ -131,6 +135,7 @@ impl Inspection {
             guards,
             kernels,
             flops,
+            arena_bytes: arena,
         }
     }
 
@@ -163,7 +168,11 @@ impl Inspection {
 
 impl fmt::Display for Inspection {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "{}: {} kernels, {} FLOP", self.name, self.kernels, self.flops)?;
+        writeln!(
+            f,
+            "{}: {} kernels, {} FLOP, {} bytes of arena",
+            self.name, self.kernels, self.flops, self.arena_bytes
+        )?;
         self.declared.iter().try_for_each(|rule| writeln!(f, "  declared: {rule}"))?;
         self.guards.iter().try_for_each(|guard| writeln!(f, "  guard: {guard}"))?;
         for PassReport { name, time, graph } in &self.passes {

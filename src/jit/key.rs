@@ -5,6 +5,7 @@ use crate::backend::Device;
 use crate::cell::state::{self, Snapshot};
 use crate::cell::{Argument, FlagWord, Item, Parameter, walk, walk_with_paths};
 use crate::ir::Literal;
+use crate::ops::precision::SCOPE;
 use crate::shape::guards::example;
 use crate::tensor::{Tensor, tape};
 use rustc_hash::FxHashMap;
@@ -70,7 +71,7 @@ impl Lists {
     fn add(&mut self, item: &Item) {
         match *item {
             Item::Word(word) => self.words.push(word),
-            Item::Cell(_) | Item::Constant(..) => {}
+            Item::Cell(..) | Item::Constant(..) => {}
             _ => self.add_state(item),
         }
     }
@@ -92,7 +93,7 @@ impl Lists {
                     );
                 }
             }
-            Item::Word(_) | Item::Cell(_) | Item::Constant(..) => {}
+            Item::Word(_) | Item::Cell(..) | Item::Constant(..) => {}
         }
     }
 
@@ -143,6 +144,7 @@ impl Lists {
                 self.words.extend([index as u64, argument as u64]);
             }
         }
+        self.words.extend(SCOPE.get().map(|policy| policy.word() | 1 << 62));
         if self.mark != 0 && tape::depth() > 0 {
             self.is_sound &= self.inputs.iter().all(|input| tape::check_seen(&input.tensor).is_ok());
             self.tracked.extend((0..self.inputs.len()).filter(|&index| tape::is_tracked(&self.inputs[index].tensor)));
@@ -196,7 +198,10 @@ impl Key {
                 };
                 labels.push((words, format!("{aspect} `{path}`")));
             });
-            labels.push((lists.words.len(), "which arguments are shared or differentiated".into()));
+            labels.push((
+                lists.words.len(),
+                "the precision scope, or which arguments are shared or differentiated".into(),
+            ));
         });
         labels.dedup_by(|next, kept| next.1 == kept.1);
         let value = |input: &Input| Some((input.parameter.as_ref()?.identity(), input.tensor.clone()));

@@ -1,8 +1,9 @@
-//! Layers without parameters.
+//! Activations, dropout, and other layers that are one function.
 
-use super::Construct;
-use crate::tensor::Tensor;
-use crate::{Cell, Mode, ops};
+use super::{Construct, Init, parameter};
+use crate::error::ensure;
+use crate::tensor::{Tensor, operation};
+use crate::{Cell, Mode, Parameter, ops};
 
 macro_rules! functions {
     ($($(#[$doc:meta])* $name:ident |$x:ident| $body:expr;)*) => {$(
@@ -28,8 +29,117 @@ functions! {
     Tanh |x| x.tanh();
     /// [`Tensor::sigmoid`] as a layer.
     Sigmoid |x| x.sigmoid();
+    /// [`Tensor::silu`] as a layer.
+    SiLU |x| x.silu();
+    /// [`Tensor::mish`] as a layer.
+    Mish |x| x.mish();
+    /// [`Tensor::selu`] as a layer.
+    SeLU |x| x.selu();
+    /// [`Tensor::relu6`] as a layer.
+    ReLU6 |x| x.relu6();
+    /// [`Tensor::softplus`] as a layer.
+    Softplus |x| x.softplus();
+    /// [`Tensor::softsign`] as a layer.
+    Softsign |x| x.softsign();
+    /// [`Tensor::log_sigmoid`] as a layer.
+    LogSigmoid |x| x.log_sigmoid();
+    /// [`Tensor::hardsigmoid`] as a layer.
+    HSigmoid |x| x.hardsigmoid();
+    /// [`Tensor::hardswish`] as a layer.
+    HSwish |x| x.hardswish();
     /// Merges every axis but the first.
     Flatten |x| x.flatten(1, -1);
+}
+
+macro_rules! with_setting {
+    ($($name:ident $function:ident($setting:ident: $ty:ty = $default:literal);)*) => {$(
+        #[doc = concat!("[`Tensor::", stringify!($function), "`] as a layer. By default its `", stringify!($setting), "` is ", $default, ".")]
+        #[derive(Cell, Clone, Copy, Debug)]
+        pub struct $name {
+            $setting: $ty,
+        }
+
+        impl $name {
+            #[doc = concat!("With this `", stringify!($setting), "`.")]
+            pub fn new($setting: $ty) -> Self {
+                Self { $setting }
+            }
+        }
+
+        impl Default for $name {
+            fn default() -> Self {
+                Self::new($default)
+            }
+        }
+
+        impl Construct for $name {
+            #[track_caller]
+            fn construct(&self, x: &Tensor) -> Tensor {
+                x.$function(self.$setting)
+            }
+        }
+    )*};
+}
+
+with_setting! {
+    LeakyReLU leaky_relu(slope: f64 = 0.2);
+    ELU elu(alpha: f64 = 1.0);
+    Softmax softmax(axis: i64 = -1);
+    LogSoftmax log_softmax(axis: i64 = -1);
+    GLU glu(axis: i64 = -1);
+}
+
+/// A leaky ReLU that learns a slope for each channel, which is axis 1, or one for all.
+#[derive(Cell, Clone, Debug)]
+#[non_exhaustive]
+pub struct PReLU {
+    /// The slopes, which start at 0.25.
+    pub w: Parameter,
+}
+
+impl PReLU {
+    /// With so many slopes.
+    #[track_caller]
+    pub fn new(channels: usize) -> Self {
+        Self { w: parameter("PReLU::new", [channels], Init::Constant(0.25)) }
+    }
+}
+
+impl Construct for PReLU {
+    #[track_caller]
+    fn construct(&self, x: &Tensor) -> Tensor {
+        let slopes = self.w.value();
+        operation("PReLU", &[x, &slopes], || {
+            let len = slopes.dim(0);
+            ensure!(
+                len == 1 || x.rank() > 1 && x.dim(1) == len,
+                Shape,
+                "the input must be [batch, {len}, ..], not {}",
+                x.shape()
+            );
+            let slopes = if len == 1 { slopes.squeeze(0) } else { slopes.by_channel(x) };
+            Ok(ops::where_(&x.gt(0), x, x * slopes))
+        })
+    }
+}
+
+/// Gives its input back. It is a place for hooks beside layers that cannot keep any, because they have no state.
+#[derive(Cell, Clone, Debug, Default)]
+pub struct Identity {
+    mode: Mode,
+}
+
+impl Identity {
+    /// One with no hooks.
+    pub fn new() -> Self {
+        Self::default()
+    }
+}
+
+impl Construct for Identity {
+    fn construct(&self, x: &Tensor) -> Tensor {
+        x.clone()
+    }
 }
 
 /// [`ops::dropout`] while training, and nothing in evaluation.

@@ -1,11 +1,12 @@
 //! Attention with several heads.
 
-use super::{Construct, Dense, Dropout, uniform};
+use super::dense::affine;
+use super::{Construct, Dense, Dropout, Init, KvCache, Rotary, parameter};
 use crate::error::{Result, ensure};
 use crate::ops::{self, AttentionOptions};
 use crate::shape::guards::show;
-use crate::tensor::{Tensor, operation};
-use crate::{Cell, Parameter};
+use crate::tensor::{Tensor, operation, operation_with};
+use crate::{Cell, Dim, Parameter};
 
 /// Projects to queries, keys and values, applies [`ops::attention`] in each head, and projects the result.
 ///
@@ -28,6 +29,7 @@ pub struct MultiheadAttention {
     pub out_proj: Dense,
     num_heads: usize,
     causal: bool,
+    rotary: Option<Rotary>,
     dropout: Dropout,
 }
 
@@ -40,11 +42,22 @@ impl MultiheadAttention {
         let in_proj_weight = Parameter::new(operation(NAME, &[], || {
             let divides = num_heads > 0 && embed_dim.is_multiple_of(num_heads);
             ensure!(divides, Value, "{embed_dim} features do not divide into {num_heads} heads");
-            Ok(uniform(NAME, [joint, embed_dim], bound).value())
+            Ok(parameter(NAME, [joint, embed_dim], Init::Uniform(bound)).value())
         }));
-        let (in_proj_bias, out_bias) = (Some(uniform(NAME, [joint], 0.0)), Some(uniform(NAME, [embed_dim], 0.0)));
+        let (in_proj_bias, out_bias) = (
+            Some(parameter(NAME, [joint], Init::Constant(0.0))),
+            Some(parameter(NAME, [embed_dim], Init::Constant(0.0))),
+        );
         let out_proj = Dense::from_parameters(Dense::new(embed_dim, embed_dim).weight, out_bias);
-        Self { in_proj_weight, in_proj_bias, out_proj, num_heads, causal: false, dropout: Dropout::new(0.0) }
+        Self {
+            in_proj_weight,
+            in_proj_bias,
+            out_proj,
+            num_heads,
+            causal: false,
+            rotary: None,
+            dropout: Dropout::new(0.0),
+        }
     }
 
     /// Keeps the biases, or drops them.
@@ -61,6 +74,11 @@ impl MultiheadAttention {
         Self { causal, ..self }
     }
 
+    /// Turns the queries and keys of each head by their positions.
+    pub fn rotary(self, rotary: Rotary) -> Self {
+        Self { rotary: Some(rotary), ..self }
+    }
+
     /// The probability of dropping each attention weight while training.
     pub fn dropout(self, p: f64) -> Self {
         Self { dropout: Dropout::new(p), ..self }
@@ -75,11 +93,45 @@ impl MultiheadAttention {
             let (weights, biases) =
                 (weight.chunk(0, 3), self.in_proj_bias.as_ref().map(|bias| bias.value().chunk(0, 3)));
             let project = |part: usize, x| project(x, &weights[part], biases.as_ref().map(|biases| &biases[part]));
-            self.mix(
-                [project(0, query)?, project(1, key)?, project(2, value)?].map(|x| self.heads(&x, 1).select(-3, 0)),
-                mask,
-            )
+            let parts = [project(0, query)?, project(1, key)?, project(2, value)?];
+            Ok(self.mix(self.placed(parts.map(|x| self.heads(&x, 1).select(-3, 0)), 0.into()), mask))
         })
+    }
+
+    /// An empty cache for [`attend_cached`](Self::attend_cached).
+    #[track_caller]
+    pub fn new_cache(&self, batch: impl Into<Dim>) -> KvCache {
+        let weight = self.in_proj_weight.value();
+        KvCache::new(batch, self.num_heads, weight.dim(1) / self.num_heads).cast(weight.dtype()).to(weight.device())
+    }
+
+    /// Self-attention for the next positions of sequences `[batch, positions, embed_dim]`, which see the earlier ones in
+    /// the cache too. It also gives the cache with the new ones.
+    #[track_caller]
+    pub fn attend_cached(&self, x: &Tensor, cache: &KvCache) -> (Tensor, KvCache) {
+        let attend = || {
+            let [query, key, value] = self.placed(self.projected(x)?, cache.len());
+            let cache = cache.append(&key, &value);
+            Ok((self.mix([query, cache.keys(), cache.values()], None), cache))
+        };
+        operation_with("MultiheadAttention", &[x], attend).unwrap_or_else(|error| {
+            let failed = Tensor::failed(error);
+            (failed.clone(), cache.append(&failed, &failed))
+        })
+    }
+
+    /// The queries, keys and values of one sequence, each `[.., positions, heads, features]`.
+    fn projected(&self, x: &Tensor) -> Result<[Tensor; 3]> {
+        let (weight, bias) = (self.in_proj_weight.value(), self.in_proj_bias.as_ref().map(Parameter::value));
+        let joint = self.heads(&project(x, &weight, bias.as_ref())?, 3);
+        Ok([0, 1, 2].map(|part| joint.select(-3, part)))
+    }
+
+    /// Those with the heads before the positions, the first of which is `offset`.
+    fn placed(&self, parts: [Tensor; 3], offset: Dim) -> [Tensor; 3] {
+        let [query, key, value] = parts.map(|x| x.transpose(-2, -3));
+        let turned = |x: Tensor| self.rotary.iter().fold(x, |x, rotary| rotary.apply(&x, offset));
+        [turned(query), turned(key), value]
     }
 
     /// `[.., positions, parts * embed_dim]` as `[.., positions, parts, heads, features]`.
@@ -88,11 +140,10 @@ impl MultiheadAttention {
         x.reshape([&x.shape()[..x.rank().saturating_sub(1)], &inner].concat())
     }
 
-    fn mix(&self, parts: [Tensor; 3], mask: Option<&Tensor>) -> Result<Tensor> {
-        let [query, key, value] = parts.map(|x| x.transpose(-2, -3));
+    fn mix(&self, [query, key, value]: [Tensor; 3], mask: Option<&Tensor>) -> Tensor {
         let options = AttentionOptions::new().causal(self.causal).dropout(self.dropout.probability());
         let mixed = ops::attention(&query, &key, &value, &mask.into_iter().fold(options, AttentionOptions::mask));
-        Ok(self.out_proj.construct(&mixed.transpose(-2, -3).flatten(-2, -1)))
+        self.out_proj.call(&mixed.transpose(-2, -3).flatten(-2, -1))
     }
 }
 
@@ -100,16 +151,13 @@ fn project(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor>
     let (shape, features) = (&x.ty()?.shape, weight.dim(1));
     let fits = shape.len() >= 2 && x.dim(-1) == features;
     ensure!(fits, Shape, "a sequence must be [.., positions, {features}], not {}", show(shape));
-    Ok(bias.into_iter().fold(x.matmul(&weight.t()), |product, bias| product + bias))
+    Ok(affine(x, weight, bias))
 }
 
 impl Construct for MultiheadAttention {
     #[track_caller]
     fn construct(&self, x: &Tensor) -> Tensor {
         let weight = self.in_proj_weight.value();
-        operation("MultiheadAttention", &[x, &weight], || {
-            let joint = self.heads(&project(x, &weight, self.in_proj_bias.as_ref().map(Parameter::value).as_ref())?, 3);
-            self.mix([0, 1, 2].map(|part| joint.select(-3, part)), None)
-        })
+        operation("MultiheadAttention", &[x, &weight], || Ok(self.mix(self.placed(self.projected(x)?, 0.into()), None)))
     }
 }

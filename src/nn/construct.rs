@@ -1,17 +1,20 @@
 //! How a cell is called.
 
+use super::hooks::{Moment, register, surround};
+use crate::cell::hooks::{Hooks, replacement};
 use crate::cell::settings::Place;
-use crate::cell::{Argument, Cell, Item, Output, Walk, identity, walk_with_paths};
+use crate::cell::{Argument, Cell, HookHandle, HookResult, Item, Output, Parts, Walk, identity, walk_with_paths};
 use crate::error::{CellCall, CellIdentity, Origin, Result, ensure};
 use crate::jit::{Call, Dispatch, JitConfig, Options, Signature};
 use crate::tensor::Tensor;
 use crate::tensor::watch::Watcher;
+use crate::transform::recompute;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
 /// What a [`Cell`] computes. Write `construct`, and call [`call`](Self::call).
 ///
-/// For several inputs or outputs, `In` and `Out` are tuples or structs.
+/// For several inputs or outputs, `In` and `Out` are tuples or structs that own their tensors.
 ///
 /// ```
 /// # use sporecast::prelude::*;
@@ -30,16 +33,16 @@ use std::sync::Arc;
 /// let gate = Gate { mix: nn::Dense::new(3, 3) };
 /// assert_eq!(gate.call(&(Tensor::ones([5, 3]), Tensor::zeros([5, 3]))).shape().to_vec(), [5, 3]);
 /// ```
-pub trait Construct<In: Argument + ?Sized = Tensor, Out: Output = Tensor>: Cell + Dispatch {
+pub trait Construct<In: Argument + ?Sized + 'static = Tensor, Out: Output = Tensor>: Cell + Dispatch {
     /// The computation itself.
     fn construct(&self, input: &In) -> Out;
 
-    /// Runs [`construct`](Self::construct), compiled if the type has `#[jit]`. Errors name the cell's path.
+    /// Runs the hooks and [`construct`](Self::construct), compiled if the type has `#[jit]`. Errors name the cell's path.
     #[track_caller]
     fn call(&self, input: &In) -> Out {
         let scope = CellCall::enter(identity(self), std::any::type_name::<Self>());
         let settings = Place::find(typeid::of::<Self>(), &self).map(|place| Settings::read(&place, &scope));
-        let Settings { signature, config } = settings.unwrap_or_default();
+        let Settings { signature, config, hooks, is_recomputed } = settings.unwrap_or_default();
         let call = match (self.jit_site(), signature.as_deref()) {
             (Some(site), signature) => {
                 let own = site.options();
@@ -54,9 +57,13 @@ pub trait Construct<In: Argument + ?Sized = Tensor, Out: Output = Tensor>: Cell 
             }
             (None, None) => None,
         };
+        let construct =
+            |input: &In| if is_recomputed { recompute(|| self.construct(input)) } else { self.construct(input) };
+        let run = || hooks.as_ref().map_or_else(|| construct(input), |hooks| surround(hooks, input, construct));
         let output = match call {
-            Some(call) => call.finish(|| self.construct(input)),
-            None => self.construct(input),
+            Some(call) => call.finish(run),
+            None if hooks.is_none() && !is_recomputed => self.construct(input),
+            None => run(),
         };
         scope.leave(|| inner_cells(&self));
         output
@@ -91,18 +98,122 @@ pub trait Construct<In: Argument + ?Sized = Tensor, Out: Output = Tensor>: Cell 
             Place::of(&self).map(|place| place.set(Some(config), false))
         })
     }
+
+    /// Puts each call from now on inside [`recompute`], or stops that.
+    ///
+    /// # Errors
+    /// As for [`set_inputs`](Self::set_inputs).
+    #[doc(alias = "recompute")]
+    #[track_caller]
+    fn set_recompute(&self, is_recomputed: bool) -> Result<()> {
+        Origin::of("set_recompute")
+            .run(|| Place::of(&self))
+            .map(|place| place.set(is_recomputed.then_some(Recomputed), false))
+    }
+
+    /// Calls `hook` with the input of each call. Hooks run in the order of registration; see [`HookResult`].
+    ///
+    /// # Errors
+    /// As for [`set_inputs`](Self::set_inputs).
+    #[track_caller]
+    fn register_forward_pre_hook<R: HookResult<In, REPLACES>, const REPLACES: bool>(
+        &self,
+        hook: impl Fn(&In) -> R + Send + Sync + 'static,
+    ) -> Result<HookHandle>
+    where
+        Self: Sized,
+        In: Output,
+    {
+        register::<In, Out>(self, Moment::BeforeForward, REPLACES, move |parts: Parts| {
+            replacement(hook(&parts.build()))
+        })
+    }
+
+    /// Calls `hook` with the input and the output of each call. It may replace the output.
+    ///
+    /// ```
+    /// # use sporecast::prelude::*;
+    /// let net = nn::Dense::new(4, 2);
+    /// let handle = net.register_forward_hook(|_, y| println!("{}", y.abs().max_all()))?;
+    /// net.register_forward_hook(|_, y| y.relu())?;
+    /// net.call(&Tensor::ones([3, 4])).check()?;
+    /// handle.remove();
+    /// # Ok::<(), sporecast::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// As for [`set_inputs`](Self::set_inputs).
+    #[track_caller]
+    fn register_forward_hook<R: HookResult<Out, REPLACES>, const REPLACES: bool>(
+        &self,
+        hook: impl Fn(&In, &Out) -> R + Send + Sync + 'static,
+    ) -> Result<HookHandle>
+    where
+        Self: Sized,
+        In: Output,
+    {
+        register::<In, Out>(self, Moment::AfterForward, REPLACES, move |parts: Parts| {
+            let (input, output) = parts.build();
+            replacement(hook(&input, &output))
+        })
+    }
+
+    /// Calls `hook` with the gradient of each call's output, before the cell's part of the backward pass.
+    ///
+    /// # Errors
+    /// As for [`set_inputs`](Self::set_inputs).
+    #[track_caller]
+    fn register_backward_pre_hook<R: HookResult<Out, REPLACES>, const REPLACES: bool>(
+        &self,
+        hook: impl Fn(&Out) -> R + Send + Sync + 'static,
+    ) -> Result<HookHandle>
+    where
+        Self: Sized,
+        In: Output,
+    {
+        register::<In, Out>(self, Moment::BeforeBackward, REPLACES, move |parts: Parts| {
+            replacement(hook(&parts.build()))
+        })
+    }
+
+    /// Calls `hook` with the gradient that each call gives its input, if the input needs one.
+    ///
+    /// # Errors
+    /// As for [`set_inputs`](Self::set_inputs).
+    #[track_caller]
+    fn register_backward_hook<R: HookResult<In, REPLACES>, const REPLACES: bool>(
+        &self,
+        hook: impl Fn(&In) -> R + Send + Sync + 'static,
+    ) -> Result<HookHandle>
+    where
+        Self: Sized,
+        In: Output,
+    {
+        register::<In, Out>(self, Moment::AfterBackward, REPLACES, move |parts: Parts| {
+            replacement(hook(&parts.build()))
+        })
+    }
 }
 
 #[derive(Default)]
 struct Settings {
     signature: Option<Arc<Signature>>,
     config: Option<JitConfig>,
+    hooks: Option<Arc<Hooks>>,
+    is_recomputed: bool,
 }
+
+struct Recomputed;
 
 impl Settings {
     fn read(place: &Place, call: &CellCall) -> Self {
         place.get::<Watcher>().into_iter().for_each(|watcher| call.watch(watcher));
-        Self { signature: place.get(), config: place.get().as_deref().copied() }
+        Self {
+            signature: place.get(),
+            config: place.get().as_deref().copied(),
+            hooks: place.get(),
+            is_recomputed: place.get::<Recomputed>().is_some(),
+        }
     }
 }
 
@@ -119,7 +230,7 @@ impl<T: Argument + ?Sized> Argument for Named<'_, T> {
 fn inner_cells(cell: &dyn Argument) -> FxHashMap<CellIdentity, String> {
     let mut paths = FxHashMap::default();
     walk_with_paths(cell, &mut |item, path| {
-        if let Item::Cell(identity) = item {
+        if let Item::Cell(identity, _) = item {
             paths.entry(identity).or_insert_with(|| path.to_owned());
         }
     });

@@ -1,7 +1,8 @@
 //! Layers that are one matrix.
 
-use super::{Construct, fan_in_bound, uniform};
+use super::{Construct, Init, by_fan_in, initialisers, parameter, restarted};
 use crate::error::ensure;
+use crate::ops::precision::Operations;
 use crate::shape::guards::{equal, show};
 use crate::tensor::{Tensor, operation};
 use crate::{Cell, Parameter};
@@ -9,6 +10,7 @@ use crate::{Cell, Parameter};
 /// `x · weightᵀ + bias`, on the last axis.
 #[doc(alias = "Linear")]
 #[derive(Cell, Clone, Debug)]
+#[must_use]
 #[non_exhaustive]
 pub struct Dense {
     /// `[out_channels, in_channels]`.
@@ -21,9 +23,9 @@ impl Dense {
     /// Weight and bias start uniform in `±1 / sqrt(in_channels)`.
     #[track_caller]
     pub fn new(in_channels: usize, out_channels: usize) -> Self {
-        let bound = fan_in_bound(in_channels);
-        let weight = uniform("Dense::new", [out_channels, in_channels], bound);
-        Self { weight, bias: Some(uniform("Dense::new", [out_channels], bound)) }
+        let init = by_fan_in(in_channels);
+        let weight = parameter("Dense::new", [out_channels, in_channels], init);
+        Self { weight, bias: Some(parameter("Dense::new", [out_channels], init)) }
     }
 
     /// A layer over existing parameters, such as another layer's weight.
@@ -32,10 +34,11 @@ impl Dense {
     }
 
     /// Keeps the bias, or drops it.
-    #[must_use]
     pub fn has_bias(self, has_bias: bool) -> Self {
         Self { bias: self.bias.filter(|_| has_bias), ..self }
     }
+
+    initialisers!();
 }
 
 impl Construct for Dense {
@@ -53,14 +56,18 @@ impl Construct for Dense {
                 show(shape),
                 own[1]
             );
-            let product = x.matmul(&weight.t());
-            Ok(self.bias.iter().fold(product, |product, bias| product + bias))
+            Ok(affine(x, &weight, self.bias.as_ref().map(Parameter::value).as_ref()))
         })
     }
 }
 
+pub(super) fn affine(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor {
+    bias.into_iter().fold(x.matmul(&weight.t()), |product, bias| product + &*bias.autocast(Operations::MatMul))
+}
+
 /// Looks up a vector for each integer. The result has the shape of the input, and one more axis.
 #[derive(Cell, Clone, Debug)]
+#[must_use]
 #[non_exhaustive]
 pub struct Embedding {
     /// `[vocab_size, embedding_size]`.
@@ -71,8 +78,20 @@ impl Embedding {
     /// The table starts normal, with a deviation of 0.01.
     #[track_caller]
     pub fn new(vocab_size: usize, embedding_size: usize) -> Self {
-        let table = operation("Embedding::new", &[], || Ok(Tensor::randn([vocab_size, embedding_size]) * 0.01));
-        Self { embedding_table: Parameter::new(table) }
+        Self { embedding_table: parameter("Embedding::new", [vocab_size, embedding_size], Init::Normal(0.01)) }
+    }
+
+    /// Starts the table afresh.
+    #[track_caller]
+    pub fn weight_init(self, init: Init) -> Self {
+        Self { embedding_table: restarted(&self.embedding_table, init) }
+    }
+
+    /// Gives the table a [sparse gradient](Parameter::set_sparse_grad), so that a step costs by the rows that it used.
+    #[track_caller]
+    pub fn sparse(self, sparse: bool) -> Self {
+        self.embedding_table.set_sparse_grad(sparse);
+        self
     }
 }
 

@@ -3,32 +3,80 @@
 
 mod activation;
 mod attention;
+mod cache;
 mod construct;
+mod convolution;
 mod dense;
-mod image;
+mod hooks;
+mod init;
+mod loss;
 mod norm;
+mod pooling;
+mod recurrent;
+mod rotary;
 mod sequential;
+mod transformer;
 
 pub use crate::ops::Padding;
-pub use activation::{Dropout, Flatten, GELU, ReLU, Sigmoid, Tanh};
+pub use activation::{
+    Dropout, ELU, Flatten, GELU, GLU, HSigmoid, HSwish, Identity, LeakyReLU, LogSigmoid, LogSoftmax, Mish, PReLU, ReLU,
+    ReLU6, SeLU, SiLU, Sigmoid, Softmax, Softplus, Softsign, Tanh,
+};
 pub use attention::MultiheadAttention;
+pub use cache::KvCache;
 pub use construct::Construct;
+pub use convolution::{Conv1d, Conv1dTranspose, Conv2d, Conv2dTranspose};
 pub use dense::{Dense, Embedding};
-pub use image::{AvgPool2d, Conv2d, MaxPool2d};
-pub use norm::{BatchNorm, BatchNorm1d, BatchNorm2d, LayerNorm};
+pub use init::{Fan, Init, initializer};
+pub use loss::{BCEWithLogitsLoss, CrossEntropyLoss, KLDivLoss, L1Loss, Loss, MSELoss, Reduction, SmoothL1Loss};
+pub use norm::{BatchNorm, BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm, LayerNorm, RMSNorm};
+pub use pooling::{
+    AdaptiveAvgPool1d, AdaptiveAvgPool2d, AdaptiveMaxPool1d, AdaptiveMaxPool2d, AvgPool1d, AvgPool2d, MaxPool1d,
+    MaxPool2d, Upsample,
+};
+pub use recurrent::{GRU, LSTM, RNN};
+pub use rotary::Rotary;
 pub use sequential::SequentialCell;
+pub use transformer::{TransformerDecoderLayer, TransformerEncoderLayer};
 
 use crate::cell::Parameter;
 use crate::shape::IntoShape;
-use crate::tensor::{Tensor, operation};
+use crate::tensor::operation;
 
-/// A parameter drawn uniformly from `-bound..bound`.
 #[track_caller]
-fn uniform(layer: &'static str, shape: impl IntoShape, bound: f64) -> Parameter {
-    Parameter::new(operation(layer, &[], || Ok(Tensor::rand(shape) * (2.0 * bound) - bound)))
+fn parameter(layer: &'static str, shape: impl IntoShape, init: Init) -> Parameter {
+    Parameter::new(operation(layer, &[], || Ok(initializer(init, shape))))
 }
 
-/// The bound for the weights and biases of a layer with this many inputs to each output.
-fn fan_in_bound(fan_in: usize) -> f64 {
-    (fan_in.max(1) as f64).sqrt().recip()
+/// A new parameter of this one's shape, or with its error.
+#[track_caller]
+fn restarted(old: &Parameter, init: Init) -> Parameter {
+    let new = parameter("weight_init", old.value().shape(), init);
+    new.set_sparse_grad(old.has_sparse_grad());
+    new
 }
+
+/// What the weights and biases of a layer with this many inputs to each output start at.
+fn by_fan_in(fan_in: usize) -> Init {
+    Init::Uniform((fan_in.max(1) as f64).sqrt().recip())
+}
+
+/// The methods that restart the `weight` and the `bias` of a layer.
+macro_rules! initialisers {
+    () => {
+        /// Starts the weight afresh.
+        #[track_caller]
+        pub fn weight_init(self, init: $crate::nn::Init) -> Self {
+            Self { weight: $crate::nn::restarted(&self.weight, init), ..self }
+        }
+
+        /// Starts the bias afresh, if there is one.
+        #[track_caller]
+        pub fn bias_init(self, init: $crate::nn::Init) -> Self {
+            let Some(bias) = &self.bias else { return self };
+            Self { bias: Some($crate::nn::restarted(bias, init)), ..self }
+        }
+    };
+}
+
+use initialisers;

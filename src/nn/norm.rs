@@ -3,6 +3,7 @@
 use super::Construct;
 use crate::cell::state::Transaction;
 use crate::error::ensure;
+use crate::ops::precision::Operations;
 use crate::tensor::{Tensor, operation};
 use crate::{Cell, Mode, Parameter, ops};
 
@@ -36,6 +37,80 @@ impl Construct for LayerNorm {
     fn construct(&self, x: &Tensor) -> Tensor {
         ops::layer_norm(x, &self.gamma.value(), &self.beta.value(), self.epsilon)
     }
+}
+
+/// [`ops::rms_norm`] over the last axis, with its own scale.
+#[derive(Cell, Clone, Debug)]
+#[must_use]
+pub struct RMSNorm {
+    /// The scale, which starts at 1.
+    pub gamma: Parameter,
+    epsilon: f64,
+}
+
+impl RMSNorm {
+    /// For a last axis of this size. Epsilon is 1e-6.
+    #[track_caller]
+    pub fn new(size: usize) -> Self {
+        Self { gamma: Parameter::new(constant("RMSNorm::new", size, 1)), epsilon: 1e-6 }
+    }
+
+    /// What is added to the mean square.
+    pub fn epsilon(self, epsilon: f64) -> Self {
+        Self { epsilon, ..self }
+    }
+}
+
+impl Construct for RMSNorm {
+    #[track_caller]
+    fn construct(&self, x: &Tensor) -> Tensor {
+        ops::rms_norm(x, &self.gamma.value(), self.epsilon)
+    }
+}
+
+macro_rules! group_norms {
+    ($($(#[$doc:meta])* $name:ident($($groups:ident)?; $channels:ident) $count:expr;)*) => {$(
+        $(#[$doc])*
+        #[derive(Cell, Clone, Debug)]
+        #[must_use]
+        pub struct $name {
+            /// The scale of each channel, which starts at 1.
+            pub gamma: Parameter,
+            /// The shift of each channel, which starts at 0.
+            pub beta: Parameter,
+            groups: usize,
+            epsilon: f64,
+        }
+
+        impl $name {
+            /// Epsilon is 1e-5.
+            #[track_caller]
+            pub fn new($($groups: usize,)? $channels: usize) -> Self {
+                let name = concat!(stringify!($name), "::new");
+                let (gamma, beta) = (Parameter::new(constant(name, $channels, 1)), Parameter::new(constant(name, $channels, 0)));
+                Self { gamma, beta, groups: $count, epsilon: 1e-5 }
+            }
+
+            /// What is added to the variance.
+            pub fn epsilon(self, epsilon: f64) -> Self {
+                Self { epsilon, ..self }
+            }
+        }
+
+        impl Construct for $name {
+            #[track_caller]
+            fn construct(&self, x: &Tensor) -> Tensor {
+                ops::group_norm(x, self.groups, &self.gamma.value(), &self.beta.value(), self.epsilon)
+            }
+        }
+    )*};
+}
+
+group_norms! {
+    /// [`ops::group_norm`] with its own parameters.
+    GroupNorm(num_groups; num_channels) num_groups;
+    /// A [`GroupNorm`] with a group for each channel. It keeps no running statistics.
+    InstanceNorm(; num_channels) num_channels;
 }
 
 /// Normalises each channel, which is axis 1, over all the other axes.
@@ -111,6 +186,7 @@ impl BatchNorm {
 impl Construct for BatchNorm {
     #[track_caller]
     fn construct(&self, x: &Tensor) -> Tensor {
+        let x = &*x.autocast(Operations::Norm);
         operation("BatchNorm", &[x], || {
             ensure!(
                 (0.0..=1.0).contains(&self.momentum),

@@ -47,7 +47,7 @@ impl From<Vec<Box<dyn Construct>>> for SequentialCell {
 // Not derived, so that the name of the field stays out of the parameters' names.
 impl Argument for SequentialCell {
     fn walk(&self, walk: &mut Walk<'_>) {
-        walk.own_type(self);
+        walk.own_cell(self);
         self.cells.walk(walk);
     }
 }

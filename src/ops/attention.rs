@@ -2,6 +2,7 @@
 
 use super::composite::{attention_weights, composite};
 use super::operand::{broadcast, expand, promote};
+use super::precision::Operations;
 use super::{dropout, where_};
 use crate::dtype::{DType, Number};
 use crate::error::{Result, ensure};
@@ -62,6 +63,8 @@ impl AttentionOptions {
 #[doc(alias = "scaled_dot_product_attention")]
 #[track_caller]
 pub fn attention(query: &Tensor, key: &Tensor, value: &Tensor, options: &AttentionOptions) -> Tensor {
+    let cast = [query, key, value].map(|own| own.autocast(Operations::Attention));
+    let [query, key, value] = cast.each_ref().map(|own| &**own);
     let operands: Vec<_> = [query, key, value].into_iter().chain(&options.mask).collect();
     operation("attention", &operands, || {
         let mut batch = Sizes::new();

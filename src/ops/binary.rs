@@ -1,6 +1,7 @@
 //! Elementwise operations on two or three operands: arithmetic, comparisons, logic and choice.
 
 use super::operand::{Operand, Side, extent, result_type, shortcut, tensors};
+use super::precision::Operations;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::ir::{Binary, Compare, Op};
@@ -13,7 +14,10 @@ fn apply_as(op: Op, dtype: DType, sides: &[Side; 2]) -> Result<Tensor> {
 }
 
 #[track_caller]
-pub(super) fn arithmetic(name: &'static str, binary: Binary, sides: [Side; 2]) -> Tensor {
+pub(super) fn arithmetic(name: &'static str, binary: Binary, mut sides: [Side; 2]) -> Tensor {
+    for side in &mut sides {
+        side.autocast(Operations::Arithmetic);
+    }
     if let Some(result) = binary.accepts(DType::F32).then(|| shortcut(&Op::Binary(binary), sides.each_ref())).flatten()
     {
         return result;
@@ -117,13 +121,14 @@ impl Tensor {
     /// Each element to the power `exponent`.
     #[track_caller]
     pub fn pow(&self, exponent: impl Operand) -> Tensor {
-        let sides = [self.side(), exponent.side()];
+        let x = &*self.autocast(Operations::Pow);
+        let sides = [x.side(), exponent.side()];
         operation("pow", &tensors(&sides), || {
-            let exact = matches!(self.ty()?.dtype, DType::F32 | DType::F64);
+            let exact = matches!(x.ty()?.dtype, DType::F32 | DType::F64);
             Ok(match &sides[1] {
-                Side::Number(number) if exact && number.to_f64() == 2.0 => self * self,
-                Side::Number(number) if exact && number.to_f64() == 3.0 => self * self * self,
-                _ => arithmetic("pow", Binary::Pow, [self.side(), exponent.side()]),
+                Side::Number(number) if exact && number.to_f64() == 2.0 => x * x,
+                Side::Number(number) if exact && number.to_f64() == 3.0 => x * x * x,
+                _ => arithmetic("pow", Binary::Pow, [x.side(), exponent.side()]),
             })
         })
     }

@@ -40,6 +40,7 @@ pub(crate) fn decompose(composite: &Composite, operands: &[&Tensor]) -> Result<T
         }
         Composite::Attention(attention) => attention_weights(*attention, operands)?.matmul(operands[2]),
         Composite::Conv(conv, _) => convolve(conv, x, operands[1])?,
+        Composite::ConvInputGradient(conv, shape) => spread(conv, x, operands[1], shape)?,
         Composite::MaxPool { window, .. } => {
             let lowest =
                 if x.dtype().is_float() { Number::Float(f64::NEG_INFINITY) } else { lowest_integer(x.dtype()) };
@@ -96,4 +97,23 @@ fn convolve(conv: &Conv, images: &Tensor, weights: &Tensor) -> Result<Tensor> {
     Ok(weights
         .matmul(&patches.reshape((batch, conv.groups, depth, height * width)))
         .reshape((batch, filters, height, width)))
+}
+
+/// A transposed convolution is a plain one, with mirrored weights, over pixels that are spaced out by zeros.
+fn spread(conv: &Conv, images: &Tensor, weights: &Tensor, shape: &[Size]) -> Result<Tensor> {
+    let (window, groups, mut spaced) = (&conv.window, conv.groups, images.clone());
+    for side in 0..2 {
+        let margin = window.reach(side) - 1;
+        let len = &(&(&shape[2 + side] + &window.before[side]) + &window.after[side]) + margin;
+        let span = Span { axis: 2 + side, start: margin.into(), step: window.stride[side] as i64, len };
+        spaced = apply(Op::Unslice(span), &[&spaced])?.part(
+            2 + side,
+            window.before[side].clone(),
+            &shape[2 + side] + margin,
+        )?;
+    }
+    let by_group = weights.reshape((groups, weights.dim(0) / groups, weights.dim(1), weights.dim(2), weights.dim(3)));
+    let none = || [Size::ZERO, Size::ZERO];
+    let plain = Conv { window: Window { stride: [1; 2], before: none(), after: none(), ..*window }, groups };
+    convolve(&plain, &spaced, &by_group.transpose(1, 2).flatten(0, 1).flip([2, 3]))
 }

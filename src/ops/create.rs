@@ -65,6 +65,17 @@ impl Tensor {
         self.ty().and_then(|ty| filled(Number::Float(value), ty.into_owned(), self.device())).into()
     }
 
+    /// As [`arange`](Self::arange), on this tensor's device.
+    pub(crate) fn counting(&self, len: impl Into<Dim>) -> Tensor {
+        len.into().size().and_then(|len| make(Op::Iota(len), self.device())).into()
+    }
+
+    /// Zeros of this tensor's type and device, without memory for each element.
+    pub(crate) fn zeros_shaped(&self, shape: impl IntoShape) -> Tensor {
+        let ty = shape.into_shape().sizes().map(|shape| Type::new(self.dtype(), &shape));
+        ty.and_then(|ty| filled(Number::Int(0), ty, self.device())).into()
+    }
+
     /// The `i64`s from 0 up to, but without, `len`.
     #[track_caller]
     pub fn arange(len: impl Into<Dim>) -> Tensor {

@@ -3,6 +3,7 @@
 use super::composite::composite;
 use super::filled;
 use super::operand::promote;
+use super::precision::Operations;
 use crate::dtype::Number;
 use crate::error::{Result, ensure};
 use crate::ir::{Composite, Conv, Epilogue, Type, Window};
@@ -59,13 +60,13 @@ impl<P: Pair> From<P> for Padding {
     }
 }
 
-/// Settings for [`conv2d`].
+/// Settings for [`conv2d`] and [`conv_transpose2d`](super::conv_transpose2d).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Conv2dOptions {
     stride: [usize; 2],
     dilation: [usize; 2],
-    padding: Padding,
+    pub(super) padding: Padding,
     groups: usize,
 }
 
@@ -99,6 +100,18 @@ impl Conv2dOptions {
     /// The number of groups of channels that are convolved apart.
     pub fn groups(self, groups: usize) -> Self {
         Self { groups, ..self }
+    }
+
+    pub(super) fn conv(&self, images: &Type, weight: &Tensor) -> Result<Arc<Conv>> {
+        let (shape, groups) = (&weight.ty()?.shape, self.groups);
+        ensure!(
+            shape.len() == 4,
+            Shape,
+            "the weights must have two axes of channels, a height and a width, not {}",
+            show(shape)
+        );
+        ensure!((1..=MOST).contains(&groups), Value, "the number of groups must be from 1 to 2^20, not {groups}");
+        Ok(Arc::new(Conv { window: self.window(images, [2, 3].map(|axis| pin(&shape[axis]) as usize))?, groups }))
     }
 
     fn window(&self, images: &Type, kernel: [usize; 2]) -> Result<Window<Size>> {
@@ -152,23 +165,20 @@ impl Conv2dOptions {
 /// `[out channels]` if there is one.
 #[track_caller]
 pub fn conv2d(images: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options: &Conv2dOptions) -> Tensor {
+    let (images, weight) = (&*images.autocast(Operations::Convolution), &*weight.autocast(Operations::Convolution));
     operation("conv2d", &[images, weight, bias.unwrap_or(weight)][..2 + usize::from(bias.is_some())], || {
-        let (shape, groups) = (&weight.ty()?.shape, options.groups);
-        ensure!(
-            shape.len() == 4,
-            Shape,
-            "the weights must be [out channels, channels / groups, height, width], not {}",
-            show(shape)
-        );
-        ensure!((1..=MOST).contains(&groups), Value, "the number of groups must be from 1 to 2^20, not {groups}");
-        let window = options.window(&*images.ty()?, [2, 3].map(|axis| pin(&shape[axis]) as usize))?;
-        let conv = Composite::Conv(Arc::new(Conv { window, groups }), Epilogue::default());
-        images.cast(promote(images.dtype(), weight.dtype())?).in_full_precision(|images| {
-            let sums = composite(conv, &[images, &weight.cast(images.dtype())])?;
-            let Some(bias) = bias else { return Ok(sums) };
-            ensure!(all_equal(&bias.ty()?.shape, &shape[..1]), Shape, "the bias must have the shape [{}]", shape[0]);
-            Ok(sums + bias.cast(images.dtype()).reshaped([shape[0].clone(), Size::ONE, Size::ONE])?)
-        })
+        let conv = Composite::Conv(options.conv(&*images.ty()?, weight)?, Epilogue::default());
+        convolve(conv, images, weight, bias)
+    })
+}
+
+pub(super) fn convolve(conv: Composite, images: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
+    images.cast(promote(images.dtype(), weight.dtype())?).in_full_precision(|images| {
+        let sums = composite(conv, &[images, &weight.cast(images.dtype())])?;
+        let Some(bias) = bias else { return Ok(sums) };
+        let channels = [sums.axis(1)?.1];
+        ensure!(all_equal(&bias.ty()?.shape, &channels), Shape, "the bias must have the shape {}", show(&channels));
+        Ok(&sums + bias.by_channel(&sums))
     })
 }
 
@@ -214,7 +224,10 @@ pub fn max_pool2d(images: &Tensor, options: &Pool2dOptions) -> Tensor {
     operation("max_pool2d", &[images], || {
         let window = options.window(&*images.ty()?)?;
         let pool = |images: &Tensor| {
-            composite(Composite::MaxPool { window, taps: crate::tensor::tape::is_tracked(images) }, &[images])
+            composite(
+                Composite::MaxPool { window, taps: crate::tensor::tape::may_be_differentiated(images) },
+                &[images],
+            )
         };
         if images.dtype().is_float() { images.in_full_precision(pool) } else { pool(images) }
     })

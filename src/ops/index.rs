@@ -10,7 +10,7 @@ use crate::shape::{Axis, Size, Sizes};
 use crate::tensor::{Tensor, apply, operation};
 
 /// The indices as `i64`.
-pub(super) fn positions(indices: &Tensor) -> Result<Tensor> {
+pub(crate) fn positions(indices: &Tensor) -> Result<Tensor> {
     let dtype = indices.ty()?.dtype;
     ensure!(dtype.is_integer(), DType, "indices must be integers, not {dtype}; cast them first");
     Ok(if dtype == DType::U64 { indices.minimum(i64::MAX) } else { indices.clone() }.cast(DType::I64))
@@ -127,6 +127,22 @@ impl Tensor {
         operation("gather", &[self, indices], || {
             let (axis, _) = self.axis(axis)?;
             apply(Op::Gather(axis), &[&cut_to(self, indices, Some(axis))?, &positions(indices)?])
+        })
+    }
+
+    /// This tensor with each element of `updates` at the place that [`gather`](Self::gather) would read. Of those that
+    /// go to one place, the last stays and gets the gradient.
+    #[track_caller]
+    pub fn scatter(&self, axis: impl Axis, indices: &Tensor, updates: &Tensor) -> Tensor {
+        operation("scatter", &[self, indices, updates], || {
+            let (places, order) = positions(indices)?.sort(axis, super::Order::Ascending);
+            let is_final = self.counting(places.dim(axis)).eq(places.dim(axis) - 1);
+            let is_final = (self.axis(axis)?.0 + 1..places.rank()).fold(is_final, |own, _| own.unsqueeze(-1));
+            let is_last = places.ne(places.roll(axis, -1)) | is_final;
+            let summed = if self.dtype() == DType::Bool { DType::U8 } else { self.dtype() };
+            let updates = cut_to(updates, indices, None)?.cast(self.dtype()).cast(summed).gather(axis, &order);
+            let placed = |values: Tensor| values.zeros_shaped(self.shape()).scatter_add(axis, &places, &values);
+            Ok(self.masked_fill(&placed(is_last.cast(DType::I32)).gt(0), placed(updates.masked_fill(&!is_last, 0))))
         })
     }
 

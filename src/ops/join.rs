@@ -58,12 +58,19 @@ impl Tensor {
     #[track_caller]
     pub fn pad(&self, amounts: &[(impl Into<Dim> + Copy, impl Into<Dim> + Copy)], value: impl Operand) -> Tensor {
         operation("pad", &[self], || {
-            let (rank, axes) = (self.ty()?.rank(), amounts.len());
-            ensure!(axes <= rank, Shape, "there are amounts for {axes} axes, but the tensor has {rank}");
-            amounts.iter().zip(rank - axes..).try_fold(self.clone(), |x, (&(before, after), axis)| {
-                x.padded(axis, &before.into().size()?, &after.into().size()?, &value.side())
-            })
+            amounts.iter().zip(self.padded_axes(amounts.len())?).try_fold(
+                self.clone(),
+                |x, (&(before, after), axis)| {
+                    x.padded(axis, &before.into().size()?, &after.into().size()?, &value.side())
+                },
+            )
         })
+    }
+
+    pub(super) fn padded_axes(&self, axes: usize) -> Result<std::ops::Range<usize>> {
+        let rank = self.ty()?.rank();
+        ensure!(axes <= rank, Shape, "there are amounts for {axes} axes, but the tensor has {rank}");
+        Ok(rank - axes..rank)
     }
 
     pub(super) fn padded(&self, axis: usize, before: &Size, after: &Size, value: &Side) -> Result<Tensor> {

@@ -3,6 +3,7 @@
 use super::composite::composite;
 use super::index::positions;
 use super::operand::expand;
+use super::precision::Operations;
 use crate::error::{ensure, error};
 use crate::ir::Composite;
 use crate::shape::guards::{all_equal, at_most, show};
@@ -19,6 +20,7 @@ use crate::tensor::{Tensor, operation};
 /// ```
 #[track_caller]
 pub fn cross_entropy(logits: &Tensor, labels: &Tensor) -> Tensor {
+    let logits = &*logits.autocast(Operations::Loss);
     operation("cross_entropy", &[logits, labels], || {
         logits.in_full_precision(|logits| Ok(cross_entropy_per_item(logits, labels).mean_all()))
     })
@@ -30,6 +32,7 @@ pub fn cross_entropy(logits: &Tensor, labels: &Tensor) -> Tensor {
 /// shape of the logits. A class out of range is an error.
 #[track_caller]
 pub fn cross_entropy_per_item(logits: &Tensor, labels: &Tensor) -> Tensor {
+    let logits = &*logits.autocast(Operations::Loss);
     operation("cross_entropy_per_item", &[logits, labels], || {
         let (shape, given) = (&logits.ty()?.shape, &labels.ty()?.shape);
         let (classes, items) = shape.split_last().ok_or_else(|| error!(Shape, "the logits need an axis of classes"))?;
@@ -58,6 +61,7 @@ pub fn cross_entropy_per_item(logits: &Tensor, labels: &Tensor) -> Tensor {
 /// column `[n, 1]` against a row `[n]` is an error, not a table of every pair.
 #[track_caller]
 pub fn mse_loss(prediction: &Tensor, target: &Tensor) -> Tensor {
+    let prediction = &*prediction.autocast(Operations::Loss);
     operation("mse_loss", &[prediction, target], || {
         let target = expand(target, &prediction.ty()?.shape)?;
         prediction.in_full_precision(|prediction| Ok((prediction - target).square().mean_all()))

@@ -1,6 +1,7 @@
 //! Matrix products.
 
 use super::operand::{broadcast, expand, promote};
+use super::precision::Operations;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::ir::{Epilogue, Op};
@@ -12,13 +13,10 @@ impl Tensor {
     /// left and as a column on the right, and that axis is left out of the result.
     #[track_caller]
     pub fn matmul(&self, other: &Tensor) -> Tensor {
-        operation("matmul", &[self, other], || {
-            ensure!(
-                self.ty()?.rank() > 0 && other.ty()?.rank() > 0,
-                Shape,
-                "both operands need an axis; scale with `*`"
-            );
-            let dtype = promote(self.dtype(), other.dtype())?;
+        let (a, b) = (&*self.autocast(Operations::MatMul), &*other.autocast(Operations::MatMul));
+        operation("matmul", &[a, b], || {
+            ensure!(a.ty()?.rank() > 0 && b.ty()?.rank() > 0, Shape, "both operands need an axis; scale with `*`");
+            let dtype = promote(a.dtype(), b.dtype())?;
             ensure!(dtype != DType::Bool, DType, "it is not defined for bool elements; cast them first");
             let inner = if dtype.is_half() {
                 DType::F32
@@ -27,7 +25,7 @@ impl Tensor {
             } else {
                 DType::I64
             };
-            Ok(product(&self.cast(inner), &other.cast(inner))?.cast(dtype))
+            Ok(product(&a.cast(inner), &b.cast(inner))?.cast(dtype))
         })
     }
 }

@@ -3,10 +3,13 @@
 //! Operands broadcast and promote as in PyTorch, and a negative axis counts from the end. An operation that fails
 //! gives a [`Tensor`](crate::Tensor) that carries the error.
 
+mod activation;
+mod arrange;
 mod attention;
 mod binary;
 pub(crate) mod composite;
 mod create;
+mod einsum;
 mod image;
 mod index;
 mod join;
@@ -15,23 +18,40 @@ mod matmul;
 mod norm;
 mod operand;
 mod operators;
+mod order;
+pub(crate) mod precision;
 mod print;
 mod random;
 mod reduce;
+mod require;
+mod resample;
+mod sample;
 mod slice;
+mod subscript;
+mod transposed;
 mod unary;
 mod view;
 
+pub use arrange::PadMode;
 pub use attention::{AttentionOptions, attention};
 pub use binary::where_;
 pub(crate) use create::filled;
+pub use einsum::einsum;
 pub use image::{Conv2dOptions, Padding, Pair, Pool2dOptions, avg_pool2d, conv2d, max_pool2d};
+pub(crate) use index::positions;
 pub use join::{concat, stack};
 pub use loss::{cross_entropy, cross_entropy_per_item, mse_loss};
-pub use norm::{batch_norm, layer_norm, rms_norm};
+pub use norm::{batch_norm, group_norm, layer_norm, rms_norm};
 pub use operand::Operand;
-pub(crate) use operand::Side;
+pub(crate) use operand::{Side, expand};
+pub use order::Order;
 pub use print::print;
-pub(crate) use random::{Fork, give_back_draws, next_draws};
-pub use random::{dropout, set_seed};
+pub(crate) use random::{
+    Fork, advance, drawing_from, drawing_from_tensor, give_back_draws, next_draws, state_of, words_of,
+};
+pub use random::{dropout, get_rng_state, set_rng_state, set_seed};
+pub(crate) use require::require;
+pub use resample::{Interpolation, adaptive_avg_pool, adaptive_max_pool, interpolate};
 pub use slice::SliceRange;
+pub use subscript::{Subscript, Subscripts};
+pub use transposed::conv_transpose2d;

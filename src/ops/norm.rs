@@ -2,6 +2,7 @@
 
 use super::composite::composite;
 use super::operand::expand;
+use super::precision::Operations;
 use crate::dtype::Number;
 use crate::error::{Result, ensure};
 use crate::ir::Composite;
@@ -13,13 +14,15 @@ impl Tensor {
     /// `exp(x) / sum(exp(x))` along an axis. It is finite for finite elements, and NaN where all are minus infinity.
     #[track_caller]
     pub fn softmax(&self, axis: impl Axis) -> Tensor {
-        operation("softmax", &[self], || self.along(axis.index(), Composite::Softmax))
+        let x = &*self.autocast(Operations::Softmax);
+        operation("softmax", &[x], || x.along(axis.index(), Composite::Softmax))
     }
 
     /// The logarithm of [`softmax`](Self::softmax), without its underflow.
     #[track_caller]
     pub fn log_softmax(&self, axis: impl Axis) -> Tensor {
-        operation("log_softmax", &[self], || self.along(axis.index(), Composite::LogSoftmax))
+        let x = &*self.autocast(Operations::Softmax);
+        operation("log_softmax", &[x], || x.along(axis.index(), Composite::LogSoftmax))
     }
 
     fn along(&self, axis: i64, function: Composite) -> Result<Tensor> {
@@ -47,6 +50,7 @@ fn scaled(x: &Tensor, gamma: &Tensor, normalize: impl FnOnce(&Tensor) -> Result<
 /// `(x - mean) / sqrt(variance + epsilon) * gamma + beta`, over the last axes of `x`: those that `gamma` has.
 #[track_caller]
 pub fn layer_norm(x: &Tensor, gamma: &Tensor, beta: &Tensor, epsilon: f64) -> Tensor {
+    let x = &*x.autocast(Operations::Norm);
     operation("layer_norm", &[x, gamma, beta], || {
         check_epsilon(epsilon)?;
         let normalize = |rows: &Tensor| composite(Composite::Normalize(Number::Float(epsilon)), &[rows]);
@@ -57,6 +61,7 @@ pub fn layer_norm(x: &Tensor, gamma: &Tensor, beta: &Tensor, epsilon: f64) -> Te
 /// `x / sqrt(mean(x * x) + epsilon) * gamma`, over the last axes of `x`: those that `gamma` has.
 #[track_caller]
 pub fn rms_norm(x: &Tensor, gamma: &Tensor, epsilon: f64) -> Tensor {
+    let x = &*x.autocast(Operations::Norm);
     operation("rms_norm", &[x, gamma], || {
         check_epsilon(epsilon)?;
         x.in_full_precision(|x| scaled(x, gamma, |rows| Ok(rows * (rows.square().mean_keepdim(-1) + epsilon).rsqrt())))
@@ -67,22 +72,49 @@ pub fn rms_norm(x: &Tensor, gamma: &Tensor, epsilon: f64) -> Tensor {
 /// is axis 1 of `x`.
 #[track_caller]
 pub fn batch_norm(x: &Tensor, mean: &Tensor, variance: &Tensor, gamma: &Tensor, beta: &Tensor, epsilon: f64) -> Tensor {
+    let x = &*x.autocast(Operations::Norm);
     operation("batch_norm", &[x, mean, variance, gamma, beta], || {
         check_epsilon(epsilon)?;
-        let channels = [x.axis(1)?.1];
-        for own in [mean, variance, gamma, beta] {
-            let own = &own.ty()?.shape;
-            ensure!(
-                all_equal(own, &channels),
-                Shape,
-                "the input has {} channels, but the statistics or weights are {}",
-                channels[0],
-                show(own)
-            );
-        }
+        check_channels(x, &[mean, variance, gamma, beta])?;
         x.in_full_precision(|x| {
-            let spread = |own: &Tensor| (2..x.rank()).fold(own.cast(x.dtype()), |own, _| own.unsqueeze(-1));
+            let spread = |own: &Tensor| own.by_channel(x);
             Ok((x - spread(mean)) * (spread(gamma) * (spread(variance) + epsilon).rsqrt()) + spread(beta))
         })
     })
+}
+
+/// As [`layer_norm`], over each of so many groups of channels of `[batch, channels, ..]` and all the axes after them.
+/// `gamma` and `beta` have one element for each channel.
+#[track_caller]
+pub fn group_norm(x: &Tensor, groups: usize, gamma: &Tensor, beta: &Tensor, epsilon: f64) -> Tensor {
+    let x = &*x.autocast(Operations::Norm);
+    operation("group_norm", &[x, gamma, beta], || {
+        check_epsilon(epsilon)?;
+        check_channels(x, &[gamma, beta])?;
+        let channels = x.dim(1);
+        ensure!(groups > 0 && channels % groups == 0, Shape, "{channels} channels do not divide into {groups} groups");
+        let group = x.shape()[2..].iter().fold(channels / groups, |len, &size| len * size);
+        x.in_full_precision(|x| {
+            let rows = x.reshape((x.dim(0), groups, group));
+            let normal = composite(Composite::Normalize(Number::Float(epsilon)), &[&rows])?.reshape(x.shape());
+            Ok(normal * gamma.by_channel(x) + beta.by_channel(x))
+        })
+    })
+}
+
+fn check_channels(x: &Tensor, vectors: &[&Tensor]) -> Result<()> {
+    let channels = [x.axis(1)?.1];
+    vectors.iter().try_for_each(|own| {
+        let own = &own.ty()?.shape;
+        let (fits, own) = (all_equal(own, &channels), show(own));
+        ensure!(fits, Shape, "the input has {} channels, but the statistics or weights are {own}", channels[0]);
+        Ok(())
+    })
+}
+
+impl Tensor {
+    /// This vector along axis 1 of `x`, and in its type.
+    pub(crate) fn by_channel(&self, x: &Tensor) -> Tensor {
+        (2..x.rank()).fold(self.cast(x.dtype()), |own, _| own.unsqueeze(-1))
+    }
 }

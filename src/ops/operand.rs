@@ -180,7 +180,7 @@ fn repeats(from: &Size, to: &Size) -> bool {
 }
 
 /// A view of `x` with a shape that it broadcasts to.
-pub(super) fn expand(x: &Tensor, shape: &[Size]) -> Result<Tensor> {
+pub(crate) fn expand(x: &Tensor, shape: &[Size]) -> Result<Tensor> {
     let own = &x.ty()?.shape;
     let added = shape.len().checked_sub(own.len());
     let added = added

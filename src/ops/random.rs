@@ -8,7 +8,7 @@ use crate::error::{Operation, Result, ensure};
 use crate::ir::{Op, Type};
 use crate::shape::guards::current_trace;
 use crate::shape::{IntoShape, Size, Sizes};
-use crate::tensor::{Tensor, apply, operation, trace};
+use crate::tensor::{Tensor, apply, operation, operation_with, trace};
 use parking_lot::Mutex;
 use std::cell::{Cell, RefCell};
 use std::hash::{BuildHasher, RandomState};
@@ -48,7 +48,7 @@ pub fn set_seed(seed: u64) {
 }
 
 /// Takes `draws` offsets, and gives the seed and the first of them.
-fn advance(draws: u64) -> [u64; 2] {
+pub(crate) fn advance(draws: u64) -> [u64; 2] {
     let mut generator = GENERATOR.get();
     // A graph takes one state for all its draws, so another thread's seed waits until the trace is over.
     if let Some(own) = generator.epoch.filter(|_| !trace::has_drawn()) {
@@ -60,6 +60,56 @@ fn advance(draws: u64) -> [u64; 2] {
     }
     GENERATOR.set(Generator { offset: generator.offset.wrapping_add(draws), ..generator });
     [generator.seed, generator.offset]
+}
+
+/// The state of this thread's generator, as `u32 [4]` on the CPU: the seed and the offset, each with its low half first.
+#[track_caller]
+pub fn get_rng_state() -> Tensor {
+    operation("get_rng_state", &[], || {
+        trace::break_here("it reads the random state; pass a `Generator` instead");
+        words_of(advance(0), Device::CPU)
+    })
+}
+
+/// Makes this thread's generator go on from what [`get_rng_state`] gave.
+///
+/// # Errors
+/// If that is not such a state.
+#[track_caller]
+pub fn set_rng_state(state: &Tensor) -> Result<()> {
+    operation_with("set_rng_state", &[state], || {
+        trace::break_here("it sets the random state; pass a `Generator` instead");
+        state_of(state).map(|[seed, offset]| GENERATOR.set(Generator { seed, offset, epoch: None }))
+    })
+}
+
+pub(crate) fn state_of(words: &Tensor) -> Result<[u64; 2]> {
+    let ty = words.ty()?;
+    ensure!(ty.dtype == DType::U32 && words.shape() == [4], Value, "a random state is u32 [4], not {ty}");
+    let words = words.to_vec::<u32>()?;
+    Ok([0, 2].map(|low| u64::from(words[low + 1]) << 32 | u64::from(words[low])))
+}
+
+pub(crate) fn words_of(state: [u64; 2], device: Device) -> Result<Tensor> {
+    upload(state, device).map(Tensor::stored)
+}
+
+/// Runs eager code that draws from this state, and gives the state after it too.
+pub(crate) fn drawing_from<R>([seed, offset]: [u64; 2], work: impl FnOnce() -> R) -> (R, [u64; 2]) {
+    struct Hidden(Vec<(Tensor, u64)>);
+    impl Drop for Hidden {
+        fn drop(&mut self) {
+            FORKS.set(std::mem::take(&mut self.0));
+        }
+    }
+    let _outer = (Hidden(FORKS.take()), Forked(Some(GENERATOR.replace(Generator { seed, offset, epoch: None }))));
+    (work(), advance(0))
+}
+
+/// Runs traced code that draws from the state in a tensor, and gives the number of its draws too.
+pub(crate) fn drawing_from_tensor<R>(state: Tensor, work: impl FnOnce() -> R) -> (R, u64) {
+    let _forked = Fork::push(state);
+    (work(), FORKS.with_borrow(|forks| forks.last().map_or(0, |(_, draws)| *draws)))
 }
 
 fn upload([seed, offset]: [u64; 2], device: Device) -> Result<Array> {

@@ -1,6 +1,7 @@
 //! Reductions. Each comes in three forms: over some axes, which go; the same with `_keepdim`, where they stay with
 //! size 1; and with `_all`, over every element.
 
+use super::precision::Operations;
 use super::where_;
 use crate::dtype::DType;
 use crate::error::Result;
@@ -13,6 +14,7 @@ type Reducer<'a> = &'a dyn Fn(&Tensor, &AxisList) -> Result<Tensor>;
 
 #[track_caller]
 fn reduce(name: &'static str, x: &Tensor, axes: Option<Vec<i64>>, keep: bool, reducer: Reducer) -> Tensor {
+    let x = &*x.autocast(Operations::Sum);
     operation(name, &[x], || {
         let rank = x.ty()?.rank();
         // A tensor without axes reduces like a vector of its one element.
@@ -33,7 +35,7 @@ fn primitive(reduction: Reduction, x: &Tensor, axes: &AxisList) -> Result<Tensor
 }
 
 /// Bools and narrow integers are added and multiplied as `i64`.
-fn widened(x: &Tensor) -> Tensor {
+pub(super) fn widened(x: &Tensor) -> Tensor {
     if x.dtype().is_float() || x.dtype() == DType::U64 { x.clone() } else { x.cast(DType::I64) }
 }
 

@@ -5,14 +5,14 @@ use crate::ir::{Op, Span};
 use crate::shape::guards::{at_most, equal, pin, show};
 use crate::shape::{Axis, Dim, IntoShape, Size, resolve_axis};
 use crate::tensor::{Tensor, apply, operation, operation_with};
-use std::ops::{Range, RangeFrom, RangeFull, RangeTo};
+use std::ops::{Range, RangeFrom, RangeFull, RangeInclusive, RangeTo, RangeToInclusive};
 
 /// More parts than this are a mistake, and their handles alone could fill the memory.
 const MOST_PARTS: usize = 1 << 22;
 /// No axis is longer, so a longer step gives the same elements.
 const LONGEST_STEP: i64 = 1 << 36;
 
-/// `a..b`, `a..`, `..b` or `..`, of integers or of [`Dim`]s.
+/// `a..b`, `a..=b`, `a..`, `..b`, `..=b` or `..`, of integers or of [`Dim`]s.
 pub trait SliceRange {
     /// The start and the end, where they are given.
     fn bounds(self) -> (Option<Dim>, Option<Dim>);
@@ -36,6 +36,20 @@ impl<T: Into<Dim>> SliceRange for RangeTo<T> {
     }
 }
 
+impl<T: Into<Dim>> SliceRange for RangeInclusive<T> {
+    fn bounds(self) -> (Option<Dim>, Option<Dim>) {
+        let (start, end) = self.into_inner();
+        (Some(start.into()), (..=end).bounds().1)
+    }
+}
+
+impl<T: Into<Dim>> SliceRange for RangeToInclusive<T> {
+    fn bounds(self) -> (Option<Dim>, Option<Dim>) {
+        let last = self.end.into();
+        (None, (last != -1).then(|| last + 1))
+    }
+}
+
 impl SliceRange for RangeFull {
     fn bounds(self) -> (Option<Dim>, Option<Dim>) {
         (None, None)
@@ -49,7 +63,7 @@ fn position(index: &Size, size: &Size) -> Size {
 
 impl Tensor {
     /// The position of an axis, and its size.
-    pub(super) fn axis(&self, axis: impl Axis) -> Result<(usize, Size)> {
+    pub(crate) fn axis(&self, axis: impl Axis) -> Result<(usize, Size)> {
         let ty = self.ty()?;
         resolve_axis(axis.index(), ty.rank()).map(|axis| (axis, ty.shape[axis].clone()))
     }

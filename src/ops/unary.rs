@@ -1,7 +1,8 @@
 //! Functions of one element.
 
+use super::Operand;
 use super::operand::shortcut;
-use super::{Operand, where_};
+use super::precision::Operations;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::{Op, Unary};
@@ -80,6 +81,16 @@ impl Tensor {
     /// Functions that only floats have turn other elements into `f32` first.
     #[track_caller]
     pub(crate) fn unary(&self, name: &'static str, unary: Unary) -> Tensor {
+        let class = match unary {
+            Unary::Exp | Unary::Expm1 => Operations::Exp,
+            Unary::Log | Unary::Log1p => Operations::Log,
+            _ => Operations::Arithmetic,
+        };
+        self.autocast(class).unary_as_given(name, unary)
+    }
+
+    #[track_caller]
+    fn unary_as_given(&self, name: &'static str, unary: Unary) -> Tensor {
         if let Some(result) =
             unary.accepts(DType::F32).then(|| shortcut(&Op::Unary(unary), [&self.side(); 2])).flatten()
         {
@@ -132,26 +143,6 @@ impl Tensor {
     #[track_caller]
     pub fn log10(&self) -> Tensor {
         operation("log10", &[self], || self.in_full_precision(|x| Ok(x.log() / std::f64::consts::LN_10)))
-    }
-
-    /// `x * sigmoid(x)`.
-    #[track_caller]
-    pub fn silu(&self) -> Tensor {
-        operation("silu", &[self], || self.in_full_precision(|x| Ok(x * x.sigmoid())))
-    }
-
-    /// `log(1 + e^x)`, finite for finite `x`.
-    #[track_caller]
-    pub fn softplus(&self) -> Tensor {
-        operation("softplus", &[self], || {
-            self.in_full_precision(|x| Ok(where_(&x.gt(0), x + (-x).exp().log1p(), x.exp().log1p())))
-        })
-    }
-
-    /// `x` where it is positive, and `slope * x` elsewhere.
-    #[track_caller]
-    pub fn leaky_relu(&self, slope: f64) -> Tensor {
-        operation("leaky_relu", &[self], || Ok(where_(&self.gt(0), self, self * slope)))
     }
 
     /// Where the element is zero or false. `!` is the same for bools, and bitwise for integers.

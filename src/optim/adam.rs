@@ -1,4 +1,4 @@
-//! Adam and its form with decoupled weight decay.
+//! Adam and its forms with decoupled weight decay.
 
 use super::{Core, NOT_NEGATIVE, Update, check_range, optimizer};
 use crate::error::Result;
@@ -18,16 +18,22 @@ impl Moments {
         check_range("epsilon", self.epsilon, NOT_NEGATIVE)
     }
 
-    /// Advances both moments, and gives `m / (sqrt(v) + epsilon)`.
-    fn direction(self, update: &Update, gradient: &Tensor) -> Result<Tensor> {
-        let mean = update.advance(0, |mean| mean * self.beta1 + gradient * (1.0 - self.beta1))?;
-        let power = update.advance(1, |power| power * self.beta2 + gradient.square() * (1.0 - self.beta2))?;
-        Ok(mean / (power.sqrt() + self.epsilon))
+    /// Advances both moments, and gives `m` and `sqrt(v)`.
+    fn advance(self, update: &mut Update, gradient: &Tensor) -> [Tensor; 2] {
+        let mean = update.advance(0, |mean| mean * self.beta1 + gradient * (1.0 - self.beta1));
+        let power = update.advance(1, |power| power * self.beta2 + gradient.square() * (1.0 - self.beta2));
+        [mean, power.sqrt()]
+    }
+
+    /// `1 - beta1^t` and `sqrt(1 - beta2^t)`, which written so in `f32` would lose half their digits in the first steps.
+    fn corrections(self, step: &Tensor) -> [Tensor; 2] {
+        let unbiased = |beta: f64| -(step * beta.ln()).expm1();
+        [unbiased(self.beta1), unbiased(self.beta2).sqrt()]
     }
 }
 
 macro_rules! adam {
-    ($(#[$doc:meta])* $name:ident, $moments:expr, $epsilon:literal) => {
+    ($(#[$doc:meta])* $name:ident, $moments:expr, $epsilon:literal, $decay:literal) => {
         $(#[$doc])*
         #[derive(Debug)]
         #[must_use]
@@ -39,11 +45,11 @@ macro_rules! adam {
         optimizer!($name: moments);
 
         impl $name {
-            #[doc = concat!("With betas of 0.9 and 0.999, and an epsilon of ", stringify!($epsilon), ".")]
+            #[doc = concat!("With betas of 0.9 and 0.999, an epsilon of ", stringify!($epsilon), " and a weight decay of ", $decay, ".")]
             #[track_caller]
             pub fn new(parameters: impl Into<ParameterTuple>, learning_rate: impl Into<f64>) -> Self {
-                let core = Core::new(parameters.into(), learning_rate.into(), &$moments);
-                Self { core, moments: Moments { beta1: 0.9, beta2: 0.999, epsilon: $epsilon } }
+                let core = Core::new(parameters.into(), learning_rate.into(), &$moments.map(|name| (name, 0.0)));
+                Self { core, moments: Moments { beta1: 0.9, beta2: 0.999, epsilon: $epsilon } }.weight_decay($decay)
             }
 
             /// The weights of the past in the mean `m` of the gradients and the mean `v` of their squares.
@@ -70,29 +76,49 @@ adam! {
     /// opt.step(&grads)?;
     /// # Ok::<(), sporecast::Error>(())
     /// ```
-    Adam, ["moment1", "moment2"], 1e-8
+    Adam, ["moment1", "moment2"], 1e-8, 0.0
 }
 
 adam! {
     /// `p -= lr * (m / (sqrt(v) + epsilon) + weight_decay * p)`. As in MindSpore, there is no bias correction.
-    AdamWeightDecay, ["adam_m", "adam_v"], 1e-6
+    AdamWeightDecay, ["adam_m", "adam_v"], 1e-6, 0.0
+}
+
+adam! {
+    /// PyTorch's: `p -= lr * (m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + epsilon) + weight_decay * p)`.
+    AdamW, ["exp_avg", "exp_avg_sq"], 1e-8, 0.01
 }
 
 impl Adam {
-    fn rule(&self, learning_rate: Tensor, step: Tensor) -> Result<impl Fn(&Update) -> Result<Tensor>> {
+    fn rule(&self, learning_rate: Tensor, step: Tensor) -> Result<impl Fn(&mut Update) -> Tensor> {
         self.moments.check()?;
-        // `1 - beta^t` in `f32` would lose half its digits in the first steps.
-        let unbiased = |beta: f64| -(&step * beta.ln()).expm1();
-        let rate = learning_rate * unbiased(self.moments.beta2).sqrt() / unbiased(self.moments.beta1);
-        Ok(move |update: &Update| Ok(self.moments.direction(update, &update.decayed(&update.gradient))? * &rate))
+        let [first, second] = self.moments.corrections(&step);
+        let rate = learning_rate * second / first;
+        Ok(move |update: &mut Update| {
+            let [mean, spread] = self.moments.advance(update, &update.decayed(&update.gradient));
+            mean / (spread + self.moments.epsilon) * &rate
+        })
     }
 }
 
 impl AdamWeightDecay {
-    fn rule(&self, learning_rate: Tensor, _: Tensor) -> Result<impl Fn(&Update) -> Result<Tensor>> {
+    fn rule(&self, learning_rate: Tensor, _: Tensor) -> Result<impl Fn(&mut Update) -> Tensor> {
         self.moments.check()?;
-        Ok(move |update: &Update| {
-            Ok(update.decayed(&self.moments.direction(update, &update.gradient)?) * &learning_rate)
+        Ok(move |update: &mut Update| {
+            let [mean, spread] = self.moments.advance(update, &update.gradient.clone());
+            update.decayed(&(mean / (spread + self.moments.epsilon))) * &learning_rate
+        })
+    }
+}
+
+impl AdamW {
+    fn rule(&self, learning_rate: Tensor, step: Tensor) -> Result<impl Fn(&mut Update) -> Tensor> {
+        self.moments.check()?;
+        let [first, second] = self.moments.corrections(&step);
+        let (correction, epsilon) = (&second / first, second * self.moments.epsilon);
+        Ok(move |update: &mut Update| {
+            let [mean, spread] = self.moments.advance(update, &update.gradient.clone());
+            update.decayed(&(mean / (spread + &epsilon) * &correction)) * &learning_rate
         })
     }
 }

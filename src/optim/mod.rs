@@ -2,20 +2,27 @@
 //!
 //! An optimizer is a [`Cell`]: its learning rate, step count and moments are frozen parameters. So a compiled step
 //! never traces again for them, and a checkpoint of the optimizer holds them. Weight decay skips the parameters
-//! whose names contain `gamma` or `beta`.
+//! whose names contain `gamma` or `beta`, unless a [`Group`] says otherwise.
 
+mod accumulate;
 mod adam;
+mod adaptive;
+mod core;
+mod schedule;
 mod sgd;
 
-pub use adam::{Adam, AdamWeightDecay};
+pub use accumulate::Accumulate;
+pub use adam::{Adam, AdamW, AdamWeightDecay};
+pub use adaptive::{Adagrad, RMSProp};
+pub use schedule::Schedule;
 pub use sgd::{Momentum, SGD};
 
-use crate::cell::state::Transaction;
-use crate::cell::{Argument, Cell, Gradients, Parameter, ParameterTuple, Walk};
-use crate::dtype::DType;
+use self::core::{Core, Update};
+use crate::cell::state::{self, Transaction};
+use crate::cell::{Cell, Gradients, Parameter, ParameterTuple};
 use crate::error::{Result, ensure};
-use crate::shape::guards::{all_equal, show};
 use crate::tensor::{Tensor, operation, operation_with};
+use crate::{jit, ops};
 
 /// Updates parameters from their gradients.
 pub trait Optimizer: Cell {
@@ -27,8 +34,16 @@ pub trait Optimizer: Cell {
     #[track_caller]
     fn step(&self, gradients: &Gradients) -> Result<()>;
 
-    /// The learning rate, an `f32` without axes.
+    /// The parameters that it trains.
+    fn parameters(&self) -> &ParameterTuple;
+
+    /// The learning rate, an `f32` without axes. A [`Schedule`] and a [`Group`] multiply it.
     fn learning_rate(&self) -> &Parameter;
+
+    /// The learning rate of the next step, with its schedule.
+    fn current_learning_rate(&self) -> Tensor {
+        self.learning_rate().value()
+    }
 
     /// Changes the learning rate. Call it outside compiled code, or [`assign`](Parameter::assign) a tensor inside.
     ///
@@ -37,6 +52,57 @@ pub trait Optimizer: Cell {
     #[track_caller]
     fn set_learning_rate(&self, learning_rate: f64) -> Result<()> {
         self.learning_rate().assign(&rate(learning_rate))
+    }
+
+    /// Takes a step if the one `bool` in `condition` is true, and else changes nothing, not even the step count. It
+    /// computes the step either way, so unlike [`cond`](crate::cond) it does not wait for the device.
+    ///
+    /// # Errors
+    /// As for [`step`](Self::step), or if the condition is not one `bool`.
+    #[track_caller]
+    fn step_if(&self, condition: &Tensor, gradients: &Gradients) -> Result<()> {
+        let trial = Transaction::open();
+        self.step(gradients)?;
+        let (writes, transaction) = (trial.into_writes(), Transaction::open());
+        operation_with("step_if", &[condition], || {
+            for (parameter, new) in writes {
+                parameter.assign(&ops::where_(&condition.reshape(()).to(new.device()), new, &parameter))?;
+            }
+            transaction.commit()
+        })
+    }
+}
+
+/// Some of an optimizer's parameters, with settings of their own. Of two groups, the later counts.
+///
+/// ```
+/// # use sporecast::prelude::*;
+/// let (body, head) = (nn::Dense::new(8, 8), nn::Dense::new(8, 2));
+/// let opt = optim::AdamW::new((&body, &head).trainable_params(), 1e-3)
+///     .group(optim::Group::new(body.trainable_params()).lr_factor(0.1).weight_decay(0.0));
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Group {
+    parameters: ParameterTuple,
+    lr_factor: Option<f64>,
+    weight_decay: Option<f64>,
+}
+
+impl Group {
+    /// With no settings yet.
+    pub fn new(parameters: impl Into<ParameterTuple>) -> Self {
+        Self { parameters: parameters.into(), lr_factor: None, weight_decay: None }
+    }
+
+    /// What multiplies the optimizer's learning rate for them.
+    pub fn lr_factor(self, lr_factor: f64) -> Self {
+        Self { lr_factor: Some(lr_factor), ..self }
+    }
+
+    /// Their weight decay, whatever their names.
+    pub fn weight_decay(self, weight_decay: f64) -> Self {
+        Self { weight_decay: Some(weight_decay), ..self }
     }
 }
 
@@ -56,150 +122,43 @@ fn check_range(setting: &str, value: f64, range: std::ops::Range<f64>) -> Result
 
 const NOT_NEGATIVE: std::ops::Range<f64> = 0.0..f64::INFINITY;
 
-/// What every optimizer has.
-#[derive(Debug)]
-struct Core {
-    parameters: ParameterTuple,
-    learning_rate: Parameter,
-    global_step: Parameter,
-    /// For each kind of moment, one for each parameter.
-    moments: Vec<ParameterTuple>,
-    /// Whether each parameter decays.
-    decays: Vec<bool>,
-    weight_decay: f64,
-    /// Makes threads take their eager steps one after another.
-    stepping: parking_lot::Mutex<()>,
+/// Only compiled code writes into a parameter's own memory, which is what makes a sparse step cheap. Its body runs in a
+/// transaction.
+#[jit]
+fn sparse_step<O: Optimizer>(optimizer: &O, gradients: &Gradients) -> Result<()> {
+    optimizer.step(gradients)
 }
 
-/// One parameter's part of a step. Half-precision parameters are updated in `f32`.
-struct Update<'a> {
-    value: Tensor,
-    gradient: Tensor,
-    moments: Vec<&'a Parameter>,
-    weight_decay: f64,
-}
-
-impl Update<'_> {
-    /// `direction`, plus the parameter's decay.
-    fn decayed(&self, direction: &Tensor) -> Tensor {
-        if self.weight_decay == 0.0 { direction.clone() } else { direction + &self.value * self.weight_decay }
-    }
-
-    /// Replaces a moment by what `rule` makes of it, and gives that.
-    fn advance(&self, moment: usize, rule: impl FnOnce(Tensor) -> Tensor) -> Result<Tensor> {
-        // A moment whose gradient stays 0 decays until it sticks among the subnormal numbers, on which many processors
-        // are a hundred times slower. This rounds to a multiple of 2^-123, and leaves alone all above 2^-75.
-        const TINY: f64 = 1.0 / (1u128 << 99) as f64;
-        let new = rule(self.moments[moment].value());
-        let new = if new.dtype() == DType::F32 { new + TINY - TINY } else { new };
-        self.moments[moment].assign(&new).map(|()| new)
-    }
-}
-
-fn widened(x: &Tensor) -> Tensor {
-    if x.dtype().is_half() { x.cast(DType::F32) } else { x.clone() }
-}
-
-impl Core {
-    #[track_caller]
-    fn new(parameters: ParameterTuple, learning_rate: f64, moments: &[&str]) -> Self {
-        let device = parameters.first().map_or(crate::Device::CPU, |first| first.value().device());
-        let decays = parameters.names().iter().map(|name| !name.contains("gamma") && !name.contains("beta")).collect();
-        let (learning_rate, global_step) =
-            (Parameter::frozen(rate(learning_rate).to(device)), Parameter::frozen(Tensor::scalar(0i64).to(device)));
-        let mut core = Self {
-            parameters,
-            learning_rate,
-            global_step,
-            moments: Vec::new(),
-            decays,
-            weight_decay: 0.0,
-            stepping: Default::default(),
-        };
-        moments.iter().for_each(|name| core.add_moment(name));
-        core
-    }
-
-    fn add_moment(&mut self, name: &str) {
-        let moment = self.parameters.clone_with(name, |value| widened(&value.uniform_like(0.0)));
-        moment.iter().for_each(|own| own.set_requires_grad(false));
-        self.moments.push(moment);
-    }
-
-    /// `prepare` gets the learning rate and the number of this step, from 1. It gives the rule for each parameter's
-    /// change, which is subtracted.
-    #[track_caller]
-    fn step<F: Fn(&Update) -> Result<Tensor>>(
-        &self,
-        gradients: &Gradients,
-        prepare: impl FnOnce(Tensor, Tensor) -> Result<F>,
-    ) -> Result<()> {
-        operation_with("step", &[], || {
-            check_range("weight decay", self.weight_decay, NOT_NEGATIVE)?;
-            let known = self.parameters.iter().any(|parameter| gradients.get(parameter).is_some());
-            ensure!(
-                known,
-                Value,
-                "none of the {} gradients is for one of this optimizer's {} parameters; give `value_and_grad` the same cell",
-                gradients.len(),
-                self.parameters.len()
-            );
-            let (_turn, transaction) = (self.stepping.lock(), Transaction::open());
-            self.global_step.assign(&(self.global_step.value() + 1))?;
-            let change = prepare(self.learning_rate.value(), self.global_step.value())?;
-            for (index, parameter) in self.parameters.iter().enumerate().filter(|(_, own)| own.requires_grad()) {
-                let Some(gradient) = gradients.get(parameter) else { continue };
-                let (value, name) = (widened(&parameter.value()), &self.parameters.names()[index]);
-                let (own, given) = (value.ty()?.shape.clone(), &gradient.ty()?.shape);
-                ensure!(
-                    all_equal(given, &own),
-                    Shape,
-                    "`{name}` has the shape {}, but its gradient has {}",
-                    show(&own),
-                    show(given)
-                );
-                let update = Update {
-                    gradient: gradient.cast(value.dtype()),
-                    value,
-                    moments: self.moments.iter().map(|moment| &moment[index]).collect(),
-                    weight_decay: if self.decays[index] { self.weight_decay } else { 0.0 },
-                };
-                parameter.assign(&(&update.value - change(&update)?))?;
-            }
-            transaction.commit()
-        })
-    }
-}
-
-/// An optimizer's own names go straight into its checkpoint. The names of its tuples stay out of the cache key: all
-/// that a step takes from them is `decays`.
-impl Argument for Core {
-    fn walk(&self, walk: &mut Walk<'_>) {
-        walk.field("learning_rate", &self.learning_rate);
-        walk.field("global_step", &self.global_step);
-        walk.key(&self.moments.len());
-        self.weight_decay.walk(walk);
-        walk.key(&self.decays);
-        for tuple in [&self.parameters].into_iter().chain(&self.moments) {
-            tuple.names().iter().zip(tuple).for_each(|(name, parameter)| walk.field(name, parameter));
-        }
-    }
+fn wants_compiling(gradients: &Gradients) -> bool {
+    gradients.has_rows() && !state::in_transaction()
 }
 
 /// Implements what all optimizers share for a struct with a `core`, these settings, and a method `rule`.
 macro_rules! optimizer {
     ($name:ident: $($setting:ident),*) => {
         impl $name {
-            /// The factor of the weight decay, which is 0 by default.
+            /// The factor of the weight decay.
             pub fn weight_decay(mut self, weight_decay: f64) -> Self {
                 self.core.weight_decay = weight_decay;
+                self
+            }
+
+            /// Lets the learning rate change with the number of steps taken.
+            pub fn schedule(mut self, schedule: $crate::optim::Schedule) -> Self {
+                self.core.schedule = Some(schedule);
+                self
+            }
+
+            /// Gives some of the parameters settings of their own.
+            pub fn group(mut self, group: $crate::optim::Group) -> Self {
+                self.core.join(&group);
                 self
             }
         }
 
         impl $crate::Argument for $name {
             fn walk(&self, walk: &mut $crate::Walk<'_>) {
-                walk.own_type(self);
+                walk.own_cell(self);
                 $(walk.field(stringify!($setting), &self.$setting);)*
                 self.core.walk(walk);
             }
@@ -209,11 +168,22 @@ macro_rules! optimizer {
 
         impl $crate::optim::Optimizer for $name {
             fn step(&self, gradients: &$crate::Gradients) -> $crate::Result<()> {
+                if $crate::optim::wants_compiling(gradients) {
+                    return $crate::optim::sparse_step(self, gradients);
+                }
                 self.core.step(gradients, |learning_rate, step| self.rule(learning_rate, step))
+            }
+
+            fn parameters(&self) -> &$crate::ParameterTuple {
+                &self.core.parameters
             }
 
             fn learning_rate(&self) -> &$crate::Parameter {
                 &self.core.learning_rate
+            }
+
+            fn current_learning_rate(&self) -> $crate::Tensor {
+                self.core.current_rate()
             }
         }
     };

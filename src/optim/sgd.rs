@@ -1,5 +1,6 @@
 //! Gradient descent, with and without momentum.
 
+use super::core::state_like;
 use super::{Core, NOT_NEGATIVE, Update, check_range, optimizer};
 use crate::error::{Result, ensure};
 use crate::{ParameterTuple, Tensor, ops};
@@ -33,7 +34,7 @@ impl SGD {
     /// The weight of the past steps.
     pub fn momentum(mut self, momentum: f64) -> Self {
         if self.core.moments.is_empty() && momentum != 0.0 {
-            self.core.add_moment("accum");
+            self.core.moments.push(state_like(&self.core.parameters, "accum", 0.0));
         }
         Self { momentum, ..self }
     }
@@ -48,29 +49,29 @@ impl SGD {
         Self { nesterov, ..self }
     }
 
-    fn rule(&self, learning_rate: Tensor, step: Tensor) -> Result<impl Fn(&Update) -> Result<Tensor>> {
+    fn rule(&self, learning_rate: Tensor, step: Tensor) -> Result<impl Fn(&mut Update) -> Tensor> {
         check_range("momentum", self.momentum, NOT_NEGATIVE)?;
         check_range("dampening", self.dampening, NOT_NEGATIVE)?;
         let possible = !self.nesterov || self.momentum > 0.0 && self.dampening == 0.0;
         ensure!(possible, Value, "Nesterov's rule needs a momentum above 0 and no dampening");
         let share = (self.dampening != 0.0).then(|| ops::where_(&step.eq(1), 1.0, 1.0 - self.dampening));
-        Ok(move |update: &Update| {
+        Ok(move |update: &mut Update| {
             let direction = if self.momentum == 0.0 {
                 update.decayed(&update.gradient)
             } else {
-                heavy_ball(update, self.momentum, share.as_ref(), self.nesterov)?
+                heavy_ball(update, self.momentum, share.as_ref(), self.nesterov)
             };
-            Ok(direction * &learning_rate)
+            direction * &learning_rate
         })
     }
 }
 
 /// The direction of a step with momentum, to which the new gradient adds this share of itself, or all.
-fn heavy_ball(update: &Update, momentum: f64, share: Option<&Tensor>, nesterov: bool) -> Result<Tensor> {
+fn heavy_ball(update: &mut Update, momentum: f64, share: Option<&Tensor>, nesterov: bool) -> Tensor {
     let gradient = update.decayed(&update.gradient);
     let moment =
-        update.advance(0, |moment| moment * momentum + share.map_or(gradient.clone(), |share| &gradient * share))?;
-    Ok(if nesterov { gradient + moment * momentum } else { moment })
+        update.advance(0, |moment| moment * momentum + share.map_or(gradient.clone(), |share| &gradient * share));
+    if nesterov { gradient + moment * momentum } else { moment }
 }
 
 /// Descent with momentum: `m = momentum * m + g`, then `p -= lr * m`, where `g` includes the weight decay.
@@ -88,7 +89,11 @@ impl Momentum {
     /// `momentum` is the weight of the past steps, commonly 0.9.
     #[track_caller]
     pub fn new(parameters: impl Into<ParameterTuple>, learning_rate: impl Into<f64>, momentum: f64) -> Self {
-        Self { core: Core::new(parameters.into(), learning_rate.into(), &["moments"]), momentum, nesterov: false }
+        Self {
+            core: Core::new(parameters.into(), learning_rate.into(), &[("moments", 0.0)]),
+            momentum,
+            nesterov: false,
+        }
     }
 
     /// Steps along `g + momentum * m`.
@@ -96,8 +101,8 @@ impl Momentum {
         Self { nesterov, ..self }
     }
 
-    fn rule(&self, learning_rate: Tensor, _: Tensor) -> Result<impl Fn(&Update) -> Result<Tensor>> {
+    fn rule(&self, learning_rate: Tensor, _: Tensor) -> Result<impl Fn(&mut Update) -> Tensor> {
         check_range("momentum", self.momentum, NOT_NEGATIVE)?;
-        Ok(move |update: &Update| Ok(heavy_ball(update, self.momentum, None, self.nesterov)? * &learning_rate))
+        Ok(move |update: &mut Update| heavy_ball(update, self.momentum, None, self.nesterov) * &learning_rate)
     }
 }

@@ -54,12 +54,10 @@ impl Open {
 
 impl Drop for Open {
     fn drop(&mut self) {
-        _ = trace::with(|Recorder { bodies, is_ended, recorded, .. }| {
-            bodies.pop();
-            recorded.checked.truncate(self.first_checked);
-            is_ended.resize(recorded.graph.nodes.len(), false);
-            let nodes = is_ended.iter_mut().zip(&recorded.graph.nodes).skip(self.first_node);
-            nodes.for_each(|(is_ended, node)| *is_ended = !matches!(node.op, Op::Input(_)));
+        _ = trace::with(|recorder| {
+            recorder.bodies.pop();
+            recorder.recorded.checked.truncate(self.first_checked);
+            recorder.end(self.first_node..recorder.recorded.graph.nodes.len());
             Ok(())
         });
     }

@@ -4,8 +4,10 @@
 mod apply;
 pub(crate) mod body;
 mod display;
+mod lazy;
 mod read;
 pub(crate) mod replay;
+pub(crate) mod section;
 pub(crate) mod tape;
 pub(crate) mod trace;
 pub(crate) mod watch;
@@ -69,9 +71,9 @@ struct Inner {
     mark: AtomicU64,
 }
 
-#[derive(Clone)]
 enum Body {
     Stored(Array),
+    Lazy(Box<lazy::Lazy>),
     /// A trace runs on one device; `device` is where eager code would have this value.
     Traced {
         trace: TraceId,
@@ -123,6 +125,7 @@ impl Tensor {
     pub(crate) fn array(&self) -> Result<&Array> {
         match &self.0.body {
             Body::Stored(array) => Ok(array),
+            Body::Lazy(lazy) => lazy.array(),
             Body::Traced { .. } => Err(escaped()),
             Body::Failed(error) => Err(error.clone()),
         }
@@ -132,7 +135,8 @@ impl Tensor {
     pub(crate) fn ty(&self) -> Result<Cow<'_, Type>> {
         match (&self.0.body, current_trace()) {
             (Body::Traced { trace, ty, .. }, Some(current)) if *trace == current => Ok(Cow::Borrowed(ty)),
-            (Body::Stored(_), Some(_)) => trace::type_of(self).map(Cow::Owned),
+            (Body::Stored(_) | Body::Lazy(_), Some(_)) => trace::type_of(self).map(Cow::Owned),
+            (Body::Lazy(lazy), None) => Ok(Cow::Borrowed(&lazy.ty)),
             _ => self.array().map(|array| Cow::Borrowed(array.ty())),
         }
     }
@@ -142,7 +146,7 @@ impl Tensor {
         match &self.0.body {
             Body::Stored(array) => current_trace().is_none() && array.is_column_major(),
             Body::Traced { value, .. } => trace::is_permutation(*value),
-            Body::Failed(_) => false,
+            Body::Lazy(_) | Body::Failed(_) => false,
         }
     }
 
@@ -180,6 +184,7 @@ impl Tensor {
     pub fn device(&self) -> Device {
         match &self.0.body {
             Body::Stored(array) => array.device(),
+            Body::Lazy(lazy) => lazy.device,
             Body::Traced { device, .. } => *device,
             Body::Failed(_) => Device::CPU,
         }

@@ -25,7 +25,7 @@ impl Replay {
         Self { symbols, device, is_silent: false, known: FxHashMap::default() }
     }
 
-    /// One that prints nothing.
+    /// One that shows the user nothing.
     pub fn silent(self) -> Self {
         Self { is_silent: true, ..self }
     }
@@ -70,12 +70,17 @@ impl Replay {
                 self.bind(*symbol, operands[0].array()?.to_size()?);
                 Ok([operands[0].clone()].into())
             }
-            Op::Print(_) if self.is_silent => Ok([operands[0].clone()].into()),
+            op if op.shows() && self.is_silent => Ok(operands.iter().copied().cloned().collect()),
+            // Its graph has symbols, and the tapes have just seen what that does.
+            op @ Op::Custom(count, _) if op.section().is_some() => {
+                Ok(operands[..*count].iter().copied().cloned().collect())
+            }
             op => apply_all(op.map_sizes(&|size| self.size(size).into()), operands, self.device),
         })
     }
 
-    fn body(&mut self, body: &Graph, inputs: &[Tensor], count: usize) -> Result<Vec<Tensor>> {
+    /// The first outputs of a graph. The others are computed for their errors and effects.
+    pub fn body(&mut self, body: &Graph, inputs: &[Tensor], count: usize) -> Result<Vec<Tensor>> {
         let mut outputs = body.interpret(inputs, |node, operands| self.node(node, operands))?;
         outputs.drain(count..).try_for_each(|kept| kept.array()?.check_fault())?;
         Ok(outputs)

@@ -124,6 +124,11 @@ pub(crate) fn may_be_differentiated(tensor: &Tensor) -> bool {
     IS_AWAITED.get() && is_float(tensor) || is_tracked(tensor)
 }
 
+/// Whether a gradient call is under way, or will see the graph that is being made.
+pub(crate) fn is_listening() -> bool {
+    IS_AWAITED.get() || depth() > 0
+}
+
 #[inline]
 pub(crate) fn mark(tensor: &Tensor) -> u64 {
     tensor.0.mark.load(Relaxed)

@@ -44,8 +44,10 @@ pub(crate) struct Recorder {
     computed: Replay,
     /// For each body of control flow that is being recorded, the handle by which it first read each value.
     pub(super) bodies: Vec<FxHashMap<Value, Tensor>>,
-    /// Marks the nodes of bodies that have ended. They stay in the graph, where nothing may read them.
-    pub(super) is_ended: Vec<bool>,
+    /// The same for each open section.
+    pub(super) sections: Vec<FxHashMap<Value, Tensor>>,
+    /// Marks the nodes of bodies and sections that have ended. They stay in the graph, where nothing may read them.
+    is_ended: Vec<bool>,
     /// The state of the random generator at the first draw, and its value.
     random: Option<([u64; 2], Value)>,
     pub recorded: Recorded,
@@ -86,9 +88,10 @@ impl Tracing {
             types.push(ty);
         }
         let scope = Scope::open(examples.clone());
-        let (known, bodies, is_ended, recorded) = Default::default();
+        let (known, bodies, sections, is_ended, recorded) = Default::default();
         let computed = Replay::new(examples, device).silent();
-        let mut recorder = Recorder { id: scope.0, known, computed, bodies, is_ended, random: None, recorded };
+        let mut recorder =
+            Recorder { id: scope.0, known, computed, bodies, sections, is_ended, random: None, recorded };
         // A tensor that is also a parameter's value reads the input that no update can replace.
         for ((tensor, symbolic), ty) in inputs.iter().zip(types) {
             let value = recorder.input(tensor, ty);
@@ -128,10 +131,15 @@ impl Recorder {
 
     pub fn value(&mut self, tensor: &Tensor) -> Result<Value> {
         let value = self.find(tensor)?;
-        if let Some(handles) = self.bodies.last_mut() {
+        for handles in self.bodies.last_mut().into_iter().chain(&mut self.sections) {
             handles.entry(value).or_insert_with(|| tensor.clone());
         }
         Ok(value)
+    }
+
+    pub(super) fn end(&mut self, nodes: std::ops::Range<usize>) {
+        self.is_ended.resize(self.recorded.graph.nodes.len(), false);
+        nodes.for_each(|node| self.is_ended[node] = !matches!(self.recorded.graph.nodes[node].op, Op::Input(_)));
     }
 
     fn find(&mut self, tensor: &Tensor) -> Result<Value> {
@@ -139,7 +147,7 @@ impl Recorder {
             ensure!(
                 self.is_ended.get(value.node) != Some(&true),
                 Compile,
-                "this tensor was made inside a branch or a loop, and is used outside it; return it from the closure"
+                "this tensor was made inside a branch, a loop or `recompute`, and is used outside it; return it from the closure"
             );
             return if *trace == self.id { Ok(*value) } else { Err(escaped()) };
         }

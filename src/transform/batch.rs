@@ -52,7 +52,7 @@ pub(super) fn run(graph: &Graph, inputs: &[Row], count: usize, len: &Size, devic
 }
 
 fn prints(op: &Op) -> bool {
-    matches!(op, Op::Print(_)) || op.bodies().iter().flat_map(|body| &body.nodes).any(|node| prints(&node.op))
+    op.shows() || op.bodies().iter().flat_map(|body| &body.nodes).any(|node| prints(&node.op))
 }
 
 struct Batch<'a> {
@@ -78,6 +78,8 @@ impl Batch<'_> {
         let span = |span: &Span| Span { axis: span.axis + 1, ..span.clone() };
         let op = match (&node.op, operands) {
             (op, _) if op.is_pointwise() || op.is_rowwise() || matches!(op, Op::StopGradient | Op::Copy) => op.clone(),
+            (op @ (Op::Barrier | Op::CumulativeSum | Op::ArgSort(..)), _) => op.clone(),
+            (op @ Op::Custom(results, _), _) if op.section().is_some() => return self.stacks(&operands[..*results]),
             (Op::Reshape(shape), _) => Op::Reshape(self.shape(shape)),
             (Op::Broadcast(shape), _) => Op::Broadcast(self.shape(shape)),
             (Op::Permute(axes), _) => Op::Permute([0].into_iter().chain(shifted(axes)).collect()),

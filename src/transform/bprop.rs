@@ -45,6 +45,14 @@ where
 
 type Backward = dyn Fn([Parts; 3]) -> Result<Parts> + Send + Sync;
 
+/// The same tensors, whose gradients pass through `change`.
+pub(crate) fn intercept(parts: Parts, change: impl Fn(Parts) -> Parts + Send + Sync + 'static) -> Parts {
+    let (same, backward) =
+        (parts.with(parts.tensors().map(Tensor::stop_gradient)), move |[_, _, own]: [Parts; 3]| Ok(change(own)));
+    attach(&parts, &same, Box::new(backward))
+        .map_or_else(|error| Parts { failure: Some(error), ..same }, |own| parts.with(own))
+}
+
 fn attach(inputs: &Parts, outputs: &Parts, backward: Box<Backward>) -> Result<Vec<Tensor>> {
     let Some(device) = outputs.tensors().next().map(Tensor::device) else { return Ok(Vec::new()) };
     // The rule lives as long as the graph, and must not keep this call's tensors.

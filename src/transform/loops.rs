@@ -115,7 +115,7 @@ pub(super) fn repeat_while(
 }
 
 /// The size of the first axis, which the tensors share, and the device of the first.
-pub(super) fn length(origin: &Origin, xs: &Parts) -> Result<(Size, Device)> {
+pub(crate) fn length(origin: &Origin, xs: &Parts) -> Result<(Size, Device)> {
     origin.run(|| {
         let first = xs.tensors().next().ok_or_else(|| error!(Value, "there must be a tensor to go through"))?;
         let len = |x: &Tensor| {

@@ -9,11 +9,15 @@ mod cond;
 pub mod convert;
 mod derivatives;
 mod loops;
+mod recompute;
 mod staging;
 mod vmap;
 
 pub use bprop::bprop;
+pub(crate) use bprop::intercept;
 pub use cond::cond;
 pub use derivatives::{Pullback, hessian, jacfwd, jacrev, jvp, vjp};
+pub(crate) use loops::length;
 pub use loops::{scan, while_loop};
+pub use recompute::recompute;
 pub use vmap::vmap;

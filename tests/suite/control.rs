@@ -244,7 +244,7 @@ fn misuse_gives_errors_that_name_the_cause() {
         let leak = std::cell::OnceCell::new();
         cond(&x.sum_all().gt(0), || leak.get_or_init(|| x * 2).sum_all(), || x.sum_all()) + leak.get().unwrap()
     }
-    assert_fails(&leaking(&x), ErrorKind::Compile, "made inside a branch or a loop");
+    assert_fails(&leaking(&x), ErrorKind::Compile, "made inside a branch, a loop");
 }
 
 #[test]

@@ -88,3 +88,72 @@ fn a_transformer_takes_any_batch_and_length_with_one_trace() {
     }
     assert_eq!(report("language_loss").traces, 1);
 }
+
+#[test]
+fn generating_with_a_cache_equals_the_whole_sequence_in_one_trace() {
+    #[jit]
+    fn next_positions(layer: &nn::TransformerEncoderLayer, x: &Tensor, cache: &nn::KvCache) -> (Tensor, nn::KvCache) {
+        layer.encode_cached(x, cache)
+    }
+    let layer = nn::TransformerEncoderLayer::new(8, 2, 8).causal(true).rotary(nn::Rotary::new());
+    let x = Tensor::randn([2, 24, 8]);
+    for step in [next_positions, nn::TransformerEncoderLayer::encode_cached] {
+        let (mut caches, mut outputs) = (vec![layer.self_attn.new_cache(2)], Vec::new());
+        for part in x.split(1, [[3].as_slice(), &[1; 19], &[2]].concat()) {
+            let (output, cache) = step(&layer, &part, &caches[outputs.len()]);
+            // Another continuation of the same past must not disturb this one.
+            step(&layer, &-part, &caches[outputs.len()]).0.check().unwrap();
+            outputs.push(output);
+            caches.push(cache);
+        }
+        assert_close(&ops::concat(&outputs, 1), &layer.call(&x), 1e-5, "the outputs");
+        assert_close(&caches[21].slice(..4).keys(), &caches[2].keys(), 0.0, "an earlier cache");
+    }
+    assert!(report("next_positions").traces <= 2, "{}", report("next_positions"));
+    assert_fails(
+        &layer.encode_cached(&x, &layer.self_attn.new_cache(3)).0,
+        sporecast::ErrorKind::Shape,
+        "the cache takes [3, 2,",
+    );
+}
+
+#[test]
+fn initialisers_have_their_deviations() {
+    use nn::{Fan, Init::*};
+    set_seed(3);
+    // The fans are 100 and 400.
+    for (init, deviation) in [
+        (TruncatedNormal(1.0), 0.8796),
+        (XavierUniform(2.0), 2.0 / 250f64.sqrt()),
+        (XavierNormal(1.0), 1.0 / 250f64.sqrt()),
+        (HeUniform(Fan::In), 0.02f64.sqrt()),
+        (HeNormal(Fan::Out), 0.005f64.sqrt()),
+        (VarianceScaling(4.0, Fan::In), 0.2),
+    ] {
+        assert_near(
+            &values(&(nn::initializer(init, [100, 25, 4]).std_all(0) / deviation)),
+            &[1.0],
+            0.03,
+            &format!("{init:?}"),
+        );
+    }
+    let tall = nn::initializer(Orthogonal(2.0), [9, 2, 2]).flatten(1, 2);
+    assert_close(&tall.t().matmul(&tall), &(Tensor::eye(4) * 4), 1e-5, "orthogonal");
+    let (copying, x) = (nn::Conv1d::new(2, 2, 3).weight_init(Identity), Tensor::randn([1, 2, 5]));
+    assert_close(&copying.call(&x), &x, 1e-6, "identity");
+    assert_values(&nn::initializer(Sparse { sparsity: 0.25, sigma: 1.0 }, [10, 3]).eq(0).sum(0), &[3.0; 3]);
+}
+
+#[test]
+fn weights_cost_nothing_until_used_and_do_not_depend_on_when_that_is() {
+    let huge = nn::Dense::new(1 << 18, 1 << 17);
+    assert_eq!(huge.summary().trainable, (1 << 35) + (1 << 17));
+    let drawn = |is_early: bool| {
+        set_seed(8);
+        let dense = nn::Dense::new(3, 2);
+        is_early.then(|| dense.weight.value().check());
+        let later = values(&Tensor::rand([2]));
+        (std::thread::spawn(move || values(&dense.weight.value())).join().unwrap(), later)
+    };
+    assert_eq!(drawn(true), drawn(false));
+}

@@ -124,3 +124,31 @@ fn a_fused_chain_gives_the_very_bits_of_its_operations_at_any_length() {
         assert_eq!(compiled_rule(chain, &x).to_vec::<f32>().unwrap(), chain(&x).to_vec::<f32>().unwrap());
     }
 }
+
+#[test]
+fn sorting_scattering_and_padding_at_their_edges() {
+    use ops::{Order::*, PadMode::*};
+    let x = floats(&[0.0, f32::NAN, -0.0, f32::NEG_INFINITY, 2.0]);
+    assert_values(
+        &ops::concat(&[x.argsort(0, Ascending), x.argsort(0, Descending)], 0),
+        &[3., 0., 2., 4., 1., 1., 4., 0., 2., 3.],
+    );
+    assert_fails(&x.topk(0, 6).0, sporecast::ErrorKind::Shape, "cannot take 6 of 5");
+    let empty = Tensor::zeros([2, 0]);
+    for own in [
+        empty.sort(1, Ascending).0,
+        empty.cumsum(1),
+        empty.roll(1, 3),
+        empty.flip(1),
+        empty.tile([1, 3]),
+        empty.tril(0),
+    ] {
+        assert_close(&own, &empty, 0.0, "empty");
+    }
+    let scattered = |updates: &Tensor| Tensor::ones([3]).scatter(0, &integers(&[2, 0, 2]), updates);
+    assert_values(&scattered(&floats(&[f32::NAN, 5.0, 6.0])), &[5.0, 1.0, 6.0]);
+    assert_values(&grad(&Tensor::ones([3]), |updates| scattered(updates).sum_all()).unwrap(), &[0.0, 1.0, 1.0]);
+    assert_values(&counting(3).pad_with(&[(2, 3)], Symmetric), &[1.0, 0.0, 0.0, 1.0, 2.0, 2.0, 1.0, 0.0]);
+    assert_fails(&counting(3).pad_with(&[(3, 0)], Reflect), sporecast::ErrorKind::Shape, "too few to pad by 3");
+    assert_values(&nn::CrossEntropyLoss::new().loss(&Tensor::ones([1, 2]), &integers(&[-100])), &[0.0]);
+}

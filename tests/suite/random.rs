@@ -87,3 +87,58 @@ fn a_seed_from_another_thread_does_not_split_a_trace() {
     }
     (0..2).for_each(|_| assert_values(&interrupted(), &[1.0]));
 }
+
+#[test]
+fn a_generator_is_a_stream_of_its_own_that_can_be_saved() {
+    fn noise(generator: &Generator) -> Tensor {
+        generator
+            .draw(|| Tensor::randn([2]) + cond(&Tensor::rand([]).lt(2), || Tensor::rand([2]), || Tensor::zeros([2])))
+            + Tensor::rand([2])
+    }
+    #[jit]
+    fn compiled_noise(generator: &Generator) -> Tensor {
+        noise(generator)
+    }
+    let draws = |draw: fn(&Generator) -> Tensor| {
+        let generator = Generator::new(0);
+        // The offset's low half is about to wrap.
+        generator.set_state(&Tensor::from_vec(vec![5, 0, u32::MAX - 5, 0], 4)).unwrap();
+        set_seed(1);
+        ([(); 3].map(|()| values(&draw(&generator))).concat(), values(&generator.get_state()))
+    };
+    let ((eager, state), (compiled, same)) = (draws(noise), draws(compiled_noise));
+    assert_near(&compiled, &eager, 1e-5, "compiled");
+    assert_eq!((&state, &same), (&vec![5.0, 0.0, 6.0, 1.0], &state));
+    assert_traces("compiled_noise", 1);
+
+    let (generator, before) = (Generator::new(7), (set_seed(7), sporecast::get_rng_state()).1);
+    let first = values(&Tensor::rand([3]));
+    assert_eq!((values(&generator.draw(|| Tensor::rand([3]))), generator.initial_seed().unwrap()), (first.clone(), 7));
+    sporecast::set_rng_state(&before).unwrap();
+    assert_eq!(values(&Tensor::rand([3])), first);
+}
+
+#[test]
+fn multinomial_draws_by_the_weights() {
+    #[jit]
+    fn compiled_classes(weights: &Tensor, samples: usize, replacement: bool) -> Tensor {
+        weights.multinomial(samples, replacement)
+    }
+    let weights = floats(&[0.0, 1.0, 0.0, 3.0, 4.0, 0.0]);
+    for (rows, samples, replacement) in [(4000, 1, true), (2, 2000, true), (4000, 3, false)] {
+        let weights = weights.broadcast_to([rows, 6]);
+        let eager = (set_seed(2), weights.multinomial(samples, replacement)).1;
+        assert_close(&(set_seed(2), compiled_classes(&weights, samples, replacement)).1, &eager, 0.0, "compiled");
+        let shares = if replacement { eager.flatten(0, 1) } else { eager.i((.., 0)) }.one_hot(6).mean(0);
+        assert_near(&values(&shares), &[0.0, 0.125, 0.0, 0.375, 0.5, 0.0], 0.025, "the shares");
+        assert_values(&shares.i(0), &[0.0]);
+        assert!(replacement || values(&eager.sum(1)).iter().all(|&sum| sum == 8.0), "each class comes once");
+    }
+    for (weights, samples, words) in
+        [(&[1.0, -1.0], 1, "not negative"), (&[0.0, 0.0], 1, "above 0"), (&[1.0, 0.0], 2, "for every sample")]
+    {
+        for drawn in [floats(weights).multinomial(samples, false), compiled_classes(&floats(weights), samples, false)] {
+            assert!(drawn.check().unwrap_err().to_string().contains(words), "{words}");
+        }
+    }
+}

@@ -1,4 +1,5 @@
-//! Kernels that only put elements in place: counting, listing positions, joining parts, and laying a slice over zeros.
+//! Kernels that only put elements in place: counting, listing positions, joining parts, replacing rows, and laying a
+//! slice over zeros.
 
 use super::copy::{self, StridedCopy};
 use super::kernel::{Address, Kernel, Operand};
@@ -85,5 +86,46 @@ impl Kernel for Parts {
             // SAFETY: the type rule has put each part inside the output, and zero bits are a zero of every type.
             unsafe { copy.run(&[from], &[outputs[0].offset(*offset)]) }
         })
+    }
+}
+
+/// Replaces rows of a matrix. The output may be that matrix itself, and then only those rows are touched.
+pub(super) struct PutRows {
+    base: StridedCopy,
+    row: StridedCopy,
+    len: usize,
+    count: usize,
+    /// In bytes: from one index, one new row and one row of the output to the next.
+    steps: [isize; 3],
+}
+
+pub(super) fn put_rows(level: Level, inputs: &[Operand], output: Operand) -> PutRows {
+    let [from, to] =
+        [inputs[2], output].map(|own| Operand { shape: &own.shape[1..], strides: &own.strides[1..], ..own });
+    PutRows {
+        base: copy::prepare(level, inputs[0], output),
+        row: copy::prepare(level, from, to),
+        len: output.shape[0],
+        count: inputs[1].len(),
+        steps: [inputs[1], inputs[2], output].map(|own| own.strides[0] * own.dtype.size() as isize),
+    }
+}
+
+impl Kernel for PutRows {
+    unsafe fn run(&self, inputs: &[Address], outputs: &[Address]) -> Result<()> {
+        // SAFETY: the contract of `Kernel`, and only rows within the output are written.
+        unsafe {
+            if inputs[0].0 != outputs[0].0 {
+                self.base.run(inputs, outputs)?;
+            }
+            for position in 0..self.count as isize {
+                let index = *inputs[1].offset(position * self.steps[0]).cast::<i64>();
+                if (0..self.len as i64).contains(&index) {
+                    let (from, to) = (position * self.steps[1], index as isize * self.steps[2]);
+                    self.row.run(&[inputs[2].offset(from)], &[outputs[0].offset(to)])?;
+                }
+            }
+        }
+        Ok(())
     }
 }

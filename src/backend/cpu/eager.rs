@@ -54,6 +54,17 @@ pub(crate) fn run(op: &Op, operands: &[&Array], mut types: Types) -> Result<Arra
     }
 }
 
+/// Copies `new` to where the row-major array `old` ends.
+///
+/// # Safety
+/// The memory there exists, and nothing else touches it.
+pub(crate) unsafe fn write_after(old: &Array, new: &Array) -> Result<()> {
+    let [from, to] = [&new.layout, &Layout::ROW_MAJOR].map(|layout| Geometry::new(&new.ty, layout, number));
+    let end = old.address().offset((old.len() * old.ty.dtype.size()) as isize);
+    // SAFETY: the caller's promise.
+    unsafe { prepare(&Op::Copy, &[from], &[to], &number)?.run(&[new.address()], &[end], None) }
+}
+
 /// An operand of [`Array::small_pointwise`].
 #[derive(Clone, Copy)]
 pub(crate) enum Small<'a> {

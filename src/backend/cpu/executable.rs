@@ -144,7 +144,7 @@ impl Executable {
             addresses = rest;
             let weights = step.weights.as_ref().map(|(index, form)| (input(*index).storage.host(), &**form));
             // SAFETY: the plan gives each buffer memory of its own from the step that writes it to the last that
-            // reads it, and lets only regions, which allow it, write over an operand.
+            // reads it, and lets only kernels that allow it write over an operand.
             let outcome = unsafe { step.launch.run(operands, results, weights) };
             outcome.map_err(|error| Sizes::new(symbols).blame(error, planned))?;
             stopwatch.iter_mut().for_each(Stopwatch::lap);

@@ -16,6 +16,7 @@ mod index;
 mod kernel;
 mod loops;
 mod memory;
+mod ordered;
 mod pooling;
 mod prepare;
 mod random;
@@ -30,7 +31,7 @@ mod threads;
 
 pub(crate) use arena::release_memory;
 pub(crate) use eager::Small;
-pub(super) use eager::run;
+pub(super) use eager::{run, write_after};
 pub(super) use executable::Executable;
 pub(super) use prepare::image_order;
 pub(super) use storage::Storage;

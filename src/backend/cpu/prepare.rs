@@ -3,7 +3,7 @@
 use super::kernel::{Address, Kernel, Operand};
 use super::simd::Level;
 use super::storage::{Packing, Storage};
-use super::{assemble, attention, conv, copy, cross_entropy, gemm, index, pooling, random, reduce, region};
+use super::{assemble, attention, conv, copy, cross_entropy, gemm, index, ordered, pooling, random, reduce, region};
 use crate::compiler::Layout;
 use crate::dtype::DType;
 use crate::error::{Result, error};
@@ -126,6 +126,9 @@ pub(super) fn prepare(
         }
         Op::Reduce(reduction, _) => plain(reduce::prepare(level, *reduction, inputs[0], output)),
         Op::ArgReduce(extreme, axis) => plain(reduce::arg(level, *extreme, *axis, inputs[0], output)),
+        Op::CumulativeSum => plain(ordered::cumulative_sum(level, inputs[0])),
+        Op::ArgSort(extreme, _) => plain(ordered::arg_sort(level, *extreme, inputs[0], output)),
+        Op::PutRows => plain(assemble::put_rows(level, inputs, output)),
         Op::MatMul(epilogue) => {
             Launch::Product(Box::new(gemm::prepare(level, *epilogue, inputs, output)), operands[1].clone())
         }

@@ -4,6 +4,7 @@ use super::gemm::Packed;
 use super::kernel::Address;
 use super::memory::Block;
 use crate::backend::Array;
+use crate::backend::growth::Room;
 use crate::error::Result;
 use std::sync::OnceLock;
 
@@ -12,6 +13,7 @@ const MOST_PACKINGS: usize = 4;
 
 pub(crate) struct Storage {
     block: Block,
+    pub(in crate::backend) room: Option<Box<Room>>,
     /// Filled in order and never changed, so threads that share a model share no lock.
     packings: OnceLock<Box<[OnceLock<Kept>; MOST_PACKINGS]>>,
 }
@@ -33,7 +35,7 @@ struct Kept {
 impl Storage {
     /// Uninitialised memory. No array may read it until a kernel has written it all.
     pub(super) fn new(bytes: usize) -> Result<Self> {
-        Ok(Self { block: Block::new(bytes)?, packings: OnceLock::new() })
+        Ok(Self { block: Block::new(bytes)?, room: None, packings: OnceLock::new() })
     }
 
     pub fn holding(bytes: &[u8]) -> Result<Self> {

@@ -3,6 +3,7 @@
 use super::fault::Fault;
 use super::runtime::Runtime;
 use crate::backend::array::Memory;
+use crate::backend::growth::Room;
 use crate::backend::{Array, Device};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
@@ -15,6 +16,8 @@ pub(in crate::backend) struct Buffer {
     pub(super) handle: Handle,
     /// Set if a kernel on the way to these elements could fail.
     pub(super) fault: Option<Arc<Fault>>,
+    /// Shared by the buffers that have this handle.
+    pub room: Option<Arc<Room>>,
 }
 
 fn on_host(dtype: DType, bytes: &[u8]) -> Result<Array> {
@@ -50,7 +53,7 @@ pub(super) fn encode<R>(
 impl Buffer {
     pub fn holding(runtime: &'static Runtime, dtype: DType, bytes: &[u8]) -> Result<Self> {
         let handle = encode(runtime, dtype, bytes, |size, stored| runtime.queue().upload(size, stored))?;
-        Ok(Self { runtime, handle, fault: None })
+        Ok(Self { runtime, handle, fault: None, room: None })
     }
 
     pub(super) fn of(array: &Array) -> &Self {

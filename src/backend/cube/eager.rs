@@ -5,6 +5,7 @@ use super::fault::{Fault, Sites};
 use super::runtime::Runtime;
 use super::schedule::Schedule;
 use super::view::View;
+use crate::backend::array::Memory;
 use crate::backend::{Array, Arrays, Device};
 use crate::compiler::{Layout, result_order};
 use crate::error::{Origin, Result};
@@ -62,9 +63,27 @@ fn run_kernel(runtime: &'static Runtime, op: &Op, operands: &[&Array], types: Ty
     // SAFETY: the views are those of these very arrays. The results are new, as is a record that can be written.
     unsafe { queue.submit(&schedule, table) }?;
     let array = |(handle, (layout, ty))| Array {
-        storage: Buffer { runtime, handle, fault: fault.clone() }.into_memory(),
+        storage: Buffer { runtime, handle, fault: fault.clone(), room: None }.into_memory(),
         layout,
         ty,
     };
     Ok(handles.into_iter().zip(results).map(array).collect())
+}
+
+/// Copies `new` to where the row-major array `old` ends, and gives the memory that holds both.
+///
+/// # Safety
+/// `old` starts its buffer. The memory after it exists, and nothing else touches it.
+pub(in crate::backend) unsafe fn write_after(old: &Array, new: &Array) -> Result<Arc<Memory>> {
+    let (Buffer { runtime, handle, room, .. }, from) = (Buffer::of(old), View::new(1, &new.ty, &new.layout, number));
+    let to = View { offset: old.len() as i64, ..View::dense(2, from.dtype, &from.shape) };
+    let mut schedule = Schedule::new(&runtime.capabilities, 3);
+    schedule.add(&Op::Copy, &[from], &[to], &number)?;
+    let mut queue = runtime.queue();
+    // CubeCL would take `old` for lost too if `new` were not there.
+    queue.confirm([&Buffer::of(new).handle])?;
+    let fault = Fault::following(&mut queue, [old, new].into_iter(), None)?;
+    // SAFETY: the caller's promise.
+    unsafe { queue.submit(&schedule, vec![runtime.no_fault.clone(), Buffer::of(new).handle.clone(), handle.clone()]) }?;
+    Ok(Buffer { runtime, handle: handle.clone(), fault, room: room.clone() }.into_memory())
 }

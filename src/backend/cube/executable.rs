@@ -96,7 +96,8 @@ impl Executable {
 
         let mut results = vec![None; table.len()];
         let mut result = |buffer: usize| {
-            let new = || Buffer { runtime, handle: table[buffer].clone(), fault: fault.clone() }.into_memory();
+            let new =
+                || Buffer { runtime, handle: table[buffer].clone(), fault: fault.clone(), room: None }.into_memory();
             results[buffer].get_or_insert_with(new).clone()
         };
         // With no result to carry it, a fault would never be heard of.

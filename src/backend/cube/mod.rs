@@ -26,6 +26,6 @@ mod tests;
 mod view;
 
 pub(super) use buffer::Buffer;
-pub(super) use eager::run;
+pub(super) use eager::{run, write_after};
 pub(super) use executable::Executable;
 pub(super) use runtime::{Runtime, release_memory};

@@ -2,7 +2,7 @@
 
 use super::capabilities::Capabilities;
 use super::kernels::{
-    attention, convolution, cross_entropy, generate, index, nonzero, pooling, product, reduce, region,
+    attention, convolution, cross_entropy, generate, index, nonzero, ordered, pooling, product, reduce, region,
 };
 use super::launch::{Generated, check_count};
 use super::library::Routine;
@@ -112,7 +112,7 @@ impl<'d> Schedule<'d> {
                 let computes = |own: &crate::ir::Instruction| !own.operands.is_empty() && may_overflow(own.dtype);
                 region.can_fail() || region.instructions.iter().any(computes)
             }
-            Op::Reduce(..) | Op::MatMul(_) => may_overflow(results[0].dtype),
+            Op::Reduce(..) | Op::CumulativeSum | Op::MatMul(_) => may_overflow(results[0].dtype),
             Op::IndexSelect(_) | Op::IndexAdd(_) | Op::Gather(_) | Op::ScatterAdd(_) => true,
             Op::Composite(Composite::CrossEntropy | Composite::CrossEntropyGradient) => true,
             _ => false,
@@ -148,6 +148,9 @@ impl<'d> Schedule<'d> {
             }
             Op::Reduce(reduction, _) => reduce::fold(schedule, *reduction, &operands[0], out),
             Op::ArgReduce(extreme, _) => reduce::find(schedule, *extreme, &operands[0], out),
+            Op::CumulativeSum => ordered::cumulative_sum(schedule, &operands[0], out),
+            Op::ArgSort(extreme, _) => ordered::arg_sort(schedule, *extreme, &operands[0], out),
+            Op::PutRows => index::put_rows(schedule, [0, 1, 2].map(|at| &operands[at]), out),
             Op::MatMul(epilogue) => product::matmul(schedule, *epilogue, operands, out),
             Op::IndexSelect(axis) => {
                 index::gather(schedule, *axis, &operands[0], &operands[1].along(*axis, &out.shape), out)

@@ -127,3 +127,42 @@ impl Program for Scatter {
         });
     }
 }
+
+/// `out` may be the base itself, and then only the rows that change are touched.
+pub fn put_rows(schedule: &mut Schedule, [base, indices, rows]: [&View; 3], out: &View) -> Result<()> {
+    if base.buffer != out.buffer {
+        region::copy(schedule, base, out)?;
+    }
+    let space = Space::of(0..2, &[rows, &indices.along(0, &rows.shape), &out.span(0, 0, 0, 2)]);
+    let is_gated = schedule.step.is_gated;
+    let mut call = Call::new(schedule, rows.len());
+    if is_gated {
+        call.bind_record(false);
+    }
+    let slots = [call.output(out), call.input(indices), call.input(rows)];
+    let put = PutRows { slots, target: Target::new(&mut call, 0, out), walk: call.walk(&space), is_gated };
+    call.launch(put, rows.len())
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct PutRows {
+    slots: [Slot; 3],
+    target: Target,
+    walk: Walk,
+    is_gated: bool,
+}
+
+impl Program for PutRows {
+    fn write(&self, code: &Code) {
+        let [out, indices, rows] = self.slots;
+        code.each(|task| {
+            let point = self.walk.at(code, task);
+            let index = code.load(indices, point.offset(1));
+            let is_valid = index.bits().lt(code.word(self.target.len).convert(index.ty).bits());
+            code.when(if self.is_gated { is_valid & !code.has_failed() } else { is_valid }, || {
+                let at = point.offset(2) + index.cast(DType::U32) * code.word(self.target.stride);
+                code.store(out, at, code.load(rows, point.offset(0)));
+            });
+        });
+    }
+}

@@ -7,6 +7,7 @@ pub mod generate;
 mod image;
 pub mod index;
 pub mod nonzero;
+pub mod ordered;
 pub mod pooling;
 pub mod product;
 pub mod reduce;

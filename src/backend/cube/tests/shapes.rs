@@ -107,3 +107,24 @@ fn indices_select_and_add_with_repeats() {
         vec![run(Op::IndexAdd(0), &[&random(device, &[10]), &indices, &random(device, &[70_000])])]
     });
 }
+
+#[test]
+fn rows_are_summed_sorted_listed_and_replaced() {
+    for (dtype, len) in [(F32, 1), (F32, 4200), (I64, 67)] {
+        agree(&every(), CLOSE, (dtype, len), |device| {
+            let x = permuted(&sample(device, dtype, &[len, 2], if dtype == I64 { 9.0 } else { 0.1 }), &[1, 0]);
+            let sorted = |extreme, kept: usize| run(Op::ArgSort(extreme, kept.into()), &[&x]);
+            vec![run(Op::CumulativeSum, &[&x]), sorted(Extreme::Min, len), sorted(Extreme::Max, len / 2)]
+        });
+    }
+    agree(&every(), EXACT, "NaN, zeros and rows", |device| {
+        let x = floats(device, F32, &[0.0, f64::NAN, -0.0, f64::INFINITY, f64::NAN, -1.0]);
+        let (places, rows) = (integers(device, I64, &[4, -1, 0]), random(device, &[3, 7]));
+        vec![
+            run(Op::ArgSort(Extreme::Min, Size::Const(6)), &[&x]),
+            run(Op::ArgSort(Extreme::Max, Size::Const(6)), &[&x]),
+            run(Op::Nonzero(Size::Const(4)), &[&run(Op::Cast(Bool), &[&x])]),
+            run(Op::PutRows, &[&random(device, &[5, 7]), &places, &rows]),
+        ]
+    });
+}

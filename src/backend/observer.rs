@@ -1,0 +1,37 @@
+//! The user's functions that are shown values from inside a graph. A compiled call locks parameters, which those
+//! functions may read, so what it has to show waits until it has ended.
+
+use super::Array;
+use std::any::Any;
+use std::cell::RefCell;
+use std::sync::Arc;
+
+type Shared = Arc<dyn Any + Send + Sync>;
+
+thread_local! {
+    static WAITING: RefCell<Vec<(Shared, Vec<Array>)>> = const { RefCell::new(Vec::new()) };
+}
+
+/// What the primitive `Observe` holds, unless it has been silenced.
+pub(crate) struct Observer(pub Box<dyn Fn(Vec<Array>) + Send + Sync>);
+
+pub(super) fn show(observer: &(dyn Any + Send + Sync), arrays: Vec<Array>) {
+    if let Some(Observer(observer)) = observer.downcast_ref() {
+        observer(arrays);
+    }
+}
+
+pub(super) fn show_later(observer: &Shared, arrays: Vec<Array>) {
+    WAITING.with_borrow_mut(|waiting| waiting.push((observer.clone(), arrays)));
+}
+
+/// Shows what this thread's last run has left.
+#[inline]
+pub(crate) fn deliver() {
+    WAITING.take().into_iter().for_each(|(observer, arrays)| show(&*observer, arrays));
+}
+
+/// Forgets it, because the call will be made again.
+pub(crate) fn discard() {
+    WAITING.take();
+}

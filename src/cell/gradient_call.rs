@@ -1,0 +1,137 @@
+//! Gradient calls for a cell's parameters.
+
+use super::gradients::Gradient;
+use super::state::{Snapshot, Transaction, read_together};
+use super::{Argument, Cell, Gradients, Item, Parameter, walk};
+use crate::autodiff::{ByRows, differentiate, variable};
+use crate::error::{Operation, Result};
+use crate::ops::concat;
+use crate::sparse::RowTensor;
+use crate::tensor::tape::Recording;
+use crate::tensor::{Tensor, operation_with};
+
+/// Runs `function`, which gives a single number, and returns it with its gradients for the trainable parameters of a
+/// cell, a parameter, or a tuple of them.
+///
+/// `function` may return a `Tensor` or a `Result<Tensor>`. It must compute on the calling thread.
+///
+/// ```
+/// # use sporecast::prelude::*;
+/// let w = Parameter::new(Tensor::from_vec(vec![1.0f32, 2.0], [2]));
+/// let (loss, grads) = value_and_grad(&w, || w.value().square().sum_all())?;
+/// assert_eq!(loss.item::<f32>()?, 5.0);
+/// assert_eq!(grads.get(&w).unwrap().to_vec::<f32>()?, [2.0, 4.0]);
+/// # Ok::<(), sporecast::Error>(())
+/// ```
+///
+/// # Errors
+/// If the function fails, or gives anything but one float. What it has assigned is then undone.
+#[track_caller]
+pub fn value_and_grad<L: Into<Tensor>>(
+    cell: &(impl Cell + ?Sized),
+    function: impl FnOnce() -> L,
+) -> Result<(Tensor, Gradients)> {
+    let call = Call::start("value_and_grad", &cell, &[])?;
+    call.finish(function().into()).map(|(loss, gradients, _)| (loss, gradients))
+}
+
+/// As [`value_and_grad`], with the gradients for some `inputs` too, which `function` must take from its argument.
+/// For inputs alone, the cell is `&()`.
+///
+/// # Errors
+/// As for [`value_and_grad`], or if an input is not a float tensor.
+#[track_caller]
+pub fn value_and_grad_at<L: Into<Tensor>>(
+    cell: &(impl Cell + ?Sized),
+    inputs: &[&Tensor],
+    function: impl FnOnce(&[Tensor]) -> L,
+) -> Result<(Tensor, Gradients, Vec<Tensor>)> {
+    let call = Call::start("value_and_grad_at", &cell, inputs)?;
+    let loss = function(&call.inputs).into();
+    call.finish(loss)
+}
+
+/// As [`value_and_grad`], for a `function` that gives something beside the loss, such as predictions.
+///
+/// ```
+/// # use sporecast::prelude::*;
+/// let (net, x) = (nn::Dense::new(2, 1), Tensor::ones([4, 2]));
+/// let ((_loss, y), _grads) = value_and_grad_aux(&net, || {
+///     let y = net.call(&x);
+///     (y.square().mean_all(), y)
+/// })?;
+/// assert_eq!(y.shape().to_vec(), [4, 1]);
+/// # Ok::<(), sporecast::Error>(())
+/// ```
+///
+/// # Errors
+/// As for [`value_and_grad`].
+#[doc(alias = "has_aux")]
+#[track_caller]
+pub fn value_and_grad_aux<L: Into<Tensor>, A>(
+    cell: &(impl Cell + ?Sized),
+    function: impl FnOnce() -> (L, A),
+) -> Result<((Tensor, A), Gradients)> {
+    let call = Call::start("value_and_grad_aux", &cell, &[])?;
+    let (loss, aux) = function();
+    call.finish(loss.into()).map(|(loss, gradients, _)| ((loss, aux), gradients))
+}
+
+struct Call {
+    name: &'static str,
+    parameters: Vec<Parameter>,
+    inputs: Vec<Tensor>,
+    /// Keeps the watched values in place while other threads update the parameters.
+    transaction: Transaction,
+    recording: Recording,
+}
+
+impl Call {
+    #[track_caller]
+    fn start(name: &'static str, cell: &dyn Argument, given: &[&Tensor]) -> Result<Self> {
+        let _operation = Operation::enter(name);
+        let inputs = given.iter().map(|input| variable(name, input)).collect::<Result<Vec<_>>>()?;
+        let (mut parameters, mut seen) = (Vec::new(), rustc_hash::FxHashSet::default());
+        walk(cell, &mut |item| match item {
+            Item::Parameter(own)
+                if seen.insert(own.identity()) && own.requires_grad() && own.value().dtype().is_float() =>
+            {
+                parameters.push(own.clone());
+            }
+            _ => {}
+        });
+        let values = read_together(&parameters);
+        let pinned = parameters.iter().map(Parameter::identity).zip(values.iter().cloned()).collect();
+        let transaction = Transaction::over(Snapshot { values: pinned, ..Snapshot::default() });
+        let recording = Recording::start(values.into_iter().chain(inputs.iter().cloned()).collect());
+        Ok(Self { name, parameters, inputs, transaction, recording })
+    }
+
+    #[track_caller]
+    fn finish(self, loss: Tensor) -> Result<(Tensor, Gradients, Vec<Tensor>)> {
+        let tape = self.recording.finish();
+        let values = tape.watched[..self.parameters.len()].to_vec();
+        let sparse =
+            self.parameters.iter().zip(&values).filter(|(own, value)| own.has_sparse_grad() && value.rank() == 2);
+        let mut by_rows: ByRows = sparse.map(|(_, value)| (value.identity(), Vec::new())).collect();
+        let mut gradients = differentiate(self.name, tape, &loss, &mut by_rows)?;
+        let inputs = gradients.split_off(self.parameters.len());
+        let mut all = Gradients::default();
+        for ((parameter, value), dense) in self.parameters.into_iter().zip(values).zip(gradients) {
+            let gradient = match by_rows.remove(&value.identity()) {
+                Some(parts) => operation_with(self.name, &[], || joined(&value, parts))?,
+                None => Gradient::Dense(dense),
+            };
+            let hooked = parameter.run_hooks(&value, || gradient.dense().clone())?;
+            all.add(parameter, hooked.map_or(gradient, Gradient::Dense));
+        }
+        self.transaction.commit().map(|()| (loss, all, inputs))
+    }
+}
+
+fn joined(table: &Tensor, mut parts: Vec<(Tensor, Tensor)>) -> Result<Gradient> {
+    parts.extend(parts.is_empty().then(|| (table.counting(0), table.zeros_shaped((0, table.dim(1))))));
+    let (indices, rows): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
+    let whole = |parts: Vec<Tensor>| if let [only] = &parts[..] { only.clone() } else { concat(&parts, 0) };
+    Ok(Gradient::rows(RowTensor::of(table, whole(indices), whole(rows))?.merged()))
+}

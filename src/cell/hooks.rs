@@ -1,0 +1,177 @@
+//! The user's functions that see or replace values on their way, and the lists that keep them.
+
+use super::settings::Place;
+use super::{Output, Parameter, Parts, Piece};
+use crate::backend::Array;
+use crate::backend::observer::Observer;
+use crate::dtype::DType;
+use crate::error::{Origin, Result, ensure};
+use crate::ir::{Op, Unique};
+use crate::shape::guards::{all_equal, current_trace};
+use crate::tensor::{Tensor, apply_all, trace};
+use parking_lot::Mutex;
+use std::any::Any;
+use std::sync::{Arc, Weak};
+
+/// What a hook returns: `()` if it only observes, or else a `T`, the value that replaces the one it was given.
+///
+/// Under `#[jit]` a hook that observes runs on every call, with that call's values, once the call has ended. One that
+/// replaces becomes part of the graph: like `construct` it runs only when that is traced.
+#[diagnostic::on_unimplemented(
+    message = "a hook returns `()` to observe, or a `{T}` to replace the value, not `{Self}`"
+)]
+pub trait HookResult<T, const REPLACES: bool> {
+    #[doc(hidden)]
+    fn replacement(self) -> Option<T>;
+}
+
+impl<T> HookResult<T, false> for () {
+    fn replacement(self) -> Option<T> {
+        None
+    }
+}
+
+impl<T> HookResult<T, true> for T {
+    fn replacement(self) -> Option<T> {
+        Some(self)
+    }
+}
+
+/// Removes a hook. Dropping the handle leaves the hook where it is.
+pub struct HookHandle {
+    place: Box<dyn Fn() -> Option<Place> + Send + Sync>,
+    hook: Weak<Hook>,
+}
+
+impl HookHandle {
+    /// Removes the hook from the next call on, if it is still there.
+    pub fn remove(&self) {
+        if let Some(place) = (self.place)() {
+            change(&place, |hooks| hooks.retain(|hook| Arc::as_ptr(hook) != self.hook.as_ptr()));
+        }
+    }
+}
+
+impl std::fmt::Debug for HookHandle {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("HookHandle").finish_non_exhaustive()
+    }
+}
+
+pub(crate) struct Hook {
+    pub replaces: bool,
+    /// Gives the replacement.
+    pub function: Box<dyn Fn(Parts) -> Option<Parts> + Send + Sync>,
+    /// Tells its owner when to run it.
+    pub occasion: Box<dyn Any + Send + Sync>,
+    pub origin: Origin,
+}
+
+/// The setting of a cell or a parameter, in the order of registration.
+#[derive(Clone, Default)]
+pub(crate) struct Hooks(pub Vec<Arc<Hook>>);
+
+fn change(place: &Place, edit: impl FnOnce(&mut Vec<Arc<Hook>>)) {
+    static TURN: Mutex<()> = Mutex::new(());
+    trace::break_here("it adds or removes a hook; do that before the call");
+    // A hook that goes may own another's handle, so the old list outlives the turn.
+    let _old;
+    let _turn = TURN.lock();
+    _old = place.get::<Hooks>();
+    let mut hooks = _old.as_deref().cloned().unwrap_or_default();
+    edit(&mut hooks.0);
+    place.set(Some(hooks).filter(|hooks| !hooks.0.is_empty()), false);
+}
+
+impl Hook {
+    pub fn register(self, place: &Place) -> HookHandle {
+        let hook = Arc::new(self);
+        change(place, |hooks| hooks.push(hook.clone()));
+        HookHandle { place: Box::new(place.downgrade()), hook: Arc::downgrade(&hook) }
+    }
+
+    /// Gives the replacement, if the hook makes one.
+    pub fn run(self: &Arc<Self>, shown: Parts) -> Option<Parts> {
+        if self.replaces || current_trace().is_none() {
+            return (self.function)(shown);
+        }
+        // This fails only if a tensor carries an error, which fails the call.
+        _ = self.origin.run(|| self.record(shown));
+        None
+    }
+
+    /// Adds to the graph the showing of these values. Sizes travel as tensors.
+    fn record(self: &Arc<Self>, mut shown: Parts) -> Result<()> {
+        let device = shown.tensors().next().map_or(crate::Device::CPU, Tensor::device);
+        // A node needs a result.
+        let mut operands = vec![crate::tensor::replay::zeros(crate::ir::Type::new(DType::Bool, &[]), device)?];
+        let mut devices = Vec::new();
+        for piece in &mut shown.pieces {
+            let tensor = match piece {
+                // The graph must not keep this call's tensors.
+                Piece::Tensor(tensor) => std::mem::replace(tensor, operands[0].clone()),
+                Piece::Dim(dim) => Tensor::from(*dim),
+                _ => continue,
+            };
+            devices.push(tensor.device());
+            operands.push(tensor.stop_gradient().to(device));
+        }
+        let hook = Arc::downgrade(self);
+        let show = move |arrays: Vec<Array>| {
+            let tensors =
+                arrays.into_iter().skip(1).zip(&devices).map(|(array, &device)| Tensor::stored(array).to(device));
+            let mut parts = shown.clone();
+            let places = parts.pieces.iter_mut().filter(|piece| matches!(piece, Piece::Tensor(_) | Piece::Dim(_)));
+            for (piece, tensor) in places.zip(tensors) {
+                *piece = if let Piece::Dim(_) = piece { Piece::Dim(tensor.to_dim()) } else { Piece::Tensor(tensor) };
+            }
+            hook.upgrade().map(|hook| (hook.function)(parts));
+        };
+        apply_all(Op::Observe(Unique(Arc::new(Observer(Box::new(show))))), &Vec::from_iter(&operands), device)?[0]
+            .keep()
+    }
+}
+
+impl Parameter {
+    /// Calls `hook` with the parameter's whole gradient, at the end of each gradient call. See [`HookResult`].
+    ///
+    /// ```
+    /// # use sporecast::prelude::*;
+    /// let w = Parameter::new(Tensor::full([], 3));
+    /// let handle = w.register_hook(|gradient| gradient * 10);
+    /// assert_eq!(value_and_grad(&w, || w.value().square())?.1.get(&w).unwrap().item::<f32>()?, 60.0);
+    /// handle.remove();
+    /// # Ok::<(), sporecast::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn register_hook<R: HookResult<Tensor, REPLACES>, const REPLACES: bool>(
+        &self,
+        hook: impl Fn(&Tensor) -> R + Send + Sync + 'static,
+    ) -> HookHandle {
+        let function = Box::new(move |parts: Parts| replacement(hook(&parts.build())));
+        Hook { replaces: REPLACES, function, occasion: Box::new(()), origin: Origin::of("hook") }
+            .register(&Place::of_parameter(self))
+    }
+
+    /// The gradient that its hooks have put in the place of this one, if they have.
+    pub(super) fn run_hooks(&self, value: &Tensor, gradient: impl Fn() -> Tensor) -> Result<Option<Tensor>> {
+        let hooks = self.flag().load().has_settings().then(|| Place::of_parameter(self).get::<Hooks>()).flatten();
+        hooks.iter().flat_map(|hooks| &hooks.0).try_fold(None, |latest: Option<Tensor>, hook| {
+            let Some(new) = hook.run(Parts::of(&latest.clone().unwrap_or_else(&gradient))) else { return Ok(latest) };
+            let new: Tensor = new.build();
+            hook.origin.run(|| {
+                let (own, wanted) = (new.ty()?, value.ty()?);
+                ensure!(
+                    all_equal(&own.shape, &wanted.shape),
+                    Gradient,
+                    "it gives {own} for a parameter that is {wanted}"
+                );
+                Ok(Some(new.cast(wanted.dtype)))
+            })
+        })
+    }
+}
+
+pub(crate) fn replacement<T: Output, const REPLACES: bool>(result: impl HookResult<T, REPLACES>) -> Option<Parts> {
+    result.replacement().map(|value| Parts::of(&value))
+}

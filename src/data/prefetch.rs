@@ -1,0 +1,32 @@
+//! The stage that works ahead on another thread.
+
+use super::dataset::{Dataset, Items, failing};
+use crate::error::error;
+use std::sync::mpsc::sync_channel;
+
+/// A queue has room for all its items from the start.
+const MOST_WAITING: usize = 1 << 12;
+
+impl<T: Send + 'static> Dataset<T> {
+    /// Runs the stages so far on a thread of their own, which keeps up to `depth` items ready, and at most 4096. A panic
+    /// there comes out as an error. The thread ends when the epoch has been read or dropped.
+    #[doc(alias = "dataset_sink_mode")]
+    pub fn prefetch(self, depth: usize) -> Self {
+        self.clone().stage(self.len, move |epoch| {
+            let ((sender, ready), source) = (sync_channel(depth.min(MOST_WAITING)), self.clone());
+            let work = move || _ = source.epoch(epoch).map(|item| sender.send(item)).find(Result::is_err);
+            let worker = std::thread::Builder::new().name("sporecast-data".into()).spawn(work);
+            worker.map_err(|cause| error!(Memory, "cannot start a thread to prefetch: {cause}")).map_or_else(
+                failing,
+                |worker| -> Items<T> {
+                    let panic = std::iter::once(worker).filter_map(|worker| worker.join().err()).map(|panic| {
+                        let message =
+                            panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+                        Err(error!(Other, "a stage of the dataset panicked: {}", message.unwrap_or("with no message")))
+                    });
+                    Box::new(ready.into_iter().chain(panic))
+                },
+            )
+        })
+    }
+}

@@ -1,0 +1,150 @@
+//! The thread's precision scope, and how operations follow it.
+
+use super::Side;
+use crate::dtype::DType;
+use crate::error::Operation;
+use crate::tensor::{Tensor, watch};
+use std::borrow::Cow;
+use std::cell::Cell;
+
+thread_local! {
+    pub(crate) static SCOPE: Cell<Option<Policy>> = const { Cell::new(None) };
+}
+
+/// A kind of operations, to which a [`Policy`] gives one precision.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Operations {
+    /// Matrix products, and so `einsum` and the dense and recurrent layers.
+    MatMul,
+    /// Convolutions, the transposed ones too.
+    Convolution,
+    /// Attention.
+    Attention,
+    /// The operators, and the functions of one element that no other kind has.
+    Arithmetic,
+    /// `exp` and `expm1`.
+    Exp,
+    /// `log` and `log1p`.
+    Log,
+    /// `pow`.
+    Pow,
+    /// `softmax` and `log_softmax`.
+    Softmax,
+    /// Batch, layer, group, instance and RMS norms.
+    Norm,
+    /// Reductions, and `cumsum`.
+    Sum,
+    /// Loss functions.
+    Loss,
+}
+
+/// MindSpore's levels of mixed precision.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Level {
+    /// Nothing is cast.
+    O0,
+    /// Products, convolutions and attention are low, and all else is `f32`.
+    O1,
+    /// All is low but norms and losses.
+    O2,
+    /// All is low.
+    O3,
+    /// Products, convolutions and attention are low, arithmetic keeps the types that it is given, and all else is `f32`.
+    Auto,
+}
+
+/// Which operations cast their operands to a half-precision type, which to `f32`, and which leave them. Integers and
+/// `f64` are always left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct Policy {
+    pub(crate) dtype: DType,
+    pub(crate) level: Level,
+    /// A bit for each of [`Operations`].
+    low: u16,
+    full: u16,
+}
+
+impl Operations {
+    const fn bit(self) -> u16 {
+        1 << self as u16
+    }
+
+    const PRODUCTS: u16 = Self::MatMul.bit() | Self::Convolution.bit() | Self::Attention.bit();
+}
+
+impl Policy {
+    /// That of a level. `dtype` is [`DType::F16`] or [`DType::BF16`]; with another, operations give an error.
+    pub const fn new(level: Level, dtype: DType) -> Self {
+        let exact = Operations::Norm.bit() | Operations::Loss.bit();
+        let (low, full) = match level {
+            Level::O0 => (0, 0),
+            Level::O1 => (Operations::PRODUCTS, !Operations::PRODUCTS),
+            Level::O2 => (!exact, exact),
+            Level::O3 => (!0, 0),
+            Level::Auto => (Operations::PRODUCTS, !(Operations::PRODUCTS | Operations::Arithmetic.bit())),
+        };
+        Self { dtype, level, low, full }
+    }
+
+    /// Runs these in half precision.
+    pub const fn low(self, operations: Operations) -> Self {
+        Self { low: self.low | operations.bit(), full: self.full & !operations.bit(), ..self }
+    }
+
+    /// Runs these in `f32`.
+    pub const fn full(self, operations: Operations) -> Self {
+        Self { low: self.low & !operations.bit(), full: self.full | operations.bit(), ..self }
+    }
+
+    /// Runs these in the types that they are given.
+    pub const fn unchanged(self, operations: Operations) -> Self {
+        Self { low: self.low & !operations.bit(), full: self.full & !operations.bit(), ..self }
+    }
+
+    /// Tells it from every other.
+    pub(crate) fn word(self) -> u64 {
+        (self.dtype as u64) << 32 | u64::from(self.low) << 16 | u64::from(self.full)
+    }
+
+    /// Products follow the scope wherever the forward pass has them. Other operations do so only if the user calls them:
+    /// what the library makes of them, such as an optimizer's step, stays as it is written.
+    #[cold]
+    #[track_caller]
+    fn cast(self, x: &Tensor, operations: Operations) -> Option<Tensor> {
+        let bit = operations.bit();
+        let applies = bit & Operations::PRODUCTS != 0 || Operation::current_line().is_none();
+        if !applies || watch::IS_BACKWARD.get() || !(x.dtype().is_half() || x.dtype() == DType::F32) {
+            return None;
+        }
+        if !self.dtype.is_half() {
+            let error = crate::error::error!(DType, "mixed precision needs f16 or bf16, not {}", self.dtype);
+            return Some(Tensor::failed(error.during("autocast")));
+        }
+        ((self.low | self.full) & bit != 0).then(|| x.cast(if self.low & bit != 0 { self.dtype } else { DType::F32 }))
+    }
+}
+
+impl Tensor {
+    /// In the type that the scope gives the operands of these operations. Call it before the operation starts.
+    #[inline]
+    #[track_caller]
+    pub(crate) fn autocast(&self, operations: Operations) -> Cow<'_, Tensor> {
+        let Some(policy) = SCOPE.get() else { return Cow::Borrowed(self) };
+        policy.cast(self, operations).map_or(Cow::Borrowed(self), Cow::Owned)
+    }
+}
+
+impl Side<'_> {
+    #[inline]
+    #[track_caller]
+    pub(super) fn autocast(&mut self, operations: Operations) {
+        if let (Some(policy), Self::Tensor(x)) = (SCOPE.get(), self)
+            && let Some(cast) = policy.cast(x, operations)
+        {
+            *x = Cow::Owned(cast);
+        }
+    }
+}

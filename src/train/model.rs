@@ -1,0 +1,228 @@
+//! The training loop.
+
+use super::run::Run;
+use super::steps::{Steps, eval_step, predict_step, train_step};
+use super::{Callback, History, Metric, RunContext};
+use crate::amp::{LossScaler, Policy};
+use crate::data::Dataset;
+use crate::error::{Origin, Result, ensure};
+use crate::nn::Loss;
+use crate::optim::Optimizer;
+use crate::{Argument, Cell, Construct, DType, Output, Tensor};
+use std::collections::BTreeMap;
+use std::path::Path;
+
+/// A net with its loss and its optimizer, and the loops that train and evaluate it with compiled steps.
+///
+/// A batch is the net's input and a target, whose first axis counts the items. Each method leaves the net in evaluation.
+#[must_use]
+pub struct Model<N, O> {
+    steps: Steps<N, O>,
+    metrics: Vec<Box<dyn Metric>>,
+    run: Run,
+}
+
+type Callbacks<'a, 'b> = &'a mut [&'b mut dyn Callback];
+
+impl<N: Cell, O: Optimizer> Model<N, O> {
+    /// `loss` is a function such as [`ops::cross_entropy`](crate::ops::cross_entropy), or one of `nn`'s losses.
+    pub fn new(net: N, loss: impl Loss + 'static, optimizer: O) -> Self {
+        Self { steps: Steps::new(net, loss, optimizer), metrics: Vec::new(), run: Run::new() }
+    }
+
+    /// Adds a figure to those of [`eval`](Self::eval).
+    pub fn metric(mut self, metric: impl Metric + 'static) -> Self {
+        self.metrics.push(Box::new(metric));
+        self
+    }
+
+    /// Runs the net in mixed precision. With `f16` the loss is scaled dynamically.
+    pub fn amp(mut self, policy: Policy) -> Self {
+        let scales = policy.dtype == DType::F16 && policy.level != crate::amp::Level::O0;
+        self.steps.scaler = self.steps.scaler.or_else(|| scales.then(LossScaler::new));
+        self.steps.policy = Some(policy);
+        self
+    }
+
+    /// Scales the loss with this scaler.
+    pub fn loss_scaler(mut self, scaler: LossScaler) -> Self {
+        self.steps.scaler = Some(scaler);
+        self
+    }
+
+    /// Clips each batch's gradients by their [global norm](crate::Gradients::clip_by_global_norm).
+    pub fn max_norm(mut self, max_norm: f64) -> Self {
+        self.steps.max_norm = Some(max_norm);
+        self
+    }
+
+    /// The net.
+    pub fn net(&self) -> &N {
+        &self.steps.net
+    }
+
+    /// The net, without the rest.
+    pub fn into_net(self) -> N {
+        self.steps.net
+    }
+
+    /// The optimizer.
+    pub fn optimizer(&self) -> &O {
+        &self.steps.optimizer
+    }
+
+    /// The figures of the epochs so far.
+    pub fn history(&self) -> &History {
+        &self.run.history
+    }
+
+    /// Trains for so many epochs. If the last call did not finish, or a checkpoint from the middle of one has been
+    /// [restored](Self::restore), it goes on from there, and `epochs` includes those that that call had done.
+    ///
+    /// # Errors
+    /// The first of the dataset, a step or a callback, or if an epoch has no batches.
+    #[track_caller]
+    pub fn train<X>(&mut self, epochs: usize, set: &Dataset<(X, Tensor)>, callbacks: Callbacks) -> Result<()>
+    where
+        N: Construct<X>,
+        X: Argument + Send + 'static,
+    {
+        self.run_epochs(&Origin::of("Model::train"), epochs, set, None, callbacks)
+    }
+
+    /// As [`train`](Self::train), with an [`eval`](Self::eval) on `valid` after each epoch.
+    ///
+    /// # Errors
+    /// As for both.
+    #[track_caller]
+    pub fn fit<X>(
+        &mut self,
+        epochs: usize,
+        set: &Dataset<(X, Tensor)>,
+        valid: &Dataset<(X, Tensor)>,
+        callbacks: Callbacks,
+    ) -> Result<()>
+    where
+        N: Construct<X>,
+        X: Argument + Send + 'static,
+    {
+        self.run_epochs(&Origin::of("Model::fit"), epochs, set, Some(valid), callbacks)
+    }
+
+    /// The mean `loss` over the items of the dataset's first epoch, and each metric under its name.
+    ///
+    /// # Errors
+    /// The first of the dataset, the net, the loss or a metric, or if there are no items.
+    #[track_caller]
+    pub fn eval<X>(&self, set: &Dataset<(X, Tensor)>) -> Result<BTreeMap<String, f64>>
+    where
+        N: Construct<X>,
+        X: Argument + Send + 'static,
+    {
+        self.steps.net.set_train(false);
+        let (mut total, mut items, mut sums) = (Tensor::zeros([]), 0, vec![Vec::new(); self.metrics.len()]);
+        for batch in set.epoch(0) {
+            let ((input, target), prediction);
+            (input, target) = batch?;
+            (total, prediction) = eval_step(&self.steps, &input, &target, &total)?;
+            items += target.dim(0).get();
+            for (metric, sums) in self.metrics.iter().zip(&mut sums) {
+                let counts = metric.count(&prediction, &target).cast(DType::F32).to_vec::<f32>()?;
+                sums.resize(sums.len().max(counts.len()), 0.0);
+                sums.iter_mut().zip(counts).for_each(|(sum, count)| *sum += f64::from(count));
+            }
+        }
+        Origin::of("Model::eval").run(|| check_items(items))?;
+        let figures = self.metrics.iter().zip(&sums).map(|(metric, sums)| (metric.name(), metric.value(sums)));
+        Ok(figures.chain([("loss".into(), f64::from(total.item::<f32>()?) / items as f64)]).collect())
+    }
+
+    /// What the net makes of one batch.
+    pub fn predict<X: Argument + 'static, Y: Output>(&self, input: &X) -> Y
+    where
+        N: Construct<X, Y>,
+    {
+        self.steps.net.set_train(false);
+        predict_step(&self.steps, input)
+    }
+
+    /// Saves the parameters, the optimizer, the loss scale, this thread's random state, the position in the data and the
+    /// history, in one file. [`io::restore`](crate::io::restore) loads a net alone from it.
+    ///
+    /// # Errors
+    /// As for [`io::save_tensors`](crate::io::save_tensors).
+    #[track_caller]
+    pub fn save_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.run.save(&self.steps, path.as_ref())
+    }
+
+    /// Loads all of that. The same call of [`train`](Self::train) then ends where it would have.
+    ///
+    /// # Errors
+    /// As for [`io::restore`](crate::io::restore), or if no model saved the file. Then nothing changes.
+    #[track_caller]
+    pub fn restore(&mut self, path: impl AsRef<Path>) -> Result<()> {
+        Run::restore(&self.steps, path.as_ref()).map(|run| self.run = run)
+    }
+
+    fn run_epochs<X>(
+        &mut self,
+        origin: &Origin,
+        epochs: usize,
+        set: &Dataset<(X, Tensor)>,
+        valid: Option<&Dataset<(X, Tensor)>>,
+        callbacks: Callbacks,
+    ) -> Result<()>
+    where
+        N: Construct<X>,
+        X: Argument + Send + 'static,
+    {
+        let last_epoch = self.run.first_epoch.saturating_add(epochs);
+        // Gives whether one has asked to stop.
+        let mut tell = |model: &Self, event: fn(&mut dyn Callback, &mut RunContext) -> Result<()>| {
+            let Self { steps: state, run, .. } = model;
+            let mut context =
+                RunContext { run, state, optimizer: &state.optimizer, last_epoch, steps: set.size(), stops: false };
+            callbacks.iter_mut().try_for_each(|callback| event(*callback, &mut context)).map(|()| context.stops)
+        };
+        let mut train = || {
+            let mut stops = tell(self, |own, context| own.on_train_begin(context))?;
+            while !stops && self.run.epoch < last_epoch {
+                self.steps.net.set_train(true);
+                for batch in set.epoch(self.run.epoch).skip(self.run.step) {
+                    let ((input, target), run) = (batch?, &mut self.run);
+                    run.total = train_step(&self.steps, &input, &target, &run.total)?;
+                    (run.step, run.global_step, run.items) =
+                        (run.step + 1, run.global_step + 1, run.items + target.dim(0).get());
+                    if tell(self, |own, context| own.on_step_end(context))? {
+                        return tell(self, |own, context| own.on_train_end(context));
+                    }
+                }
+                origin.run(|| check_items(self.run.items))?;
+                let (loss, figures) = (self.run.mean_loss()?, valid.map(|valid| self.eval(valid)).transpose()?);
+                let figures = figures.into_iter().flatten().map(|(name, value)| (format!("eval_{name}"), value));
+                self.run.end_epoch(figures.chain([("loss".into(), loss)]));
+                stops = tell(self, |own, context| own.on_epoch_end(context))?;
+            }
+            tell(self, |own, context| own.on_train_end(context)).inspect(|_| self.run.first_epoch = self.run.epoch)
+        };
+        let mut outcome = train().map(drop);
+        self.steps.net.set_train(false);
+        // An error that a device found stays in the sum, and would fail every later step.
+        if let Err(error) = self.run.total.check() {
+            (self.run.total, self.run.items, self.run.step, outcome) = (Tensor::zeros([]), 0, 0, Err(error));
+        }
+        outcome
+    }
+}
+
+fn check_items(items: usize) -> Result<()> {
+    ensure!(items > 0, Value, "the dataset has no items");
+    Ok(())
+}
+
+impl<N: Cell, O> std::fmt::Debug for Model<N, O> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Model after {} epochs:\n{}", self.run.epoch, self.steps.net.summary())
+    }
+}

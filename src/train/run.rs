@@ -1,0 +1,103 @@
+//! How far training has come, and the checkpoint that holds that beside the parameters.
+
+use super::History;
+use crate::cell::state::read_together;
+use crate::error::{Result, ensure, error};
+use crate::ops::{get_rng_state, set_rng_state, state_of};
+use crate::tensor::operation_with;
+use crate::{Cell, Tensor, io};
+use std::path::Path;
+
+const POSITION: &str = "trainer.position";
+const TOTAL: &str = "trainer.total_loss";
+const RANDOM: &str = "trainer.random_state";
+const HISTORY: &str = "trainer.history.";
+
+pub(super) struct Run {
+    /// The epochs that had ended when the call of `train` that is not over began.
+    pub first_epoch: usize,
+    /// The epochs that have ended.
+    pub epoch: usize,
+    /// The batches and the items of this epoch so far, and the sum of the items' losses.
+    pub step: usize,
+    pub items: usize,
+    pub total: Tensor,
+    pub global_step: usize,
+    pub history: History,
+}
+
+impl Run {
+    pub fn new() -> Self {
+        Self {
+            first_epoch: 0,
+            epoch: 0,
+            step: 0,
+            items: 0,
+            total: Tensor::zeros([]),
+            global_step: 0,
+            history: History::default(),
+        }
+    }
+
+    pub fn mean_loss(&self) -> Result<f64> {
+        Ok(f64::from(self.total.item::<f32>()?) / self.items as f64)
+    }
+
+    pub fn end_epoch(&mut self, figures: impl Iterator<Item = (String, f64)>) {
+        self.history.push(figures);
+        (self.epoch, self.step, self.items, self.total) = (self.epoch + 1, 0, 0, self.total.zeros_like());
+    }
+
+    #[track_caller]
+    pub fn save(&self, cell: &dyn Cell, path: &Path) -> Result<()> {
+        operation_with("save_checkpoint", &[], || {
+            let position =
+                [self.first_epoch, self.epoch, self.step, self.items, self.global_step].map(|own| own as i64);
+            let own =
+                [(POSITION, Tensor::from_slice(&position, 5)), (TOTAL, self.total.clone()), (RANDOM, get_rng_state())];
+            let history = self
+                .history
+                .columns
+                .iter()
+                .map(|(name, values)| (format!("{HISTORY}{name}"), Tensor::from_slice(values, values.len())));
+            let parameters = cell.get_parameters();
+            let values = parameters.names().iter().cloned().zip(read_together(&parameters));
+            io::save_tensors(values.chain(own.map(|(name, tensor)| (name.into(), tensor))).chain(history), path)
+        })
+    }
+
+    /// Also restores the cell and this thread's random state, unless anything fails.
+    #[track_caller]
+    pub fn restore(cell: &dyn Cell, path: &Path) -> Result<Self> {
+        operation_with("restore", &[], || {
+            let (tensors, shown) = (io::load_checkpoint(path)?, path.display());
+            let get = |name| {
+                tensors.get(name).ok_or_else(|| {
+                    error!(Format, "{shown} lacks `{name}`, so no `Model` saved it; load a net with `io::restore`")
+                })
+            };
+            let position = get(POSITION)?
+                .to_vec::<i64>()?
+                .into_iter()
+                .map(|own| usize::try_from(own).ok())
+                .collect::<Option<Vec<_>>>();
+            let position = position.and_then(|own| <[usize; 5]>::try_from(own).ok());
+            let [first_epoch, epoch, step, items, global_step] =
+                position.ok_or_else(|| error!(Format, "`{POSITION}` in {shown} is damaged"))?;
+            let columns = tensors.iter().filter_map(|(name, values)| Some((name.strip_prefix(HISTORY)?, values)));
+            let history = History {
+                columns: columns.map(|(name, values)| Ok((name.into(), values.to_vec()?))).collect::<Result<_>>()?,
+            };
+            let is_whole = history.epochs() == epoch && history.columns.values().all(|values| values.len() == epoch);
+            ensure!(
+                is_whole && first_epoch <= epoch,
+                Format,
+                "the history in {shown} does not have its {epoch} epochs"
+            );
+            let (total, random) = (Tensor::scalar(get(TOTAL)?.item::<f32>()?), get(RANDOM)?);
+            state_of(random)?;
+            io::restore_from(cell, &tensors, path)?;
+            set_rng_state(random).map(|()| Self { first_epoch, epoch, step, items, total, global_step, history })
+        })
+    }
+}

@@ -1,0 +1,107 @@
+//! What a model computes for one batch, compiled.
+
+use crate::amp::{LossScaler, Policy, in_precision};
+use crate::error::Result;
+use crate::nn::Loss;
+use crate::optim::Optimizer;
+use crate::{Argument, Cell, Construct, DType, Output, Tensor, Walk, jit, value_and_grad};
+use std::any::TypeId;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+pub(super) struct Steps<N, O> {
+    pub net: N,
+    pub optimizer: O,
+    loss: Box<dyn Loss>,
+    /// The loss's type, and a number that no other model has.
+    loss_identity: (TypeId, u64),
+    pub policy: Option<Policy>,
+    pub scaler: Option<LossScaler>,
+    pub max_norm: Option<f64>,
+}
+
+impl<N: Cell, O: Optimizer> Steps<N, O> {
+    pub fn new<L: Loss + 'static>(net: N, loss: L, optimizer: O) -> Self {
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        let loss_identity = (TypeId::of::<L>(), MADE.fetch_add(1, Relaxed));
+        Self { net, optimizer, loss: Box::new(loss), loss_identity, policy: None, scaler: None, max_norm: None }
+    }
+
+    fn forward<X: Argument + 'static, Y: Output>(&self, input: &X) -> Y
+    where
+        N: Construct<X, Y>,
+    {
+        self.policy.map_or_else(|| self.net.call(input), |policy| in_precision(policy, || self.net.call(input)))
+    }
+}
+
+/// Gives `total` plus the batch's loss for each of its items.
+#[jit]
+pub(super) fn train_step<N: Construct<X>, O: Optimizer, X: Argument + 'static>(
+    steps: &Steps<N, O>,
+    input: &X,
+    target: &Tensor,
+    total: &Tensor,
+) -> Result<Tensor> {
+    let Steps { net, optimizer, scaler, max_norm, .. } = steps;
+    let forward = || steps.loss.loss(&steps.forward(input), target);
+    // The optimizer may train what is outside the net, such as a parameter of the loss.
+    let trained = (net, optimizer.parameters());
+    let (loss, gradients) = match scaler {
+        Some(scaler) => scaler.value_and_grad(&trained, forward)?,
+        None => value_and_grad(&trained, forward)?,
+    };
+    let gradients = max_norm.iter().fold(gradients, |own, max_norm| own.clip_by_global_norm(max_norm));
+    scaler
+        .as_ref()
+        .map_or_else(|| optimizer.step(&gradients), |scaler| scaler.step(optimizer, &gradients).map(drop))?;
+    Ok(added(total, &loss, target))
+}
+
+/// As [`train_step`], with the prediction too.
+#[jit]
+pub(super) fn eval_step<N: Construct<X>, O: Optimizer, X: Argument + 'static>(
+    steps: &Steps<N, O>,
+    input: &X,
+    target: &Tensor,
+    total: &Tensor,
+) -> Result<(Tensor, Tensor)> {
+    let prediction = steps.forward(input);
+    Ok((added(total, &steps.loss.loss(&prediction, target), target), prediction))
+}
+
+#[jit]
+pub(super) fn predict_step<N: Construct<X, Y>, O: Optimizer, X: Argument + 'static, Y: Output>(
+    steps: &Steps<N, O>,
+    input: &X,
+) -> Y {
+    steps.forward(input)
+}
+
+fn added(total: &Tensor, loss: &Tensor, target: &Tensor) -> Tensor {
+    loss.cast(DType::F32).reshape(()) * target.dim(0) + total.to(loss.device())
+}
+
+/// The net's parameters keep their names, so that a net alone can be restored from a model's checkpoint.
+impl<N: Cell, O: Optimizer> Argument for Steps<N, O> {
+    fn walk(&self, walk: &mut Walk<'_>) {
+        self.net.walk(walk);
+        walk.field("optimizer", &self.optimizer);
+        walk.field("loss_scaler", &self.scaler);
+        walk.field("settings", &(self.policy, self.max_norm));
+        walk.field("loss_function", &Criterion(&*self.loss, self.loss_identity));
+    }
+}
+
+impl<N: Cell, O: Optimizer> Cell for Steps<N, O> {}
+
+struct Criterion<'a>(&'a dyn Loss, (TypeId, u64));
+
+impl Argument for Criterion<'_> {
+    fn walk(&self, walk: &mut Walk<'_>) {
+        let Self(loss, (kind, number)) = self;
+        walk.key(kind);
+        if !loss.walk_settings(walk) {
+            walk.key(number);
+        }
+    }
+}
