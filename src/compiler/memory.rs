@@ -5,6 +5,9 @@ use crate::ir::{Action, Op};
 use crate::shape::Size;
 use std::collections::BTreeMap;
 
+/// What lives for more steps than this takes only a slot of about its size: it would keep a larger one from others.
+const LONG_LIFE: usize = 16;
+
 /// For each buffer, the last step that touches it. Outputs outlive every step.
 fn last_uses(plan: &Plan) -> Vec<usize> {
     let mut last = vec![0; plan.buffers.len()];
@@ -83,7 +86,7 @@ pub(super) fn assign_slots(plan: &mut Plan, estimate: &dyn Fn(&Size) -> i64) {
                 last[old] = usize::MAX;
                 slot
             } else {
-                take_fitting(&mut free, bytes).unwrap_or(sizes.len())
+                take_fitting(&mut free, bytes, last[buffer] - index > LONG_LIFE).unwrap_or(sizes.len())
             };
             sizes.resize(sizes.len().max(slot + 1), 0);
             sizes[slot] = sizes[slot].max(bytes);
@@ -101,8 +104,9 @@ pub(super) fn assign_slots(plan: &mut Plan, estimate: &dyn Fn(&Size) -> i64) {
 }
 
 /// A free slot a little larger than `bytes`, or else a little smaller, which will grow.
-fn take_fitting(free: &mut BTreeMap<i64, Vec<usize>>, bytes: i64) -> Option<usize> {
-    let larger = free.range(bytes..=bytes.saturating_mul(4)).next();
+fn take_fitting(free: &mut BTreeMap<i64, Vec<usize>>, bytes: i64, lives_long: bool) -> Option<usize> {
+    let larger =
+        free.range(bytes..=if lives_long { bytes.saturating_add(bytes / 4) } else { bytes.saturating_mul(4) }).next();
     let size = *larger.or_else(|| free.range(bytes / 2..bytes).next_back())?.0;
     let slots = free.get_mut(&size)?;
     let slot = slots.pop();

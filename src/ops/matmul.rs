@@ -1,6 +1,6 @@
 //! Matrix products.
 
-use super::operand::{broadcast, expand, promote};
+use super::operand::{broadcast, expand, promote, unwatched};
 use super::precision::Operations;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
@@ -14,6 +14,9 @@ impl Tensor {
     #[track_caller]
     pub fn matmul(&self, other: &Tensor) -> Tensor {
         let (a, b) = (&*self.autocast(Operations::MatMul), &*other.autocast(Operations::MatMul));
+        if let Some(small) = unwatched(a).zip(unwatched(b)).and_then(|(a, b)| a.small_product(b)) {
+            return Tensor::stored(small);
+        }
         operation("matmul", &[a, b], || {
             ensure!(a.ty()?.rank() > 0 && b.ty()?.rank() > 0, Shape, "both operands need an axis; scale with `*`");
             let dtype = promote(a.dtype(), b.dtype())?;

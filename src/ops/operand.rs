@@ -116,6 +116,12 @@ pub(super) fn shortcut(op: &Op, sides: [&Side; 2]) -> Option<Tensor> {
     is_unobserved().then(|| Array::small_pointwise(op, [a?, b?]))?.map(Tensor::stored)
 }
 
+/// The elements, if nothing needs to hear of what is computed from them.
+#[inline]
+pub(super) fn unwatched(x: &Tensor) -> Option<&Array> {
+    (is_unobserved() && tape::mark(x) == 0).then(|| x.array().ok())?
+}
+
 /// The tensors among the operands.
 pub(super) fn tensors<'a>(sides: &'a [Side]) -> SmallVec<[&'a Tensor; 3]> {
     sides.iter().filter_map(Side::tensor).collect()

@@ -1,7 +1,8 @@
 //! Reductions. Each comes in three forms: over some axes, which go; the same with `_keepdim`, where they stay with
 //! size 1; and with `_all`, over every element.
 
-use super::precision::Operations;
+use super::operand::unwatched;
+use super::precision::{Operations, SCOPE};
 use super::where_;
 use crate::dtype::DType;
 use crate::error::Result;
@@ -28,6 +29,33 @@ fn reduce(name: &'static str, x: &Tensor, axes: Option<Vec<i64>>, keep: bool, re
         let left: Sizes = (0..rank).filter(|axis| !axes.contains(axis)).map(|axis| shape[axis].clone()).collect();
         apply(Op::Reshape(left), &[&result])
     })
+}
+
+/// As [`reduce`], where for `f32` the reducer may be one primitive.
+#[track_caller]
+#[inline]
+fn reduce_by(
+    name: &'static str,
+    x: &Tensor,
+    axes: Option<Vec<i64>>,
+    keep: bool,
+    primitive: Option<Reduction>,
+    reducer: Reducer,
+) -> Tensor {
+    match shortcut(primitive, x, axes.as_deref(), keep) {
+        Some(result) => result,
+        None => reduce(name, x, axes, keep, reducer),
+    }
+}
+
+/// The short way for an eager reduction of the last axes of a small `f32` tensor.
+#[inline]
+fn shortcut(reduction: Option<Reduction>, x: &Tensor, axes: Option<&[i64]>, keep: bool) -> Option<Tensor> {
+    let (reduction, array) = (reduction?, unwatched(x).filter(|_| SCOPE.get().is_none())?);
+    let rank = array.ty().rank() as i64;
+    let are_last = |axes: &[i64]| axes.iter().rev().zip(1..).all(|(&axis, back)| axis == -back || axis == rank - back);
+    let count = axes.map_or(Some(rank as usize), |axes| are_last(axes).then_some(axes.len()))?;
+    array.small_reduction(reduction, count, keep).filter(|_| count > 0).map(Tensor::stored)
 }
 
 fn primitive(reduction: Reduction, x: &Tensor, axes: &AxisList) -> Result<Tensor> {
@@ -83,24 +111,24 @@ fn logsumexp(x: &Tensor, axes: &AxisList) -> Result<Tensor> {
 }
 
 macro_rules! reductions {
-    ($($(#[$doc:meta])* $name:ident $keepdim:ident $all:ident($($extra:ident: $ty:ty)?) $reducer:expr;)*) => {
+    ($($(#[$doc:meta])* $name:ident $keepdim:ident $all:ident($($extra:ident: $ty:ty)?) $primitive:expr, $reducer:expr;)*) => {
         impl Tensor {$(
             $(#[$doc])*
             #[track_caller]
             pub fn $name(&self, axes: impl Axes $(, $extra: $ty)?) -> Tensor {
-                reduce(stringify!($name), self, Some(axes.indices()), false, &$reducer)
+                reduce_by(stringify!($name), self, Some(axes.indices()), false, $primitive, &$reducer)
             }
 
             #[doc = concat!("As [`", stringify!($name), "`](Self::", stringify!($name), "), keeping the axes with size 1.")]
             #[track_caller]
             pub fn $keepdim(&self, axes: impl Axes $(, $extra: $ty)?) -> Tensor {
-                reduce(stringify!($keepdim), self, Some(axes.indices()), true, &$reducer)
+                reduce_by(stringify!($keepdim), self, Some(axes.indices()), true, $primitive, &$reducer)
             }
 
             #[doc = concat!("As [`", stringify!($name), "`](Self::", stringify!($name), "), over every element.")]
             #[track_caller]
             pub fn $all(&self $(, $extra: $ty)?) -> Tensor {
-                reduce(stringify!($all), self, None, false, &$reducer)
+                reduce_by(stringify!($all), self, None, false, $primitive, &$reducer)
             }
         )*}
     };
@@ -116,26 +144,26 @@ reductions! {
     /// assert_eq!(x.sum([0, 2]).to_vec::<f32>()?, [8.0; 3]);
     /// # Ok::<(), sporecast::Error>(())
     /// ```
-    sum sum_keepdim sum_all() sum;
+    sum sum_keepdim sum_all() Some(Reduction::Sum), sum;
     /// The product along the axes, with the type that a sum would have.
-    prod prod_keepdim prod_all() prod;
+    prod prod_keepdim prod_all() None, prod;
     /// The mean along the axes: `f32` for integers, and NaN for no elements.
-    mean mean_keepdim mean_all() mean;
+    mean mean_keepdim mean_all() None, mean;
     /// The largest element along the axes, which must not be empty. NaN wins, and ties share the gradient.
-    max max_keepdim max_all() |x, axes| primitive(Reduction::Max, x, axes);
+    max max_keepdim max_all() Some(Reduction::Max), |x, axes| primitive(Reduction::Max, x, axes);
     /// The smallest element along the axes, which must not be empty. NaN wins, and ties share the gradient.
-    min min_keepdim min_all() |x, axes| primitive(Reduction::Min, x, axes);
+    min min_keepdim min_all() Some(Reduction::Min), |x, axes| primitive(Reduction::Min, x, axes);
     /// The variance along the axes: the squared deviations over their number less `ddof`, which is 0 for a
     /// population and 1 for a sample.
-    var var_keepdim var_all(ddof: usize) |x, axes| x.in_full_precision(|x| variance(x, axes, ddof));
+    var var_keepdim var_all(ddof: usize) None, |x, axes| x.in_full_precision(|x| variance(x, axes, ddof));
     /// The square root of [`var`](Self::var). Where that is 0, so is the gradient.
-    std std_keepdim std_all(ddof: usize) |x, axes| x.in_full_precision(|x| variance(x, axes, ddof).map(|own| where_(&own.eq(0), 0, own.sqrt())));
+    std std_keepdim std_all(ddof: usize) None, |x, axes| x.in_full_precision(|x| variance(x, axes, ddof).map(|own| where_(&own.eq(0), 0, own.sqrt())));
     /// `log(sum(exp(x)))` along the axes, without overflow.
-    logsumexp logsumexp_keepdim logsumexp_all() logsumexp;
+    logsumexp logsumexp_keepdim logsumexp_all() None, logsumexp;
     /// Whether any element along the axes is not zero.
-    any any_keepdim any_all() any;
+    any any_keepdim any_all() None, any;
     /// Whether no element along the axes is zero.
-    all all_keepdim all_all() |x, axes| Ok(!any(&x.logical_not(), axes)?);
+    all all_keepdim all_all() None, |x, axes| Ok(!any(&x.logical_not(), axes)?);
 }
 
 impl Tensor {

@@ -68,16 +68,23 @@ fn a_warm_call_allocates_only_its_result() {
     });
 }
 
+/// Large buffers are mapped, so the allocator does not see them.
 #[test]
+#[cfg(target_os = "linux")]
 fn the_cache_keeps_no_weights_alive() {
+    let resident = || {
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
+        line.split_whitespace().next().unwrap().parse::<usize>().unwrap() << 10
+    };
     in_own_process(ON_CPU, || {
-        let (before, large) = (BYTES.load(Relaxed), net(1 << 20));
+        let (before, large) = (resident(), net(1 << 21));
         (0..3).for_each(|_| served(&large, &Tensor::ones([2, 4])).check().unwrap());
-        let held = large.get_parameters().into_iter().map(|parameter| parameter.value().numel().get()).sum::<usize>();
-        assert!(BYTES.load(Relaxed) > before + 4 * held);
+        let held = 4 * large.summary().trainable;
+        assert!(resident() > before + held);
         drop(large);
         memory_recycle();
-        assert!(BYTES.load(Relaxed) < before + (1 << 20));
+        assert!(resident() < before + held / 8);
     });
 }
 

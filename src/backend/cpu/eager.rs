@@ -1,5 +1,6 @@
 //! Runs one operation at once, with the kernels that compiled graphs use.
 
+use super::gemm::{self, Matrix};
 use super::kernel::Address;
 use super::loops::Source;
 use super::prepare::{Geometry, prepare};
@@ -11,7 +12,7 @@ use crate::backend::{Array, Arrays, Device};
 use crate::compiler::{Layout, result_order};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::ir::{Op, Region, Type, Types};
+use crate::ir::{Op, Reduction, Region, Type, Types};
 use crate::shape::Size;
 use smallvec::{SmallVec, smallvec};
 use std::sync::Arc;
@@ -40,15 +41,9 @@ pub(crate) fn run(op: &Op, operands: &[&Array], mut types: Types) -> Result<Arra
             let own: SmallVec<[_; 3]> = operands.iter().map(|array| &array.ty).collect();
             run_kernel(&Op::Region(Arc::new(Region::of(op, &own, &types))), operands, types)
         }
-        Op::Reduce(reduction, axes)
-            if operands[0].is_small()
-                && axes.iter().rev().zip((0..operands[0].ty.rank()).rev()).all(|(&own, last)| own == last) =>
-        {
-            let (x, result) = (operands[0], allocate(types.remove(0), Layout::ROW_MAJOR)?);
-            let (reduce, rows) = (rows::reduce(*reduction, DType::F32), result.len());
-            // SAFETY: the operand is that many contiguous rows, and the result is new.
-            unsafe { reduce(Level::chosen(), &[result.address(); 2], &[x.address(); 3], rows, x.len() / rows, 0.0) };
-            Ok(smallvec![result])
+        Op::Reduce(reduction, axes) if axes[0] + axes.len() == operands[0].ty.rank() => {
+            let small = operands[0].small_reduction(*reduction, axes.len(), true);
+            small.map_or_else(|| run_kernel(op, operands, types), |result| Ok(smallvec![result]))
         }
         op => run_kernel(op, operands, types),
     }
@@ -98,6 +93,41 @@ impl Array {
         });
         // SAFETY: each source is one element or as long as the result, which is new.
         unsafe { region::pointwise_loop(op, DType::F32)(Level::chosen(), result.address(), &[a, b, b], first.len()) };
+        Some(result)
+    }
+
+    /// A reduction of the last `axes` axes of a small array, which stay with size 1 if `keep`.
+    #[inline]
+    pub fn small_reduction(&self, reduction: Reduction, axes: usize, keep: bool) -> Option<Self> {
+        let outer = self.ty.shape[..self.ty.rank().checked_sub(axes).filter(|_| self.is_small())?].iter().cloned();
+        let shape = outer.chain(std::iter::repeat_n(Size::ONE, if keep { axes } else { 0 })).collect();
+        let result = allocate(Type { dtype: DType::F32, shape }, Layout::ROW_MAJOR).ok()?;
+        let (reduce, rows) = (rows::reduce(reduction, DType::F32), result.len());
+        // SAFETY: the operand is that many contiguous rows, and the result is new.
+        unsafe { reduce(Level::chosen(), &[result.address(); 2], &[self.address(); 3], rows, self.len() / rows, 0.0) };
+        Some(result)
+    }
+
+    /// The product of two small matrices that fit each other. The second may be a transposed one.
+    #[inline]
+    pub fn small_product(&self, other: &Self) -> Option<Self> {
+        let ([rows, depth], [inner, columns]) = (&self.ty.shape[..], &other.ty.shape[..]) else { return None };
+        let is_plain = other.ty.dtype == DType::F32 && other.device() == Device::CPU && inner == depth;
+        let [rows, depth, columns] = [rows, depth, columns].map(|size| number(size) as usize);
+        (is_plain && self.is_small() && (1..=MOST_DIRECT).contains(&(self.len() * columns))).then_some(())?;
+        let strides =
+            other.layout.explicit_strides().map_or([columns as i64, 1], |own| [number(&own[0]), number(&own[1])]);
+        let result = allocate(Type::new(DType::F32, &[rows.into(), columns.into()]), Layout::ROW_MAJOR).ok()?;
+        let [a, out] =
+            [(self, depth), (&result, columns)].map(|(own, len)| Matrix::new(own.address(), [len as isize, 1]));
+        let b = Matrix::new(
+            other.address(),
+            if columns == 1 { [strides[0] as isize, 1] } else { strides.map(|own| own as isize) },
+        );
+        let (level, sizes) = (Level::chosen(), gemm::Sizes { rows, depth, columns });
+        let scratch = gemm::Scratch::new(gemm::scratch_len(level)).ok()?;
+        // SAFETY: the matrices are those of the arrays, and the result is new.
+        unsafe { gemm::Product { level, sizes, a, b, target: gemm::Target::new(out, false) }.run(scratch.start()) };
         Some(result)
     }
 }

@@ -1,6 +1,7 @@
 //! Aligned blocks of host memory. Large ones are kept for reuse, because the system hands out fresh pages slowly.
 
 use super::kernel::Address;
+use super::pages::{self, Piece};
 use crate::error::{Error, Result, error};
 use parking_lot::Mutex;
 use std::alloc::{Layout, alloc, dealloc};
@@ -15,29 +16,35 @@ const MOST_BLOCKS_KEPT: usize = 256;
 /// Spare allocations, the most recently used last, and the sum of their sizes.
 static SPARE: Mutex<(Vec<Allocation>, usize)> = Mutex::new((Vec::new(), 0));
 
-/// Bytes from the allocator. Asking it for the alignment would be several times slower than adding slack.
 struct Allocation {
     start: Address,
-    layout: Layout,
+    capacity: usize,
+    /// Without one, the bytes are the allocator's. Asking it for the alignment would be several times slower than
+    /// adding slack.
+    piece: Option<Box<Piece>>,
 }
 
 impl Allocation {
-    fn new(bytes: usize) -> Option<Self> {
-        let layout = Layout::from_size_align(bytes.checked_add(ALIGN)?, 1).ok()?;
-        // SAFETY: the layout's size is not zero.
-        let start = unsafe { alloc(layout) };
-        (!start.is_null()).then(|| Self { start: Address(start), layout })
+    fn layout(capacity: usize) -> Option<Layout> {
+        Layout::from_size_align(capacity.checked_add(ALIGN)?, 1).ok()
     }
 
-    fn capacity(&self) -> usize {
-        self.layout.size() - ALIGN
+    fn new(capacity: usize) -> Option<Self> {
+        if capacity >= pages::SMALLEST {
+            return Piece::new(capacity).map(|piece| Self { start: piece.start, capacity, piece: Some(piece.into()) });
+        }
+        // SAFETY: the layout's size is not zero.
+        let start = unsafe { alloc(Self::layout(capacity)?) };
+        (!start.is_null()).then(|| Self { start: Address(start), capacity, piece: None })
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        // SAFETY: `new` allocated this address with this layout.
-        unsafe { dealloc(self.start.0, self.layout) }
+        if let Some(layout) = Self::layout(self.capacity).filter(|_| self.piece.is_none()) {
+            // SAFETY: `new` allocated this address with this layout.
+            unsafe { dealloc(self.start.0, layout) }
+        }
     }
 }
 
@@ -62,7 +69,7 @@ impl Block {
     }
 
     pub fn capacity(&self) -> usize {
-        self.0.as_ref().map_or(0, Allocation::capacity)
+        self.0.as_ref().map_or(0, |allocation| allocation.capacity)
     }
 
     #[inline]
@@ -75,12 +82,12 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         let kept = SMALLEST_KEPT..=MOST_BYTES_KEPT / 2;
-        let Some(allocation) = self.0.take_if(|allocation| kept.contains(&allocation.capacity())) else { return };
+        let Some(allocation) = self.0.take_if(|allocation| kept.contains(&allocation.capacity)) else { return };
         let (spare, bytes) = &mut *SPARE.lock();
-        *bytes += allocation.capacity();
+        *bytes += allocation.capacity;
         spare.push(allocation);
         while *bytes > MOST_BYTES_KEPT || spare.len() > MOST_BLOCKS_KEPT {
-            *bytes -= spare.remove(0).capacity();
+            *bytes -= spare.remove(0).capacity;
         }
     }
 }
@@ -91,8 +98,8 @@ fn take_spare(bytes: usize) -> Option<Allocation> {
     }
     let fits = bytes..=bytes.saturating_add(bytes / 4);
     let (spare, kept) = &mut *SPARE.lock();
-    let allocation = spare.remove(spare.iter().rposition(|allocation| fits.contains(&allocation.capacity()))?);
-    *kept -= allocation.capacity();
+    let allocation = spare.remove(spare.iter().rposition(|allocation| fits.contains(&allocation.capacity))?);
+    *kept -= allocation.capacity;
     Some(allocation)
 }
 
