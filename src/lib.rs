@@ -57,6 +57,8 @@ pub mod prelude {
 #[doc = include_str!("../README.md")]
 #[doc = include_str!("../docs/debugging.md")]
 #[doc = include_str!("../docs/dynamic-shapes.md")]
+#[doc = include_str!("../docs/files.md")]
 #[doc = include_str!("../docs/jit.md")]
+#[doc = include_str!("../docs/performance.md")]
 #[doc = include_str!("../docs/training.md")]
 struct Manual;

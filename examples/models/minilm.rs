@@ -13,9 +13,9 @@ struct Layer {
     output_norm: nn::LayerNorm,
 }
 
-impl Construct for Layer {
-    fn construct(&self, x: &Tensor) -> Tensor {
-        let x = self.attention_norm.call(&(self.attention.call(x) + x));
+impl Layer {
+    fn encode(&self, x: &Tensor, mask: Option<&Tensor>) -> Tensor {
+        let x = self.attention_norm.call(&(self.attention.attend(x, x, x, mask) + x));
         self.output_norm.call(&(self.output.call(&self.intermediate.call(&x).gelu_erf()) + &x))
     }
 }
@@ -47,12 +47,18 @@ impl MiniLm {
             layers: (0..6).map(layer).collect(),
         }
     }
+
+    /// The mask is true for the tokens that are not padding.
+    pub fn encode(&self, tokens: &Tensor, mask: Option<&Tensor>) -> Tensor {
+        let mask = mask.map(|mask| mask.unsqueeze(1).unsqueeze(1));
+        let words = self.word_embeddings.call(tokens) + self.token_type_embeddings.call(&tokens.zeros_like());
+        let x = self.norm.call(&(words + self.position_embeddings.call(&Tensor::arange(tokens.dim(1)))));
+        self.layers.iter().fold(x, |x, layer| layer.encode(&x, mask.as_ref()))
+    }
 }
 
 impl Construct for MiniLm {
     fn construct(&self, tokens: &Tensor) -> Tensor {
-        let words = self.word_embeddings.call(tokens) + self.token_type_embeddings.call(&tokens.zeros_like());
-        let x = self.norm.call(&(words + self.position_embeddings.call(&Tensor::arange(tokens.dim(1)))));
-        self.layers.iter().fold(x, |x, layer| layer.call(&x))
+        self.encode(tokens, None)
     }
 }

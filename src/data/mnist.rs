@@ -61,7 +61,7 @@ pub fn mnist_files(images: impl AsRef<Path>, labels: impl AsRef<Path>) -> Result
             let images = Tensor::from_vec(picked.concat(), [indices.len(), 1, height, width]).cast(DType::F32) / 255;
             let labels =
                 Tensor::from_vec(indices.iter().map(|&index| i64::from(classes[index])).collect(), indices.len());
-            images.ty().and(labels.ty()).map(drop).map(|()| (images.clone(), labels.clone()))
+            Ok((images.into_checked()?, labels.into_checked()?))
         });
         let one = gather.clone();
         let read =

@@ -236,8 +236,7 @@ impl Table {
 }
 
 fn tensor<T: crate::Element>(elements: Vec<T>, shape: &[usize]) -> Result<Tensor> {
-    let tensor = Tensor::from_vec(elements, shape);
-    tensor.ty().map(drop).map(|()| tensor)
+    Tensor::from_vec(elements, shape).into_checked()
 }
 
 impl std::fmt::Debug for Table {

@@ -61,6 +61,11 @@ impl Error {
         }
     }
 
+    /// Says what the message is about.
+    pub(crate) fn prefixed(self, subject: &dyn fmt::Display) -> Self {
+        Self(Arc::new(Details { message: format!("{subject}: {}", self.0.message), ..Details::clone(&self.0) }))
+    }
+
     /// Says that the error arose in the public function that the caller is.
     #[track_caller]
     pub(crate) fn during(self, operation: &'static str) -> Self {

@@ -1,4 +1,4 @@
-//! Checkpoints, and dumps of what a cell computes, as safetensors files.
+//! Files: weights and checkpoints, whole graphs, and dumps of what a cell computes.
 //!
 //! ```
 //! # use sporecast::prelude::*;
@@ -13,12 +13,27 @@
 
 #[cfg(feature = "burn")]
 mod burn;
+#[cfg(feature = "encryption")]
+mod cipher;
 mod dump;
+mod files;
+mod graph;
+#[cfg(feature = "mindspore")]
+mod mindspore;
+#[cfg(feature = "onnx")]
+mod onnx;
+mod options;
 mod parameters;
+#[cfg(any(feature = "mindspore", feature = "onnx"))]
+mod protobuf;
 mod safetensors;
+mod stored;
+mod weights;
 
-pub(crate) use self::safetensors::replace;
-pub use self::safetensors::{load_checkpoint, save_tensors};
 pub use dump::{Dump, set_dump};
+pub(crate) use files::replace;
+pub use graph::{GraphCell, GraphInput, export, export_with, load, load_with};
+pub use options::Options;
 pub(crate) use parameters::restore_from;
 pub use parameters::{LoadReport, load_param_into_net, restore, save_checkpoint};
+pub use weights::{Weights, load_checkpoint, save_tensors};

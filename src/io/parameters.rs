@@ -1,37 +1,34 @@
 //! Between a cell's parameters and tensors with names.
 
-use super::{load_checkpoint, save_tensors};
-use crate::cell::state::{Transaction, read_together};
-use crate::cell::{Cell, paths};
+use super::Weights;
+use crate::cell::state::Transaction;
+use crate::cell::{Cell, Parameter, paths};
 use crate::error::{Result, ensure};
-use crate::shape::guards::{all_equal, show};
 use crate::tensor::{Tensor, operation_with};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
 use std::path::Path;
 
-/// Saves every parameter of a cell under its name, as [`save_tensors`] does. An optimizer's checkpoint has the
+/// Saves every parameter of a cell under its name, as [`Weights::save`] does. An optimizer's checkpoint has the
 /// parameters that it trains as well as its own state; save `&(&net, &optimizer)` to have the frozen ones too.
 ///
 /// # Errors
-/// As for [`save_tensors`].
+/// As for [`Weights::save`].
 #[track_caller]
 pub fn save_checkpoint(cell: &(impl Cell + ?Sized), path: impl AsRef<Path>) -> Result<()> {
-    let parameters = cell.get_parameters();
-    operation_with("save_checkpoint", &[], || {
-        save_tensors(parameters.names().iter().zip(read_together(&parameters)), path)
-    })
+    operation_with("save_checkpoint", &[], || Weights::of(cell).save(path))
 }
 
-/// What [`load_param_into_net`] could not match.
+/// What a load could not match.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[must_use = "parameters that were not found keep their old values; check `not_loaded`, or use `io::restore`"]
 pub struct LoadReport {
     /// The parameters for which there was no tensor.
     pub not_loaded: Vec<String>,
     /// The tensors for which there was no parameter.
     pub unused: Vec<String>,
+    /// The parameters whose tensors have another shape, each with its own shape and the tensor's.
+    pub mismatched: Vec<(String, Vec<usize>, Vec<usize>)>,
 }
 
 /// Gives each parameter of the cell the tensor of its name, cast to the parameter's type. Tied parameters stay tied,
@@ -39,64 +36,94 @@ pub struct LoadReport {
 ///
 /// # Errors
 /// If a tensor has another shape or carries an error. Then no parameter changes.
+#[must_use = "parameters that were not found keep their old values; check `not_loaded`, or use `io::restore`"]
 #[track_caller]
 pub fn load_param_into_net(cell: &(impl Cell + ?Sized), tensors: &BTreeMap<String, Tensor>) -> Result<LoadReport> {
-    operation_with("load_param_into_net", &[], || {
-        let transaction = Transaction::open();
-        let report = assign(&cell, tensors)?;
-        transaction.commit().map(|()| report)
-    })
+    operation_with("load_param_into_net", &[], || Matching::new(&cell, tensors)?.fitting("the checkpoint")?.assign())
 }
 
 /// Loads every parameter of the cell from a checkpoint, which may hold other tensors too.
 ///
 /// # Errors
-/// As for [`load_checkpoint`] and [`load_param_into_net`], or if a parameter is missing. Then none changes.
+/// As for [`Weights::open`] and [`load_param_into_net`], or if a parameter is missing. Then none changes.
 #[track_caller]
 pub fn restore(cell: &(impl Cell + ?Sized), path: impl AsRef<Path>) -> Result<()> {
     let path = path.as_ref();
-    operation_with("restore", &[], || restore_from(&cell, &load_checkpoint(path)?, path))
+    operation_with("restore", &[], || restore_from(&cell, &Weights::open(path)?.tensors, path))
 }
 
 /// As [`restore`], with the tensors of the file at `path`.
 pub(crate) fn restore_from(cell: &dyn Cell, tensors: &BTreeMap<String, Tensor>, path: &Path) -> Result<()> {
-    let transaction = Transaction::open();
-    let LoadReport { not_loaded, unused } = assign(cell, tensors)?;
-    ensure!(
-        not_loaded.is_empty(),
-        Format,
-        "{} lacks the parameters {}, and its unused tensors are {}; `load_param_into_net` loads a part",
-        path.display(),
-        some(&not_loaded),
-        some(&unused)
-    );
-    transaction.commit()
+    Matching::new(cell, tensors)?.complete(&path.display().to_string())?.assign().map(drop)
 }
 
-fn some(names: &[String]) -> String {
+/// The first few of a list.
+fn some(items: impl ExactSizeIterator<Item = String>) -> String {
     const MOST: usize = 8;
-    let more = (names.len() > MOST).then(|| format!(" and {} more", names.len() - MOST));
-    format!("{:?}{}", &names[..names.len().min(MOST)], more.unwrap_or_default())
+    let more = (items.len() > MOST).then(|| format!(" and {} more", items.len() - MOST));
+    Vec::from_iter(items.take(MOST)).join(", ") + &more.unwrap_or_default()
 }
 
-fn assign(cell: &dyn Cell, tensors: &BTreeMap<String, Tensor>) -> Result<LoadReport> {
-    let (paths, mut loaded, mut owners) = (paths(&cell), FxHashSet::default(), FxHashMap::default());
-    for (name, parameter) in &paths {
-        ensure!(*owners.entry(name).or_insert(parameter) == parameter, Value, "two parameters are named `{name}`");
-        let Some(tensor) = tensors.get(name).filter(|_| loaded.insert(parameter.identity())) else { continue };
-        let (own, given) = (parameter.value().ty()?.shape.clone(), &tensor.ty()?.shape);
-        let fits = all_equal(given, &own) || own.is_empty() && all_equal(given, &[1i64.into()]);
-        ensure!(
-            fits,
-            Shape,
-            "`{name}` has the shape {} in the cell, but {} in the checkpoint",
-            show(&own),
-            show(given)
-        );
-        parameter.assign(&tensor.reshaped(own)?)?;
+/// Which tensor is for which parameter.
+pub(super) struct Matching<'a> {
+    pairs: Vec<(Parameter, &'a Tensor)>,
+    report: LoadReport,
+}
+
+impl<'a> Matching<'a> {
+    pub fn new(cell: &dyn Cell, tensors: &'a BTreeMap<String, Tensor>) -> Result<Self> {
+        let (paths, mut found, mut owners) = (paths(&cell), FxHashSet::default(), FxHashMap::default());
+        let (mut pairs, mut mismatched) = (Vec::new(), Vec::new());
+        for (name, parameter) in &paths {
+            ensure!(*owners.entry(name).or_insert(parameter) == parameter, Value, "two parameters are named `{name}`");
+            let Some(tensor) = tensors.get(name).filter(|_| found.insert(parameter.identity())) else { continue };
+            let (own, given) =
+                (parameter.value().into_checked()?.shape().to_vec(), tensor.clone().into_checked()?.shape().to_vec());
+            if given == own || own.is_empty() && given == [1] {
+                pairs.push((parameter.clone(), tensor));
+            } else {
+                mismatched.push((name.clone(), own, given));
+            }
+        }
+        let not_loaded = paths
+            .iter()
+            .filter(|(_, parameter)| found.insert(parameter.identity()))
+            .map(|(name, _)| name.clone())
+            .collect();
+        let unused = tensors.keys().filter(|name| !owners.contains_key(name)).cloned().collect();
+        Ok(Self { pairs, report: LoadReport { not_loaded, unused, mismatched } })
     }
-    let not_loaded =
-        paths.iter().filter(|(_, parameter)| loaded.insert(parameter.identity())).map(|(name, _)| name.clone());
-    let unused = tensors.keys().filter(|name| !owners.contains_key(name)).cloned();
-    Ok(LoadReport { not_loaded: not_loaded.collect(), unused: unused.collect() })
+
+    fn misfits(&self, source: &str) -> String {
+        let misfit = |(name, own, given): &(_, _, _)| {
+            format!("`{name}` has the shape {own:?} in the cell, but {given:?} in {source}")
+        };
+        some(self.report.mismatched.iter().map(misfit))
+    }
+
+    fn fitting(self, source: &str) -> Result<Self> {
+        ensure!(self.report.mismatched.is_empty(), Shape, "{}", self.misfits(source));
+        Ok(self)
+    }
+
+    /// Refuses to leave any parameter out.
+    pub fn complete(self, source: &str) -> Result<Self> {
+        let (LoadReport { not_loaded, unused, .. }, misfits) = (&self.report, self.misfits(source));
+        let [missing, unused] = [not_loaded, unused].map(|names| some(names.iter().map(|name| format!("{name:?}"))));
+        let also = if misfits.is_empty() { misfits } else { format!("; {misfits}") };
+        ensure!(
+            not_loaded.is_empty(),
+            Format,
+            "the parameters [{missing}] are missing from {source}, whose unused tensors are [{unused}]{also}; `Weights::load_matching` loads a part"
+        );
+        self.fitting(source)
+    }
+
+    pub fn assign(self) -> Result<LoadReport> {
+        let transaction = Transaction::open();
+        self.pairs
+            .iter()
+            .try_for_each(|(parameter, tensor)| parameter.assign(&tensor.reshape(parameter.value().shape())))?;
+        transaction.commit().map(|()| self.report)
+    }
 }

@@ -13,7 +13,7 @@ use crate::tensor::{Tensor, operation};
 use std::sync::Arc;
 
 /// The most that a kernel size, a stride, a dilation, a padding or a number of groups can be.
-const MOST: usize = 1 << 20;
+pub(super) const MOST: usize = 1 << 20;
 /// The most elements in a window. The types without a kernel take a view for each.
 const MOST_TAPS: usize = 1 << 22;
 
@@ -114,7 +114,7 @@ impl Conv2dOptions {
         Ok(Arc::new(Conv { window: self.window(images, [2, 3].map(|axis| pin(&shape[axis]) as usize))?, groups }))
     }
 
-    fn window(&self, images: &Type, kernel: [usize; 2]) -> Result<Window<Size>> {
+    pub(super) fn window(&self, images: &Type, kernel: [usize; 2]) -> Result<Window<Size>> {
         ensure!(
             images.rank() == 4,
             Shape,

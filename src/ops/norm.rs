@@ -25,6 +25,12 @@ impl Tensor {
         operation("log_softmax", &[x], || x.along(axis.index(), Composite::LogSoftmax))
     }
 
+    /// Each row of the last axis with a mean of 0 and a variance of 1.
+    pub(crate) fn normalized(&self, epsilon: f64) -> Result<Tensor> {
+        check_epsilon(epsilon).and(self.axis(-1))?;
+        self.in_full_precision(|x| composite(Composite::Normalize(Number::Float(epsilon)), &[x]))
+    }
+
     fn along(&self, axis: i64, function: Composite) -> Result<Tensor> {
         if self.ty()?.rank() == 0 {
             return Ok(self.unsqueeze(0).along(axis, function)?.squeeze(0));

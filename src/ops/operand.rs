@@ -159,7 +159,7 @@ pub(super) fn extent(sides: &[Side]) -> Result<(Sizes, Device)> {
 }
 
 /// The shape that both broadcast to.
-pub(super) fn broadcast(a: &[Size], b: &[Size]) -> Result<Sizes> {
+pub(crate) fn broadcast(a: &[Size], b: &[Size]) -> Result<Sizes> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
     let mut shape = Sizes::from(long);
     for (size, other) in shape.iter_mut().rev().zip(short.iter().rev()) {

@@ -145,6 +145,27 @@ impl Tensor {
         })
     }
 
+    /// `x[start:end:step]` along an axis, where with a negative step `start` is the larger.
+    #[cfg(any(feature = "mindspore", feature = "onnx"))]
+    pub(crate) fn python_slice(&self, axis: usize, start: Option<Dim>, end: Option<Dim>, step: i64) -> Result<Tensor> {
+        let near = |bound: Dim| {
+            bound.size().map(|own| own.constant().map_or(bound, |own| own.clamp(-LONGEST_STEP, LONGEST_STEP).into()))
+        };
+        let (start, end, len) = (start.map(near).transpose()?, end.map(near).transpose()?, self.dim(axis));
+        // Without an end, the formula for the length stays short.
+        if step >= 0 {
+            let (start, end) = (
+                start.unwrap_or(0.into()),
+                end.filter(|end| end.size().is_ok_and(|end| end != Size::Const(LONGEST_STEP))),
+            );
+            return Ok(
+                end.map_or_else(|| self.slice_step(axis, start.., step), |end| self.slice_step(axis, start..end, step))
+            );
+        }
+        let after = |bound: Dim| (if bound < 0 { bound + len } else { bound } + 1).max(0);
+        Ok(self.slice_step(axis, end.map_or(0.into(), after)..start.map_or(len, after), step))
+    }
+
     /// Cuts an axis into parts of these sizes, which must add up to its own. After an error every part carries it.
     #[track_caller]
     pub fn split(&self, axis: impl Axis, sizes: impl IntoShape) -> Vec<Tensor> {

@@ -27,7 +27,7 @@ pub(crate) fn current_trace() -> Option<TraceId> {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Sign {
+pub(crate) enum Sign {
     Zero,
     NotZero,
     NotNegative,
@@ -53,8 +53,8 @@ impl Sign {
 /// A fact about the symbols that a trace relied on. It may assume the guards before it.
 #[derive(Clone, Debug)]
 pub(crate) struct Guard {
-    size: Size,
-    sign: Sign,
+    pub size: Size,
+    pub sign: Sign,
     pub line: Line,
     /// Nobody asked for it: a formula had grown too long to carry.
     pub is_forced: bool,

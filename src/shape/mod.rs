@@ -4,6 +4,7 @@
 mod axis;
 mod dim;
 mod dims;
+mod formula;
 pub(crate) mod guards;
 mod size;
 #[cfg(test)]
@@ -16,3 +17,4 @@ pub use dims::{IntoShape, Shape};
 pub(crate) use size::{Size, Sizes, product};
 
 pub(crate) const MOST_AXES: usize = 32;
+pub(crate) use formula::Formula;

@@ -1,6 +1,7 @@
 //! Integer polynomials over symbols, floor divisions, minima and maxima, kept in a normal form.
 //! Equal forms are equal numbers; different forms may still be. Symbols are never negative.
 
+use super::Formula;
 use smallvec::{SmallVec, smallvec};
 use std::fmt;
 use std::ops::{Add, Mul, Neg, RangeInclusive, Sub};
@@ -283,6 +284,27 @@ impl Size {
             Self::Const(value) => of_number(*value),
             Self::Sum(terms) => terms.iter().map(of_term).sum(),
         }
+    }
+
+    pub fn formula(&self) -> Formula {
+        let Self::Sum(terms) = self else { return Formula::Number(self.constant().unwrap_or(0)) };
+        let factor = |factor: &Factor| match factor {
+            Factor::Symbol(symbol) => Formula::Symbol(*symbol),
+            Factor::Apply(function, a, b) => {
+                [Formula::FloorDiv, Formula::Min, Formula::Max][*function as usize](Box::new([
+                    a.formula(),
+                    b.formula(),
+                ]))
+            }
+        };
+        let one_or = |mut parts: Vec<Formula>, many: fn(Vec<Formula>) -> Formula| {
+            if parts.len() == 1 { parts.remove(0) } else { many(parts) }
+        };
+        let term = |term: &Term| {
+            let scale = (term.coefficient != 1 || term.factors.is_empty()).then_some(Formula::Number(term.coefficient));
+            one_or(scale.into_iter().chain(term.factors.iter().map(factor)).collect(), Formula::Product)
+        };
+        one_or(terms.iter().map(term).collect(), Formula::Sum)
     }
 
     /// The sum of the positive terms, and the negated sum of the others.

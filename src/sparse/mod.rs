@@ -18,8 +18,7 @@ use crate::tensor::Tensor;
 
 /// A size as the shape of an empty tensor, which makes it an input of compiled code.
 fn carrier(size: Dim, beside: &Tensor) -> Result<Tensor> {
-    let empty = beside.cast(DType::Bool).zeros_shaped((size, 0));
-    empty.ty().map(drop).map(|()| empty)
+    beside.cast(DType::Bool).zeros_shaped((size, 0)).into_checked()
 }
 
 fn matrix_shape(shape: impl IntoShape, beside: &Tensor) -> Result<[Tensor; 2]> {

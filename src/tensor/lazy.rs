@@ -1,6 +1,6 @@
 //! Tensors whose elements are computed when they are first needed, which for weights that get loaded is never.
 
-use super::{Body, Tensor};
+use super::{Body, Tensor, watch};
 use crate::backend::{Array, Device};
 use crate::error::{Origin, Result};
 use crate::ir::Type;
@@ -19,7 +19,10 @@ impl Lazy {
     #[inline]
     pub fn array(&self) -> Result<&Array> {
         let make = || self.origin.run(|| Ok((self.make)().array()?.row_major()?.into_owned()));
-        self.array.get_or_init(|| guards::paused(make)).as_ref().map_err(Clone::clone)
+        self.array
+            .get_or_init(|| watch::setting(&watch::IS_HIDDEN, true, || guards::paused(make)))
+            .as_ref()
+            .map_err(Clone::clone)
     }
 }
 

@@ -120,6 +120,11 @@ impl Tensor {
         }
     }
 
+    /// Itself, or the error that is known by now.
+    pub(crate) fn into_checked(self) -> Result<Self> {
+        self.error().cloned().map_or(Ok(self), Err)
+    }
+
     /// The elements of a tensor that is not part of a trace.
     #[inline]
     pub(crate) fn array(&self) -> Result<&Array> {

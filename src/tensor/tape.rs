@@ -104,6 +104,13 @@ impl Suspension {
         Self { tapes: TAPES.take(), was_awaited: IS_AWAITED.replace(false) }
     }
 
+    /// For the making of a graph that anyone may differentiate later.
+    pub fn for_export() -> Self {
+        let suspension = Self::start();
+        IS_AWAITED.set(true);
+        suspension
+    }
+
     /// For the making of a graph that those tapes will see later.
     pub fn for_graph() -> Self {
         let suspension = Self::start();

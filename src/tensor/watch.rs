@@ -12,6 +12,8 @@ static WATCHES: AtomicUsize = AtomicUsize::new(0);
 
 thread_local! {
     pub(crate) static FINDS_NAN: Cell<bool> = const { Cell::new(false) };
+    /// Whether a lazy tensor is being made, which is no part of what happens to need it first.
+    pub(super) static IS_HIDDEN: Cell<bool> = const { Cell::new(false) };
     /// Whether gradient rules are running.
     pub(crate) static IS_BACKWARD: Cell<bool> = const { Cell::new(false) };
 }
@@ -69,7 +71,7 @@ pub(crate) fn setting<T: Copy, R>(
 #[cold]
 pub(super) fn show(op: &Op, operands: &[&Array], results: &[Array]) -> Result<()> {
     let (origin, is_backward) = (&Origin::current(), IS_BACKWARD.get());
-    if op.is_view() || matches!(op, Op::Fill(..)) {
+    if op.is_view() || matches!(op, Op::Fill(..)) || IS_HIDDEN.get() {
         return Ok(());
     }
     if let Some(Watcher(watcher)) = origin.watcher().and_then(|watcher| watcher.downcast_ref()) {

@@ -85,7 +85,7 @@ fn loading_reports_what_does_not_match_and_a_failure_changes_nothing() {
         "`b` has the shape [2] in the cell, but [1]",
     );
     io::save_tensors(tensors(["a", "c"]), &path).unwrap();
-    assert_error(&io::restore(&net, &path).unwrap_err(), ErrorKind::Format, r#"lacks the parameters ["b"]"#);
+    assert_error(&io::restore(&net, &path).unwrap_err(), ErrorKind::Format, r#"the parameters ["b"] are missing"#);
     assert_values(&net["a"].value(), &[0.0]);
     let report = io::load_param_into_net(&net, &tensors(["a", "c"])).unwrap();
     assert!(report.not_loaded == ["b"] && report.unused == ["c"]);
@@ -116,8 +116,9 @@ fn a_damaged_file_is_an_error() {
         format!(r#"{{"x":{{"dtype":"{dtype}","shape":{shape},"data_offsets":[0,{len}]}}}}"#)
     };
     let rows = [
-        (Vec::new(), "not a whole safetensors file"),
-        (b"version https://git-lfs.github.com/spec/v1".to_vec(), "not a whole safetensors file"),
+        (Vec::new(), "it is empty"),
+        (b"version https://git-lfs.github.com/spec/v1".to_vec(), "Git LFS pointer"),
+        (b"PK\x03\x04archive/data.pkl".to_vec(), "pickle"),
         (file(&entry("F32", "[1]", 4), &[0; 3]), "not a whole safetensors file"),
         (file(&entry("F32", "[4000000000000]", 4), &[0; 4]), "not a whole safetensors file"),
         (file(&entry("BOOL", "[1]", 1), &[2]), "neither 0 nor 1"),
@@ -128,4 +129,29 @@ fn a_damaged_file_is_an_error() {
         std::fs::write(&path, bytes).unwrap();
         assert_error(&io::load_checkpoint(&path).unwrap_err(), ErrorKind::Format, words);
     }
+}
+
+#[test]
+fn shards_are_renamed_transposed_and_reported() -> Result<()> {
+    let (folder, _) = scratch();
+    let file = |name: &str| folder.path().join(name);
+    io::save_tensors([("head.kernel", counting([3, 2]))], file("one.safetensors"))?;
+    io::save_tensors([("head.bias", floats(&[7.0, 8.0])), ("extra", floats(&[]))], file("two.safetensors"))?;
+    let index = |second: &str| {
+        let text = format!(
+            r#"{{"metadata":{{}},"weight_map":{{"head.kernel":"one.safetensors","head.bias":"{second}","extra":"{second}"}}}}"#
+        );
+        std::fs::write(file("model.safetensors.index.json"), text).unwrap();
+        io::Weights::open(folder.path())
+    };
+    let (weights, net) =
+        (index("two.safetensors")?.rename(&[("head.", ""), ("kernel", "weight")])?, nn::Dense::new(3, 2));
+    assert_error(&weights.load_into(&net).unwrap_err(), ErrorKind::Shape, "`weight`");
+    assert_values(&net.bias.as_ref().unwrap().value().eq(7).sum_all(), &[0.0]);
+    assert_eq!(weights.load_matching(&net)?.mismatched, [("weight".into(), vec![2, 3], vec![3, 2])]);
+    assert_eq!(weights.transpose(|name| name == "weight").load_into(&net)?.unused, ["extra"]);
+    assert_values(&net.call(&Tensor::ones([1, 3])), &[13.0, 17.0]);
+    assert_error(&index("../two.safetensors").err().unwrap(), ErrorKind::Format, "outside its folder");
+    assert_error(&index("three.safetensors").err().unwrap(), ErrorKind::Io, "three.safetensors");
+    Ok(())
 }

@@ -1,6 +1,7 @@
 //! The integration tests. They run on the default device, so `SPORECAST_DEVICE` makes this the suite of any device.
 
 mod arguments;
+mod bad_files;
 mod caches;
 mod cells;
 mod checkpoints;
@@ -9,14 +10,20 @@ mod control;
 mod conversion;
 mod data;
 mod errors;
+mod exports;
 mod gradients;
+mod graphs;
 mod hooks;
 mod inspection;
 mod jit;
 mod late_sizes;
 mod layers;
 mod mindspore;
+#[cfg(feature = "mindspore")]
+mod mindspore_files;
 mod numerics;
+#[cfg(feature = "onnx")]
+mod onnx;
 mod operations;
 mod optimizers;
 mod precision;
@@ -31,3 +38,4 @@ mod sparse;
 mod support;
 mod trainer;
 mod transforms;
+mod versions;

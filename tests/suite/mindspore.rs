@@ -92,6 +92,10 @@ fn compiled_gradients(net: &dyn Construct, x: &Tensor) -> Result<(Tensor, Gradie
 
 fn check(name: &str, net: &dyn Construct) {
     io::restore(net, path(name)).unwrap();
+    check_results(name, net);
+}
+
+pub fn check_results(name: &str, net: &dyn Construct) {
     let expected = io::load_checkpoint(path(&format!("{name}.io"))).unwrap();
     for suffix in ["", "_alt", ""] {
         let Some(x) = expected.get(&format!("input{suffix}")) else { continue };

@@ -1,0 +1,179 @@
+//! From a traced graph to our own format.
+
+use super::capture::Captured;
+use super::format::{self, Body, Constraint, Input, Model, Operation, Relation, Weight, Window};
+use crate::dtype::Number;
+use crate::error::{Result, ensure, error};
+use crate::io::safetensors::{self, Contents};
+use crate::io::stored::Stored;
+use crate::ir::{self, Composite, Extreme, Graph, Op, Reduction, Span, Trips};
+use crate::shape::guards::Sign;
+use crate::shape::{Size, Sizes};
+
+pub(super) fn encode(captured: &Captured) -> Result<Vec<u8>> {
+    let Captured { graph, inputs, sources, outputs, updated, guards, symbol_names } = captured;
+    let (mut writer, mut parameters, mut steps) = (Writer(Contents::default()), Vec::new(), Vec::new());
+    for source in sources {
+        match source.parameter.clone() {
+            Some((name, trainable)) => {
+                writer.0.tensors.insert(name.clone(), source.value.clone());
+                parameters.push(Weight { name, trainable });
+            }
+            None => steps.push((writer.constant(source.value.clone()), Vec::new())),
+        }
+    }
+    let input = |own: &super::GraphInput| Input {
+        name: own.name.clone(),
+        dtype: own.dtype.to_string(),
+        shape: own.shape.clone().unwrap_or_default(),
+    };
+    let constraints = guards.iter().map(|guard| Constraint {
+        size: guard.size.formula(),
+        is: match guard.sign {
+            Sign::Zero => Relation::Zero,
+            Sign::NotZero => Relation::NotZero,
+            Sign::NotNegative => Relation::NotNegative,
+        },
+        after: guard.waits_for,
+        text: guard.describe(&|symbol| symbol_names[symbol].clone()),
+    });
+    let mut body = writer.body(graph, inputs.len() + sources.len())?;
+    body.steps.splice(0..0, steps);
+    let (inputs, constraints) = (inputs.iter().map(input).collect(), constraints.collect());
+    let model = Model { inputs, parameters, outputs: outputs.clone(), updated: updated.clone(), constraints, body };
+    let (text, mut contents) = (serde_json::to_string(&model).map_err(|cause| error!(Format, "{cause}"))?, writer.0);
+    ensure!(
+        serde_json::from_str::<Model>(&text).is_ok(),
+        Format,
+        "its control flow or its sizes nest too deeply to be read again"
+    );
+    let sum = format::checksum(&text, &contents);
+    contents.texts =
+        [(format::CHECKSUM, sum), (format::GRAPH, text), (format::GRAPH_VERSION, format::VERSION.to_string())]
+            .map(|(key, own)| (key.into(), own))
+            .into();
+    safetensors::encode(&contents)
+}
+
+struct Writer(Contents);
+
+fn number(number: Number) -> String {
+    match number {
+        Number::Float(float) => format!("{float:?}"),
+        Number::Int(integer) => integer.to_string(),
+        Number::Bool(truth) => u8::from(truth).to_string(),
+    }
+}
+
+fn window(own: &ir::Window<Size>, groups: usize) -> Window {
+    let ir::Window { kernel, stride, dilation, before, after } = own.map(Size::formula);
+    Window { kernel, stride, dilation, groups, before, after }
+}
+
+impl Writer {
+    fn constant(&mut self, stored: Stored) -> Operation {
+        let name = format!("#{}", self.0.tensors.len());
+        self.0.tensors.insert(name.clone(), stored);
+        Operation::Constant(name)
+    }
+
+    fn body(&mut self, graph: &Graph, inputs: usize) -> Result<Body> {
+        let (mut steps, mut next) = (Vec::new(), inputs);
+        let outputs = graph.interpret(&Vec::from_iter(0..inputs), |node, operands| {
+            let operands = Vec::from_iter(operands.iter().copied().copied());
+            let (operation, count) = match &node.op {
+                op @ Op::Custom(count, _) if op.section().is_some() => return Ok(operands[..*count].into()),
+                Op::Observe(_) => return Ok(operands.into()),
+                // Their other results serve only the gradient kernels, which an export does without.
+                Op::Composite(_) => (node.origin.run(|| self.operation(&node.op, operands.len()))?, 1),
+                op => (node.origin.run(|| self.operation(op, operands.len()))?, node.types.len()),
+            };
+            steps.push((operation, if matches!(node.op, Op::Random { .. }) { Vec::new() } else { operands }));
+            next += count;
+            Ok((next - count..next).collect())
+        })?;
+        Ok(Body { steps, outputs })
+    }
+
+    fn operation(&mut self, op: &Op, operands: usize) -> Result<Operation> {
+        use Operation as O;
+        let sizes = |sizes: &Sizes| sizes.iter().map(Size::formula).collect();
+        let unwritten = || error!(Format, "a file cannot hold the operation `{}`", op.name());
+        Ok(match op {
+            Op::Constant(literal) => {
+                self.constant(Stored { ty: literal.ty.clone(), bytes: literal.bytes.clone().into() })
+            }
+            Op::Fill(value, ty) => {
+                O::Fill { value: number(*value), dtype: ty.dtype.to_string(), shape: sizes(&ty.shape) }
+            }
+            Op::SizeValue(size) => O::Size(size.formula()),
+            Op::Iota(len) => O::Iota(len.formula()),
+            Op::Random { shape, .. } => O::Random(sizes(shape)),
+            Op::Unary(_) | Op::Binary(_) | Op::Compare(_) | Op::Select => {
+                O::Elementwise(format::elementwise_name(op).ok_or_else(unwritten)?.into())
+            }
+            Op::Cast(dtype) => O::Cast(dtype.to_string()),
+            Op::StopGradient => O::StopGradient,
+            Op::Barrier | Op::Copy => O::Identity,
+            Op::Reshape(shape) => O::Reshape(sizes(shape)),
+            Op::Permute(axes) => O::Permute(axes.to_vec()),
+            Op::Broadcast(shape) => O::Broadcast(sizes(shape)),
+            Op::Slice(Span { axis, start, step, len }) => {
+                O::Slice { axis: *axis, start: start.formula(), step: *step, len: len.formula() }
+            }
+            Op::Unslice(Span { axis, start, step, len }) => {
+                O::Unslice { axis: *axis, start: start.formula(), step: *step, len: len.formula() }
+            }
+            Op::Concat(axis) => O::Concat(*axis),
+            Op::Append => O::Append,
+            Op::Reduce(Reduction::Sum, axes) => O::Sum(axes.to_vec()),
+            Op::Reduce(Reduction::Prod, axes) => O::Prod(axes.to_vec()),
+            Op::Reduce(Reduction::Max, axes) => O::Max(axes.to_vec()),
+            Op::Reduce(Reduction::Min, axes) => O::Min(axes.to_vec()),
+            Op::ArgReduce(Extreme::Max, axis) => O::Argmax(*axis),
+            Op::ArgReduce(Extreme::Min, axis) => O::Argmin(*axis),
+            Op::CumulativeSum => O::Cumsum,
+            Op::ArgSort(extreme, len) => O::Argsort { descending: *extreme == Extreme::Max, len: len.formula() },
+            Op::MatMul(_) => O::Matmul,
+            Op::IndexSelect(axis) => O::IndexSelect(*axis),
+            Op::IndexAdd(axis) => O::IndexAdd(*axis),
+            Op::Gather(axis) => O::Gather(*axis),
+            Op::ScatterAdd(axis) => O::ScatterAdd(*axis),
+            Op::PutRows => O::PutRows,
+            Op::Nonzero(len) => O::Nonzero(len.formula()),
+            Op::Bind(symbol) => O::Bind(*symbol),
+            Op::Print(label) => O::Print(label.to_string()),
+            Op::Custom(results, _) => O::Bprop(*results),
+            Op::Cond(cond) => {
+                let [if_true, if_false] = &cond.branches;
+                O::Cond {
+                    results: cond.results,
+                    if_true: self.body(if_true, operands - 1)?,
+                    if_false: self.body(if_false, operands - 1)?,
+                }
+            }
+            Op::Loop(own) => {
+                let (&ir::Loop { carries, scanned, stacked, .. }, body) = (&**own, self.body(&own.body, operands + 1)?);
+                match &own.trips {
+                    Trips::Count(len) => O::Scan { len: len.formula(), carries, scanned, stacked, body },
+                    Trips::While(symbol) => O::While { symbol: *symbol, carries, stacked, body },
+                }
+            }
+            Op::Composite(composite) => match composite {
+                Composite::Softmax => O::Softmax,
+                Composite::LogSoftmax => O::LogSoftmax,
+                Composite::Normalize(epsilon) => O::Normalize(number(*epsilon)),
+                Composite::CrossEntropy => O::CrossEntropy,
+                Composite::Attention(own) => O::Attention { scale: number(own.scale), causal: own.causal },
+                Composite::Conv(conv, _) => O::Conv(window(&conv.window, conv.groups)),
+                Composite::ConvInputGradient(conv, shape) => {
+                    O::ConvTranspose(window(&conv.window, conv.groups), sizes(shape))
+                }
+                Composite::MaxPool { window: own, .. } => O::MaxPool(window(own, 1)),
+                Composite::SumPool(own) => O::SumPool(window(own, 1)),
+                _ => return Err(unwritten()),
+            },
+            Op::Input(_) | Op::Observe(_) | Op::Region(_) => return Err(unwritten()),
+        })
+    }
+}

@@ -1,0 +1,244 @@
+//! Reads a MindIR file into graphs whose nodes name their operands.
+
+use super::operators::{self, Operator};
+use super::run::STRUCTURE;
+use super::schema::{self, Attribute, TensorProto, ValueInfo};
+use crate::cell::Parameter;
+use crate::dtype::DType;
+use crate::error::{Result, ensure, error};
+use crate::io::graph::{GraphCell, GraphInput};
+use crate::io::protobuf::{self, MOST_DEPTH, Neighbours, decode, each};
+use crate::io::stored::Stored;
+use bytes::Bytes;
+use rustc_hash::{FxHashMap, FxHashSet};
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+
+/// The operands that say how far a batch norm has come in its training.
+const STATISTICS: std::ops::Range<usize> = 3..5;
+
+/// A constant, or an attribute of a primitive.
+#[derive(Clone)]
+pub(super) enum Literal {
+    Integer(i64),
+    Float(f64),
+    Text(String),
+    Tensor(Stored),
+    Tuple(Vec<Literal>),
+    /// The state before anything has been written.
+    Token,
+    Nothing,
+}
+
+pub(super) struct Primitive {
+    pub name: String,
+    /// Without one, it is part of the graph's structure.
+    pub operator: Option<Operator>,
+    pub attributes: FxHashMap<String, Literal>,
+}
+
+pub(super) enum Work {
+    Constant(Literal),
+    Primitive(Arc<Primitive>),
+    /// Of the graph or the value of this name.
+    Call(String),
+}
+
+pub(super) struct Node {
+    pub name: String,
+    pub work: Work,
+    pub operands: Vec<String>,
+}
+
+pub(super) struct Graph {
+    pub inputs: Vec<String>,
+    pub nodes: Vec<Node>,
+    pub output: String,
+}
+
+pub(super) struct Model {
+    pub entry: Graph,
+    pub functions: FxHashMap<String, Graph>,
+    /// The position of each weight among the parameters.
+    pub weights: FxHashMap<String, usize>,
+    /// A constant is written once, in the first graph that uses it, and any other may read it.
+    pub constants: FxHashMap<String, Literal>,
+    pub assigns: bool,
+    pub outputs: usize,
+}
+
+fn dtype(code: i32) -> Result<DType> {
+    if code == 17 { Ok(DType::F64) } else { protobuf::dtype(code.into()) }
+}
+
+fn stored(tensor: &TensorProto, neighbours: &mut Neighbours) -> Result<Stored> {
+    ensure!(tensor.compression == 0, Format, "`{}` is compressed, which is not supported", tensor.name);
+    let external =
+        tensor.external_data.as_ref().map(|own| neighbours.read(&own.location, own.offset, Some(own.length)));
+    Stored::new(
+        &tensor.name,
+        dtype(tensor.data_type)?,
+        &tensor.dims,
+        external.unwrap_or_else(|| Ok(tensor.raw_data.clone()))?,
+    )
+}
+
+fn literal(own: &Attribute, neighbours: &mut Neighbours, depth: usize) -> Result<Literal> {
+    ensure!(depth <= MOST_DEPTH, Format, "its tuples nest more than {MOST_DEPTH} deep");
+    // Inside a tuple, a scalar is in the field for several.
+    Ok(match own.kind {
+        1 | 10 | 16 => Literal::Float(own.floats.first().copied().unwrap_or(own.f).into()),
+        11 => Literal::Float(own.doubles.first().copied().unwrap_or(own.d)),
+        2..=7 | 9 | 12 | 13 => Literal::Integer(own.ints.first().copied().unwrap_or(own.i)),
+        8 => Literal::Text(String::from_utf8_lossy(own.strings.first().unwrap_or(&own.s)).into()),
+        19 => match own.tensors.first().map(decode::<TensorProto>).transpose()? {
+            // A type alone is written as a tensor without elements.
+            Some(tensor) if !tensor.raw_data.is_empty() || tensor.dims.contains(&0) => {
+                Literal::Tensor(stored(&tensor, neighbours)?.detached())
+            }
+            _ => Literal::Nothing,
+        },
+        20 | 21 => Literal::Tuple(
+            each(&own.values)?.map(|value| literal(&value?, neighbours, depth + 1)).collect::<Result<_>>()?,
+        ),
+        23 | 24 => Literal::Token,
+        _ => Literal::Nothing,
+    })
+}
+
+/// The number of tensors in a result of this type.
+fn leaves(ty: &Attribute, depth: usize) -> Result<usize> {
+    ensure!(depth <= MOST_DEPTH, Format, "its tuples nest more than {MOST_DEPTH} deep");
+    if matches!(ty.kind, 20 | 21) { each(&ty.values)?.map(|own| leaves(&own?, depth + 1)).sum() } else { Ok(1) }
+}
+
+struct Reader<'a> {
+    neighbours: Neighbours<'a>,
+    primitives: FxHashMap<String, Arc<Primitive>>,
+    constants: FxHashMap<String, Literal>,
+}
+
+impl Reader<'_> {
+    /// Also gives the number of its outputs.
+    fn graph(&mut self, graph: &schema::Graph) -> Result<(Graph, usize)> {
+        let names = |list| each::<ValueInfo>(list)?.map(|own| Ok(own?.name)).collect::<Result<Vec<_>>>();
+        let output =
+            names(&graph.outputs)?.pop().ok_or_else(|| error!(Format, "the graph `{}` has no output", graph.name))?;
+        let (mut nodes, mut outputs) = (Vec::new(), 1);
+        for node in each::<schema::Node>(&graph.nodes)? {
+            let schema::Node { inputs: operands, outputs: mut names, op_type, attributes } = node?;
+            let name = names.pop().ok_or_else(|| error!(Format, "a node of `{}` has no name", graph.name))?;
+            let attribute = |wanted| {
+                each::<Attribute>(&attributes)?
+                    .find(|own| own.as_ref().map_or(true, |own| own.name == wanted))
+                    .transpose()
+            };
+            let work = match (op_type.strip_prefix("REF::"), attribute("value")?) {
+                (Some(called), _) => self
+                    .primitives
+                    .get(called)
+                    .map_or_else(|| Work::Call(called.into()), |own| Work::Primitive(own.clone())),
+                (None, Some(value)) if op_type == "Constant" => {
+                    Work::Constant(literal(&value, &mut self.neighbours, 0)?)
+                }
+                (None, _) => {
+                    return Err(error!(
+                        Format,
+                        "the node `{name}` is a `{op_type}`, as only MindSpore before 2.0 writes; export it again"
+                    ));
+                }
+            };
+            if name == output {
+                outputs = attribute("shape")?.or(attribute("value")?).map_or(Ok(1), |ty| leaves(&ty, 0))?;
+            }
+            if let Work::Constant(literal) = &work {
+                self.constants.insert(name.clone(), literal.clone());
+            }
+            nodes.push(Node { name, work, operands });
+        }
+        Ok((Graph { inputs: names(&graph.inputs)?, nodes, output }, outputs))
+    }
+}
+
+pub(in crate::io) fn load(bytes: Bytes, path: &Path) -> Result<GraphCell> {
+    let file: schema::Model = decode(&bytes)?;
+    let entry: schema::Graph =
+        decode(&file.graph.ok_or_else(|| error!(Format, "it has no graph, so it is not a whole MindIR file"))?)?;
+    ensure!(file.little_endian != Some(false), Format, "it was written on a big-endian machine");
+    let (mut reader, mut missing) = (
+        Reader { neighbours: Neighbours::new(path), primitives: FxHashMap::default(), constants: FxHashMap::default() },
+        BTreeSet::new(),
+    );
+    for primitive in each::<schema::Primitive>(&file.primitives)? {
+        let schema::Primitive { name: key, op_type: name, attributes } = primitive?;
+        let attribute = |own: Result<Attribute>| {
+            own.and_then(|own| Ok((own.name.clone(), literal(&own, &mut reader.neighbours, 0)?)))
+        };
+        let (attributes, operator) =
+            (each(&attributes)?.map(attribute).collect::<Result<_>>()?, operators::find(&name));
+        missing.extend((operator.is_none() && !STRUCTURE.contains(&&*name)).then(|| name.clone()));
+        reader.primitives.insert(key, Arc::new(Primitive { name, operator, attributes }));
+    }
+    protobuf::check_supported(missing)?;
+
+    let function = |own: Result<schema::Graph>| own.and_then(|own| Ok((own.name.clone(), reader.graph(&own)?.0)));
+    let functions = each(&file.functions)?.map(function).collect::<Result<_>>()?;
+    let (graph, outputs) = reader.graph(&entry)?;
+    let assigns = reader.primitives.values().any(|own| own.name.starts_with("Assign"));
+    let mut model =
+        Model { entry: graph, functions, weights: FxHashMap::default(), constants: reader.constants, assigns, outputs };
+    let short =
+        |name: &str| name.strip_prefix(&entry.name).and_then(|rest| rest.strip_prefix(':')).unwrap_or(name).to_owned();
+    let (statistics, mut parameters) = (statistics(&model), Vec::new());
+    for weight in each::<TensorProto>(&entry.parameters)? {
+        let weight = weight?;
+        let value = stored(&weight, &mut reader.neighbours)?.tensor()?;
+        let parameter =
+            if statistics.contains(&weight.name) { Parameter::frozen(value) } else { Parameter::new(value) };
+        model.weights.insert(weight.name.clone(), parameters.len());
+        parameters.push((if weight.ref_key.is_empty() { short(&weight.name) } else { weight.ref_key }, parameter));
+    }
+    check_names(&model)?;
+
+    let input = |own: Result<ValueInfo>| {
+        let own = own?;
+        let ty: TensorProto =
+            decode(own.tensors.first().ok_or_else(|| error!(Format, "the input `{}` is not a tensor", own.name))?)?;
+        let shape = (ty.dims != [-2]).then(|| ty.dims.iter().map(|&size| size.try_into().ok()).collect());
+        Ok(GraphInput { name: short(&own.name), dtype: dtype(ty.data_type)?, shape })
+    };
+    let output = short(&model.entry.output);
+    let outputs = (0..outputs).map(|at| if outputs == 1 { output.clone() } else { format!("{output}.{at}") }).collect();
+    GraphCell::new(model, parameters, each(&entry.inputs)?.map(input).collect::<Result<_>>()?, outputs)
+}
+
+/// The weights that are state, and not to be trained: the statistics of batch norms, and whatever is assigned.
+fn statistics(model: &Model) -> FxHashSet<String> {
+    let nodes = || model.functions.values().chain([&model.entry]).flat_map(|graph| &graph.nodes);
+    let is = |node: &Node, start: &str| matches!(&node.work, Work::Primitive(own) if own.name.starts_with(start));
+    let loads: FxHashMap<_, _> =
+        nodes().filter(|node| is(node, "Load")).filter_map(|node| Some((&node.name, node.operands.first()?))).collect();
+    let state = nodes().filter_map(|node| {
+        node.operands.get(if is(node, "BatchNorm") { STATISTICS } else { 0..usize::from(is(node, "Assign")) })
+    });
+    state.flatten().map(|name| loads.get(name).copied().unwrap_or(name).clone()).collect()
+}
+
+/// Refuses an entry graph that reads what it has not computed by then.
+fn check_names(Model { entry, functions, weights, constants, .. }: &Model) -> Result<()> {
+    let mut known =
+        FxHashSet::from_iter(entry.inputs.iter().chain(functions.keys()).chain(weights.keys()).chain(constants.keys()));
+    for Node { name, work, operands } in &entry.nodes {
+        let called = if let Work::Call(called) = work { Some(called) } else { None };
+        if let Some(unknown) = operands.iter().chain(called).find(|operand| !known.contains(operand)) {
+            return Err(error!(
+                Format,
+                "`{name}` uses `{unknown}` before anything gives it: the file is cut short or has a cycle"
+            ));
+        }
+        known.insert(name);
+    }
+    ensure!(known.contains(&entry.output), Format, "nothing gives the output `{}`", entry.output);
+    Ok(())
+}

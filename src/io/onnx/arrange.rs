@@ -1,0 +1,217 @@
+//! ONNX's operators that make tensors or move their elements.
+
+use super::call::{Call, Setting, Value, only_float, operators, position};
+use super::known::Known;
+use crate::dtype::DType;
+use crate::error::{Result, ensure, error};
+use crate::io::stored::Stored;
+use crate::ops::{self, Operand, Order, where_};
+use crate::shape::{Dim, IntoShape};
+use crate::tensor::Tensor;
+use bytes::Bytes;
+
+pub(super) fn dims(x: &Tensor) -> Vec<Dim> {
+    x.shape().iter().copied().collect()
+}
+
+fn constant(call: &Call) -> Result<Value> {
+    let (name, setting) = call.node.settings.iter().next().ok_or_else(|| error!(Format, "it has no value"))?;
+    let listed = |dtype: DType, bytes: &[u8]| {
+        let shape = Vec::from_iter(name.ends_with('s').then_some(bytes.len() / dtype.size()));
+        Value::of(&Stored::new(name, dtype, &shape, Bytes::copy_from_slice(bytes))?, call.device)
+    };
+    match setting {
+        Setting::Tensor(stored) => Value::of(stored, call.device),
+        Setting::Integers(own) => listed(DType::I64, bytemuck::cast_slice(own)),
+        Setting::Floats(own) => listed(DType::F32, bytemuck::cast_slice(own)),
+        Setting::Text(_) => Err(error!(Format, "tensors cannot hold strings")),
+    }
+}
+
+fn constant_of_shape(call: &Call) -> Result<Tensor> {
+    let value = match call.node.settings.get("value") {
+        Some(Setting::Tensor(own)) => only_float(own)
+            .map_or_else(|| Value::of(own, call.device), |float| Ok(Value::Float(float, own.ty.dtype)))?,
+        _ => Value::Float(0.0, DType::F32),
+    };
+    Ok(value.tensor(call.device)?.reshape([0; 0]).broadcast_to(call.needed_dims(0, "shape")?))
+}
+
+fn range(call: &Call) -> Result<Tensor> {
+    let (start, step) = (call.x(0)?, call.x(2)?);
+    let len = if start.dtype().is_float() {
+        let number = |at| call.number(at).map(|own| own.unwrap_or(f64::NAN));
+        let len = ((number(1)? - number(0)?) / number(2)?).ceil();
+        ensure!(len.is_finite(), Value, "the range has no end");
+        Dim::from(len as i64)
+    } else {
+        -((call.dim(0, "start")? - call.dim(1, "limit")?) / call.dim(2, "delta")?)
+    };
+    Ok(start.counting(len.max(0)).cast(start.dtype()) * step + start)
+}
+
+fn shape(call: &Call) -> Result<Value> {
+    let sizes = dims(&call.x(0)?);
+    let rank = sizes.len() as i64;
+    let bound = |own: i64| if own < 0 { own + rank } else { own }.clamp(0, rank) as usize;
+    Ok(Value::Known(Known::vector(
+        sizes.get(bound(call.int("start", 0))..bound(call.int("end", rank))).unwrap_or(&[]).to_vec(),
+    )))
+}
+
+fn flatten(call: &Call) -> Result<Tensor> {
+    let (x, axis) = (call.x(0)?, call.int("axis", 1));
+    let (sizes, axis) = (dims(&x), if axis == x.rank() as i64 { x.rank() } else { position(axis, x.rank())? });
+    Ok(x.reshape(
+        [&sizes[..axis], &sizes[axis..]].map(|part| part.iter().fold(Dim::from(1), |product, &own| product * own)),
+    ))
+}
+
+fn expand(call: &Call) -> Result<Tensor> {
+    let x = call.x(0)?;
+    ops::expand(&x, &ops::broadcast(&x.ty()?.shape, &call.needed_dims(1, "shape")?.into_shape().sizes()?)?)
+}
+
+fn slice(call: &Call) -> Result<Tensor> {
+    let x = call.x(0)?;
+    call.ranges(x.rank())?.into_iter().try_fold(x, |x, (axis, start, end, step)| {
+        // Unlike Python's, a start before the axis becomes its first element.
+        let start = if step < 0 && start < -x.dim(axis) { 0.into() } else { start };
+        x.python_slice(axis, Some(start), Some(end), step)
+    })
+}
+
+fn split(call: &Call) -> Result<Vec<Tensor>> {
+    let (x, count) = (call.x(0)?, call.node.outputs.len().max(1));
+    let axis = call.axis(0, x.rank())?;
+    let (len, each) = (x.dim(axis), (x.dim(axis) + (count - 1)) / count);
+    let even =
+        || (0..count).map(|at| if each * count == len { each } else { (len - each * at).min(each).max(0) }).collect();
+    Ok(x.split(axis, call.dims(1, "split")?.filter(|sizes| !sizes.is_empty()).unwrap_or_else(even)))
+}
+
+pub(super) fn padded(x: &Tensor, axis: usize, [before, after]: [Dim; 2], value: impl Operand) -> Tensor {
+    let amounts = (axis..x.rank()).map(|own| if own == axis { (before, after) } else { (0.into(), 0.into()) });
+    x.pad(&Vec::from_iter(amounts), value)
+}
+
+fn pad(call: &Call) -> Result<Tensor> {
+    let (mut x, amounts) = (call.x(0)?, call.needed_dims(1, "pads")?);
+    let axes = call.integers(3, "axes")?.unwrap_or_else(|| (0..x.rank() as i64).collect());
+    ensure!(
+        amounts.len() == 2 * axes.len(),
+        Shape,
+        "{} axes need {} pads, not {}",
+        axes.len(),
+        2 * axes.len(),
+        amounts.len()
+    );
+    let mode = call.choice("mode", &["constant", "reflect", "edge", "wrap"])?;
+    let value = call.optional(2)?.map_or_else(|| x.zeros_shaped([0; 0]), |own| own.reshape([0; 0]));
+    for (at, &axis) in axes.iter().enumerate() {
+        let (axis, both) = (position(axis, x.rank())?, [amounts[at], amounts[at + axes.len()]]);
+        let ([before, after], [front, back]) = (both.map(|own| own.max(0)), both.map(|own| (-own).max(0)));
+        let len = x.dim(axis) - front - back;
+        x = x.narrow(axis, front, len);
+        let sources = || x.counting(before + len + after) - before;
+        x = match mode {
+            _ if (before + after).size()?.constant() == Some(0) => x,
+            "constant" => padded(&x, axis, [before, after], &value),
+            "edge" => x.index_select(axis, &sources().clamp(0, len - 1)),
+            "wrap" => x.index_select(axis, &sources().remainder(len)),
+            _ => x.index_select(axis, &(-(sources().remainder((len * 2 - 2).max(1)) - (len - 1)).abs() + (len - 1))),
+        };
+    }
+    Ok(x)
+}
+
+/// The data, the axis, and the indices, with negative ones counted from the end.
+fn indexed(call: &Call) -> Result<(Tensor, usize, Tensor)> {
+    let (x, indices) = (call.x(0)?, ops::positions(&call.x(1)?)?);
+    let axis = call.axis(0, x.rank())?;
+    let len = x.dim(axis);
+    Ok((x, axis, where_(&(indices.lt(0) & indices.ge(-len)), &indices + len, &indices)))
+}
+
+fn gather(call: &Call) -> Result<Tensor> {
+    let (x, axis, indices) = indexed(call)?;
+    Ok(match call.value(1) {
+        Some(Value::Known(own)) if own.shape.is_empty() => x.select(axis, own.items[0]),
+        _ => x.index_select(axis, &indices),
+    })
+}
+
+fn scatter(call: &Call) -> Result<Tensor> {
+    let ((x, axis, indices), updates) = (indexed(call)?, call.x(2)?);
+    // Of the updates for one place the last stays, so the winner is put last.
+    let winners = |keys: &Tensor, order| {
+        let order = keys.argsort(axis, order);
+        x.scatter(axis, &indices.gather(axis, &order), &updates.gather(axis, &order))
+    };
+    Ok(match call.choice("reduction", &["none", "add", "mul", "max", "min"])? {
+        "none" => x.scatter(axis, &indices, &updates),
+        "add" => x.scatter_add(axis, &indices, &updates),
+        "max" => x.maximum(winners(&updates, Order::Ascending)),
+        "min" => x.minimum(winners(
+            &updates.masked_fill(&updates.is_nan(), super::math::extreme(&x, false)),
+            Order::Descending,
+        )),
+        _ => {
+            let factors = where_(&indices.one_hot(x.dim(axis)).ne(0), updates.unsqueeze(-1), 1)
+                .prod_keepdim(axis)
+                .transpose(axis, -1)
+                .squeeze(-1);
+            let amounts = Vec::from_iter((0..x.rank()).map(|axis| (Dim::from(0), x.dim(axis) - factors.dim(axis))));
+            &x * factors.cast(x.dtype()).pad(&amounts, 1)
+        }
+    })
+}
+
+fn one_hot(call: &Call) -> Result<Tensor> {
+    let (indices, values) = (call.x(0)?.cast(DType::I64), call.x(2)?);
+    let depth =
+        if let Some(Value::Float(depth, _)) = call.value(1) { Dim::from(*depth as i64) } else { call.dim(1, "depth")? };
+    let axis = call.axis(-1, indices.rank() + 1)?;
+    let classes = (axis..indices.rank()).fold(indices.counting(depth), |own, _| own.unsqueeze(-1));
+    let is_hot = where_(&indices.lt(0), &indices + depth, &indices).unsqueeze(axis).eq(classes);
+    Ok(where_(&is_hot, values.select(0, 1), values.select(0, 0)))
+}
+
+fn triangle(call: &Call) -> Result<Tensor> {
+    let diagonal = if call.value(1).is_some() { call.dim(1, "k")? } else { 0.into() };
+    Ok(if call.int("upper", 1) != 0 { call.x(0)?.triu(diagonal) } else { call.x(0)?.tril(diagonal) })
+}
+
+fn reshape(call: &Call) -> Result<Tensor> {
+    let x = call.x(0)?;
+    Ok(x.reshape(call.new_shape(&dims(&x))?))
+}
+
+operators! {
+    |c| one {
+        "Concat" => ops::concat(&c.all()?, c.int("axis", 0)),
+        "ConstantOfShape" => constant_of_shape(c)?,
+        "Expand" => expand(c)?,
+        "Flatten" => flatten(c)?,
+        "Gather" => gather(c)?,
+        "GatherElements" => indexed(c).map(|(x, axis, indices)| x.gather(axis, &indices))?,
+        "OneHot" => one_hot(c)?,
+        "Pad" => pad(c)?,
+        "Range" => range(c)?,
+        "Reshape" => reshape(c)?,
+        "ScatterElements" => scatter(c)?,
+        "Slice" => slice(c)?,
+        "Squeeze" => reshape(c)?,
+        "Tile" => c.x(0)?.tile(c.needed_dims(1, "repeats")?),
+        "Transpose" => c.x(0).map(|x| x.permute(c.list("perm").map_or_else(|| (0..x.rank() as i64).rev().collect(), <[_]>::to_vec)))?,
+        "Trilu" => triangle(c)?,
+        "Unsqueeze" => reshape(c)?,
+    }
+    many {
+        "Constant" => [constant(c)?],
+        "Identity" => c.value(0).cloned(),
+        "Shape" => [shape(c)?],
+        "Size" => [Value::Known(Known { dtype: DType::I64, shape: Vec::new(), items: vec![c.x(0)?.numel()] })],
+        "Split" => split(c)?,
+    }
+}

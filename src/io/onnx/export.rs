@@ -1,0 +1,247 @@
+//! From a traced graph to an ONNX file: its inputs and outputs, constraints and control flow.
+
+use super::builder::{Builder, int, value_info};
+use super::lower;
+use super::schema::{self, Attribute, Opset};
+use crate::dtype::{DType, Number};
+use crate::error::{Result, ensure};
+use crate::io::graph::Captured;
+use crate::io::protobuf;
+use crate::ir::{Cond, Graph, Loop, Op, Trips, Type};
+use crate::shape::guards::Sign;
+use crate::shape::{Size, Sizes};
+use bytes::Bytes;
+use prost::Message;
+
+const OPSET: i64 = 18;
+const IR_VERSION: i64 = 8;
+
+/// A value of the file. ONNX's elementwise operators broadcast by themselves, so it may still have to be repeated.
+#[derive(Clone)]
+struct Value {
+    name: String,
+    repeated_to: Option<Sizes>,
+}
+
+impl From<String> for Value {
+    fn from(name: String) -> Self {
+        Self { name, repeated_to: None }
+    }
+}
+
+struct Writer<'a>(&'a Captured);
+
+fn whole(file: &mut Builder, value: &Value) -> Result<String> {
+    value.repeated_to.as_ref().map_or_else(|| Ok(value.name.clone()), |shape| file.expand(&value.name, shape))
+}
+
+fn declared(name: &str, ty: &Type) -> Bytes {
+    value_info(name, ty.dtype, ty.shape.iter().map(|size| size.constant().ok_or(None)))
+}
+
+/// The output of an inner graph, which must be made inside it.
+fn inner_output(file: &mut Builder, name: &str, ty: &Type) -> Bytes {
+    declared(&file.several("Identity", &[name], 1, &[])[0], ty)
+}
+
+fn attribute(name: &str, graph: &schema::Graph) -> Attribute {
+    Attribute { name: name.into(), kind: 5, g: Some(protobuf::encode(graph)), ..Default::default() }
+}
+
+pub(in crate::io) fn encode(captured: &Captured) -> Result<Vec<u8>> {
+    ensure!(
+        captured.updated.is_empty(),
+        Format,
+        "ONNX cannot hold a cell that assigns its parameters; export it in evaluation mode"
+    );
+    let (mut file, weights) =
+        (Builder::default(), captured.sources.iter().filter_map(|own| Some(&own.parameter.as_ref()?.0)));
+    let mut names = rustc_hash::FxHashSet::default();
+    for name in captured.inputs.iter().map(|own| &own.name).chain(&captured.outputs).chain(weights) {
+        ensure!(
+            names.insert(name) && !name.starts_with('#'),
+            Value,
+            "`{name}` is already the name of something else; give the inputs and outputs other names"
+        );
+    }
+    let graph = file.graph(|file| Writer(captured).entry(file))?;
+    let model = schema::Model {
+        ir_version: IR_VERSION,
+        producer_name: "sporecast".into(),
+        producer_version: env!("CARGO_PKG_VERSION").into(),
+        graph: Some(protobuf::encode(&schema::Graph { initializers: file.initializers, ..graph })),
+        opsets: vec![protobuf::encode(&Opset { domain: String::new(), version: OPSET })],
+    };
+    ensure!(model.encoded_len() < 1 << 31, Format, "one ONNX file holds at most 2 GiB; export it as `.sporecast`");
+    Ok(model.encode_to_vec())
+}
+
+impl Writer<'_> {
+    fn entry(&self, file: &mut Builder) -> Result<[Vec<Bytes>; 2]> {
+        let Captured { graph, inputs, sources, outputs, symbol_names, .. } = self.0;
+        let (mut declarations, mut values) = (Vec::new(), Vec::new());
+        for input in inputs {
+            let (shape, first) = (input.shape.as_deref().unwrap_or_default(), file.symbols.len());
+            let sizes = shape
+                .iter()
+                .zip(&symbol_names[first..])
+                .map(|(size, name)| size.map(|own| own as i64).ok_or_else(|| Some(name.clone())));
+            declarations.push(value_info(&input.name, input.dtype, sizes));
+            for axis in 0..shape.len() {
+                let (shape, at) = (file.node("Shape", &[&input.name]), file.integer(axis as i64));
+                let size = file.node("Gather", &[&shape, &at]);
+                file.symbols.insert(first + axis, size);
+            }
+        }
+        let zero = self.check(file, None)?;
+        for input in inputs {
+            let shape = file.node("Shape", &[&input.name]);
+            let shape = file.node("Add", &[&shape, &zero]);
+            values.push(file.with("Reshape", &[&input.name, &shape], &[int("allowzero", 1)]));
+        }
+        for source in sources {
+            values.push(match &source.parameter {
+                Some((name, _)) => {
+                    file.initializer(name, &source.value);
+                    name.clone()
+                }
+                None => file.constant(source.value.ty.dtype, &source.value.shape(), &source.value.bytes),
+            });
+        }
+        let results = self.body(file, graph, &values, outputs.len())?;
+        let output = |((name, result), ty): ((&String, &String), &Type)| {
+            file.push("", "Identity", &[result], std::slice::from_ref(name), &[]);
+            let symbol = |size: &Size| {
+                (0..symbol_names.len()).find(|&own| Size::symbol(own) == *size).map(|own| symbol_names[own].clone())
+            };
+            value_info(name, ty.dtype, ty.shape.iter().map(|size| size.constant().ok_or_else(|| symbol(size))))
+        };
+        Ok([declarations, outputs.iter().zip(&results).zip(graph.output_types()).map(output).collect()])
+    }
+
+    /// A zero, whose nodes fail unless the constraints that wait for this symbol hold. ONNX has no assertion, so they read
+    /// beyond the end of a vector, under the name of the constraint.
+    fn check(&self, file: &mut Builder, after: Option<usize>) -> Result<String> {
+        let (mut zero, vector) = (file.integer(0), file.integers(&[0]));
+        for guard in self.0.guards.iter().filter(|own| own.waits_for == after) {
+            let size = file.size(&guard.size)?;
+            let test =
+                file.node(if matches!(guard.sign, Sign::NotNegative) { "Less" } else { "Equal" }, &[&size, &zero]);
+            let is_broken = if matches!(guard.sign, Sign::Zero) { file.node("Not", &[&test]) } else { test };
+            let (at, text) =
+                (file.cast(&is_broken, DType::I64), guard.describe(&|symbol| self.0.symbol_names[symbol].clone()));
+            zero = file.name();
+            file.push(
+                &format!("{zero}: the graph was exported for {text}"),
+                "Gather",
+                &[&vector, &at],
+                std::slice::from_ref(&zero),
+                &[],
+            );
+        }
+        Ok(zero)
+    }
+
+    fn bind(&self, file: &mut Builder, symbol: usize, size: &str) -> Result<()> {
+        file.symbols.insert(symbol, size.into());
+        let zero = self.check(file, Some(symbol))?;
+        let checked = file.node("Add", &[size, &zero]);
+        file.symbols.insert(symbol, checked);
+        Ok(())
+    }
+
+    /// Gives the first `count` outputs.
+    fn body(&self, file: &mut Builder, graph: &Graph, inputs: &[String], count: usize) -> Result<Vec<String>> {
+        let inputs = Vec::from_iter(inputs.iter().cloned().map(Value::from));
+        let outputs = graph.interpret(&inputs, |node, operands| {
+            let repeated =
+                |name, shape: &Sizes| Value { name, repeated_to: Some(shape.clone()).filter(|own| !own.is_empty()) };
+            let results = match &node.op {
+                Op::Broadcast(shape) => vec![repeated(operands[0].name.clone(), shape)],
+                Op::Fill(Number::Int(integer), ty) => {
+                    let wide = file.integer(*integer as i64);
+                    vec![repeated(file.cast(&wide, ty.dtype), &ty.shape)]
+                }
+                Op::Fill(number, ty) => vec![repeated(file.number(number.to_f64(), ty.dtype), &ty.shape)],
+                Op::StopGradient | Op::Barrier | Op::Copy | Op::Print(_) | Op::Observe(_) | Op::Custom(..) => {
+                    operands.iter().take(node.types.len()).copied().cloned().collect()
+                }
+                op => {
+                    let types = Vec::from_iter(node.operands.iter().map(|&own| graph.ty(own)));
+                    let name = |own: &&Value| if op.is_pointwise() { Ok(own.name.clone()) } else { whole(file, own) };
+                    let names = operands.iter().map(name).collect::<Result<Vec<_>>>()?;
+                    let results = match op {
+                        Op::Cond(cond) => self.cond(file, cond, &names)?,
+                        Op::Loop(own) => self.repeat(file, own, &names, &node.types)?,
+                        Op::Bind(symbol) => self.bind(file, *symbol, &names[0]).map(|()| names)?,
+                        _ => vec![node.origin.run(|| lower::operation(file, op, &names, &types, &node.types[0]))?],
+                    };
+                    let is_repeated = op.is_pointwise() && operands.iter().all(|own| own.repeated_to.is_some());
+                    results
+                        .into_iter()
+                        .map(|name| if is_repeated { repeated(name, &node.types[0].shape) } else { name.into() })
+                        .collect()
+                }
+            };
+            Ok(results.into_iter().collect())
+        })?;
+        outputs[..count].iter().map(|own| whole(file, own)).collect()
+    }
+
+    fn cond(&self, file: &mut Builder, cond: &Cond, operands: &[String]) -> Result<Vec<String>> {
+        let mut branch = |name, branch: &Graph| {
+            let graph = file.graph(|file| {
+                let results = self.body(file, branch, &operands[1..], cond.results)?;
+                Ok([
+                    Vec::new(),
+                    results.iter().zip(branch.output_types()).map(|(name, ty)| inner_output(file, name, ty)).collect(),
+                ])
+            });
+            graph.map(|graph| attribute(name, &graph))
+        };
+        let branches = [branch("then_branch", &cond.branches[0])?, branch("else_branch", &cond.branches[1])?];
+        Ok(if cond.results == 0 { Vec::new() } else { file.several("If", &[&operands[0]], cond.results, &branches) })
+    }
+
+    /// Its first carry in the file counts the steps.
+    fn repeat(&self, file: &mut Builder, own: &Loop, operands: &[String], types: &[Type]) -> Result<Vec<String>> {
+        let (first, rest) = operands.split_at(own.carries);
+        let ((rows, shared), [count, truth]) =
+            (rest.split_at(own.scanned), [DType::I64, DType::Bool].map(|dtype| Type::new(dtype, &[])));
+        let body = file.graph(|file| {
+            let taken = Vec::from_iter((0..3 + own.carries).map(|_| file.name()));
+            let rows = Vec::from_iter(rows.iter().map(|rows| file.node("Gather", &[rows, &taken[0]])));
+            let results = self.body(
+                file,
+                &own.body,
+                &[&taken[..1], &taken[3..], &rows, shared].concat(),
+                own.carries + own.stacked,
+            )?;
+            let one = file.integer(1);
+            let (goes_on, steps) = (
+                if let Trips::While(_) = own.trips { &results[0] } else { &taken[1] },
+                file.node("Add", &[&taken[2], &one]),
+            );
+            let inputs = taken
+                .iter()
+                .zip([&count, &truth, &count].into_iter().chain(types))
+                .map(|(name, ty)| declared(name, ty));
+            let outputs = [goes_on, &steps]
+                .into_iter()
+                .chain(&results)
+                .zip([&truth, &count].into_iter().chain(own.body.output_types()));
+            Ok([inputs.collect(), outputs.map(|(name, ty)| inner_output(file, name, ty)).collect()])
+        })?;
+        let limits = match &own.trips {
+            Trips::Count(len) => [file.size(len)?, file.constant(DType::Bool, &[], &[1]), file.integer(0)],
+            Trips::While(_) => [String::new(), first[0].clone(), file.integer(0)],
+        };
+        let inputs = Vec::from_iter(limits.iter().chain(first).map(String::as_str));
+        let results = file.several("Loop", &inputs, 1 + own.carries + own.stacked, &[attribute("body", &body)]);
+        if let Trips::While(symbol) = own.trips {
+            self.bind(file, symbol, &results[0])?;
+        }
+        // A stack of no steps does not know its other sizes.
+        results[1..].iter().zip(types).map(|(name, ty)| file.reshape(name, &ty.shape)).collect()
+    }
+}

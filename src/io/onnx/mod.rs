@@ -1,0 +1,16 @@
+//! ONNX files, read and written.
+
+mod arrange;
+mod builder;
+mod call;
+mod export;
+mod known;
+mod lower;
+mod math;
+mod model;
+mod pointwise;
+mod schema;
+mod windows;
+
+pub(super) use export::encode;
+pub(super) use model::load;

@@ -1,0 +1,100 @@
+//! What ONNX's and MindSpore's files share: protocol buffers, the codes of element types, and weights in other files.
+//!
+//! The schemas keep a list of messages as a list of bytes, and it is decoded once its length has been checked. Otherwise two
+//! bytes of a file could take hundreds of memory.
+
+use super::files;
+use crate::dtype::DType;
+use crate::error::{Result, ensure, error};
+use bytes::Bytes;
+use prost::Message;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
+
+/// Of nodes, weights or anything else in one list.
+pub(super) const MOST_ENTRIES: usize = 1 << 20;
+
+/// Of tuples, calls or graphs within one another.
+pub(super) const MOST_DEPTH: usize = 32;
+
+pub(super) const DTYPES: [(i32, DType); 13] = [
+    (1, DType::F32),
+    (2, DType::U8),
+    (3, DType::I8),
+    (4, DType::U16),
+    (5, DType::I16),
+    (6, DType::I32),
+    (7, DType::I64),
+    (9, DType::Bool),
+    (10, DType::F16),
+    (11, DType::F64),
+    (12, DType::U32),
+    (13, DType::U64),
+    (16, DType::BF16),
+];
+
+pub(super) fn dtype(code: i64) -> Result<DType> {
+    let known = DTYPES.iter().find(|(own, _)| i64::from(*own) == code).map(|(_, dtype)| *dtype);
+    known.ok_or_else(|| {
+        error!(
+            Format,
+            "tensors cannot hold elements of the type with the code {code}: strings, complex, 8-bit floats or 4 bits"
+        )
+    })
+}
+
+pub(super) fn decode<M: Message + Default>(bytes: &Bytes) -> Result<M> {
+    M::decode(bytes.clone()).map_err(|cause| error!(Format, "it is cut short, damaged, or of another format: {cause}"))
+}
+
+pub(super) fn each<M: Message + Default>(list: &[Bytes]) -> Result<impl Iterator<Item = Result<M>>> {
+    ensure!(list.len() <= MOST_ENTRIES, Format, "it has a list of {} entries, and the limit is 2^20", list.len());
+    Ok(list.iter().map(decode))
+}
+
+pub(super) fn encode(message: &impl Message) -> Bytes {
+    message.encode_to_vec().into()
+}
+
+pub(super) fn check_supported(missing: BTreeSet<String>) -> Result<()> {
+    ensure!(
+        missing.is_empty(),
+        Format,
+        "it has operators that are not supported: {}",
+        Vec::from_iter(missing).join(", ")
+    );
+    Ok(())
+}
+
+/// The files beside a model, each with the bytes that have been taken from it.
+pub(super) struct Neighbours<'a> {
+    model: &'a Path,
+    files: BTreeMap<std::path::PathBuf, (Bytes, usize)>,
+}
+
+impl<'a> Neighbours<'a> {
+    pub fn new(model: &'a Path) -> Self {
+        Self { model, files: BTreeMap::new() }
+    }
+
+    /// Without a length, up to the end.
+    pub fn read(&mut self, name: &str, offset: i64, len: Option<i64>) -> Result<Bytes> {
+        let path = files::beside(self.model, name)?;
+        let (bytes, taken) = match self.files.entry(path.canonicalize().unwrap_or(path)) {
+            std::collections::btree_map::Entry::Occupied(known) => known.into_mut(),
+            std::collections::btree_map::Entry::Vacant(new) => {
+                let bytes = files::about(Path::new(name), || files::map(new.key()))?;
+                new.insert((bytes, 0))
+            }
+        };
+        let (size, end) = (bytes.len(), len.map_or(bytes.len() as i64, |len| offset.saturating_add(len)));
+        ensure!(
+            0 <= offset && offset <= end && end <= size as i64,
+            Format,
+            "it wants the bytes {offset}..{end} of `{name}`, which has {size}"
+        );
+        *taken += (end - offset) as usize;
+        ensure!(*taken / 16 <= size, Format, "it reads the bytes of `{name}` more than 16 times over");
+        Ok(bytes.slice(offset as usize..end as usize))
+    }
+}

@@ -1,0 +1,54 @@
+"""Writes the folder `mindir` with MindSpore 2.10: graphs with branches, external weights and many operators."""
+
+import os
+import pathlib
+
+import mindspore as ms
+import numpy as np
+from mindspore import Tensor, nn, ops
+from safetensors.numpy import save_file
+
+
+class Branches(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.a, self.b = nn.Dense(6, 3), nn.Dense(6, 3)
+
+    def construct(self, x):
+        if x.sum() > 0:
+            y = self.a(x)
+        elif x.max() > 0:
+            y = ops.tanh(self.b(x))
+        else:
+            y = -self.b(x)
+        return y * 2
+
+
+class Operators(nn.Cell):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.pool = nn.Conv2d(1, 2, 2, dilation=2, has_bias=True), nn.AvgPool2d(2, 2)
+
+    def construct(self, x):
+        images = self.pool(self.conv(x.reshape(1, 1, 4, 6)))
+        joined = ops.concat([x[1:, ::2], ops.sigmoid(x[:3, 3:])], 1)
+        return images, ops.log_softmax(joined - 1, -1) / 3, ops.exp(x).mean(0), x.astype(ms.int32), ops.sqrt(x * x).T
+
+
+folder = pathlib.Path(__file__).with_name("mindir")
+folder.mkdir(exist_ok=True)
+os.chdir(folder)
+ms.set_seed(0)
+x = np.random.default_rng(0).random((4, 6), np.float32)
+results = {}
+for name, net in [("branches", Branches()), ("operators", Operators()), ("external_graph", nn.Dense(6, 20))]:
+    if name == "external_graph":
+        # Above this many kilobytes, the weights go to a file of their own.
+        ms.train.serialization.TOTAL_SAVE = 0
+    ms.export(net, Tensor(x), file_name=name.removesuffix("_graph"), file_format="MINDIR")
+    for case, own in enumerate([x * 3, x - 0.8, -x]):
+        outputs = net(Tensor(own))
+        results[f"input {case}"] = own
+        for at, output in enumerate(outputs if isinstance(outputs, tuple) else [outputs]):
+            results[f"{name} {case} {at}"] = np.ascontiguousarray(output.asnumpy())
+save_file(results, "results.safetensors")

@@ -1,0 +1,83 @@
+//! Damaged files give errors, and never panic.
+
+use crate::graphs::matrices;
+use crate::support::{assert_close, cases};
+use sporecast::prelude::*;
+use std::path::Path;
+
+/// Versions of the bytes that are cut short, or have a few of them changed.
+fn damaged(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    let count = std::env::var("SPORECAST_FUZZ").map_or(cases(150) as usize, |own| own.parse().unwrap());
+    let draws = Generator::new(7).draw(|| Tensor::randint(0, 1 << 24, [count, 8])).to_vec::<i64>().unwrap();
+    (0..count).map(move |case| {
+        let (mut bytes, draws) =
+            (bytes.to_vec(), Vec::from_iter(draws[8 * case..][..8].iter().map(|&own| own as usize)));
+        for pair in draws.chunks(2).take(1 + case % 4) {
+            let at = pair[0] % bytes.len();
+            bytes[at] =
+                [pair[1] as u8, 0, 255, bytes[at].wrapping_add(1), bytes[at].wrapping_sub(1)][pair[1] / 256 % 5];
+        }
+        bytes.truncate(if case % 10 == 0 { draws[7] % bytes.len() } else { usize::MAX });
+        bytes
+    })
+}
+
+/// The number of damaged versions of a file that are refused.
+fn refusals(source: impl AsRef<Path>, open: impl Fn(&Path) -> Result<()>) -> usize {
+    let (folder, bytes) = (tempfile::tempdir().unwrap(), std::fs::read(&source).unwrap());
+    open(source.as_ref()).unwrap();
+    let path = folder.path().join(source.as_ref().file_name().unwrap());
+    let is_refused = |bytes: &Vec<u8>| {
+        std::fs::write(&path, bytes).unwrap();
+        open(&path).is_err()
+    };
+    damaged(&bytes).filter(is_refused).count()
+}
+
+#[cfg(any(feature = "mindspore", feature = "onnx"))]
+fn run(path: &Path, x: &Tensor) -> Result<()> {
+    io::load(path)?.run(&[x])?.iter().try_for_each(Tensor::check)
+}
+
+#[test]
+fn our_own_graphs_are_refused_unless_the_damage_changes_nothing() {
+    for name in ["convolutions", "scan"] {
+        let (path, [x, _]) = (format!("tests/data/version1/{name}.sporecast"), matrices());
+        let wanted = io::load(&path).unwrap().call(&x);
+        assert!(
+            refusals(path, |path| io::load(path).map(|graph| assert_close(&graph.call(&x), &wanted, 0.0, name))) > 0
+        );
+    }
+}
+
+#[test]
+#[cfg(feature = "mindspore")]
+fn damaged_files_of_mindspore_are_refused_or_run() {
+    for name in ["mlp", "resblock", "attention"] {
+        let x = &io::load_checkpoint(format!("tests/data/{name}.io.safetensors")).unwrap()["input"];
+        assert!(refusals(format!("tests/data/{name}.mindir"), |path| run(path, x)) > 0);
+    }
+    let open = |path: &Path, options: &io::Options| {
+        io::Weights::open_with(path, options)?.tensors.values().try_for_each(Tensor::check)
+    };
+    assert!(refusals("tests/data/mlp_dtypes.ckpt", |path| open(path, &io::Options::new())) > 0);
+    for name in ["gcm", "cbc"] {
+        assert!(
+            refusals(format!("tests/data/mlp_{name}.ckpt"), |path| open(
+                path,
+                &io::Options::new().key("0123456789abcdef")
+            )) > 0
+        );
+    }
+}
+
+#[test]
+#[cfg(feature = "onnx")]
+fn damaged_onnx_files_are_refused_or_run() {
+    let (folder, [x, _]) = (tempfile::tempdir().unwrap(), matrices());
+    let path = folder.path().join("net.onnx");
+    for (_, function) in crate::graphs::PLAIN {
+        io::export(&crate::graphs::Function(function), &x, &path).unwrap();
+        assert!(refusals(&path, |path| run(path, &x)) > 0);
+    }
+}

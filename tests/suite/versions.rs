@@ -1,0 +1,54 @@
+//! Files that earlier versions wrote, which must open for ever. None of them is ever written again.
+
+use crate::graphs::{FURTHER, Function, PLAIN, matrices};
+use crate::support::*;
+use sporecast::prelude::*;
+
+fn path(name: &str) -> String {
+    format!("tests/data/version1/{name}")
+}
+
+fn model() -> train::Model<nn::Dense, optim::Adam> {
+    let net = nn::Dense::new(2, 1);
+    let opt = optim::Adam::new(net.trainable_params(), 0.1);
+    train::Model::new(net, ops::mse_loss, opt)
+}
+
+fn rows() -> data::Dataset<(Tensor, Tensor)> {
+    data::Dataset::from_tensors((counting([4, 2]), counting([4, 1]))).batch(2)
+}
+
+#[test]
+fn graphs_of_version_1_compute_what_they_did() {
+    let [_, x] = matrices();
+    for (name, function) in PLAIN.into_iter().chain(FURTHER) {
+        assert_close(
+            &io::load(path(&format!("{name}.sporecast"))).unwrap().call(&x),
+            &Function(function).construct(&x),
+            1e-4,
+            name,
+        );
+    }
+}
+
+#[test]
+fn checkpoints_of_version_1_resume() -> Result<()> {
+    let [mut unbroken, mut resumed] = [model(), model()];
+    io::restore(unbroken.net(), path("dense.safetensors"))?;
+    assert_values(&unbroken.net().call(&floats(&[10.0, 100.0])), &[213.0]);
+    resumed.restore(path("run.safetensors"))?;
+    unbroken.train(3, &rows(), &mut [])?;
+    resumed.train(2, &rows(), &mut [])?;
+    assert_close(&resumed.net().weight.value(), &unbroken.net().weight.value(), 1e-5, "the weight");
+    Ok(())
+}
+
+#[test]
+#[cfg(feature = "encryption")]
+fn an_encrypted_file_of_version_1_opens_with_its_key_alone() -> Result<()> {
+    let open = |key| io::load_with(path("sealed.sporecast"), &io::Options::new().key(key));
+    assert_values(&open("0123456789abcdef")?.call(&floats(&[10.0, 100.0]).unsqueeze(0)), &[213.0]);
+    assert_error(&open("0123456789abcdeg").unwrap_err(), sporecast::ErrorKind::Format, "key");
+    assert_error(&io::load(path("sealed.sporecast")).unwrap_err(), sporecast::ErrorKind::Format, "it is encrypted");
+    Ok(())
+}
