@@ -36,7 +36,10 @@ fn main() -> Result<()> {
     let encodings =
         tokenizer.with_padding(Some(Default::default())).encode_batch(sentences.clone(), true).map_err(Error::other)?;
     let batch = |part: fn(&Encoding) -> &[u32]| {
-        Tensor::from_vec(encodings.iter().flat_map(part).copied().map(i64::from).collect(), (encodings.len(), -1))
+        Tensor::from_vec(
+            encodings.iter().flat_map(part).copied().map(i64::from).collect(),
+            [encodings.len(), encodings[0].len()],
+        )
     };
     let (tokens, mask) = (&batch(Encoding::get_ids), &batch(Encoding::get_attention_mask));
     let embed: Box<dyn Fn() -> Tensor> = if onnx {

@@ -48,7 +48,7 @@ fn main() -> Result<()> {
 
     print!("{prompt}");
     let (mut next, mut caches) = (Tensor::from_slice(given, [1, given.len()]).cast(DType::I64), net.new_caches());
-    let (mut text, mut count, start) = (tokenizer.decode_stream(true), 0, Instant::now());
+    let (mut text, mut count, mut first, start) = (tokenizer.decode_stream(true), 0, None, Instant::now());
     while count < tokens.min(gpt2::LONGEST - given.len()) {
         let logits;
         (logits, caches) = gpt2::step(&net, &next, &caches);
@@ -59,14 +59,16 @@ fn main() -> Result<()> {
         };
         let token = next.item::<i64>()? as u32;
         count += 1;
+        // The first step also reads the weights and compiles.
+        first.get_or_insert_with(|| start.elapsed());
         if token == END_OF_TEXT {
             break;
         }
         print!("{}", text.step(token).map_err(Error::other)?.unwrap_or_default());
         std::io::stdout().flush().map_err(Error::other)?;
     }
-    let (rate, traces) =
-        (count as f64 / start.elapsed().as_secs_f64(), jit::report().function("step").map_or(0, |own| own.traces));
-    println!("\n\n{count} tokens at {rate:.1} a second, compiling included; traces: {traces}");
+    let (first, traces) = (first.unwrap_or_default(), jit::report().function("step").map_or(0, |own| own.traces));
+    let rate = count.saturating_sub(1) as f64 / (start.elapsed() - first).as_secs_f64();
+    println!("\n\n{count} tokens: the first after {first:.2?}, then {rate:.1} a second; traces: {traces}");
     Ok(())
 }

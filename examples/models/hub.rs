@@ -6,7 +6,8 @@ use std::path::{Path, PathBuf};
 /// `model` is a folder, or else a name on huggingface.co, whose files are downloaded once and kept.
 pub fn file(model: &str, name: &str) -> Result<PathBuf> {
     if Path::new(model).is_dir() {
-        return Ok(Path::new(model).join(name));
+        let path = Some(Path::new(model).join(name)).filter(|path| path.exists());
+        return path.ok_or_else(|| Error::other(format!("the folder `{model}` has no {name}")));
     }
     let download = hf_hub::api::sync::ApiBuilder::from_env().build().and_then(|hub| hub.model(model.into()).get(name));
     download
