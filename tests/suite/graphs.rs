@@ -33,7 +33,7 @@ fn images(x: &Tensor) -> Tensor {
     ops::stack(&[x, &x.cos()], 0).unsqueeze(0)
 }
 
-/// Functions of a matrix of at least 4 by 5, which together have every primitive.
+/// Functions of a matrix of at least 4 by 5, one for each family of primitives.
 pub const PLAIN: [Case; 9] = [
     ("unary", |x| {
         let signed = [
@@ -179,7 +179,7 @@ pub fn matrices() -> [Tensor; 2] {
 }
 
 #[test]
-fn every_primitive_is_exported_for_any_size() {
+fn each_family_of_primitives_is_exported_for_any_size() {
     PLAIN.into_iter().for_each(|(name, function)| assert_exports(name, &Function(function), &matrices(), true));
     FURTHER.into_iter().for_each(|(name, function)| assert_exports(name, &Function(function), &matrices(), false));
 }
