@@ -9,8 +9,14 @@ use pulp::Simd;
 use std::hint::black_box;
 
 pub(super) const TILE_ROWS: usize = 6;
+/// The stride between the terms of a tile that has been copied.
+const COPIED: isize = TILE_ROWS as isize;
 /// From this depth, a sum takes long enough for its target to arrive meanwhile.
 const DEEP: usize = 64;
+/// The terms in one pass of a tile's loop. Where two threads share a core, the loop's own instructions cost a tenth.
+const UNROLLED: usize = 4;
+/// A single row waits for memory, which delivers a quarter more when it is read in so many places at once.
+const STREAMS: usize = 8;
 
 /// The columns of a full tile, which leaves registers for one row of `b` and one element of `a`. A panel is that
 /// many columns of `b`.
@@ -104,19 +110,12 @@ impl Strip<'_> {
             done += left;
             // SAFETY: the promise of `run`; the terms number `depth` in all.
             unsafe {
-                if const { ROWS == 1 } {
-                    // One row has too few sums to hide the latency of an addition, so it keeps three sets.
-                    let mut others = [sums; 2];
-                    while left >= 3 {
-                        terms.add_next(simd, &mut sums);
-                        terms.add_next(simd, &mut others[0]);
-                        terms.add_next(simd, &mut others[1]);
-                        left -= 3;
-                    }
-                    for (vector, sum) in sums[0].iter_mut().enumerate() {
-                        *sum = *sum + others[0][0][vector] + others[1][0][vector];
-                    }
-                }
+                left = match terms.stride {
+                    _ if const { ROWS == 1 } => terms.add_in_streams(simd, &mut sums, left),
+                    1 if const { ROWS >= 4 } => terms.add_unrolled(simd, &mut sums, left, 1),
+                    COPIED if const { ROWS == TILE_ROWS } => terms.add_unrolled(simd, &mut sums, left, COPIED),
+                    _ => left,
+                };
                 for _ in 0..left {
                     terms.add_next(simd, &mut sums);
                 }
@@ -145,6 +144,7 @@ unsafe fn tiles<S: Simd, const ROWS: usize, const VECTORS: usize>(strip: &mut St
 }
 
 /// The terms that a tile has yet to sum.
+#[derive(Clone, Copy)]
 struct Terms<const ROWS: usize> {
     rows: [*const f32; ROWS],
     /// Where the next term is in each of the `rows` of `a`, and the step to the one after.
@@ -154,6 +154,55 @@ struct Terms<const ROWS: usize> {
 }
 
 impl<const ROWS: usize> Terms<ROWS> {
+    /// Adds most of `count` terms, and gives the number left. `stride` is the terms' own, as a constant.
+    #[inline(always)]
+    unsafe fn add_unrolled<S: Simd, const VECTORS: usize>(
+        &mut self,
+        simd: S,
+        sums: &mut [[Vector<S>; VECTORS]; ROWS],
+        count: usize,
+        stride: isize,
+    ) -> usize {
+        self.stride = stride;
+        for _ in 0..count / UNROLLED {
+            for _ in 0..UNROLLED {
+                // SAFETY: there are `count` terms.
+                unsafe { self.add_next(simd, sums) };
+            }
+        }
+        count % UNROLLED
+    }
+
+    /// Adds most of `count` terms, from several stretches of them in turn, and gives the number left.
+    #[inline(always)]
+    unsafe fn add_in_streams<S: Simd, const VECTORS: usize>(
+        &mut self,
+        simd: S,
+        sums: &mut [[Vector<S>; VECTORS]; ROWS],
+        count: usize,
+    ) -> usize {
+        // One row has too few sums to hide the latency of an addition, so it keeps several sets.
+        let (mut sets, len) = ([[[Vector::splat(simd, 0.0); VECTORS]; ROWS]; 4], count / STREAMS);
+        for term in 0..len {
+            let mut next = self.skip(term);
+            for stream in 0..STREAMS {
+                // SAFETY: there are `count` terms.
+                unsafe { { next }.add_next(simd, &mut sets[stream % 4]) };
+                next = next.skip(len);
+            }
+        }
+        for (vector, sum) in sums[0].iter_mut().enumerate() {
+            *sum = *sum + ((sets[0][0][vector] + sets[1][0][vector]) + (sets[2][0][vector] + sets[3][0][vector]));
+        }
+        *self = self.skip(len * STREAMS);
+        count % STREAMS
+    }
+
+    #[inline(always)]
+    fn skip(self, terms: usize) -> Self {
+        Self { offset: self.offset + terms as isize * self.stride, b: self.b.skip(terms, 0), ..self }
+    }
+
     #[inline(always)]
     unsafe fn add_next<S: Simd, const VECTORS: usize>(&mut self, simd: S, sums: &mut [[Vector<S>; VECTORS]; ROWS]) {
         let mut factors = sums[0];
@@ -168,6 +217,6 @@ impl<const ROWS: usize> Terms<ROWS> {
                 sums[vector] = element.mul_add(factors[vector], sums[vector]);
             }
         }
-        (self.offset, self.b) = (self.offset + self.stride, self.b.shifted(self.b.row_stride));
+        *self = self.skip(1);
     }
 }
