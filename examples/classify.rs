@@ -1,17 +1,15 @@
 //! Trains a convolutional network to classify small images.
 
-#[path = "../models/lenet.rs"]
+#[path = "models/digits.rs"]
+mod digits;
+#[path = "models/lenet.rs"]
 mod lenet;
 
 use clap::{Parser, ValueEnum};
-use sporecast::data::{CsvOptions, Dataset, Table, Usage};
+use sporecast::data::Usage;
 use sporecast::prelude::*;
 use std::path::PathBuf;
 use std::process::ExitCode;
-
-/// Optical Recognition of Handwritten Digits, E. Alpaydin and C. Kaynak, UCI Machine Learning Repository, CC BY 4.0.
-/// Each line has 64 pixels from 0 to 16, and then the label.
-const DIGITS: &str = include_str!("digits.csv");
 
 /// Trains a convolutional network on the built-in 8 x 8 digits, or LeNet-5 on MNIST-format files.
 #[derive(Parser)]
@@ -31,15 +29,6 @@ struct Options {
 enum Half {
     Bf16,
     F16,
-}
-
-/// The digits to train on, and every fifth to test on.
-fn digits() -> Result<[Dataset<(Tensor, Tensor)>; 2]> {
-    let table = Table::parse(DIGITS, &CsvOptions::new())?;
-    let (images, labels) = ((table.floats(0..64)? / 16).reshape([-1, 1, 8, 8]), table.integers(64)?);
-    let held_out = (Tensor::arange(table.height()) % 5).eq(4);
-    let parts = [!&held_out, held_out].map(|part| part.nonzero().squeeze(1));
-    Ok(parts.map(|rows| Dataset::from_tensors((images.index_select(0, &rows), labels.index_select(0, &rows)))))
 }
 
 fn digit_net() -> nn::SequentialCell {
@@ -62,7 +51,7 @@ fn run(options: Options) -> Result<()> {
             let parts = [data::mnist(folder, Usage::Train)?, data::mnist(folder, Usage::Test)?];
             (parts, lenet::lenet(), options.epochs.unwrap_or(5))
         }
-        None => (digits()?, digit_net(), options.epochs.unwrap_or(20)),
+        None => (digits::digits()?, digit_net(), options.epochs.unwrap_or(20)),
     };
     let [train_size, test_size] = [&train, &test].map(|set| set.size().unwrap_or(0));
     println!(

@@ -9,6 +9,7 @@ mod backend;
 mod cell;
 mod compiler;
 pub mod data;
+pub mod distributed;
 mod dtype;
 mod error;
 pub mod io;
@@ -46,8 +47,8 @@ pub mod prelude {
     #[doc(no_inline)]
     pub use crate::{
         Argument, Cell, Construct, DType, Device, Dim, Generator, Gradients, Mode, Mutable, Output, Parameter,
-        ParameterTuple, Result, Tensor, amp, bprop, cond, data, grad, hessian, io, jacfwd, jacrev, jit, jvp,
-        memory_recycle, mutable, nn, nn::Loss, ops, optim, optim::Optimizer, recompute, scan, set_seed, train,
+        ParameterTuple, Result, Tensor, amp, bprop, cond, data, distributed, grad, hessian, io, jacfwd, jacrev, jit,
+        jvp, memory_recycle, mutable, nn, nn::Loss, ops, optim, optim::Optimizer, recompute, scan, set_seed, train,
         value_and_grad, value_and_grad_at, value_and_grad_aux, vjp, vmap, while_loop,
     };
 }

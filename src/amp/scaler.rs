@@ -84,13 +84,19 @@ impl LossScaler {
         function: impl FnOnce() -> L,
     ) -> Result<(Tensor, Gradients)> {
         let mut loss = None;
-        let (scaled, gradients) = value_and_grad(cell, || {
-            let own = loss.insert(function().into());
-            let wide = if own.dtype().is_half() { DType::F32 } else { own.dtype() };
-            operation("loss scaling", &[own], || Ok(own.cast(wide) * self.scale().to(own.device())))
-        })?;
-        let inverse = operation("loss scaling", &[], || Ok(self.scale().to(scaled.device()).recip()));
-        Ok((loss.unwrap_or(scaled), gradients.scale(inverse)))
+        let (scaled, gradients) = value_and_grad(cell, || self.scaled(loss.insert(function().into())))?;
+        let gradients = self.unscaled(&gradients, &scaled);
+        Ok((loss.unwrap_or(scaled), gradients))
+    }
+
+    pub(crate) fn scaled(&self, loss: &Tensor) -> Tensor {
+        let wide = if loss.dtype().is_half() { DType::F32 } else { loss.dtype() };
+        operation("loss scaling", &[loss], || Ok(loss.cast(wide) * self.scale().to(loss.device())))
+    }
+
+    #[track_caller]
+    pub(crate) fn unscaled(&self, gradients: &Gradients, loss: &Tensor) -> Gradients {
+        gradients.scale(operation("loss scaling", &[], || Ok(self.scale().to(loss.device()).recip())))
     }
 
     /// Takes the optimizer's step if every gradient is finite, adjusts the scale, and gives whether it took the step.

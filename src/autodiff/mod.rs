@@ -1,11 +1,13 @@
 //! Reverse-mode differentiation. The rules are tensor code, so they run eagerly, are traced, and are themselves
 //! differentiated by an enclosing gradient call.
 
+mod collective;
 mod composite;
 mod control;
 mod pointwise;
 mod rules;
 
+pub(crate) use collective::{gather_parts, share, sum_parts};
 pub(crate) use control::CustomRule;
 
 use crate::error::{Result, ensure};
@@ -37,7 +39,7 @@ pub fn grad<L: Into<Tensor>>(x: &Tensor, function: impl FnOnce(&Tensor) -> L) ->
     let x = variable("grad", x)?;
     let recording = Recording::start(vec![x.clone()]);
     let loss = function(&x).into();
-    Ok(differentiate("grad", recording.finish(), &loss, &mut ByRows::default())?.remove(0))
+    Ok(differentiate("grad", recording.finish(), &loss, &mut ByRows::default(), None)?.remove(0))
 }
 
 /// A handle of its own for a tensor to be watched, so that other uses of the tensor stay constants.
@@ -61,6 +63,7 @@ pub(crate) fn differentiate(
     tape: Tape,
     loss: &Tensor,
     by_rows: &mut ByRows,
+    on_final: Option<OnFinal>,
 ) -> Result<Vec<Tensor>> {
     operation_with(name, &[loss], || {
         let ty = loss.ty()?;
@@ -74,20 +77,39 @@ pub(crate) fn differentiate(
         );
         tape.check_seen(loss)?;
         loss.keep()?;
-        pull_back_by_rows(tape, &[(loss.clone(), loss.uniform_like(1.0))], by_rows)
+        pull_back_by_rows(tape, &[(loss.clone(), loss.uniform_like(1.0))], by_rows, on_final)
     })
 }
 
 /// From the gradients of some tensors to those of what the tape watches, which are zeros where there is no path.
 pub(crate) fn pull_back(tape: Tape, seeds: &[(Tensor, Tensor)]) -> Result<Vec<Tensor>> {
-    pull_back_by_rows(tape, seeds, &mut ByRows::default())
+    pull_back_by_rows(tape, seeds, &mut ByRows::default(), None)
 }
 
 /// For some watched tensors, by identity: the indices of each look-up of their rows, with its gradient. These are left
 /// out of the dense gradient. A tensor that is used in any other way leaves the map, and its gradient is all dense.
 pub(crate) type ByRows = FxHashMap<usize, Vec<(Tensor, Tensor)>>;
 
-fn pull_back_by_rows(mut tape: Tape, seeds: &[(Tensor, Tensor)], by_rows: &mut ByRows) -> Result<Vec<Tensor>> {
+/// Is given the position and the dense gradient of each watched tensor, as soon as nothing more will be added to that.
+pub(crate) type OnFinal<'a> = &'a mut dyn FnMut(usize, Tensor) -> Result<()>;
+
+/// The position of each watched tensor, after the number of entries that come before its first use. The least is first.
+fn first_uses(tape: &Tape) -> Vec<(usize, usize)> {
+    let uses = tape.entries.iter().enumerate().rev();
+    let first: FxHashMap<_, _> =
+        uses.flat_map(|(index, entry)| entry.operands.iter().map(move |own| (own.identity(), index))).collect();
+    let place = |own: &Tensor| first.get(&own.identity()).copied().unwrap_or(usize::MAX);
+    let mut order = Vec::from_iter(tape.watched.iter().map(place).zip(0..));
+    order.sort_unstable();
+    order
+}
+
+fn pull_back_by_rows(
+    mut tape: Tape,
+    seeds: &[(Tensor, Tensor)],
+    by_rows: &mut ByRows,
+    on_final: Option<OnFinal>,
+) -> Result<Vec<Tensor>> {
     fn accumulate(gradients: &mut FxHashMap<usize, Tensor>, of: &Tensor, gradient: Tensor) -> Result<()> {
         let sum = gradients.remove(&of.identity()).map_or_else(|| gradient.clone(), |sum| sum + &gradient);
         sum.ty()?;
@@ -98,7 +120,15 @@ fn pull_back_by_rows(mut tape: Tape, seeds: &[(Tensor, Tensor)], by_rows: &mut B
     for (of, gradient) in seeds.iter().filter(|(of, _)| tape.tracks(of)) {
         accumulate(&mut gradients, of, gradient.clone())?;
     }
-    while let Some(Entry { rule, operands, results, origin }) = tape.entries.pop() {
+    let mut listener = on_final.map(|on_final| (on_final, first_uses(&tape)));
+    loop {
+        if let Some((on_final, waiting)) = &mut listener {
+            while let Some((_, position)) = waiting.pop_if(|(before, _)| *before >= tape.entries.len()) {
+                let own = &tape.watched[position];
+                on_final(position, gradients.get(&own.identity()).cloned().unwrap_or_else(|| own.uniform_like(0.0)))?;
+            }
+        }
+        let Some(Entry { rule, operands, results, origin }) = tape.entries.pop() else { break };
         let incoming: Vec<_> = results.iter().map(|result| gradients.remove(&result.identity())).collect();
         if incoming.iter().all(Option::is_none) {
             continue;

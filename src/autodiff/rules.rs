@@ -1,6 +1,6 @@
 //! The gradient rules of the primitives that move, reduce and multiply.
 
-use super::{composite, pointwise};
+use super::{collective, composite, pointwise};
 use crate::dtype::DType;
 use crate::error::{Error, Result, error};
 use crate::ir::{Op, Reduction, Span};
@@ -48,6 +48,7 @@ pub(super) fn pull_back(op: &Op, step: &Step) -> Result<Gradients> {
         Op::Select => return step.each(|side| Ok(if side == 1 { where_(x, g, 0) } else { where_(x, 0, g) })),
         Op::Cast(_) => g.cast(x.dtype()),
         Op::Copy | Op::Barrier => g.clone(),
+        Op::Collective(own) => collective::pull_back(*own, g)?,
         Op::Append => return split(0, step),
         Op::CumulativeSum => g.flip(-1).cumsum(-1).flip(-1),
         Op::StopGradient => return Ok(vec![None, Some(g.clone())]),

@@ -92,6 +92,7 @@ impl Device {
             Op::Fill(value, ty) => Array::filled(self, *value, ty.clone())?,
             Op::Custom(results, _) => return Ok(operands[..*results].iter().copied().cloned().collect()),
             Op::Append => operands[0].append(operands[1])?,
+            Op::Collective(own) => super::world::communicate(*own, operands[0])?,
             Op::Observe(observer) => {
                 super::observer::show(&**observer, operands.iter().copied().cloned().collect());
                 return Ok(operands.iter().copied().cloned().collect());

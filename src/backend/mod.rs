@@ -12,9 +12,10 @@ pub(crate) mod observer;
 mod routine;
 mod sizes;
 pub(crate) mod timeline;
+pub(crate) mod world;
 
 pub(crate) use array::{Array, Arrays};
-pub(crate) use cpu::Small;
+pub(crate) use cpu::{Small, uniform_runs};
 pub use device::Device;
 #[cfg(all(test, feature = "cube"))]
 use executable::Executable;
@@ -25,4 +26,13 @@ pub(crate) fn release_memory() {
     cpu::release_memory();
     #[cfg(feature = "cube")]
     cube::release_memory();
+}
+
+/// The sum of float arrays of one type on each of their devices, if those can exchange them directly.
+#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+pub(crate) fn sum_on_devices(arrays: &[&Array]) -> crate::Result<Option<Vec<Array>>> {
+    #[cfg(feature = "cuda")]
+    return cube::nccl::sum(arrays);
+    #[cfg(not(feature = "cuda"))]
+    Ok(None)
 }

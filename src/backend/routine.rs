@@ -2,7 +2,7 @@
 
 use super::executable::Executable;
 use super::sizes::Sizes;
-use super::{Array, Device, display, observer};
+use super::{Array, Device, display, observer, world};
 use crate::compiler::{Compiled, Plan, Routine, Source, Stage, Work};
 use crate::dtype::{DType, Number};
 use crate::error::{Error, Result};
@@ -178,6 +178,7 @@ impl Run<'_> {
             }
             Work::Bind(symbol) => self.bind(*symbol, operands[0].to_size()?)?,
             Work::Append => return Ok(vec![operands[0].append(operands[1])?]),
+            Work::Collective(own) => return Ok(vec![world::communicate(*own, operands[0])?]),
             Work::Observe(observer) => {
                 let arrays = Vec::from_iter(operands.iter().copied().cloned());
                 if !self.late.is_silent {

@@ -1,11 +1,11 @@
 //! Gradient calls for a cell's parameters.
 
 use super::gradients::Gradient;
-use super::state::{Snapshot, Transaction, read_together};
+use super::state::{Snapshot, Transaction, publish, read_together};
 use super::{Argument, Cell, Gradients, Item, Parameter, walk};
 use crate::autodiff::{ByRows, differentiate, variable};
 use crate::error::{Operation, Result};
-use crate::ops::concat;
+use crate::ops::{Buckets, concat};
 use crate::sparse::RowTensor;
 use crate::tensor::tape::Recording;
 use crate::tensor::{Tensor, operation_with};
@@ -77,9 +77,9 @@ pub fn value_and_grad_aux<L: Into<Tensor>, A>(
     call.finish(loss.into()).map(|(loss, gradients, _)| ((loss, aux), gradients))
 }
 
-struct Call {
+pub(crate) struct Call {
     name: &'static str,
-    parameters: Vec<Parameter>,
+    pub parameters: Vec<Parameter>,
     inputs: Vec<Tensor>,
     /// Keeps the watched values in place while other threads update the parameters.
     transaction: Transaction,
@@ -88,7 +88,7 @@ struct Call {
 
 impl Call {
     #[track_caller]
-    fn start(name: &'static str, cell: &dyn Argument, given: &[&Tensor]) -> Result<Self> {
+    pub fn start(name: &'static str, cell: &dyn Argument, given: &[&Tensor]) -> Result<Self> {
         let _operation = Operation::enter(name);
         let inputs = given.iter().map(|input| variable(name, input)).collect::<Result<Vec<_>>>()?;
         let (mut parameters, mut seen) = (Vec::new(), rustc_hash::FxHashSet::default());
@@ -114,7 +114,7 @@ impl Call {
         let sparse =
             self.parameters.iter().zip(&values).filter(|(own, value)| own.has_sparse_grad() && value.rank() == 2);
         let mut by_rows: ByRows = sparse.map(|(_, value)| (value.identity(), Vec::new())).collect();
-        let mut gradients = differentiate(self.name, tape, &loss, &mut by_rows)?;
+        let mut gradients = differentiate(self.name, tape, &loss, &mut by_rows, None)?;
         let inputs = gradients.split_off(self.parameters.len());
         let mut all = Gradients::default();
         for ((parameter, value), dense) in self.parameters.into_iter().zip(values).zip(gradients) {
@@ -126,6 +126,37 @@ impl Call {
             all.add(parameter, hooked.map_or(gradient, Gradient::Dense));
         }
         self.transaction.commit().map(|()| (loss, all, inputs))
+    }
+
+    /// As [`finish`](Self::finish), with dense gradients that go through `buckets` and are summed over the ranks. What the
+    /// function has assigned to float parameters is summed too, as `weighted` makes it, and so is the loss.
+    #[track_caller]
+    pub fn finish_on_all_ranks(
+        self,
+        [loss, objective]: [Tensor; 2],
+        weighted: impl Fn(&Tensor) -> Tensor,
+        buckets: impl FnOnce(&[Tensor]) -> Result<Buckets>,
+    ) -> Result<(Tensor, Gradients)> {
+        let (tape, writes) = (self.recording.finish(), self.transaction.into_writes());
+        let (statistics, others): (Vec<_>, Vec<_>) = writes.into_iter().partition(|own| own.1.dtype().is_float());
+        let (values, count) = (tape.watched.clone(), self.parameters.len());
+        let extras = statistics.iter().map(|(_, value)| value).chain([&loss]);
+        let extras = Vec::from_iter(extras.map(|own| weighted(own).stop_gradient()));
+        let mut buckets = operation_with(self.name, &[&loss], || buckets(&[&values[..], &extras].concat()))?;
+        let mut offer = |position, tensor| buckets.offer(position, tensor);
+        operation_with(self.name, &[], || (count..).zip(extras).try_for_each(|(at, extra)| offer(at, extra)))?;
+        differentiate(self.name, tape, &objective, &mut ByRows::default(), Some(&mut offer))?;
+        let mut sums = operation_with(self.name, &[], || buckets.finish())?.into_iter();
+
+        let (transaction, mut all) = (Transaction::open(), Gradients::default());
+        for ((parameter, value), sum) in self.parameters.into_iter().zip(values).zip(&mut sums) {
+            let hooked = parameter.run_hooks(&value, || sum.clone())?;
+            all.add(parameter, Gradient::Dense(hooked.unwrap_or(sum)));
+        }
+        statistics.iter().zip(&mut sums).try_for_each(|((parameter, _), sum)| parameter.assign(&sum))?;
+        publish(others)?;
+        let loss = sums.next().map_or(loss.clone(), |sum| sum.cast(loss.dtype()));
+        transaction.commit().map(|()| (loss, all))
     }
 }
 

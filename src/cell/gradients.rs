@@ -1,6 +1,7 @@
 //! The gradients of a cell's parameters.
 
 use super::{Argument, Output, Parameter, Parts, Walk};
+use crate::autodiff::sum_parts;
 use crate::dtype::DType;
 use crate::error::ensure;
 use crate::ops::{Operand, stack, where_};
@@ -103,18 +104,16 @@ impl Gradients {
         self.entries.is_empty()
     }
 
-    /// The `f32` Euclidean norm of all their elements together.
+    /// The `f32` Euclidean norm of all their elements together. If parameters are split, every rank must ask.
     #[track_caller]
     pub fn global_norm(&self) -> Tensor {
-        operation("global_norm", &[], || {
-            Ok(self.combined(0f32, |own| own.cast(DType::F32).square().sum_all()).sum(0).sqrt())
-        })
+        operation("global_norm", &[], || Ok(self.total(|own| own.cast(DType::F32).square().sum_all())?.sqrt()))
     }
 
     /// Whether no element is NaN or infinite, as a `bool`.
     #[track_caller]
     pub fn all_finite(&self) -> Tensor {
-        operation("all_finite", &[], || Ok(self.combined(true, |own| own.is_finite().all_all()).all(0)))
+        operation("all_finite", &[], || Ok(self.total(|own| (!own.is_finite().all_all()).cast(DType::F32))?.eq(0)))
     }
 
     /// Each times a number, or a tensor without axes.
@@ -162,13 +161,18 @@ impl Gradients {
         self.positions.get(&parameter.identity()).map(|&position| &self.entries[position].1)
     }
 
-    /// A vector with one figure for each gradient.
-    fn combined(&self, if_none: impl crate::Element, figure: impl Fn(&Tensor) -> Tensor) -> Tensor {
-        let Some((_, first)) = self.entries.first() else { return Tensor::scalar(if_none).unsqueeze(0) };
-        stack(
-            &Vec::from_iter(self.entries.iter().map(|(_, own)| figure(own.elements()).to(first.elements().device()))),
-            0,
-        )
+    /// The sum of an `f32` figure of each gradient, and of each rank's part of one that is split.
+    fn total(&self, figure: impl Fn(&Tensor) -> Tensor) -> crate::Result<Tensor> {
+        let Some((_, first)) = self.entries.first() else { return Ok(Tensor::scalar(0f32)) };
+        let figures = |are_split: bool| {
+            let chosen = self.entries.iter().filter(|(parameter, _)| parameter.layout().is_some() == are_split);
+            Vec::from_iter(chosen.map(|(_, own)| figure(own.elements()).to(first.elements().device())))
+        };
+        let (mut whole, split) = (figures(false), figures(true));
+        if !split.is_empty() {
+            whole.push(sum_parts(&stack(&split, 0).sum(0))?);
+        }
+        Ok(stack(&whole, 0).sum(0))
     }
 
     /// `change` keeps zeros.

@@ -4,6 +4,7 @@ use super::mode::{Flag, Holder};
 use super::{Argument, Cell, Item, Walk, state};
 use crate::error::{Operation, Result, ensure};
 use crate::ops::{Operand, Side};
+use crate::shape::Shard;
 use crate::shape::guards::{all_equal, show};
 use crate::tensor::{Tensor, operation, operation_with};
 use parking_lot::RwLock;
@@ -31,20 +32,27 @@ pub(crate) struct Shared {
     /// Stored and row-major, or failed.
     value: RwLock<Tensor>,
     requires_grad: Flag,
+    layout: Option<Box<Shard>>,
 }
 
 impl Parameter {
     /// A parameter that starts at `value`. It requires gradients if that holds floats.
     #[track_caller]
     pub fn new(value: Tensor) -> Self {
+        Self::laid_out(value, None)
+    }
+
+    /// `value` is the part that the layout names.
+    #[track_caller]
+    pub(crate) fn laid_out(value: Tensor, layout: Option<&Shard>) -> Self {
         // An update may write over the elements of a handle that nobody else has.
         let stays = value.is_lazy() && value.handles() == 1;
         let value = operation("Parameter::new", &[&value], || {
             crate::tensor::trace::break_here("it makes a parameter; make it outside and pass it in");
             Ok(if stays { value.clone() } else { Tensor::stored(value.elements()?.row_major()?.into_owned()) })
         });
-        let requires_grad = Flag::new(stays || value.array().map_or(true, |array| array.ty().dtype.is_float()));
-        Self(Arc::new(Shared { value: RwLock::new(value), requires_grad }))
+        let (requires_grad, layout) = (Flag::new(value.dtype().is_float()), layout.cloned().map(Box::new));
+        Self(Arc::new(Shared { value: RwLock::new(value), requires_grad, layout }))
     }
 
     /// A parameter that gets no gradients, such as a running statistic or a table of constants.
@@ -104,6 +112,12 @@ impl Parameter {
         self.0.requires_grad.set_sparse(is_sparse);
     }
 
+    /// Which part of the whole it is, if it has been [split](Self::shard).
+    #[inline]
+    pub fn layout(&self) -> Option<&Shard> {
+        self.0.layout.as_deref()
+    }
+
     #[inline]
     pub(crate) fn identity(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
@@ -124,6 +138,7 @@ impl Argument for Parameter {
     #[inline]
     fn walk(&self, walk: &mut Walk<'_>) {
         walk.item(Item::Parameter(self));
+        self.layout().into_iter().for_each(|layout| walk.key(layout));
     }
 }
 

@@ -40,6 +40,10 @@ impl ParameterTuple {
         Ok(())
     }
 
+    pub(crate) fn has_shards(&self) -> bool {
+        self.iter().any(|parameter| parameter.layout().is_some())
+    }
+
     /// The names, in the order of the parameters.
     pub fn names(&self) -> &[String] {
         &self.names
@@ -65,11 +69,14 @@ impl ParameterTuple {
         Self::unchecked(kept.map(|(name, parameter)| (name.clone(), parameter.clone())))
     }
 
-    /// New parameters named `prefix.name`, which start at what `init` makes of each value.
+    /// New parameters named `prefix.name`, which start at what `init` makes of each value. One that keeps the shape
+    /// of a split parameter keeps its layout.
     #[must_use]
     pub fn clone_with(&self, prefix: &str, mut init: impl FnMut(&Tensor) -> Tensor) -> Self {
         let clone = |(name, own): (&String, &Parameter)| {
-            let clone = Parameter::new(init(&own.value()));
+            let value = init(&own.value());
+            let layout = own.layout().filter(|layout| value.shape() == layout.own_shape());
+            let clone = Parameter::laid_out(value, layout);
             clone.set_requires_grad(own.requires_grad());
             (if prefix.is_empty() { name.clone() } else { format!("{prefix}.{name}") }, clone)
         };

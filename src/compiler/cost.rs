@@ -107,7 +107,7 @@ impl Routine {
                 let step = body.cost(value);
                 Cost { flops: step.flops.saturating_mul(value(&trips.size()) as u64), ..step }
             }
-            Work::Bind(_) | Work::Print(_) | Work::Observe(_) | Work::Append => Cost::default(),
+            Work::Bind(_) | Work::Print(_) | Work::Observe(_) | Work::Append | Work::Collective(_) => Cost::default(),
         });
         stages.fold(Cost::default(), |sum, own| both(sum, own, sum.flops.saturating_add(own.flops)))
     }

@@ -65,6 +65,9 @@ pub(super) fn remove_unread_results(graph: &Graph) -> Graph {
 pub(super) fn share_common(graph: &Graph) -> Graph {
     let mut known = FxHashMap::default();
     rewrite(graph, |new, _, node| {
+        if node.op.communicates() {
+            return keep(new, node);
+        }
         known.entry((node.op.clone(), node.operands.clone())).or_insert_with(|| keep(new, node)).clone()
     })
 }

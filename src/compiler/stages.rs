@@ -1,9 +1,9 @@
-//! Cuts a graph where the host must act: at control flow, printing, hooks, appending, and sizes that depend on data.
-//! What lies between becomes a plan of kernels, so back ends know nothing of those.
+//! Cuts a graph where the host must act: at control flow, printing, hooks, appending, collectives, and sizes that depend
+//! on data. What lies between becomes a plan of kernels, so back ends know nothing of those.
 
 use super::{Level, Plan, Role, Target, plan};
 use crate::error::Origin;
-use crate::ir::{Graph, Node, Op, Trips, Type, Value};
+use crate::ir::{Collective, Graph, Node, Op, Trips, Type, Value};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -62,6 +62,7 @@ pub(crate) enum Work {
     Print(Arc<String>),
     Observe(Arc<dyn std::any::Any + Send + Sync>),
     Append,
+    Collective(Collective),
 }
 
 /// Plans a graph that has been through its passes. `sizes` are examples for the symbols that are not late.
@@ -180,6 +181,7 @@ impl Cutter<'_> {
             Op::Print(label) => Work::Print(label.0.clone()),
             Op::Observe(observer) => Work::Observe(observer.0.clone()),
             Op::Append => Work::Append,
+            Op::Collective(own) => Work::Collective(*own),
             op => unreachable!("{op:?} does not need the host"),
         }
     }

@@ -220,6 +220,28 @@ impl<T: Send + 'static> Dataset<T> {
         let part = move |_| Ok(order(0)?.into_iter().take(positions.end).skip(positions.start).collect());
         Self { source: Source::Indexed { order: Arc::new(part), read, gather }, len, seed: self.seed }
     }
+
+    /// Of each epoch's items, every `count`th from the one at `index` on: the share of one of several ranks. Before this
+    /// stage, all must shuffle with the same seed. Batches of `n` then make up the batches of `n * count` of the whole.
+    #[doc(alias = "DistributedSampler")]
+    #[track_caller]
+    pub fn shard(self, index: usize, count: usize) -> Self {
+        if index >= count {
+            return Self::refused("Dataset::shard", error!(Value, "there is no shard {index} among {count}"));
+        }
+        let len = self.len.map(|len| len.saturating_sub(index).div_ceil(count));
+        // Later stages draw by an item's position, which is the same on every rank.
+        let seed = if count == 1 { self.seed } else { mixed(self.seed, [index, count]) };
+        let Source::Indexed { order, read, gather } = self.source else {
+            let own = self.clone().stage(len, move |epoch| {
+                let items = self.epoch(epoch).enumerate();
+                Box::new(items.filter(move |(at, item)| at % count == index || item.is_err()).map(|(_, item)| item))
+            });
+            return Self { seed, ..own };
+        };
+        let part = move |epoch| Ok(order(epoch)?.into_iter().skip(index).step_by(count).collect());
+        Self { source: Source::Indexed { order: Arc::new(part), read, gather }, len, seed }
+    }
 }
 
 impl<T: Output + Send + 'static> Dataset<T> {

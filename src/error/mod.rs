@@ -33,6 +33,8 @@ pub enum ErrorKind {
     Io,
     /// A file is damaged, or does not hold what was asked for.
     Format,
+    /// The ranks of a job disagree, or one has ended or does not answer.
+    Distributed,
     /// The user's own code failed: it gave [`Error::other`], or panicked on a worker thread.
     Other,
 }

@@ -34,6 +34,6 @@ pub use dump::{Dump, set_dump};
 pub(crate) use files::replace;
 pub use graph::{GraphCell, GraphInput, export, export_with, load, load_with};
 pub use options::Options;
-pub(crate) use parameters::restore_from;
 pub use parameters::{LoadReport, load_param_into_net, restore, save_checkpoint};
+pub(crate) use parameters::{restore_from, save_with_extras};
 pub use weights::{Weights, load_checkpoint, save_tensors};

@@ -1,9 +1,11 @@
 //! Between a cell's parameters and tensors with names.
 
 use super::Weights;
+use crate::backend::world::World;
 use crate::cell::state::Transaction;
 use crate::cell::{Cell, Parameter, paths};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
+use crate::ops::collective::gather_value;
 use crate::tensor::{Tensor, operation_with};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
@@ -12,11 +14,37 @@ use std::path::Path;
 /// Saves every parameter of a cell under its name, as [`Weights::save`] does. An optimizer's checkpoint has the
 /// parameters that it trains as well as its own state; save `&(&net, &optimizer)` to have the frozen ones too.
 ///
+/// If some are split, every rank must call this. Rank 0 then writes them whole, and the others wait for it.
+///
 /// # Errors
 /// As for [`Weights::save`].
 #[track_caller]
 pub fn save_checkpoint(cell: &(impl Cell + ?Sized), path: impl AsRef<Path>) -> Result<()> {
-    operation_with("save_checkpoint", &[], || Weights::of(cell).save(path))
+    operation_with("save_checkpoint", &[], || save_with_extras(&cell, [], path.as_ref(), false))
+}
+
+/// As [`save_checkpoint`], with more tensors. If it `is_joint`, the ranks save together even if nothing is split.
+pub(crate) fn save_with_extras(
+    cell: &dyn Cell,
+    extras: impl IntoIterator<Item = (String, Tensor)>,
+    path: &Path,
+    is_joint: bool,
+) -> Result<()> {
+    let world = if is_joint || cell.get_parameters().has_shards() { World::get()? } else { World::ALONE };
+    let mut weights = Weights::kept(cell, world.rank == 0);
+    let save = || {
+        for (name, tensor) in extras {
+            ensure!(weights.tensors.insert(name.clone(), tensor).is_none(), Value, "two tensors are named `{name}`");
+        }
+        if world.rank == 0 { weights.save(path) } else { weights.tensors.values().try_for_each(Tensor::keep) }
+    };
+    if world.size == 1 {
+        return save();
+    }
+    let outcome = save();
+    let failures = gather_value("the end of a save", &outcome.as_ref().err().map(ToString::to_string));
+    outcome?;
+    failures?.swap_remove(0).map_or(Ok(()), |cause| Err(error!(Distributed, "rank 0 could not save: {cause}")))
 }
 
 /// What a load could not match.
@@ -77,8 +105,7 @@ impl<'a> Matching<'a> {
         for (name, parameter) in &paths {
             ensure!(*owners.entry(name).or_insert(parameter) == parameter, Value, "two parameters are named `{name}`");
             let Some(tensor) = tensors.get(name).filter(|_| found.insert(parameter.identity())) else { continue };
-            let (own, given) =
-                (parameter.value().into_checked()?.shape().to_vec(), tensor.clone().into_checked()?.shape().to_vec());
+            let (own, given) = (parameter.whole_shape()?, tensor.clone().into_checked()?.shape().to_vec());
             if given == own || own.is_empty() && given == [1] {
                 pairs.push((parameter.clone(), tensor));
             } else {
@@ -121,9 +148,7 @@ impl<'a> Matching<'a> {
 
     pub fn assign(self) -> Result<LoadReport> {
         let transaction = Transaction::open();
-        self.pairs
-            .iter()
-            .try_for_each(|(parameter, tensor)| parameter.assign(&tensor.reshape(parameter.value().shape())))?;
+        self.pairs.iter().try_for_each(|(parameter, tensor)| parameter.assign_whole(tensor))?;
         transaction.commit().map(|()| self.report)
     }
 }

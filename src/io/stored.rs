@@ -4,6 +4,7 @@ use crate::backend::Device;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::ir::Type;
+use crate::shape::Shard;
 use crate::shape::guards::example;
 use crate::tensor::Tensor;
 use bytes::Bytes;
@@ -54,7 +55,16 @@ impl Stored {
 
     /// One that is copied when it is first used.
     pub fn lazy(self) -> Result<Tensor> {
-        Ok(Tensor::lazy(self.ty.clone(), Device::default_device()?, move || self.tensor().into()))
+        Ok(Tensor::lazy(self.ty.clone(), Device::default_device()?, move |part| match part {
+            None => self.tensor().into(),
+            Some(part) => self.part(part).into(),
+        }))
+    }
+
+    fn part(&self, shard: &Shard) -> Result<Tensor> {
+        let size = self.ty.dtype.size();
+        let runs = Vec::from_iter(shard.runs().map(|run| &self.bytes[run.start * size..run.end * size]));
+        Tensor::from_bytes(self.ty.resized(shard.axis, shard.range.len().into()), &runs.concat())
     }
 
     /// With bytes of its own, so that it keeps no file mapped.

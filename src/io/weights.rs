@@ -5,6 +5,7 @@ use super::files::{self, Format, about};
 use super::parameters::{LoadReport, Matching};
 use super::safetensors::{self, Contents};
 use super::stored::Stored;
+use crate::backend::Device;
 use crate::cell::Cell;
 use crate::cell::state::read_together;
 use crate::error::{Result, ensure, error};
@@ -64,11 +65,20 @@ impl Weights {
         })
     }
 
-    /// The present values of a cell's parameters.
+    /// The present values of a cell's parameters. If some are split, every rank must ask, and gets them whole.
     pub fn of(cell: &(impl Cell + ?Sized)) -> Self {
+        Self::kept(cell, true)
+    }
+
+    /// A rank that does not keep them only helps the others to get theirs.
+    pub(super) fn kept(cell: &(impl Cell + ?Sized), keeps: bool) -> Self {
         let parameters = cell.get_parameters();
+        let values = parameters.iter().zip(read_together(&parameters)).map(|(own, value)| match own.layout() {
+            Some(_) => own.gathered(value).to(Device::CPU),
+            None => value,
+        });
         let mut tensors = BTreeMap::new();
-        for (name, value) in parameters.names().iter().zip(read_together(&parameters)) {
+        for (name, value) in parameters.names().iter().zip(values).filter(|(_, own)| keeps || own.error().is_some()) {
             let clash = |own: &mut Tensor| *own = Tensor::failed(error!(Value, "two parameters are named `{name}`"));
             tensors.entry(name.clone()).and_modify(clash).or_insert(value);
         }

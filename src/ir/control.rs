@@ -95,7 +95,8 @@ impl Op {
 
     /// Whether the host runs it, between kernels.
     pub fn needs_host(&self) -> bool {
-        matches!(self, Self::Cond(_) | Self::Loop(_) | Self::Bind(_) | Self::Append) || self.shows()
+        matches!(self, Self::Cond(_) | Self::Loop(_) | Self::Bind(_) | Self::Append | Self::Collective(_))
+            || self.shows()
     }
 
     /// Whether it shows its operands to the user.

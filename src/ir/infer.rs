@@ -73,6 +73,7 @@ impl Op {
             }
             (Self::PutRows, [x, indices, rows]) if x.rank() == 2 => added(x, &selected(x, 0, indices)?, rows)?,
             (Self::Append, [old, new]) => concat(0, old, &[new])?,
+            (Self::Collective(own), [x]) => own.exchange.infer(x)?,
             (Self::Observe(_), _) => return Ok(operands.iter().copied().cloned().collect()),
             (Self::MatMul(_), [a, b, ..]) => matmul(a, b)?,
             (Self::IndexSelect(axis), [x, indices]) => selected(x, *axis, indices)?,

@@ -1,5 +1,6 @@
 //! The graph, its primitives, and the rule that gives each primitive's result types from its operands'.
 
+mod collective;
 mod control;
 mod elementwise;
 mod graph;
@@ -10,6 +11,7 @@ mod text;
 mod types;
 mod window;
 
+pub(crate) use collective::{Collective, Exchange};
 pub(crate) use control::{Cond, Loop, Trips, Unique};
 pub(crate) use elementwise::{Binary, Compare, Extreme, Reduction, Unary};
 pub(crate) use graph::{Graph, Node, Value, Values};

@@ -1,6 +1,8 @@
 //! The primitives. None broadcasts or promotes: the operations that users call spell that out first.
 
-use super::{Binary, Compare, Cond, Extreme, Literal, Loop, Reduction, Region, Trips, Type, Unary, Unique, Window};
+use super::{
+    Binary, Collective, Compare, Cond, Extreme, Literal, Loop, Reduction, Region, Trips, Type, Unary, Unique, Window,
+};
 use crate::dtype::{DType, Number};
 use crate::shape::{AxisList, Size, Sizes};
 use std::any::Any;
@@ -83,6 +85,7 @@ pub(crate) enum Op {
     Observe(Unique<dyn Any + Send + Sync>),
     /// Two operands joined along the first axis, in the memory of the first if that has room.
     Append,
+    Collective(Collective),
     /// So many of the first operands. Their gradients go to the other operands: through the graph that leads from
     /// those to these, if this holds one, or else by a rule that only `autodiff` reads.
     Custom(usize, Unique<dyn Any + Send + Sync>),

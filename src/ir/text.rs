@@ -71,6 +71,7 @@ impl Op {
                 Trips::While(symbol) => format!("{} steps, while the first carry is true", names(*symbol)),
             },
             Self::ArgSort(extreme, _) => format!("{extreme:?} first").to_lowercase(),
+            Self::Collective(own) => format!("{:?}, for {}", own.exchange, own.purpose).to_lowercase(),
             Self::Bind(symbol) => names(*symbol),
             Self::Print(label) => format!("{:?}", &**label),
             _ => return None,

@@ -8,6 +8,7 @@ use super::key::{Details, Key};
 use super::modes::{self, Mode};
 use super::trace::Bound;
 use super::{JitConfig, Signature, compare, inspect};
+use crate::backend::world::Attempt;
 use crate::cell::state::Transaction;
 use crate::cell::{Argument, Parts, Return, Walk};
 use crate::error::{Error, Origin, Result, error};
@@ -50,7 +51,11 @@ pub struct Site {
 }
 
 /// A call that has been looked up.
-pub struct Call(Stage);
+pub struct Call {
+    stage: Stage,
+    /// For a call that may be computed more than once.
+    attempt: Option<Attempt>,
+}
 
 enum Stage {
     Done(Parts),
@@ -112,7 +117,9 @@ impl Site {
     #[track_caller]
     #[inline]
     pub(crate) fn begin_with<F: Fn(&mut Walk<'_>)>(&'static self, options: Options, arguments: F) -> Call {
-        Call(self.look_up(Request { instance: typeid::of::<F>(), arguments: &Arguments(arguments), options }))
+        let request = Request { instance: typeid::of::<F>(), arguments: &Arguments(arguments), options };
+        let mut attempt = None;
+        Call { stage: self.look_up(request, &mut attempt), attempt }
     }
 
     #[inline]
@@ -134,17 +141,24 @@ impl Site {
     }
 
     #[track_caller]
-    fn look_up(&'static self, request: Request) -> Stage {
+    fn look_up(&'static self, request: Request, attempt: &mut Option<Attempt>) -> Stage {
         let mode = Mode::current();
         if current_trace().is_some() || mode == Mode::Eager {
             return self.eagerly(request, mode);
+        }
+        if mode == Mode::Ahead {
+            *attempt = Some(Attempt::pretending());
         }
         let (function, mut found) = (self.function(), Vec::new());
         for _ in (0..MOST_MISSES).take_while(|_| !matches!(mode, Mode::Compare(_))) {
             let mut key = Key::new(request.instance, request.arguments);
             key.found.append(&mut found);
-            match decide(function, &key) {
-                Decision::Trace => return self.trace(request, mode, key),
+            let decision = decide(function, &key);
+            if matches!(&decision, Decision::Ready(bound) if !bound.trace().late_guards.is_empty()) {
+                attempt.get_or_insert_with(Attempt::start);
+            }
+            match decision {
+                Decision::Trace => return self.trace(request, mode, key, attempt.get_or_insert_with(Attempt::start)),
                 Decision::Eager => return self.eagerly(request, mode),
                 decision => match follow(self.name, decision, mode, &mut key, None) {
                     Some(parts) => return Stage::Done(parts),
@@ -152,10 +166,11 @@ impl Site {
                 },
             }
             function.lock().count_again();
+            attempt.iter().for_each(Attempt::again);
         }
         let mut key = Key::new(request.instance, request.arguments);
         key.found = found;
-        self.trace(request, mode, key)
+        self.trace(request, mode, key, attempt.get_or_insert_with(Attempt::start))
     }
 
     #[track_caller]
@@ -184,7 +199,7 @@ impl Site {
     /// `missed` is the key that found no graph.
     #[track_caller]
     #[cold]
-    fn trace(&'static self, request: Request, mode: Mode, mut missed: Key) -> Stage {
+    fn trace(&'static self, request: Request, mode: Mode, mut missed: Key, attempt: &Attempt) -> Stage {
         let found = std::mem::take(&mut missed.found);
         drop(missed);
         if let Err(error) = self.check(request) {
@@ -199,8 +214,11 @@ impl Site {
             (Decision::Ready(bound), Mode::Compare(_)) => Some(bound),
             (decision, _) => {
                 drop(_turn);
-                let parts = follow(self.name, decision, mode, &mut key, None);
-                return parts.map(Stage::Done).unwrap_or_else(|| origin.resume(|| self.eagerly(request, mode)));
+                if let Some(parts) = follow(self.name, decision, mode, &mut key, None) {
+                    return Stage::Done(parts);
+                }
+                attempt.again();
+                return origin.resume(|| self.eagerly(request, mode));
             }
         };
         if cached.is_none() {
@@ -263,7 +281,7 @@ impl Call {
     /// Gives the result, running `body` unless the cache has done the work.
     #[inline]
     pub fn finish<R: Return>(self, body: impl FnOnce() -> R) -> R {
-        match self.0 {
+        match self.stage {
             Stage::Done(parts) => return R::from_parts(parts),
             Stage::Refused(_, ref error) => {
                 if let Some(refusal) = R::from_error(error) {
@@ -281,29 +299,30 @@ impl Call {
 
     /// One that gives this error.
     pub(crate) fn refused(error: Error) -> Self {
-        Self(Stage::Refused(Transaction::open(), error))
+        Self { stage: Stage::Refused(Transaction::open(), error), attempt: None }
     }
 
     pub(super) fn is_tracing(&self) -> bool {
-        matches!(self.0, Stage::Tracing(_))
+        matches!(self.stage, Stage::Tracing(_))
     }
 
-    /// Ends a trace as though the call had not been made.
-    pub(super) fn abandon(self) {
-        if let Stage::Tracing(pending) = self.0 {
+    /// Ends a trace as though the call had not been made. What it gives must live until that has been made again.
+    pub(super) fn abandon(self) -> Option<Attempt> {
+        if let Stage::Tracing(pending) = self.stage {
             match pending.cached {
                 Some(_) => pending.function.lock().count_again(),
                 None => pending.function.lock().forget_trace(pending.previous),
             }
             pending.capture.abandon();
         }
+        self.attempt.inspect(Attempt::again)
     }
 
     /// Takes the parts of what the body returned, unless that is an `Err`. Gives those of the call's result, if it
     /// is another.
     fn conclude(self, parts: Option<Parts>) -> Option<Parts> {
         let mut parts = parts?;
-        let failure = match self.0 {
+        let failure = match self.stage {
             Stage::Done(parts) => return Some(parts),
             Stage::Eager(transaction) => parts.error().or_else(|| transaction.commit().err())?,
             Stage::Whole(transaction, origin) => {
@@ -311,20 +330,23 @@ impl Call {
                 parts.error().or_else(|| origin.run(whole).and_then(|()| transaction.commit()).err())?
             }
             Stage::Refused(_undone, error) => error,
-            Stage::Tracing(pending) => match pending.conclude(&mut parts) {
-                Ok(()) => return Some(parts),
-                Err(error) => error,
-            },
+            Stage::Tracing(pending) => {
+                match pending.conclude(&mut parts, &|| self.attempt.iter().for_each(Attempt::again)) {
+                    Ok(()) => return Some(parts),
+                    Err(error) => error,
+                }
+            }
         };
         Some(Parts { failure: Some(failure), ..parts })
     }
 }
 
 impl Pending {
-    /// Makes `parts` those of the call's result.
-    fn conclude(self, parts: &mut Parts) -> Result<()> {
+    /// Makes `parts` those of the call's result. `again` says that the call is going to be computed from its start.
+    fn conclude(self, parts: &mut Parts, again: &dyn Fn()) -> Result<()> {
         let Self { capture, function, mut key, details, config, mode, origin, cached, start, _turn, .. } = self;
         let (captured, is_ahead) = (capture.finish(&key, parts)?, mode == Mode::Ahead);
+        again();
         let refuse = |broken: Break| origin.run(|| Err(not_whole(broken)));
         if is_ahead {
             give_back_draws(captured.recorded.draws);
@@ -351,6 +373,7 @@ impl Pending {
         drop(_turn);
         if let (Decision::Ready(bound), Some(fresh), Mode::Compare(tolerance)) = (&decision, fresh, mode) {
             origin.run(|| compare::compare(bound, &fresh, &key, random_state.as_ref(), tolerance))?;
+            again();
         }
         // Rounding could make a run find other sizes than the trace did, and the body cannot run again.
         if can_miss && !is_ahead {

@@ -145,7 +145,7 @@ impl<F, K: Argument> Closure<F, K> {
             Sharing::ByKey => (None, None),
             Sharing::Always => (None, Some(&source.captures)),
         };
-        let mut searches = 0;
+        let (mut searches, mut attempt) = (0, None);
         loop {
             let (holders, tensors) = captures.map(|captures| captures.lock().recall()).unwrap_or_default();
             let call = source.site.begin_with(Options { config: *config, signature: signature.as_ref() }, |walk| {
@@ -164,7 +164,8 @@ impl<F, K: Argument> Closure<F, K> {
                 return call.finish(|| result);
             }
             drop(result);
-            call.abandon();
+            let abandoned = call.abandon();
+            attempt = attempt.or(abandoned);
             captures.lock().add(holders, tensors);
             searches += 1;
         }

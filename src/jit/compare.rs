@@ -3,6 +3,7 @@
 use super::execute::conformed;
 use super::key::Key;
 use super::trace::{Bound, Slot, Trace};
+use crate::backend::world::Attempt;
 use crate::backend::{Array, Late, Runnable, Stop};
 use crate::compiler::Role;
 use crate::dtype::DType;
@@ -17,6 +18,7 @@ struct Comparison<'a> {
     fresh: &'a Graph,
     inputs: Vec<Tensor>,
     replay: Replay,
+    attempt: Attempt,
     tolerance: f64,
 }
 
@@ -44,7 +46,8 @@ pub(super) fn compare(
     }
     let inputs = key.inputs.iter().map(|input| &input.tensor).chain(random_state).cloned().collect();
     let replay = Replay::new(key.sizes.clone(), cached.device).silent();
-    let mut comparison = Comparison { bound, fresh: &fresh.forward, inputs, replay, tolerance };
+    let mut comparison =
+        Comparison { bound, fresh: &fresh.forward, inputs, replay, attempt: Attempt::start(), tolerance };
     let Some((output, difference)) = comparison.first_difference(&bound.forward, &fresh.forward.outputs)? else {
         return Ok(());
     };
@@ -89,6 +92,7 @@ impl Comparison<'_> {
         let (inputs, mut outputs) =
             (self.inputs.iter().zip(&trace.is_read).map(input).collect::<Result<Vec<_>>>()?, Vec::new());
         let late = Late { guards: &trace.late_guards, found: &mut Vec::new(), is_silent: true };
+        self.attempt.again();
         match program
             .run(&self.bound.sizes, late, &|index| &inputs[index], &|_| false, &mut |array| outputs.push(array))
         {
@@ -96,7 +100,8 @@ impl Comparison<'_> {
             Err(Stop::Missed) => return Ok(None),
             Err(Stop::Failed(error)) => return Err(error),
         }
-        for (index, _) in self.fresh.live_nodes().filter(|(_, node)| node.op.binds().is_some()) {
+        self.attempt.again();
+        for (index, _) in self.fresh.live_nodes().filter(|(_, node)| node.op.is_ordered()) {
             self.replay.value(self.fresh, &self.inputs, Value::first(index))?;
         }
         for (&value, compiled) in values.iter().zip(&outputs) {

@@ -4,10 +4,11 @@ use crate::backend::Device;
 use crate::dtype::{DType, Number};
 use crate::error::{Result, ensure};
 use crate::ir::{Op, Type};
-use crate::ops::{self, Order, advance, drawing_from};
-use crate::shape::IntoShape;
+use crate::ops::{self, Order, advance, drawing_from, normal_from, uniform_part};
 use crate::shape::guards::{current_trace, pin};
+use crate::shape::{IntoShape, Shard};
 use crate::tensor::{Tensor, operation};
+use std::f64::consts::{FRAC_2_SQRT_PI, SQRT_2};
 
 /// MindSpore's initialisers. The fans of a shape `[outputs, inputs, kernel..]` are `inputs` and `outputs`, each times
 /// the elements of the kernel.
@@ -77,10 +78,10 @@ pub fn initializer(init: Init, shape: impl IntoShape) -> Tensor {
         let shape = shape.to_vec();
         let draws = init.check(&shape)?;
         if current_trace().is_some() {
-            return Ok(init.make(&shape));
+            return Ok(init.make(&shape, None));
         }
         let state = advance(draws);
-        Ok(Tensor::lazy(ty, Device::default_device()?, move || drawing_from(state, || init.make(&shape)).0))
+        Ok(Tensor::lazy(ty, Device::default_device()?, move |part| drawing_from(state, || init.make(&shape, part)).0))
     })
 }
 
@@ -114,23 +115,26 @@ impl Init {
         Ok(draws)
     }
 
-    fn make(self, shape: &[usize]) -> Tensor {
+    fn make(self, shape: &[usize], part: Option<&Shard>) -> Tensor {
+        let rand = || part.map_or_else(|| Tensor::rand(shape), |part| uniform_part(part).into());
+        let (uniform, normal) = (|bound: f64| rand() * (2.0 * bound) - bound, || normal_from(rand));
+        let truncated = || truncated_normal(&uniform(libm::erf(SQRT_2)));
         let fan = |fan: Fan| {
             let sides = [shape[1], shape[0]].map(|side| (side * shape[2..].iter().product::<usize>()).max(1) as f64);
             if fan == Fan::Average { sides[0].midpoint(sides[1]) } else { sides[usize::from(fan == Fan::Out)] }
         };
         match self {
-            Self::Constant(value) => Tensor::full(shape, value),
-            Self::Uniform(bound) => Tensor::rand(shape) * (2.0 * bound) - bound,
-            Self::Normal(sigma) => Tensor::randn(shape) * sigma,
-            Self::TruncatedNormal(sigma) => truncated_normal(shape) * sigma,
-            Self::XavierUniform(gain) => Self::Uniform(gain * (3.0 / fan(Fan::Average)).sqrt()).make(shape),
-            Self::XavierNormal(gain) => Tensor::randn(shape) * (gain / fan(Fan::Average).sqrt()),
-            Self::HeUniform(own) => Self::Uniform((6.0 / fan(own)).sqrt()).make(shape),
-            Self::HeNormal(own) => Tensor::randn(shape) * (2.0 / fan(own)).sqrt(),
-            Self::VarianceScaling(scale, own) => {
-                truncated_normal(shape) * ((scale / fan(own)).sqrt() / TRUNCATED_DEVIATION)
-            }
+            Self::Constant(value) => Tensor::full(part.map_or_else(|| shape.to_vec(), Shard::own_shape), value),
+            Self::Uniform(bound) => uniform(bound),
+            Self::Normal(sigma) => normal() * sigma,
+            Self::TruncatedNormal(sigma) => truncated() * sigma,
+            Self::XavierUniform(gain) => uniform(gain * (3.0 / fan(Fan::Average)).sqrt()),
+            Self::XavierNormal(gain) => normal() * (gain / fan(Fan::Average).sqrt()),
+            Self::HeUniform(own) => uniform((6.0 / fan(own)).sqrt()),
+            Self::HeNormal(own) => normal() * (2.0 / fan(own)).sqrt(),
+            Self::VarianceScaling(scale, own) => truncated() * ((scale / fan(own)).sqrt() / TRUNCATED_DEVIATION),
+            // The elements of the others depend on one another, or on their places.
+            _ if part.is_some() => part.into_iter().fold(self.make(shape, None), |whole, part| whole.shard_of(part)),
             Self::Orthogonal(gain) => {
                 Tensor::from(orthonormal(&Tensor::randn(shape).flatten(1, -1))).reshape(shape) * gain
             }
@@ -148,11 +152,9 @@ impl Init {
 }
 
 /// Inverts `erf` by Newton's method, which from 0 approaches the root from one side.
-fn truncated_normal(shape: &[usize]) -> Tensor {
-    use std::f64::consts::{FRAC_2_SQRT_PI, SQRT_2};
-    let wanted = Init::Uniform(libm::erf(SQRT_2)).make(shape);
-    let step = |x: Tensor, _| &x + (&wanted - x.erf()) * x.square().exp() / FRAC_2_SQRT_PI;
-    ((0..5).fold(&wanted / FRAC_2_SQRT_PI, step) * SQRT_2).clamp(-2, 2)
+fn truncated_normal(wanted: &Tensor) -> Tensor {
+    let step = |x: Tensor, _| &x + (wanted - x.erf()) * x.square().exp() / FRAC_2_SQRT_PI;
+    ((0..5).fold(wanted / FRAC_2_SQRT_PI, step) * SQRT_2).clamp(-2, 2)
 }
 
 /// By the method of Gram and Schmidt, on the host and in `f64`.

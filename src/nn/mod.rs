@@ -48,10 +48,16 @@ fn parameter(layer: &'static str, shape: impl IntoShape, init: Init) -> Paramete
     Parameter::new(operation(layer, &[], || Ok(initializer(init, shape))))
 }
 
-/// A new parameter of this one's shape, or with its error.
+/// A new parameter of this one's shape and layout, or with its error.
 #[track_caller]
 fn restarted(old: &Parameter, init: Init) -> Parameter {
-    let new = parameter("weight_init", old.value().shape(), init);
+    let mut new = match old.whole_shape() {
+        Ok(shape) => parameter("weight_init", shape, init),
+        Err(error) => Parameter::new(Err(error).into()),
+    };
+    if let Some(layout) = old.layout() {
+        new = new.shard(layout.axis);
+    }
     new.set_sparse_grad(old.has_sparse_grad());
     new
 }

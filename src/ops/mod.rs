@@ -7,6 +7,8 @@ mod activation;
 mod arrange;
 mod attention;
 mod binary;
+mod buckets;
+pub(crate) mod collective;
 pub(crate) mod composite;
 mod create;
 mod einsum;
@@ -36,6 +38,7 @@ mod view;
 pub use arrange::PadMode;
 pub use attention::{AttentionOptions, attention};
 pub use binary::where_;
+pub(crate) use buckets::Buckets;
 pub(crate) use create::filled;
 pub use einsum::einsum;
 pub use image::{Conv2dOptions, Padding, Pair, Pool2dOptions, avg_pool2d, conv2d, max_pool2d};
@@ -50,7 +53,8 @@ pub(crate) use operand::{Side, expand};
 pub use order::Order;
 pub use print::print;
 pub(crate) use random::{
-    Fork, advance, drawing_from, drawing_from_tensor, give_back_draws, next_draws, state_of, words_of,
+    Fork, advance, drawing_from, drawing_from_tensor, give_back_draws, next_draws, normal_from, state_of, suggest_seed,
+    uniform_part, words_of,
 };
 pub use random::{dropout, get_rng_state, set_rng_state, set_seed};
 pub(crate) use require::require;

@@ -2,12 +2,12 @@
 //! and that offset alone: eager and compiled code get the same ones, on every device.
 
 use super::where_;
-use crate::backend::{Array, Device};
+use crate::backend::{Array, Device, uniform_runs};
 use crate::dtype::DType;
 use crate::error::{Operation, Result, ensure};
 use crate::ir::{Op, Type};
 use crate::shape::guards::current_trace;
-use crate::shape::{IntoShape, Size, Sizes};
+use crate::shape::{IntoShape, Shard, Size, Sizes};
 use crate::tensor::{Tensor, apply, operation, operation_with, trace};
 use parking_lot::Mutex;
 use std::cell::{Cell, RefCell};
@@ -45,6 +45,14 @@ pub fn set_seed(seed: u64) {
     GENERATOR.set(Generator { seed, offset: 0, epoch: None });
     let mut shared = SHARED.lock();
     *shared = (seed, shared.1 + 1, 0);
+}
+
+/// Gives the threads this seed, unless one has been set.
+pub(crate) fn suggest_seed(seed: u64) {
+    let mut shared = SHARED.lock();
+    if shared.1 == 0 {
+        *shared = (seed, 1, 0);
+    }
 }
 
 /// Takes `draws` offsets, and gives the seed and the first of them.
@@ -215,10 +223,23 @@ impl Drop for Forked {
     }
 }
 
-/// By the method of Box and Muller.
+/// A part of what [`Tensor::rand`] gives, in eager code.
+pub(crate) fn uniform_part(shard: &Shard) -> Result<Tensor> {
+    let (shape, mut elements) = (shard.own_shape(), Vec::new());
+    let reserved = elements.try_reserve_exact(shape.iter().product());
+    ensure!(reserved.is_ok(), Memory, "cannot allocate the random numbers for {shape:?}");
+    uniform_runs(advance(1), shard.runs(), &mut elements);
+    Ok(Tensor::from_vec(elements, shape))
+}
+
+/// Normal numbers from two draws of uniform ones, by the method of Box and Muller.
+pub(crate) fn normal_from(uniform: impl Fn() -> Tensor) -> Tensor {
+    let (radius, angle) = (uniform(), uniform());
+    ((1f32 - radius).log() * -2.0).sqrt() * (angle * std::f64::consts::TAU).cos()
+}
+
 fn normal(shape: &Sizes, device: Device) -> Result<Tensor> {
-    let (radius, angle) = (uniform(shape, device)?, uniform(shape, device)?);
-    Ok(((1f32 - radius).log() * -2.0).sqrt() * (angle * std::f64::consts::TAU).cos())
+    Ok(normal_from(|| uniform(shape, device).into()))
 }
 
 impl Tensor {

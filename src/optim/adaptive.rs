@@ -1,6 +1,5 @@
 //! Optimizers that divide each gradient by the size of its past ones. Weight decay is added to the gradient.
 
-use super::core::state_like;
 use super::{Core, NOT_NEGATIVE, Update, check_range, optimizer};
 use crate::error::Result;
 use crate::{ParameterTuple, Tensor};
@@ -44,7 +43,8 @@ impl RMSProp {
     /// Takes from `s` the square of the gradients' running mean.
     pub fn centered(mut self, centered: bool) -> Self {
         self.core.moments.truncate(2);
-        self.core.moments.extend(centered.then(|| state_like(&self.core.parameters, "mean_grad", 0.0)));
+        let mean = centered.then(|| self.core.new_moments("mean_grad", 0.0));
+        self.core.moments.extend(mean);
         Self { centered, ..self }
     }
 
@@ -84,7 +84,7 @@ impl Adagrad {
 
     /// What `s` starts at.
     pub fn accum(mut self, accum: f64) -> Self {
-        self.core.moments = vec![state_like(&self.core.parameters, "accum", accum)];
+        self.core.moments = vec![self.core.new_moments("accum", accum)];
         Self { accum, ..self }
     }
 

@@ -1,12 +1,15 @@
 //! What every optimizer does around its rule: its state, its groups, and the writing of dense and sparse updates.
 
 use super::{Group, NOT_NEGATIVE, Schedule, check_range, rate};
+use crate::backend::world::World;
 use crate::cell::state::Transaction;
 use crate::cell::{Argument, Gradients, Parameter, ParameterTuple, Walk};
-use crate::dtype::DType;
+use crate::dtype::{DType, Number};
 use crate::error::{Result, ensure};
-use crate::ir::Op;
-use crate::ops::where_;
+use crate::ir::{Op, Type};
+use crate::ops::collective::{Part, join_parts};
+use crate::ops::{filled, where_};
+use crate::shape::Shard;
 use crate::tensor::{Tensor, apply, operation_with};
 
 #[derive(Debug)]
@@ -22,6 +25,8 @@ pub(super) struct Core {
     pub schedule: Option<Schedule>,
     /// Whether a group has named a parameter that is not here.
     has_stranger: bool,
+    /// Whether moments, those that are added later too, are split over the ranks.
+    is_sharded: bool,
     /// Makes threads take their eager steps one after another.
     stepping: parking_lot::Mutex<()>,
 }
@@ -86,7 +91,16 @@ pub(super) fn widened(x: &Tensor) -> Tensor {
 
 /// Frozen parameters in the shapes of these, which start at a number.
 pub(super) fn state_like(parameters: &ParameterTuple, name: &str, first: f64) -> ParameterTuple {
-    let state = parameters.clone_with(name, |value| widened(&value.uniform_like(first)));
+    // They take no memory until they are used, by when they may have been split or loaded.
+    let lazy = |value: &Tensor| {
+        let (own, device) = (value.ty()?.into_owned(), value.device());
+        let ty = Type { dtype: if own.dtype.is_half() { DType::F32 } else { own.dtype }, ..own };
+        Ok(Tensor::lazy(ty.clone(), device, move |part| {
+            let ty = part.map_or_else(|| ty.clone(), |part| ty.resized(part.axis, part.range.len().into()));
+            filled(Number::Float(first).cast(ty.dtype), ty, device).into()
+        }))
+    };
+    let state = parameters.clone_with(name, |value| lazy(value).into());
     state.set_requires_grad(false);
     state
 }
@@ -108,6 +122,7 @@ impl Core {
             weight_decay: 0.0,
             schedule: None,
             has_stranger: false,
+            is_sharded: false,
             stepping: Default::default(),
         }
     }
@@ -121,6 +136,34 @@ impl Core {
             let Setting { lr_factor, weight_decay } = &mut self.settings[index];
             (*lr_factor, *weight_decay) = (group.lr_factor.unwrap_or(*lr_factor), group.weight_decay.or(*weight_decay));
         }
+    }
+
+    #[track_caller]
+    pub fn shard(&mut self) {
+        self.is_sharded = true;
+        self.moments = Vec::from_iter(self.moments.iter().map(|moments| self.laid_out(moments)));
+    }
+
+    /// One for each parameter, which start at a number.
+    pub fn new_moments(&self, name: &str, first: f64) -> ParameterTuple {
+        self.laid_out(&state_like(&self.parameters, name, first))
+    }
+
+    /// Splits those moments that should be, along their first axis that is long enough.
+    #[track_caller]
+    fn laid_out(&self, moments: &ParameterTuple) -> ParameterTuple {
+        let ranks = if self.is_sharded { World::get().map_or(1, |world| world.size) } else { 1 };
+        let split = |(moment, parameter): (&Parameter, &Parameter)| {
+            let axis = moment.value().shape().iter().position(|&size| size >= ranks);
+            let axis = axis.filter(|_| ranks > 1 && moment.layout().is_none() && !parameter.has_sparse_grad());
+            axis.map_or_else(|| moment.clone(), |axis| moment.shard(axis))
+        };
+        ParameterTuple::unchecked(moments.names().iter().cloned().zip(moments.iter().zip(&self.parameters).map(split)))
+    }
+
+    /// The part of a whole parameter for which this rank has the moments, if that is not all.
+    fn own_part(&self, index: usize) -> Option<&Shard> {
+        self.moments.first()?[index].layout().filter(|_| self.parameters[index].layout().is_none())
     }
 
     /// That of the next step.
@@ -149,6 +192,7 @@ impl Core {
             let learning_rate = self.current_rate();
             self.global_step.assign(&(self.global_step.value() + 1))?;
             let rule = prepare(learning_rate, self.global_step.value())?;
+            let mut parts = Vec::new();
             for (index, (mut update, reach)) in updates {
                 let (change, factor) = (rule(&mut update), self.settings[index].lr_factor);
                 check_range("factor of a learning rate", factor, NOT_NEGATIVE)?;
@@ -156,12 +200,13 @@ impl Core {
                     .iter()
                     .zip(&update.moments)
                     .try_for_each(|(moment, new)| reach.write(&moment[index], new))?;
-                reach.write(
-                    &self.parameters[index],
-                    &(update.value - if factor == 1.0 { change } else { change * factor }),
-                )?;
+                let new = update.value - if factor == 1.0 { change } else { change * factor };
+                match self.own_part(index) {
+                    Some(part) => parts.push((&self.parameters[index], part, new)),
+                    None => reach.write(&self.parameters[index], &new)?,
+                }
             }
-            transaction.commit()
+            assign_joined(parts).and_then(|()| transaction.commit())
         })
     }
 
@@ -181,6 +226,13 @@ impl Core {
             "`{}` has the shape {own}, but its gradient has {given}",
             self.parameters.names()[index]
         );
+        let part = self.own_part(index);
+        ensure!(
+            part.is_none() || !parameter.has_sparse_grad(),
+            Value,
+            "make the gradient of `{}` sparse before the optimizer is sharded",
+            self.parameters.names()[index]
+        );
         let reach = match rows {
             Some(rows) => Reach::Rows(where_(&gradient.any(1), rows.indices(), -1)),
             None if parameter.has_sparse_grad() && own.len() == 2 => Reach::Masked(gradient.any_keepdim(1)),
@@ -190,8 +242,21 @@ impl Core {
             widened(&rows.iter().fold(own.value(), |whole, rows| whole.index_select(0, rows.indices())))
         };
         let (value, moments) = (read(parameter), self.moments.iter().map(|moment| read(&moment[index])).collect());
-        Ok((Update { gradient: gradient.cast(value.dtype()), value, moments, weight_decay }, reach))
+        let [gradient, value] =
+            [gradient.cast(value.dtype()), value].map(|own| part.iter().fold(own, |own, part| own.shard_of(part)));
+        Ok((Update { gradient, value, moments, weight_decay }, reach))
     }
+}
+
+/// Gives each parameter the whole of the ranks' parts, with one collective for each type and device.
+fn assign_joined(mut parts: Vec<(&Parameter, &Shard, Tensor)>) -> Result<()> {
+    parts.iter_mut().for_each(|(parameter, _, new)| *new = new.cast(parameter.value().dtype()));
+    for alike in parts.chunk_by(|(.., a), (.., b)| (a.dtype(), a.device()) == (b.dtype(), b.device())) {
+        let own = alike.iter().map(|(_, shard, own)| Part { own, axis: shard.axis, len: shard.shape[shard.axis] });
+        let wholes = join_parts("the step of a sharded optimizer", &Vec::from_iter(own))?;
+        alike.iter().zip(wholes).try_for_each(|((parameter, ..), whole)| parameter.assign(&whole))?;
+    }
+    Ok(())
 }
 
 pub(super) fn check_overlap(parameters: &ParameterTuple, gradients: &Gradients) -> Result<()> {

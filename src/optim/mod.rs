@@ -154,6 +154,15 @@ macro_rules! optimizer {
                 self.core.join(&group);
                 self
             }
+
+            /// Splits its moments over the ranks. Each then updates its part of every parameter, and a step ends with a
+            /// collective that joins those. Every rank must step with the same gradients.
+            #[doc(alias = "ZeRO")]
+            #[track_caller]
+            pub fn sharded(mut self) -> Self {
+                self.core.shard();
+                self
+            }
         }
 
         impl $crate::Argument for $name {

@@ -1,6 +1,5 @@
 //! Gradient descent, with and without momentum.
 
-use super::core::state_like;
 use super::{Core, NOT_NEGATIVE, Update, check_range, optimizer};
 use crate::error::{Result, ensure};
 use crate::{ParameterTuple, Tensor, ops};
@@ -34,7 +33,7 @@ impl SGD {
     /// The weight of the past steps.
     pub fn momentum(mut self, momentum: f64) -> Self {
         if self.core.moments.is_empty() && momentum != 0.0 {
-            self.core.moments.push(state_like(&self.core.parameters, "accum", 0.0));
+            self.core.moments.push(self.core.new_moments("accum", 0.0));
         }
         Self { momentum, ..self }
     }

@@ -6,6 +6,7 @@ mod dim;
 mod dims;
 mod formula;
 pub(crate) mod guards;
+mod shard;
 mod size;
 #[cfg(test)]
 mod tests;
@@ -14,7 +15,8 @@ pub use axis::{Axes, Axis};
 pub(crate) use axis::{AxisList, resolve_axes, resolve_axis};
 pub use dim::Dim;
 pub use dims::{IntoShape, Shape};
+pub(crate) use formula::Formula;
+pub use shard::Shard;
 pub(crate) use size::{Size, Sizes, product};
 
 pub(crate) const MOST_AXES: usize = 32;
-pub(crate) use formula::Formula;

@@ -29,9 +29,12 @@ struct Inputs {
 
 impl Open {
     fn start() -> Result<Self> {
-        trace::with(|Recorder { bodies, recorded, .. }| {
-            bodies.push(Default::default());
+        trace::with(|Recorder { bodies, first_in_body, recorded, .. }| {
             let (first_node, first_checked) = (recorded.graph.nodes.len(), recorded.checked.len());
+            if bodies.is_empty() {
+                *first_in_body = first_node;
+            }
+            bodies.push(Default::default());
             Ok(Self { first_node, first_checked, _suspension: Suspension::for_graph() })
         })
     }
@@ -200,7 +203,7 @@ pub(crate) fn inline(body: &Graph, inputs: &[Tensor], device: Device) -> Result<
 /// Records an operation in the place of a node.
 pub(crate) fn repeat(node: &Node, op: Op, operands: &[&Tensor], device: Device) -> Result<Tensors> {
     let results = node.origin.run(|| apply_all(op, operands, device))?;
-    if node.op.binds().is_some() {
+    if node.op.is_ordered() {
         results[0].keep()?;
     }
     Ok(results)

@@ -5,6 +5,7 @@ use super::tape::Suspension;
 use super::trace::{self, Recorder, Tracing};
 use super::{Tensor, apply_all};
 use crate::backend::Device;
+use crate::backend::world::Attempt;
 use crate::error::Result;
 use crate::ir::{Graph, Op, Unique, Value};
 use crate::shape::guards::current_trace;
@@ -13,7 +14,7 @@ use std::sync::Arc;
 /// A section under way. Eager code gets a trace of its own for it.
 pub(crate) struct Section {
     open: Open,
-    own_trace: Option<Tracing>,
+    own_trace: Option<(Tracing, Attempt)>,
     suspension: Suspension,
 }
 
@@ -50,8 +51,8 @@ impl Open {
 impl Section {
     pub fn start() -> Result<Self> {
         let suspension = Suspension::for_graph();
-        let own_trace =
-            current_trace().is_none().then(|| Tracing::start(&[], Device::default_device()?)).transpose()?;
+        let start = || Tracing::start(&[], Device::default_device()?).map(|tracing| (tracing, Attempt::start()));
+        let own_trace = current_trace().is_none().then(start).transpose()?;
         let open = trace::with(|Recorder { sections, recorded, .. }| {
             sections.push(Default::default());
             Ok(Open { first_node: recorded.graph.nodes.len(), first_checked: recorded.checked.len() })
@@ -67,7 +68,8 @@ impl Section {
         let device = outputs.iter().chain(&taken).map(Tensor::device).find(|&own| own != Device::CPU);
         let (device, last_node) =
             (device.unwrap_or(Device::CPU), trace::with(|own| Ok(own.recorded.graph.nodes.len()))?);
-        drop((open, own_trace));
+        drop(open);
+        let _attempt = own_trace.map(|(_, attempt)| attempt).inspect(Attempt::again);
         let moved = || Vec::from_iter(taken.iter().map(|own| own.to(device)));
         // New handles, which bear no tape's mark.
         let computed: Vec<_> = if is_eager {

@@ -131,6 +131,11 @@ pub(crate) fn may_be_differentiated(tensor: &Tensor) -> bool {
     IS_AWAITED.get() && is_float(tensor) || is_tracked(tensor)
 }
 
+/// Whether hidden tapes will see the graph that is being made.
+pub(crate) fn is_awaited() -> bool {
+    IS_AWAITED.get()
+}
+
 /// Whether a gradient call is under way, or will see the graph that is being made.
 pub(crate) fn is_listening() -> bool {
     IS_AWAITED.get() || depth() > 0

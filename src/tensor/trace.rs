@@ -7,6 +7,7 @@
 use super::replay::Replay;
 use super::tape::Suspension;
 use super::{Body, Tensor, Tensors, escaped};
+use crate::backend::world::Attempt;
 use crate::backend::{Array, Device};
 use crate::error::{Line, Operation, Origin, Result, ensure};
 use crate::ir::{Graph, Literal, Node, Op, Type, Value, Values};
@@ -44,7 +45,9 @@ pub(crate) struct Recorder {
     computed: Replay,
     /// For each body of control flow that is being recorded, the handle by which it first read each value.
     pub(super) bodies: Vec<FxHashMap<Value, Tensor>>,
-    /// The same for each open section.
+    /// The first node of the outermost of those bodies.
+    pub(super) first_in_body: usize,
+    /// As `bodies`, for each open section.
     pub(super) sections: Vec<FxHashMap<Value, Tensor>>,
     /// Marks the nodes of bodies and sections that have ended. They stay in the graph, where nothing may read them.
     is_ended: Vec<bool>,
@@ -90,8 +93,17 @@ impl Tracing {
         let scope = Scope::open(examples.clone());
         let (known, bodies, sections, is_ended, recorded) = Default::default();
         let computed = Replay::new(examples, device).silent();
-        let mut recorder =
-            Recorder { id: scope.0, known, computed, bodies, sections, is_ended, random: None, recorded };
+        let mut recorder = Recorder {
+            id: scope.0,
+            known,
+            computed,
+            bodies,
+            first_in_body: 0,
+            sections,
+            is_ended,
+            random: None,
+            recorded,
+        };
         // A tensor that is also a parameter's value reads the input that no update can replace.
         for ((tensor, symbolic), ty) in inputs.iter().zip(types) {
             let value = recorder.input(tensor, ty);
@@ -176,9 +188,16 @@ impl Recorder {
     /// Computes what a value is in this call. The trace is paused meanwhile, so nothing asks for the recorder.
     fn compute(&mut self, value: Value) -> Result<Array> {
         let (Recorded { graph, inputs, checked, .. }, _suspension) = (&self.recorded, Suspension::start());
+        let first_in_body = if self.bodies.is_empty() { usize::MAX } else { self.first_in_body };
         guards::paused(|| {
-            let binders = checked.iter().filter(|own| own.node < value.node && graph.node(**own).op.binds().is_some());
-            binders.into_iter().try_for_each(|&binder| self.computed.value(graph, inputs, binder).map(drop))?;
+            let mut pretence = None;
+            for &own in checked.iter().filter(|own| own.node <= value.node && graph.node(**own).op.is_ordered()) {
+                // The call may never enter the body.
+                if own.node >= first_in_body {
+                    pretence.get_or_insert_with(Attempt::pretending);
+                }
+                self.computed.value(graph, inputs, own)?;
+            }
             self.computed.value(graph, inputs, value)?.array().cloned()
         })
     }

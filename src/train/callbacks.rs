@@ -31,14 +31,14 @@ impl ModelCheckpoint {
 }
 
 impl Callback for ModelCheckpoint {
-    fn on_train_begin(&mut self, _: &mut RunContext) -> Result<()> {
+    fn on_train_begin(&mut self, context: &mut RunContext) -> Result<()> {
         ensure!(self.steps != Some(0), Value, "a checkpoint cannot be saved every 0 steps");
         ensure!(
             self.steps.is_none() || self.goal.is_none(),
             Value,
             "steps would overwrite the best epoch; use two `ModelCheckpoint`s"
         );
-        make_folder_of(&self.path)
+        if context.is_silent() { Ok(()) } else { make_folder_of(&self.path) }
     }
 
     fn on_step_end(&mut self, context: &mut RunContext) -> Result<()> {

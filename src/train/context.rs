@@ -38,6 +38,8 @@ pub struct RunContext<'a> {
     pub(super) last_epoch: usize,
     pub(super) steps: Option<usize>,
     pub(super) stops: bool,
+    /// Whether all ranks train together.
+    pub(super) is_joint: bool,
 }
 
 impl RunContext<'_> {
@@ -93,6 +95,7 @@ impl RunContext<'_> {
     }
 
     /// Ends training once every callback has had its turn. After a step, the next call of `train` goes on from there.
+    /// If ranks train together, all stop when one asks.
     pub fn request_stop(&mut self) {
         self.stops = true;
     }
@@ -103,7 +106,12 @@ impl RunContext<'_> {
     /// As for that.
     #[track_caller]
     pub fn save_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.run.save(self.state, path.as_ref())
+        self.run.save(self.state, path.as_ref(), self.is_joint)
+    }
+
+    /// Whether another rank prints and writes for this one.
+    pub(super) fn is_silent(&self) -> bool {
+        self.is_joint && crate::distributed::rank() > 0
     }
 }
 

@@ -22,11 +22,14 @@ impl CsvLogger {
 }
 
 impl Callback for CsvLogger {
-    fn on_train_begin(&mut self, _: &mut RunContext) -> Result<()> {
-        make_folder_of(&self.path)
+    fn on_train_begin(&mut self, context: &mut RunContext) -> Result<()> {
+        if context.is_silent() { Ok(()) } else { make_folder_of(&self.path) }
     }
 
     fn on_epoch_end(&mut self, context: &mut RunContext) -> Result<()> {
+        if context.is_silent() {
+            return Ok(());
+        }
         let (history, mut table) = (context.history(), csv::Writer::from_writer(Vec::new()));
         let mut write = || {
             table.write_record(["epoch"].into_iter().chain(history.iter().map(|(name, _)| name)))?;
@@ -104,7 +107,10 @@ fn field(number: u8, bytes: &[u8]) -> Vec<u8> {
 }
 
 impl Callback for TensorBoard {
-    fn on_train_begin(&mut self, _: &mut RunContext) -> Result<()> {
+    fn on_train_begin(&mut self, context: &mut RunContext) -> Result<()> {
+        if context.is_silent() {
+            return Ok(());
+        }
         let now = now();
         let path = self.folder.join(format!(
             "events.out.tfevents.{}.{:09}.{}",

@@ -5,8 +5,10 @@ use super::steps::{Steps, eval_step, predict_step, train_step};
 use super::{Callback, History, Metric, RunContext};
 use crate::amp::{LossScaler, Policy};
 use crate::data::Dataset;
+use crate::distributed::{in_step, synchronize};
 use crate::error::{Origin, Result, ensure};
 use crate::nn::Loss;
+use crate::ops::collective::{gather_number, gather_value};
 use crate::optim::Optimizer;
 use crate::{Argument, Cell, Construct, DType, Output, Tensor};
 use std::collections::BTreeMap;
@@ -53,6 +55,14 @@ impl<N: Cell, O: Optimizer> Model<N, O> {
     /// Clips each batch's gradients by their [global norm](crate::Gradients::clip_by_global_norm).
     pub fn max_norm(mut self, max_norm: f64) -> Self {
         self.steps.max_norm = Some(max_norm);
+        self
+    }
+
+    /// Lets every rank train on a [shard](Dataset::shard) of the data, as one process would on all of it: see
+    /// [`distributed`](crate::distributed). Every rank must then make each call of `train`, `eval` and `save_checkpoint`.
+    /// The figures are those of all ranks' items, and rank 0 alone writes and prints.
+    pub fn data_parallel(mut self) -> Self {
+        self.steps.is_data_parallel = true;
         self
     }
 
@@ -128,13 +138,18 @@ impl<N: Cell, O: Optimizer> Model<N, O> {
             items += target.dim(0).get();
             for (metric, sums) in self.metrics.iter().zip(&mut sums) {
                 let counts = metric.count(&prediction, &target).cast(DType::F32).to_vec::<f32>()?;
-                sums.resize(sums.len().max(counts.len()), 0.0);
-                sums.iter_mut().zip(counts).for_each(|(sum, count)| *sum += f64::from(count));
+                add(sums, counts.into_iter().map(f64::from));
             }
         }
-        Origin::of("Model::eval").run(|| check_items(items))?;
+        let origin = Origin::of("Model::eval");
+        sums.push(vec![total.item::<f32>()?.into(), items as f64]);
+        if self.steps.is_data_parallel {
+            sums = origin.run(|| added_over_ranks(&sums))?;
+        }
+        let [total, items] = [0, 1].map(|index| sums[self.metrics.len()][index]);
+        origin.run(|| check_items(items as usize))?;
         let figures = self.metrics.iter().zip(&sums).map(|(metric, sums)| (metric.name(), metric.value(sums)));
-        Ok(figures.chain([("loss".into(), f64::from(total.item::<f32>()?) / items as f64)]).collect())
+        Ok(figures.chain([("loss".into(), total / items)]).collect())
     }
 
     /// What the net makes of one batch.
@@ -153,7 +168,7 @@ impl<N: Cell, O: Optimizer> Model<N, O> {
     /// As for [`io::save_tensors`](crate::io::save_tensors).
     #[track_caller]
     pub fn save_checkpoint(&self, path: impl AsRef<Path>) -> Result<()> {
-        self.run.save(&self.steps, path.as_ref())
+        self.run.save(&self.steps, path.as_ref(), self.steps.is_data_parallel)
     }
 
     /// Loads all of that. The same call of [`train`](Self::train) then ends where it would have.
@@ -177,23 +192,36 @@ impl<N: Cell, O: Optimizer> Model<N, O> {
         N: Construct<X>,
         X: Argument + Send + 'static,
     {
-        let last_epoch = self.run.first_epoch.saturating_add(epochs);
+        let (last_epoch, is_joint) = (self.run.first_epoch.saturating_add(epochs), self.steps.is_joint());
+        if is_joint {
+            origin.run(|| synchronize(&self.steps).and_then(|()| self.run.check_ranks(last_epoch)))?;
+        }
         // Gives whether one has asked to stop.
         let mut tell = |model: &Self, event: fn(&mut dyn Callback, &mut RunContext) -> Result<()>| {
-            let Self { steps: state, run, .. } = model;
+            let (Self { steps: state, run, .. }, steps) = (model, set.size());
             let mut context =
-                RunContext { run, state, optimizer: &state.optimizer, last_epoch, steps: set.size(), stops: false };
-            callbacks.iter_mut().try_for_each(|callback| event(*callback, &mut context)).map(|()| context.stops)
+                RunContext { run, state, optimizer: &state.optimizer, last_epoch, steps, stops: false, is_joint };
+            callbacks.iter_mut().try_for_each(|callback| event(*callback, &mut context))?;
+            if !is_joint {
+                return Ok(context.stops);
+            }
+            Ok(origin.run(|| gather_number("the end of the callbacks", context.stops.into()))?.contains(&1))
         };
         let mut train = || {
             let mut stops = tell(self, |own, context| own.on_train_begin(context))?;
             while !stops && self.run.epoch < last_epoch {
                 self.steps.net.set_train(true);
-                for batch in set.epoch(self.run.epoch).skip(self.run.step) {
-                    let ((input, target), run) = (batch?, &mut self.run);
-                    run.total = train_step(&self.steps, &input, &target, &run.total)?;
-                    (run.step, run.global_step, run.items) =
-                        (run.step + 1, run.global_step + 1, run.items + target.dim(0).get());
+                let (mut latest, is_data_parallel) = (None, self.steps.is_data_parallel);
+                let count = |(_, target): &(X, Tensor)| origin.run(|| target.dim(0).try_get());
+                for (step, next) in
+                    in_step(origin.clone(), set.epoch(self.run.epoch), count, is_data_parallel).enumerate()
+                {
+                    let ((batch, items), run) = (next?, &mut self.run);
+                    latest = batch.or(latest);
+                    let Some((input, target)) = latest.as_ref().filter(|_| step >= run.step) else { continue };
+                    let weights = is_data_parallel.then(|| items.map(|items| Tensor::full([], items)));
+                    run.total = train_step(&self.steps, input, target, &run.total, &weights)?;
+                    (run.step, run.global_step, run.items) = (run.step + 1, run.global_step + 1, run.items + items[1]);
                     if tell(self, |own, context| own.on_step_end(context))? {
                         return tell(self, |own, context| own.on_train_end(context));
                     }
@@ -214,6 +242,21 @@ impl<N: Cell, O: Optimizer> Model<N, O> {
         }
         outcome
     }
+}
+
+fn add(sums: &mut Vec<f64>, terms: impl ExactSizeIterator<Item = f64>) {
+    sums.resize(sums.len().max(terms.len()), 0.0);
+    sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+}
+
+fn added_over_ranks(own: &[Vec<f64>]) -> Result<Vec<Vec<f64>>> {
+    let bits = Vec::from_iter(own.iter().map(|sums| Vec::from_iter(sums.iter().map(|sum| sum.to_bits()))));
+    let mut totals = vec![Vec::new(); own.len()];
+    for rank in gather_value("the end of an evaluation", &bits)? {
+        ensure!(rank.len() == own.len(), Distributed, "the ranks have different metrics");
+        totals.iter_mut().zip(rank).for_each(|(sums, bits)| add(sums, bits.into_iter().map(f64::from_bits)));
+    }
+    Ok(totals)
 }
 
 fn check_items(items: usize) -> Result<()> {

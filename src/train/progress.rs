@@ -30,6 +30,9 @@ impl ProgressBar {
 
 impl Callback for ProgressBar {
     fn on_train_begin(&mut self, context: &mut RunContext) -> Result<()> {
+        if context.is_silent() {
+            return Ok(());
+        }
         let epochs = context.last_epoch().saturating_sub(context.epoch());
         let left = context.steps_per_epoch().map(|steps| steps.saturating_mul(epochs).saturating_sub(context.step()));
         let template =

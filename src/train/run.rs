@@ -1,8 +1,8 @@
 //! How far training has come, and the checkpoint that holds that beside the parameters.
 
 use super::History;
-use crate::cell::state::read_together;
 use crate::error::{Result, ensure, error};
+use crate::ops::collective::gather_value;
 use crate::ops::{get_rng_state, set_rng_state, state_of};
 use crate::tensor::operation_with;
 use crate::{Cell, Tensor, io};
@@ -48,11 +48,25 @@ impl Run {
         (self.epoch, self.step, self.items, self.total) = (self.epoch + 1, 0, 0, self.total.zeros_like());
     }
 
+    fn position(&self) -> [usize; 5] {
+        [self.first_epoch, self.epoch, self.step, self.items, self.global_step]
+    }
+
+    /// Fails unless every rank has come as far, and is going to the same epoch.
+    pub fn check_ranks(&self, last_epoch: usize) -> Result<()> {
+        let all = gather_value("the start of training", &(self.position(), last_epoch))?;
+        let Some(rank) = all.iter().position(|own| *own != all[0]) else { return Ok(()) };
+        let [first, other] = [0, rank].map(|rank| format!("from step {} to epoch {}", all[rank].0[4], all[rank].1));
+        Err(error!(
+            Distributed,
+            "rank 0 would train {first}, but rank {rank} {other}; every rank must restore the same checkpoint and train alike"
+        ))
+    }
+
     #[track_caller]
-    pub fn save(&self, cell: &dyn Cell, path: &Path) -> Result<()> {
+    pub fn save(&self, cell: &dyn Cell, path: &Path, is_joint: bool) -> Result<()> {
         operation_with("save_checkpoint", &[], || {
-            let position =
-                [self.first_epoch, self.epoch, self.step, self.items, self.global_step].map(|own| own as i64);
+            let position = self.position().map(|own| own as i64);
             let own =
                 [(POSITION, Tensor::from_slice(&position, 5)), (TOTAL, self.total.clone()), (RANDOM, get_rng_state())];
             let history = self
@@ -60,9 +74,12 @@ impl Run {
                 .columns
                 .iter()
                 .map(|(name, values)| (format!("{HISTORY}{name}"), Tensor::from_slice(values, values.len())));
-            let parameters = cell.get_parameters();
-            let values = parameters.names().iter().cloned().zip(read_together(&parameters));
-            io::save_tensors(values.chain(own.map(|(name, tensor)| (name.into(), tensor))).chain(history), path)
+            io::save_with_extras(
+                cell,
+                own.map(|(name, tensor)| (name.into(), tensor)).into_iter().chain(history),
+                path,
+                is_joint,
+            )
         })
     }
 
@@ -70,7 +87,7 @@ impl Run {
     #[track_caller]
     pub fn restore(cell: &dyn Cell, path: &Path) -> Result<Self> {
         operation_with("restore", &[], || {
-            let (tensors, shown) = (io::load_checkpoint(path)?, path.display());
+            let (tensors, shown) = (io::Weights::open(path)?.tensors, path.display());
             let get = |name| {
                 tensors.get(name).ok_or_else(|| {
                     error!(Format, "{shown} lacks `{name}`, so no `Model` saved it; load a net with `io::restore`")

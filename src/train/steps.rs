@@ -1,8 +1,10 @@
 //! What a model computes for one batch, compiled.
 
 use crate::amp::{LossScaler, Policy, in_precision};
+use crate::distributed::DataParallel;
 use crate::error::Result;
 use crate::nn::Loss;
+use crate::ops::Operand;
 use crate::optim::Optimizer;
 use crate::{Argument, Cell, Construct, DType, Output, Tensor, Walk, jit, value_and_grad};
 use std::any::TypeId;
@@ -17,13 +19,20 @@ pub(super) struct Steps<N, O> {
     pub policy: Option<Policy>,
     pub scaler: Option<LossScaler>,
     pub max_norm: Option<f64>,
+    pub is_data_parallel: bool,
 }
 
 impl<N: Cell, O: Optimizer> Steps<N, O> {
     pub fn new<L: Loss + 'static>(net: N, loss: L, optimizer: O) -> Self {
         static MADE: AtomicU64 = AtomicU64::new(0);
         let loss_identity = (TypeId::of::<L>(), MADE.fetch_add(1, Relaxed));
-        Self { net, optimizer, loss: Box::new(loss), loss_identity, policy: None, scaler: None, max_norm: None }
+        let (policy, scaler, max_norm, is_data_parallel) = Default::default();
+        Self { net, optimizer, loss: Box::new(loss), loss_identity, policy, scaler, max_norm, is_data_parallel }
+    }
+
+    /// Whether it is trained by all ranks together.
+    pub fn is_joint(&self) -> bool {
+        self.is_data_parallel || self.get_parameters().has_shards()
     }
 
     fn forward<X: Argument + 'static, Y: Output>(&self, input: &X) -> Y
@@ -34,27 +43,33 @@ impl<N: Cell, O: Optimizer> Steps<N, O> {
     }
 }
 
-/// Gives `total` plus the batch's loss for each of its items.
+/// Gives `total` plus the batch's loss for each of its items. A data-parallel step gets the number of `items` of this
+/// rank, and that of all.
 #[jit]
 pub(super) fn train_step<N: Construct<X>, O: Optimizer, X: Argument + 'static>(
     steps: &Steps<N, O>,
     input: &X,
     target: &Tensor,
     total: &Tensor,
+    items: &Option<[Tensor; 2]>,
 ) -> Result<Tensor> {
     let Steps { net, optimizer, scaler, max_norm, .. } = steps;
     let forward = || steps.loss.loss(&steps.forward(input), target);
     // The optimizer may train what is outside the net, such as a parameter of the loss.
     let trained = (net, optimizer.parameters());
-    let (loss, gradients) = match scaler {
-        Some(scaler) => scaler.value_and_grad(&trained, forward)?,
-        None => value_and_grad(&trained, forward)?,
+    let (loss, gradients) = match (items, scaler) {
+        (Some([own, _]), _) => DataParallel::scaling(scaler.clone()).value_and_grad(&trained, own, forward)?,
+        (None, Some(scaler)) => scaler.value_and_grad(&trained, forward)?,
+        (None, None) => value_and_grad(&trained, forward)?,
     };
     let gradients = max_norm.iter().fold(gradients, |own, max_norm| own.clip_by_global_norm(max_norm));
     scaler
         .as_ref()
         .map_or_else(|| optimizer.step(&gradients), |scaler| scaler.step(optimizer, &gradients).map(drop))?;
-    Ok(added(total, &loss, target))
+    Ok(match items {
+        Some([_, all]) => added(total, &loss, all.to(loss.device())),
+        None => added(total, &loss, target.dim(0)),
+    })
 }
 
 /// As [`train_step`], with the prediction too.
@@ -66,7 +81,7 @@ pub(super) fn eval_step<N: Construct<X>, O: Optimizer, X: Argument + 'static>(
     total: &Tensor,
 ) -> Result<(Tensor, Tensor)> {
     let prediction = steps.forward(input);
-    Ok((added(total, &steps.loss.loss(&prediction, target), target), prediction))
+    Ok((added(total, &steps.loss.loss(&prediction, target), target.dim(0)), prediction))
 }
 
 #[jit]
@@ -77,8 +92,8 @@ pub(super) fn predict_step<N: Construct<X, Y>, O: Optimizer, X: Argument + 'stat
     steps.forward(input)
 }
 
-fn added(total: &Tensor, loss: &Tensor, target: &Tensor) -> Tensor {
-    loss.cast(DType::F32).reshape(()) * target.dim(0) + total.to(loss.device())
+fn added(total: &Tensor, loss: &Tensor, items: impl Operand) -> Tensor {
+    loss.cast(DType::F32).reshape(()) * items + total.to(loss.device())
 }
 
 /// The net's parameters keep their names, so that a net alone can be restored from a model's checkpoint.

@@ -32,9 +32,9 @@ impl Row {
     }
 }
 
-/// A size that the graph binds could differ from row to row.
+/// A size that the graph binds could differ from row to row, and other ranks expect a collective for each row.
 pub(super) fn is_possible(graph: &Graph) -> bool {
-    graph.nodes.iter().all(|node| node.op.binds().is_none())
+    graph.nodes.iter().all(|node| !node.op.is_ordered())
 }
 
 /// The stacks of the graph's first `count` outputs. The others are kept for their errors and effects.

@@ -39,3 +39,4 @@ mod support;
 mod trainer;
 mod transforms;
 mod versions;
+mod world_of_one;

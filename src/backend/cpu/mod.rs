@@ -35,4 +35,7 @@ pub(crate) use eager::Small;
 pub(super) use eager::{run, write_after};
 pub(super) use executable::Executable;
 pub(super) use prepare::image_order;
+pub(crate) use random::uniform_runs;
 pub(super) use storage::Storage;
+#[cfg(feature = "mpi")]
+pub(super) use threads::limit_threads;

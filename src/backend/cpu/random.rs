@@ -13,6 +13,12 @@ pub(crate) fn uniform(level: Level, stream: u64, _: Operand, output: Operand) ->
     Uniform { level, stream, len: output.len() }
 }
 
+/// Fills `out` with the elements at these positions of what [`uniform`] gives for a seed and an offset.
+pub(crate) fn uniform_runs([seed, offset]: [u64; 2], runs: impl Iterator<Item = Range<usize>>, out: &mut Vec<f32>) {
+    let key = threefry([seed as u32, (seed >> 32) as u32], offset);
+    runs.for_each(|run| out.extend(run.map(|index| unit(threefry(key, index as u64 / 2)[index % 2]))));
+}
+
 struct Uniform {
     level: Level,
     stream: u64,

@@ -91,4 +91,13 @@ impl Array {
         // SAFETY: the elements were written before the array was made, and change only when no one else holds them.
         unsafe { std::slice::from_raw_parts(start.0, self.len() * self.ty.dtype.size()) }
     }
+
+    /// The same, of an array whose memory is new.
+    #[cfg(feature = "mpi")]
+    pub(in crate::backend) fn bytes_mut(&mut self) -> &mut [u8] {
+        assert!(self.is_sole_owner() && self.storage.host().has_no_packings());
+        let len = self.bytes().len();
+        // SAFETY: the elements have been written, and no one else holds them.
+        unsafe { std::slice::from_raw_parts_mut(self.address().0, len) }
+    }
 }

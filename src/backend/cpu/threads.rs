@@ -1,6 +1,7 @@
 //! The thread pool. Workers spin briefly between kernels and then park, so an idle process uses no CPU.
 
 use crate::error::Result;
+use std::num::NonZero;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::*};
 use std::sync::{LazyLock, OnceLock};
@@ -11,13 +12,22 @@ use std::time::{Duration, Instant};
 const SPIN: Duration = Duration::from_micros(200);
 const MOST_THREADS: usize = 256;
 
+static OWN_CORES: AtomicUsize = AtomicUsize::new(usize::MAX);
+
 /// The number of threads that share a kernel: `SPORECAST_THREADS`, or else one for each core.
 pub(crate) fn count() -> usize {
     static COUNT: LazyLock<usize> = LazyLock::new(|| {
         let asked = std::env::var("SPORECAST_THREADS").ok().and_then(|text| text.parse().ok());
-        asked.or_else(|| thread::available_parallelism().ok()).map_or(1, usize::from).min(MOST_THREADS)
+        let cores = || thread::available_parallelism().map_or(1, usize::from).min(OWN_CORES.load(Relaxed));
+        asked.map_or_else(cores, NonZero::get).clamp(1, MOST_THREADS)
     });
     *COUNT
+}
+
+/// Says that other processes need all of the machine's cores but so many. It is too late once a kernel has run.
+#[cfg(feature = "mpi")]
+pub(crate) fn limit_threads(cores: usize) {
+    OWN_CORES.store(cores, Relaxed);
 }
 
 /// How many tasks to cut a kernel into, when less than `grain` of its `work` is not worth handing to another thread.

@@ -17,6 +17,8 @@ mod kernels;
 mod launch;
 mod library;
 #[cfg(feature = "cuda")]
+pub(super) mod nccl;
+#[cfg(feature = "cuda")]
 mod ptx;
 mod replay;
 mod runtime;

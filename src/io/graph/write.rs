@@ -173,7 +173,7 @@ impl Writer {
                 Composite::SumPool(own) => O::SumPool(window(own, 1)),
                 _ => return Err(unwritten()),
             },
-            Op::Input(_) | Op::Observe(_) | Op::Region(_) => return Err(unwritten()),
+            Op::Input(_) | Op::Observe(_) | Op::Region(_) | Op::Collective(_) => return Err(unwritten()),
         })
     }
 }

@@ -1,0 +1,127 @@
+//! The thread that makes every call of MPI, in the order in which collectives were posted, and the way to it.
+//!
+//! Any failure is final: ranks that have lost step could otherwise add up numbers that do not belong together.
+
+use super::wire::{self, Header, Wire};
+use super::{Array, Device, World};
+use crate::dtype::Number;
+use crate::error::{Error, Result, ensure, error};
+use crate::ir::{Collective, Type};
+use mpi::Threading;
+use parking_lot::Mutex;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::thread::{JoinHandle, Thread};
+use std::time::Duration;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
+
+static LINK: OnceLock<Link> = OnceLock::new();
+/// What the MPI thread has found, and so every rank.
+static DISAGREEMENT: OnceLock<Error> = OnceLock::new();
+static TIMEOUT: OnceLock<Error> = OnceLock::new();
+
+struct Link {
+    /// `None` says that the process is ending.
+    jobs: Sender<Option<Job>>,
+    thread: Thread,
+    handle: Mutex<Option<JoinHandle<()>>>,
+    timeout: Duration,
+}
+
+struct Job {
+    collective: Collective,
+    header: Header,
+    sent: Array,
+    received: Array,
+    reply: Sender<Result<Array>>,
+}
+
+/// A collective under way.
+pub(super) struct Ticket {
+    purpose: &'static str,
+    reply: Receiver<Result<Array>>,
+}
+
+fn timeout() -> Result<Duration> {
+    let Some(text) = std::env::var("SPORECAST_TIMEOUT").ok().filter(|text| !text.is_empty()) else {
+        return Ok(DEFAULT_TIMEOUT);
+    };
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.ok_or_else(|| error!(Value, "SPORECAST_TIMEOUT is `{text}`, not a number of seconds"))
+}
+
+fn gone() -> Error {
+    error!(Distributed, "the connection to the other ranks has ended")
+}
+
+/// Called once.
+pub(super) fn connect() -> Result<World> {
+    let (timeout, (jobs, queue), (greeting, greeted)) = (timeout()?, channel(), channel());
+    let handle = std::thread::Builder::new().name("sporecast-mpi".into()).spawn(move || serve(&greeting, &queue));
+    let handle = handle.map_err(|cause| error!(Distributed, "cannot start a thread for MPI: {cause}"))?;
+    let world = greeted.recv().map_err(|_| gone())??;
+    _ = LINK.set(Link { jobs, thread: handle.thread().clone(), handle: Some(handle).into(), timeout });
+    // SAFETY: `leave` lives as long as the process, and does not unwind.
+    unsafe { libc::atexit(leave) };
+    Ok(world)
+}
+
+/// Waits for the other ranks to end too. One that waits in a collective instead gets an error.
+extern "C" fn leave() {
+    // The launcher ends a job of which one process goes without a word.
+    let Some(link) = LINK.get().filter(|_| TIMEOUT.get().is_none()) else { return };
+    _ = link.jobs.send(None);
+    _ = link.handle.lock().take().map(JoinHandle::join);
+}
+
+fn serve(greeting: &Sender<Result<World>>, queue: &Receiver<Option<Job>>) {
+    let own_universe = mpi::initialize_with_threading(Threading::Funneled);
+    if own_universe.is_none() && (mpi::is_finalized() || mpi::environment::threading_support() != Threading::Multiple) {
+        let cause = "the program has initialised MPI itself, which must then be running with `Threading::Multiple`";
+        _ = greeting.send(Err(error!(Distributed, "{cause}")));
+        return;
+    }
+    let (wire, world) = Wire::open();
+    _ = greeting.send(Ok(world));
+    while let Ok(Some(Job { collective, header, sent, mut received, reply })) = queue.recv() {
+        let agreement = DISAGREEMENT.get().cloned().map_or_else(|| wire.agree(&header), Err);
+        let agreement = agreement.map_err(|error| DISAGREEMENT.get_or_init(|| error).clone());
+        let outcome = agreement.map(|()| wire.transfer(collective.exchange, &sent, &mut received));
+        drop(sent);
+        _ = reply.send(outcome.map(|()| received));
+    }
+    if DISAGREEMENT.get().is_none() && !mpi::is_finalized() {
+        _ = wire.agree(&Header::of_the_end());
+    }
+}
+
+/// Starts a collective. `sent` is row-major and on the host, and stands for an operand of the type `ty`.
+pub(super) fn post(collective: Collective, ty: &Type, sent: Array) -> Result<Ticket> {
+    DISAGREEMENT.get().or(TIMEOUT.get()).cloned().map_or(Ok(()), Err)?;
+    ensure!(sent.len() <= i32::MAX as usize, Memory, "MPI carries at most 2^31 - 1 elements at once, and this is {ty}");
+    let received = Array::filled(Device::CPU, Number::Int(0), collective.exchange.infer(&sent.ty)?)?.copied()?;
+    let (answer, reply) = channel();
+    let job = Job { collective, header: Header::of(collective, ty), sent, received, reply: answer };
+    LINK.get().ok_or_else(gone)?.jobs.send(Some(job)).map_err(|_| gone())?;
+    Ok(Ticket { purpose: collective.purpose, reply })
+}
+
+impl Ticket {
+    pub fn wait(self) -> Result<Array> {
+        let link = LINK.get().ok_or_else(gone)?;
+        wire::WAITERS.fetch_add(1, Relaxed);
+        link.thread.unpark();
+        let outcome = self.reply.recv_timeout(link.timeout);
+        wire::WAITERS.fetch_sub(1, Relaxed);
+        outcome.unwrap_or_else(|_| {
+            let (purpose, timeout) = (self.purpose, link.timeout);
+            let error = error!(
+                Distributed,
+                "the other ranks have not come to {purpose} within {timeout:?}; if they are only slow, raise SPORECAST_TIMEOUT"
+            );
+            Err(TIMEOUT.get_or_init(|| error).clone())
+        })
+    }
+}

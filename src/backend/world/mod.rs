@@ -1,0 +1,133 @@
+//! The processes that a launcher has started together, and the running of collectives among them.
+
+mod journal;
+#[cfg(feature = "mpi")]
+mod link;
+#[cfg(feature = "mpi")]
+mod wire;
+
+use super::{Array, Device};
+use crate::error::{Result, error};
+use crate::ir::{Collective, Exchange, Op};
+pub(crate) use journal::Attempt;
+use std::cell::Cell;
+use std::sync::LazyLock;
+
+/// Where Open MPI, MPICH and Slurm announce the number of ranks. `mpirun` under Slurm sets the last too.
+const SIZE_VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
+
+thread_local! {
+    static MET: Cell<u64> = const { Cell::new(0) };
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct World {
+    pub rank: usize,
+    pub size: usize,
+    /// Among the ranks of this machine.
+    pub local_rank: usize,
+    /// A random number that all of several ranks have.
+    pub seed: Option<u64>,
+}
+
+impl World {
+    pub const ALONE: Self = Self { rank: 0, size: 1, local_rank: 0, seed: None };
+
+    /// The first call joins the other ranks, and waits for them.
+    pub fn get() -> Result<Self> {
+        static WORLD: LazyLock<Result<World>> =
+            LazyLock::new(|| match SIZE_VARIABLES.iter().find_map(|name| std::env::var(name).ok()?.parse().ok()) {
+                None if std::env::var_os("PMIX_RANK").is_some() => World::join(None),
+                None | Some(0 | 1) => Ok(World::ALONE),
+                size => World::join(size),
+            });
+        WORLD.clone()
+    }
+
+    #[cfg(feature = "mpi")]
+    fn join(announced: Option<usize>) -> Result<Self> {
+        let world = link::connect()?;
+        match announced.filter(|&size| size != world.size) {
+            None => Ok(world),
+            Some(size) => Err(error!(
+                Distributed,
+                "the launcher has started {size} ranks, but MPI sees {}; use the `mpirun` of the MPI that the program \
+                 was built with, or `srun --mpi=pmix`",
+                world.size
+            )),
+        }
+    }
+
+    #[cfg(not(feature = "mpi"))]
+    fn join(_: Option<usize>) -> Result<Self> {
+        Err(error!(
+            Distributed,
+            "a launcher has started this program, which lacks MPI; turn on sporecast's feature `mpi`"
+        ))
+    }
+}
+
+/// Counts a collective that this thread runs or records.
+pub(crate) fn count_collective() {
+    MET.set(MET.get() + 1);
+}
+
+/// That count.
+pub(crate) fn collectives_met() -> u64 {
+    MET.get()
+}
+
+/// Runs one collective among several ranks. The elements go through the host.
+pub(super) fn communicate(collective: Collective, x: &Array) -> Result<Array> {
+    count_collective();
+    if journal::is_pretending() {
+        return match collective.exchange {
+            Exchange::Gather(ranks) => {
+                let one = x.view(&Op::Reshape(Default::default()), x.ty.stacked(1usize.into()))?;
+                Ok(x.device().apply(&Op::Broadcast(x.ty.stacked(ranks.into()).shape), &[&one])?.remove(0))
+            }
+            Exchange::Scatter => x.row(0),
+            _ => Ok(x.clone()),
+        };
+    }
+    journal::once(collective, x, || exchange(collective, x))
+}
+
+#[cfg(not(feature = "mpi"))]
+fn exchange(_: Collective, x: &Array) -> Result<Array> {
+    World::join(None).and_then(|_| x.to(Device::CPU))
+}
+
+#[cfg(feature = "mpi")]
+fn exchange(collective: Collective, x: &Array) -> Result<Array> {
+    use crate::dtype::DType;
+    use std::cell::RefCell;
+    use std::collections::BTreeMap;
+
+    thread_local! {
+        static BUCKETS: RefCell<BTreeMap<usize, link::Ticket>> = const { RefCell::new(BTreeMap::new()) };
+    }
+    let cast = |array: Array, dtype: DType| match array.ty.dtype == dtype {
+        true => Ok(array),
+        false => Device::CPU.apply(&Op::Cast(dtype), &[&array]).map(|mut results| results.remove(0)),
+    };
+    // MPI has no half precision, and Open MPI's sums of narrow integers saturate.
+    let sent = match (collective.exchange, x.ty.dtype) {
+        (Exchange::Gather(_) | Exchange::Broadcast(_), own) | (_, own @ (DType::F64 | DType::U64)) => own,
+        (_, own) if own.is_float() => DType::F32,
+        _ => DType::I64,
+    };
+    let post = || link::post(collective, &x.ty, cast(x.to(Device::CPU)?, sent)?.row_major()?.into_owned());
+    let ticket = match collective.exchange {
+        Exchange::Begin(bucket) => {
+            let ticket = post()?;
+            BUCKETS.with_borrow_mut(|buckets| buckets.insert(bucket, ticket));
+            return Ok(x.clone());
+        }
+        Exchange::End(bucket) => BUCKETS
+            .with_borrow_mut(|buckets| buckets.remove(&bucket))
+            .ok_or_else(|| error!(Distributed, "the sum of bucket {bucket} has not begun on this thread"))?,
+        _ => post()?,
+    };
+    cast(ticket.wait()?, x.ty.dtype)?.to(x.device())
+}

@@ -1,0 +1,201 @@
+//! Every rank has the whole model and a share of each batch.
+
+use super::synchronize;
+use crate::amp::LossScaler;
+use crate::backend::world::{World, collectives_met};
+use crate::cell::{Argument, Cell, GradientCall, Gradients, Output, Parts};
+use crate::dtype::DType;
+use crate::error::{Origin, Result, ensure, error};
+use crate::ir::Exchange;
+use crate::ops::collective::{collective, gather_number};
+use crate::ops::{Buckets, Fork, Operand, require, where_};
+use crate::tensor::{Tensor, operation_with};
+
+/// Gradient calls that give every rank what one process would get from all their batches together.
+///
+/// ```
+/// # use sporecast::prelude::*;
+/// # use distributed::DataParallel;
+/// #[jit]
+/// fn step(all: &DataParallel, net: &nn::Dense, opt: &optim::SGD, batch: &(Tensor, Tensor), items: &Tensor) -> Result<Tensor> {
+///     let (loss, grads) = all.value_and_grad(net, items, || ops::mse_loss(&net.call(&batch.0), &batch.1))?;
+///     opt.step(&grads).map(|()| loss)
+/// }
+///
+/// distributed::init()?;
+/// let net = nn::Dense::new(4, 1);
+/// let opt = optim::SGD::new(net.trainable_params(), 0.1);
+/// let all = DataParallel::new(&(&net, &opt))?;
+/// let set = data::Dataset::from_tensors((Tensor::randn([50, 4]), Tensor::ones([50, 1])));
+/// for next in all.batches(set.shard(distributed::rank(), distributed::size()).batch(8).epoch(0)) {
+///     let (batch, items) = next?;
+///     step(&all, &net, &opt, &batch, &items)?;
+/// }
+/// # Ok::<(), sporecast::Error>(())
+/// ```
+#[doc(alias = "DDP", alias = "DistributedDataParallel")]
+#[derive(crate::Argument, Clone, Debug)]
+#[must_use]
+pub struct DataParallel {
+    bucket_bytes: Option<usize>,
+    scaler: Option<LossScaler>,
+}
+
+impl DataParallel {
+    /// It first [synchronizes](synchronize) the cell, which should include the optimizer.
+    ///
+    /// # Errors
+    /// As for that.
+    #[track_caller]
+    pub fn new(cell: &(impl Cell + ?Sized)) -> Result<Self> {
+        synchronize(cell).map(|()| Self::scaling(None))
+    }
+
+    pub(crate) fn scaling(scaler: Option<LossScaler>) -> Self {
+        Self { bucket_bytes: None, scaler }
+    }
+
+    /// The size at which a bucket of gradients is full, and its sum begins. By default that is a quarter of them all, but
+    /// from 1 to 25 MiB.
+    pub fn bucket_bytes(self, bytes: usize) -> Self {
+        Self { bucket_bytes: Some(bytes), ..self }
+    }
+
+    /// Scales the loss as [`LossScaler::value_and_grad`] does. Take the step with that scaler.
+    pub fn loss_scaler(self, scaler: &LossScaler) -> Self {
+        Self { scaler: Some(scaler.clone()), ..self }
+    }
+
+    /// As [`value_and_grad`](crate::value_and_grad), for the mean of the ranks' losses. Each counts by its `weight`: for a
+    /// loss that is a mean, the number of items in it. That may be 0.
+    ///
+    /// Each rank draws random numbers of its own in `function`. What that assigns to float parameters, such as running
+    /// statistics, is averaged likewise. Hooks see the averaged gradients, and all are dense.
+    ///
+    /// # Errors
+    /// As for that, or if a weight is negative, a parameter is split, or the ranks do not keep in step.
+    #[track_caller]
+    pub fn value_and_grad<L: Into<Tensor>>(
+        &self,
+        cell: &(impl Cell + ?Sized),
+        weight: impl Operand,
+        function: impl FnOnce() -> L,
+    ) -> Result<(Tensor, Gradients)> {
+        let step = self.start(&cell, &Tensor::full([], weight))?;
+        let loss = {
+            let _forked = step.fork.as_ref().map(|fork| fork.enter(step.world.rank as i64));
+            function().into()
+        };
+        self.finish(step, loss)
+    }
+
+    #[track_caller]
+    fn start(&self, cell: &dyn Argument, weight: &Tensor) -> Result<Step> {
+        let call = GradientCall::start(NAME, cell, &[])?;
+        operation_with(NAME, &[weight], || {
+            let (world, weight) = (World::get()?, weight.stop_gradient());
+            let is_whole = call.parameters.iter().all(|own| own.layout().is_none());
+            ensure!(is_whole, Value, "split layers need the same batch on every rank; use the plain `value_and_grad`");
+            require(&(weight.ge(0) & weight.is_finite()), "a rank's weight must be finite and not negative")?;
+            let total = collective(Exchange::Sum, "the start of a data-parallel step", &weight)?;
+            let fork = (world.size > 1).then(|| Fork::new(weight.device())).transpose()?;
+            Ok(Step { call, world, weights: [weight, total], fork, collectives: collectives_met() })
+        })
+    }
+
+    #[track_caller]
+    fn finish(&self, Step { call, weights, collectives, .. }: Step, loss: Tensor) -> Result<(Tensor, Gradients)> {
+        let origin = Origin::of(NAME);
+        let weighted = |x: &Tensor| {
+            let wide = if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+            let [own, total] = weights.each_ref().map(|weight| weight.to(x.device()).cast(wide));
+            // The mean of no items is NaN.
+            origin.resume(|| where_(&own.gt(0), x.cast(wide), 0) * where_(&own.gt(0), &own / total, 0))
+        };
+        let is_float = loss.dtype().is_float();
+        let objective = self
+            .scaler
+            .iter()
+            .fold(if is_float { weighted(&loss) } else { loss.clone() }, |own, scaler| scaler.scaled(&own));
+        // The backward pass then has collectives too, and ranks could begin a bucket on different sides of one.
+        let overlaps = collectives == collectives_met();
+        let buckets = |samples: &[Tensor]| Buckets::new(samples, self.bucket_bytes, overlaps);
+        let (loss, gradients) = call.finish_on_all_ranks([loss, objective], weighted, buckets)?;
+        let gradients = match &self.scaler {
+            Some(scaler) => scaler.unscaled(&gradients, &loss),
+            None => gradients,
+        };
+        Ok((loss, gradients))
+    }
+
+    /// The batches of this rank's epoch, each with its weight: the size of the first axis of its last tensor. They go on
+    /// until those of *every* rank have ended. A rank that runs out repeats its last batch, with a weight of 0.
+    ///
+    /// An item is an error if a rank has no batch at all while another has.
+    #[track_caller]
+    pub fn batches<T, I>(&self, epoch: I) -> impl Iterator<Item = Result<(T, Tensor)>> + use<T, I>
+    where
+        T: Output,
+        I: IntoIterator<Item = Result<T>>,
+    {
+        let (origin, mut last) = (Origin::of("DataParallel::batches"), Parts::default());
+        let counting = origin.clone();
+        let count = move |batch: &T| {
+            let parts = Parts::of(batch);
+            let tensor = parts.tensors().last().ok_or_else(|| error!(Value, "a batch has no tensor"));
+            counting.run(|| tensor?.dim(0).try_get())
+        };
+        in_step(origin, epoch.into_iter(), count, true).map(move |next| {
+            let (batch, [items, _]) = next?;
+            batch.iter().for_each(|batch| last = Parts::of(batch));
+            Ok((batch.unwrap_or_else(|| last.clone().build()), Tensor::full([], items)))
+        })
+    }
+}
+
+const NAME: &str = "DataParallel::value_and_grad";
+
+struct Step {
+    call: GradientCall,
+    world: World,
+    /// This rank's, and the sum of all.
+    weights: [Tensor; 2],
+    fork: Option<Fork>,
+    collectives: u64,
+}
+
+/// A batch of this rank's, or none if it has run out after at least one, for as long as any rank has one. With each come
+/// the items of this rank and those of all. Without company, it goes by its own alone.
+pub(crate) fn in_step<T>(
+    origin: Origin,
+    batches: impl Iterator<Item = Result<T>>,
+    count: impl Fn(&T) -> Result<usize>,
+    has_company: bool,
+) -> impl Iterator<Item = Result<(Option<T>, [usize; 2])>> {
+    const ENDED: u64 = u64::MAX;
+    const FAILED: u64 = u64::MAX - 1;
+    let mut batches = batches.fuse();
+    let mut next = move |is_first: bool| {
+        let own = batches.next().map(|batch| batch.and_then(|batch| Ok((count(&batch)?, batch)))).transpose();
+        let word = own.as_ref().map_or(FAILED, |own| own.as_ref().map_or(ENDED, |(items, _)| *items as u64));
+        let all = if has_company { origin.run(|| gather_number("the next batch", word)) } else { Ok(vec![word]) };
+        let (own, all) = (own?, all?);
+        let rank_of = |word: u64| all.iter().position(|&other| other == word);
+        origin.run(|| match (rank_of(FAILED), rank_of(ENDED)) {
+            (Some(rank), _) => Err(error!(Distributed, "rank {rank} could not read its batch")),
+            _ if all.iter().all(|&other| other == ENDED) => Ok(None),
+            (_, Some(rank)) if is_first => Err(error!(Value, "rank {rank} has no batch; each needs at least one")),
+            _ => {
+                let total = all.iter().filter(|&&other| other != ENDED).sum::<u64>() as usize;
+                let (items, batch) = own.unzip();
+                Ok(Some((batch, [items.unwrap_or(0), total])))
+            }
+        })
+    };
+    let mut has_failed = false;
+    (0..).map_while(move |step| {
+        let next = (!has_failed).then(|| next(step == 0).transpose()).flatten();
+        has_failed = matches!(next, Some(Err(_)));
+        next
+    })
+}

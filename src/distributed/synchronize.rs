@@ -1,0 +1,68 @@
+//! The start of a job: the ranks compare their models, and take the values of rank 0.
+
+use crate::backend::world::World;
+use crate::cell::state::Transaction;
+use crate::cell::{Cell, Item, walk_with_paths};
+use crate::error::{Result, error};
+use crate::ir::Exchange;
+use crate::ops::collective::{collective, gather_number, gather_value};
+use crate::ops::{get_rng_state, set_rng_state};
+use crate::tensor::operation_with;
+
+const PURPOSE: &str = "synchronize";
+
+/// Checks that every rank has the same model, and gives each parameter that is not split the value of rank 0.
+///
+/// The ranks compare the types of the cells, and the names, shapes, types and layouts of the parameters, and which are
+/// trained. If trained ones are split, they also take the random state of rank 0, because they share one computation.
+///
+/// # Errors
+/// On every rank, if they differ. It names the first difference, and nothing changes.
+#[track_caller]
+pub fn synchronize(cell: &(impl Cell + ?Sized)) -> Result<()> {
+    operation_with(PURPOSE, &[], || {
+        if World::get()?.size == 1 {
+            return Ok(());
+        }
+        compare(&description(&cell)?)?;
+        let (parameters, transaction) = (cell.get_parameters(), Transaction::open());
+        let from_first = |x| collective(Exchange::Broadcast(0), PURPOSE, &x);
+        parameters
+            .iter()
+            .filter(|own| own.layout().is_none())
+            .try_for_each(|own| own.assign(&from_first(own.value())?))?;
+        if cell.trainable_params().has_shards() {
+            set_rng_state(&from_first(get_rng_state())?)?;
+        }
+        transaction.commit()
+    })
+}
+
+/// A line for each cell and each parameter.
+fn description(cell: &dyn Cell) -> Result<Vec<String>> {
+    let (mut lines, mut first_names) = (Vec::new(), rustc_hash::FxHashMap::default());
+    walk_with_paths(cell, &mut |item, path| match item {
+        Item::Cell(_, Some(kind)) => lines.push(Ok(format!("the cell `{path}`, a {kind}"))),
+        Item::Parameter(own) => lines.push(own.whole_shape().map(|shape| {
+            let first = first_names.entry(own.identity()).or_insert_with(|| path.to_owned());
+            let notes = [
+                own.layout().map(|layout| format!(", split along axis {}", layout.axis)),
+                (!own.requires_grad()).then(|| ", frozen".into()),
+                own.has_sparse_grad().then(|| ", sparse".into()),
+                (first != path).then(|| format!(", tied to `{first}`")),
+            ];
+            format!("`{path}`, {} {shape:?}{}", own.value().dtype(), String::from_iter(notes.into_iter().flatten()))
+        })),
+        _ => {}
+    });
+    lines.into_iter().collect()
+}
+
+fn compare(own: &Vec<String>) -> Result<()> {
+    let checksums = gather_number(PURPOSE, crc32fast::hash(own.join("\n").as_bytes()).into())?;
+    let Some(rank) = checksums.iter().position(|&other| other != checksums[0]) else { return Ok(()) };
+    let all = gather_value(PURPOSE, own)?;
+    let line = all[0].iter().zip(&all[rank]).take_while(|(a, b)| a == b).count();
+    let [first, other] = [0, rank].map(|rank| all[rank].get(line).map_or("nothing more", String::as_str));
+    Err(error!(Distributed, "the ranks have different models: rank 0 has {first}, where rank {rank} has {other}"))
+}

@@ -1,0 +1,9 @@
+//! Behaviour on several ranks. Each test starts itself again under `mpirun`, on this machine alone.
+
+mod collectives;
+mod failures;
+mod launch;
+#[allow(dead_code)]
+#[path = "../suite/support.rs"]
+mod support;
+mod training;
