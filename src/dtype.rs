@@ -162,6 +162,10 @@ pub trait Convert: bytemuck::NoUninit + bytemuck::CheckedBitPattern {
 
 /// A Rust type that tensors hold: `f64`, `f32`, [`f16`](struct@f16), [`bf16`],
 /// the integers up to 64 bits, and `bool`.
+#[diagnostic::on_unimplemented(
+    message = "tensors do not hold `{Self}`",
+    note = "indices and labels are `i64`: `Tensor::from` converts a list of `usize`, and `to_dim().try_get()` reads one"
+)]
 pub trait Element: Convert + PartialOrd + fmt::Debug + Send + Sync + 'static {
     /// The tensor type with elements of this type.
     const DTYPE: DType;

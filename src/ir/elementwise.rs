@@ -28,6 +28,7 @@ pub(crate) enum Unary {
     Acos,
     Atan,
     Sinh,
+    Asinh,
     Cosh,
     Tanh,
     Sigmoid,

@@ -24,6 +24,8 @@ const CURE_FOR_GUARDS: &str = "use the `Dim` itself, not `get`, `to_vec` or a co
 const CURE_FOR_NUMBERS: &str = "pass a number or a list that keeps changing through `mutable`";
 /// The field by which a closure's key tells its instances apart.
 pub(super) const INSTANCE: &str = "(instance)";
+/// The field by which a cell tells that it is another program, which deserves a trace of its own.
+pub(crate) const IDENTITY: &str = "(identity)";
 /// The latest reasons for traces that the report shows.
 const MOST_REASONS: usize = 32;
 
@@ -151,7 +153,8 @@ impl Function {
             if is_guard { own.line == line && own.reason.starts_with('`') } else { own.reason == reason }
         };
         let keeps_coming = self.reasons.iter().filter(is_alike).count() + 1 >= MOST_FOR_ONE_CAUSE;
-        let (is_new_closure, is_number) = (reason.contains(INSTANCE), reason.contains("the value of"));
+        let (is_new_closure, is_number) =
+            (reason.contains(INSTANCE), reason.contains("the value of") && !reason.contains(IDENTITY));
         let reason = if is_new_closure { "the closure has been made again".into() } else { reason };
         self.reasons.push_back(TraceReport { reason, line });
         if is_new_closure {

@@ -32,6 +32,7 @@ pub use call::{Call, Dispatch, Site};
 pub use closure::{Closure, closure};
 pub(crate) use config::Options;
 pub use config::{JitConfig, Shapes};
+pub(crate) use function::IDENTITY;
 pub use function::memory_recycle;
 pub use inspect::{GraphView, Inspection, PassReport, inspect};
 pub use marks::{Constant, Mutability, Mutable, constant, mutable};

@@ -89,6 +89,27 @@ with_setting! {
     GLU glu(axis: i64 = -1);
 }
 
+/// [`Tensor::unflatten`] as a layer.
+#[derive(Cell, Clone, Debug)]
+pub struct Unflatten {
+    axis: i64,
+    sizes: Vec<i64>,
+}
+
+impl Unflatten {
+    /// It splits this axis into these sizes, of which one may be -1.
+    pub fn new(axis: i64, sizes: impl Into<Vec<i64>>) -> Self {
+        Self { axis, sizes: sizes.into() }
+    }
+}
+
+impl Construct for Unflatten {
+    #[track_caller]
+    fn construct(&self, x: &Tensor) -> Tensor {
+        x.unflatten(self.axis, &self.sizes[..])
+    }
+}
+
 /// A leaky ReLU that learns a slope for each channel, which is axis 1, or one for all.
 #[derive(Cell, Clone, Debug)]
 #[non_exhaustive]

@@ -20,7 +20,7 @@ mod transformer;
 pub use crate::ops::Padding;
 pub use activation::{
     Dropout, ELU, Flatten, GELU, GLU, HSigmoid, HSwish, Identity, LeakyReLU, LogSigmoid, LogSoftmax, Mish, PReLU, ReLU,
-    ReLU6, SeLU, SiLU, Sigmoid, Softmax, Softplus, Softsign, Tanh,
+    ReLU6, SeLU, SiLU, Sigmoid, Softmax, Softplus, Softsign, Tanh, Unflatten,
 };
 pub use attention::MultiheadAttention;
 pub use cache::KvCache;

@@ -151,6 +151,12 @@ impl Tensor {
         operation("clamp_max", &[self], || Ok(where_(&(self.le(&max) | self.is_nan()), self, &max)))
     }
 
+    /// The point at `weight` on the line from these elements, at 0, to `end`, at 1.
+    #[track_caller]
+    pub fn lerp(&self, end: impl Operand, weight: impl Operand) -> Tensor {
+        operation("lerp", &[self], || Ok(self - (self - end) * weight))
+    }
+
     /// `value`, in this tensor's type, where the boolean `mask` holds.
     #[track_caller]
     pub fn masked_fill(&self, mask: &Tensor, value: impl Operand) -> Tensor {

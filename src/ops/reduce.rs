@@ -90,6 +90,16 @@ fn variance(x: &Tensor, axes: &AxisList, ddof: usize) -> Result<Tensor> {
     Ok(sum(&(x - mean(x, axes)?).square(), axes)? / (count(x, axes) - ddof).max(0))
 }
 
+/// The squares are those of the elements over the largest, so that they neither overflow nor vanish.
+fn norm(x: &Tensor, axes: &AxisList) -> Result<Tensor> {
+    x.in_full_precision(|x| {
+        let largest = shift(&x.abs(), axes)?;
+        let scale = where_(&largest.gt(0), largest, 1);
+        let squares = sum(&(x / &scale).square(), axes)?;
+        Ok(where_(&squares.eq(0), 0, squares.sqrt()) * scale)
+    })
+}
+
 fn any(x: &Tensor, axes: &AxisList) -> Result<Tensor> {
     Ok(sum(&x.cast(DType::Bool), axes)?.gt(0))
 }
@@ -160,6 +170,8 @@ reductions! {
     std std_keepdim std_all(ddof: usize) None, |x, axes| x.in_full_precision(|x| variance(x, axes, ddof).map(|own| where_(&own.eq(0), 0, own.sqrt())));
     /// `log(sum(exp(x)))` along the axes, without overflow.
     logsumexp logsumexp_keepdim logsumexp_all() None, logsumexp;
+    /// The Euclidean norm. Its gradient at 0 is 0.
+    norm norm_keepdim norm_all() None, norm;
     /// Whether any element along the axes is not zero.
     any any_keepdim any_all() None, any;
     /// Whether no element along the axes is zero.

@@ -55,6 +55,8 @@ primitives! {
     atan Atan
     /// The hyperbolic sine.
     sinh Sinh
+    /// The inverse hyperbolic sine.
+    asinh Asinh
     /// The hyperbolic cosine.
     cosh Cosh
     /// The hyperbolic tangent.

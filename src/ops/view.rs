@@ -67,6 +67,23 @@ impl Tensor {
         })
     }
 
+    /// Splits an axis into several of these sizes, of which one may be -1.
+    #[track_caller]
+    pub fn unflatten(&self, axis: impl Axis, sizes: impl IntoShape) -> Tensor {
+        let sizes = sizes.into_shape();
+        operation("unflatten", &[self], || {
+            let ((axis, len), own) = (self.axis(axis)?, &self.ty()?.shape);
+            let sizes = fill_in(sizes.sizes()?, &len)?;
+            ensure!(
+                equal(&product(&sizes), &len),
+                Shape,
+                "cannot arrange the {len} elements of axis {axis} as {}",
+                show(&sizes)
+            );
+            self.reshaped(own[..axis].iter().chain(&sizes).chain(&own[axis + 1..]).cloned())
+        })
+    }
+
     /// Adds an axis of size 1, which is `axis` of the result.
     #[doc(alias = "expand_dims")]
     #[track_caller]

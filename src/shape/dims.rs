@@ -52,6 +52,15 @@ impl<I: std::slice::SliceIndex<[Dim]>> std::ops::Index<I> for Shape {
     }
 }
 
+impl IntoIterator for Shape {
+    type Item = Dim;
+    type IntoIter = std::vec::IntoIter<Dim>;
+
+    fn into_iter(self) -> Self::IntoIter {
+        <[Dim]>::to_vec(&self).into_iter()
+    }
+}
+
 impl<T: Into<Dim>> FromIterator<T> for Shape {
     fn from_iter<I: IntoIterator<Item = T>>(dims: I) -> Self {
         Self { dims: dims.into_iter().map(Into::into).collect(), error: None }

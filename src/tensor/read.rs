@@ -3,7 +3,7 @@
 use super::{Tensor, apply, operation, operation_with, trace};
 use crate::backend::{Array, Device};
 use crate::dtype::{DType, Element};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::ir::{Op, Type};
 use crate::shape::guards::{self, current_trace, show};
 use crate::shape::{Dim, IntoShape, Size};
@@ -121,4 +121,31 @@ impl Tensor {
         }
         Ok(())
     }
+}
+
+macro_rules! vectors {
+    ($([$($generics:tt)*] $list:ty, $indices:ty;)*) => {$(
+        /// A vector of these elements.
+        impl<T: Element, $($generics)*> From<$list> for Tensor {
+            #[track_caller]
+            fn from(elements: $list) -> Self {
+                Self::from_slice(&elements, [elements.len()])
+            }
+        }
+
+        /// A vector of `i64`s, as indices and labels are.
+        impl<$($generics)*> From<$indices> for Tensor {
+            #[track_caller]
+            fn from(indices: $indices) -> Self {
+                let convert = |&index: &usize| i64::try_from(index).map_err(|_| error!(Value, "{index} is too large for an i64"));
+                operation("from", &[], || indices.iter().map(convert).collect::<Result<Vec<_>>>().map(Self::from))
+            }
+        }
+    )*};
+}
+
+vectors! {
+    [] Vec<T>, Vec<usize>;
+    [] &[T], &[usize];
+    [const N: usize] [T; N], [usize; N];
 }

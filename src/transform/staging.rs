@@ -113,7 +113,7 @@ impl Recording {
         let results = results.filter(|_| trace::reads() == Some(0)).ok_or(Obstacle(FAILS))?;
         for parts in &results {
             parts.error().map_or(Ok(()), Err)?;
-            let shapes = parts.tensors().flat_map(|tensor| tensor.shape().iter().copied().collect::<Vec<_>>());
+            let shapes = parts.tensors().flat_map(Tensor::shape);
             if shapes.chain(parts.dims()).any(|dim| dim.size().is_ok_and(|size| self.mark.is_before(&size))) {
                 return Err(Obstacle("a size that depends on data leaves a branch or a loop; pad or reduce it inside"));
             }

@@ -203,10 +203,7 @@ fn each_rank_starts_only_its_part() {
         let drawn = values(&all_gather(&Tensor::rand([])));
         assert_eq!(drawn, [drawn[0]; 3]);
 
-        let peak = || {
-            let status = std::fs::read_to_string("/proc/self/status").unwrap();
-            status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<usize>().unwrap() << 10
-        };
+        let peak = || memory("VmHWM");
         let (before, layer) = (peak(), nn::Dense::new(4096, 6144).weight_init(Init::Constant(1.0)).shard_inputs());
         layer.weight.value().check()?;
         assert!(peak() - before < 4096 * 6144 * 4 * 3 / 4 || Device::default_device()? != Device::CPU);

@@ -1,7 +1,7 @@
 //! Damaged files give errors, and never panic.
 
-use crate::graphs::matrices;
-use crate::support::{assert_close, cases};
+use crate::graphs::{FURTHER, PLAIN, matrices};
+use crate::support::{assert_close, cases, stress};
 use sporecast::prelude::*;
 use std::path::Path;
 
@@ -34,7 +34,6 @@ fn refusals(source: impl AsRef<Path>, open: impl Fn(&Path) -> Result<()>) -> usi
     damaged(&bytes).filter(is_refused).count()
 }
 
-#[cfg(any(feature = "mindspore", feature = "onnx"))]
 fn run(path: &Path, x: &Tensor) -> Result<()> {
     io::load(path)?.run(&[x])?.iter().try_for_each(Tensor::check)
 }
@@ -48,6 +47,41 @@ fn our_own_graphs_are_refused_unless_the_damage_changes_nothing() {
             refusals(path, |path| io::load(path).map(|graph| assert_close(&graph.call(&x), &wanted, 0.0, name))) > 0
         );
     }
+}
+
+/// The file with one number of its graph replaced, and the checksum that docs/graph-format.md prescribes.
+fn forged(file: &Path, place: usize, number: &str, path: &Path) {
+    let mut weights = io::Weights::open(file).unwrap();
+    let mut graph = weights.texts["sporecast_graph"].clone();
+    let digits = Vec::from_iter(graph.match_indices(|letter: char| letter.is_ascii_digit()).map(|(at, _)| at));
+    let at = digits[place % digits.len()];
+    graph.replace_range(at..=at, number);
+    let (bytes, mut checksum) = (std::fs::read(file).unwrap(), crc32fast::Hasher::new());
+    checksum.update(graph.as_bytes());
+    for (name, tensor) in &weights.tensors {
+        checksum.update(format!("{name} {} {}", tensor.dtype(), tensor.shape()).as_bytes());
+        checksum.update(safetensors::SafeTensors::deserialize(&bytes).unwrap().tensor(name).unwrap().data());
+    }
+    weights.texts.insert("sporecast_crc32".into(), format!("{:08x}", checksum.finalize()));
+    weights.texts.insert("sporecast_graph".into(), graph);
+    weights.save(path.with_extension("safetensors")).unwrap();
+    std::fs::rename(path.with_extension("safetensors"), path).unwrap();
+}
+
+#[test]
+fn graphs_with_wrong_numbers_and_a_right_checksum_are_refused_or_run() {
+    let (folder, [x, _]) = (tempfile::tempdir().unwrap(), matrices());
+    let (path, mut ran) = (folder.path().join("forged.sporecast"), 0);
+    // A loop with another condition may rightly never end.
+    let names = PLAIN.into_iter().chain(FURTHER).map(|(name, _)| name).filter(|&name| name != "while");
+    for file in names.map(|name| format!("tests/data/version1/{name}.sporecast")) {
+        for case in 0..cases(if stress() { 3000 } else { 25 }) as usize {
+            let number = ["0", "1", "2", "3", "7", "-1", "40", "1099511627776", "9223372036854775807"][case % 9];
+            forged(file.as_ref(), case * 7919, number, &path);
+            ran += usize::from(run(&path, &x).is_ok());
+        }
+    }
+    assert!(ran > 0);
 }
 
 #[test]
@@ -76,7 +110,7 @@ fn damaged_files_of_mindspore_are_refused_or_run() {
 fn damaged_onnx_files_are_refused_or_run() {
     let (folder, [x, _]) = (tempfile::tempdir().unwrap(), matrices());
     let path = folder.path().join("net.onnx");
-    for (_, function) in crate::graphs::PLAIN {
+    for (_, function) in PLAIN {
         io::export(&crate::graphs::Function(function), &x, &path).unwrap();
         assert!(refusals(&path, |path| run(path, &x)) > 0);
     }

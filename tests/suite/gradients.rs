@@ -23,7 +23,7 @@ macro_rules! unary {
 }
 
 const UNARY: &[Case] = unary!(
-    abs sign relu exp expm1 sin cos tan asin acos atan sinh cosh tanh sigmoid erf floor ceil round trunc gelu gelu_erf
+    abs sign relu exp expm1 sin cos tan asin acos atan sinh asinh cosh tanh sigmoid erf floor ceil round trunc gelu gelu_erf
     square silu softplus; positive recip sqrt rsqrt log log1p log2 log10
 );
 
@@ -46,6 +46,7 @@ const STRUCTURE: &[Case] = &[
     ("max and min", &[&[3, 4]], |x| x[0].max(0) * x[0].min_keepdim(1) + x[0].max_all()),
     ("products", &[&[2, 3]], |x| x[0].prod(1) + x[0].prod_all()),
     ("variance", &[&[3, 4]], |x| x[0].var(0, 1) + x[0].std_keepdim(1, 0)),
+    ("norm and lerp", &[&[3, 4], &[4], &[3, 1]], |x| x[0].lerp(&x[1], &x[2]).unflatten(1, [2, 2]).norm(-1)),
     ("logsumexp", &[&[3, 4]], |x| x[0].logsumexp(1)),
     ("views", &[&[2, 3, 4]], |x| x[0].permute([2, 0, 1]).reshape((4, -1)).t().unsqueeze(0).broadcast_to([2, 6, 4])),
     ("slices", &[&[7, 3]], |x| x[0].slice_step(0, 1.., 2) * x[0].slice_step(0, ..-1, -2) + x[0].select(0, -1)),

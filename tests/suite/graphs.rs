@@ -161,7 +161,8 @@ pub const PLAIN: [Case; 9] = [
 ];
 
 /// Those whose ONNX files have operators that are not imported.
-pub const FURTHER: [Case; 5] = [
+pub const FURTHER: [Case; 6] = [
+    ("asinh", Tensor::asinh),
     ("angles", |x| {
         flat(&[Tensor::tan, Tensor::asin, Tensor::acos, Tensor::atan, Tensor::sinh, Tensor::cosh].map(|own| own(x)))
     }),

@@ -1,5 +1,6 @@
 //! The integration tests. They run on the default device, so `SPORECAST_DEVICE` makes this the suite of any device.
 
+mod abuse;
 mod arguments;
 mod bad_files;
 mod caches;
@@ -17,6 +18,7 @@ mod hooks;
 mod inspection;
 mod jit;
 mod late_sizes;
+mod layering;
 mod layers;
 mod mindspore;
 #[cfg(feature = "mindspore")]

@@ -38,6 +38,12 @@ fn arithmetic_and_logic_broadcast() {
         ),
         (|x| x.slice(1, ..0).select(0, 0) * Tensor::ones([1]), &[0], &[]),
         (|x| x.sum_all() / x.numel(), &[], &[2.5]),
+        (|x| x.lerp(10, Tensor::from([0.0f32, 0.5, 1.0])), &[2, 3], &[0., 5.5, 10., 3., 7., 10.]),
+        (|x| (x * 1e30).narrow(1, 0, 2).norm(1) / 1e30, &[2], &[1., 5.]),
+        (|x| grad(&x.zeros_like(), |x| x.norm_all()).into(), &[2, 3], &[0.; 6]),
+        (|x| x.flatten(0, 1).unflatten(0, [-1, 2]).i((1, ..)), &[2], &[2., 3.]),
+        (|x| x.index_select(1, &Tensor::from(vec![2usize, 0])), &[2, 2], &[2., 0., 5., 3.]),
+        (|x| (x - 2).sinh().asinh(), &[2, 3], &[-2., -1., 0., 1., 2., 3.]),
     ]);
 }
 

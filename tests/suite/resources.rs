@@ -72,11 +72,7 @@ fn a_warm_call_allocates_only_its_result() {
 #[test]
 #[cfg(target_os = "linux")]
 fn the_cache_keeps_no_weights_alive() {
-    let resident = || {
-        let status = std::fs::read_to_string("/proc/self/status").unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("RssAnon:")).unwrap();
-        line.split_whitespace().next().unwrap().parse::<usize>().unwrap() << 10
-    };
+    let resident = || memory("RssAnon");
     in_own_process(ON_CPU, || {
         let (before, large) = (resident(), net(1 << 21));
         (0..3).for_each(|_| served(&large, &Tensor::ones([2, 4])).check().unwrap());
@@ -88,19 +84,101 @@ fn the_cache_keeps_no_weights_alive() {
     });
 }
 
+#[jit]
+fn trained(net: &nn::SequentialCell, opt: &optim::Adam, x: &Tensor) -> Result<Tensor> {
+    let (loss, grads) = value_and_grad(net, || (net.call(x) - x.sum_keepdim(-1)).square().mean_all())?;
+    opt.step(&grads).map(|()| loss)
+}
+
+/// After the first fifth of its rounds, `round` may not take more memory. It tells the allocator's bytes and the resident ones.
+fn assert_flat(rounds: usize, round: impl Fn(usize)) {
+    let after = |rounds: std::ops::Range<usize>| {
+        rounds.for_each(&round);
+        [BYTES.load(Relaxed), if cfg!(target_os = "linux") { memory("RssAnon") } else { 0 }]
+    };
+    let (warm, end) = (after(0..rounds / 5), after(rounds / 5..rounds));
+    println!("after {} rounds {warm:?}, and after {rounds} {end:?}", rounds / 5);
+    assert!(end[0] <= warm[0] + (256 << 10) && end[1] <= warm[1] + (4 << 20));
+}
+
+#[test]
+fn memory_is_flat_while_shapes_change() {
+    in_own_process(ON_CPU, || {
+        let net = net(8);
+        let opt = optim::Adam::new(net.trainable_params(), 1e-3);
+        // Each shape comes twice in a row, so that every cache keeps being filled.
+        let shape = |step: usize| [1 + step / 2 * 7 % 61, 1 + step / 2 * 5 % 37, 4];
+        let step = |step| trained(&net, &opt, &Tensor::randn(shape(step))).unwrap().check().unwrap();
+        assert_flat(if stress() { 100_000 } else { 2000 }, step);
+        assert_traces("trained", 1);
+    })
+    .inspect(|output| print!("{output}"));
+}
+
+#[test]
+fn models_that_are_dropped_leave_nothing() {
+    in_own_process(ON_CPU, || {
+        assert_flat(if stress() { 10_000 } else { 1000 }, |model| {
+            // There are more widths than a function keeps graphs for.
+            let net = net(1 + model % 150);
+            let opt = optim::Adam::new(net.trainable_params(), 1e-3);
+            net.register_forward_hook(|_, _| ()).unwrap();
+            (trained(&net, &opt, &Tensor::ones([2, 4])).unwrap() + served(&net, &Tensor::ones([3, 4])))
+                .check()
+                .unwrap();
+        });
+    })
+    .inspect(|output| print!("{output}"));
+}
+
+/// One thread keeps replacing the weights, and each answer must come from one version of them.
+#[test]
+fn sixteen_threads_share_a_model() {
+    let (net, versions) = (net(8), [net(8), net(8)]);
+    let (weights, x) = (versions.each_ref().map(io::Weights::of), Tensor::randn([9, 4]));
+    let expected = versions.map(|version| version.call(&x));
+    weights[0].load_into(&net).unwrap();
+    let calls = cases(if stress() { 20_000 } else { 300 }) as usize;
+    let serve = |thread: usize| {
+        for rows in (0..calls).map(|call| 1 + (call + thread) % 9) {
+            let answer = values(&served(&net, &x.narrow(0, 0, rows)));
+            let is_from = |version: &Tensor| answer.iter().zip(values(version)).all(|(a, b)| (a - b).abs() < 1e-5);
+            assert!(answer.len() == 2 * rows && expected.iter().any(is_from));
+        }
+    };
+    std::thread::scope(|scope| {
+        let threads = Vec::from_iter((0..16).map(|thread| scope.spawn(move || serve(thread))));
+        for weights in weights.iter().cycle().take_while(|_| threads.iter().any(|own| !own.is_finished())) {
+            weights.load_into(&net).unwrap();
+            std::thread::yield_now();
+        }
+    });
+}
+
 #[test]
 fn a_chain_of_two_hundred_thousand_operations_needs_little_stack() {
     fn chain(x: &Tensor) -> Tensor {
         (0..66_667).fold(x.clone(), |x, _| ops::concat(&[x.narrow(0, 1, 1), x.narrow(0, 0, 1)], 0))
     }
+    fn arithmetic(x: &Tensor) -> Tensor {
+        (0..50_000).fold(x.clone(), |x, _| ((x + 1) * 2 - 2).relu() / 2)
+    }
     #[jit]
     fn compiled_chain(x: &Tensor) -> Tensor {
         chain(x)
+    }
+    #[jit]
+    fn compiled_slopes(x: &Tensor) -> Result<Tensor> {
+        grad(x, |x| (chain(x).select(0, 0) + arithmetic(x)).sum_all())
     }
     let work = || {
         let x = floats(&[1.0, 2.0]);
         assert_values(&compiled_chain(&x), &[2.0, 1.0]);
         assert_values(&grad(&x, |x| chain(x).select(0, 0)).unwrap(), &[0.0, 1.0]);
+        if stress() {
+            assert_values(&compiled_slopes(&x).unwrap(), &[1.0, 3.0]);
+        }
+        memory_recycle();
     };
     in_own_process(ON_CPU, || std::thread::Builder::new().stack_size(256 << 10).spawn(work).unwrap().join().unwrap());
 }

@@ -1,7 +1,7 @@
 //! Shape generalisation: random programs on random sequences of shapes, compiled against eager.
 
 use crate::programs::{Step, has_failed, programs, run, runner, sizes};
-use crate::support::{assert_close, cases, report};
+use crate::support::{assert_close, cases, report, stress};
 use proptest::prelude::*;
 use sporecast::jit::{Extent, JitConfig, Level, Signature, Symbol};
 use sporecast::prelude::*;
@@ -96,7 +96,7 @@ fn random_programs_equal_eager_in_values_and_gradients() {
         }
         Ok(())
     };
-    runner(cases(500)).run(&(programs(), calls()), check).unwrap();
+    runner(cases(if stress() { 100_000 } else { 500 })).run(&(programs(), calls()), check).unwrap();
     assert_eq!(report("compiled_gradient").eager_calls + report("compiled_forward").eager_calls, 0);
 }
 

@@ -84,6 +84,17 @@ pub fn cases(on_cpu: u32) -> u32 {
     if Device::default_device().unwrap() == Device::CPU { on_cpu } else { on_cpu / 25 }
 }
 
+/// Whether to run at the sizes of docs/reliability.md.
+pub fn stress() -> bool {
+    std::env::var_os("SPORECAST_TEST_STRESS").is_some()
+}
+
+/// A figure of Linux's for this process, in bytes.
+pub fn memory(name: &str) -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    status.split(name).nth(1).unwrap().split_whitespace().nth(1).unwrap().parse::<usize>().unwrap() << 10
+}
+
 /// The function has been traced so often, and has never run eagerly.
 #[track_caller]
 pub fn assert_traces(function: &str, traces: u64) {
@@ -107,19 +118,34 @@ pub fn finite_differences(x: &Tensor, function: impl Fn(&Tensor) -> Tensor) -> V
 /// Runs the calling test again, alone in a process with these variables, where `body` runs. Gives what that process
 /// wrote, standard error first, or `None` inside it.
 pub fn in_own_process(variables: &[(&str, &str)], body: impl FnOnce()) -> Option<String> {
-    const MARK: &str = "SPORECAST_TEST_CHILD";
-    if std::env::var_os(MARK).is_some() {
+    in_limited_process("", variables, body)
+}
+
+const CHILD: &str = "SPORECAST_TEST_CHILD";
+
+pub fn is_own_process() -> bool {
+    std::env::var_os(CHILD).is_some()
+}
+
+/// What runs the calling test again, after `ulimit` with these options if there are any.
+pub fn own_process(limits: &str) -> Command {
+    let mut command = Command::new(if limits.is_empty() { std::env::current_exe().unwrap() } else { "sh".into() });
+    if !limits.is_empty() {
+        // A write past a limit then fails, as on a full disk.
+        let script = format!(r#"trap "" XFSZ && ulimit {limits} && exec "$0" "$@""#);
+        command.args(["-c", &script]).arg(std::env::current_exe().unwrap());
+    }
+    command.args([std::thread::current().name().unwrap(), "--exact", "--nocapture"]).env(CHILD, "1");
+    command
+}
+
+/// As [`in_own_process`], with limits for [`own_process`].
+pub fn in_limited_process(limits: &str, variables: &[(&str, &str)], body: impl FnOnce()) -> Option<String> {
+    if is_own_process() {
         body();
         return None;
     }
-    let test = std::thread::current().name().unwrap().to_owned();
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    let output = command
-        .args([&test, "--exact", "--nocapture"])
-        .envs(variables.iter().copied())
-        .env(MARK, "1")
-        .output()
-        .unwrap();
+    let output = own_process(limits).envs(variables.iter().copied()).output().unwrap();
     let [out, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
     assert!(output.status.success() && out.contains("1 passed"), "{out}{errors}");
     Some(errors + &out)

@@ -31,6 +31,20 @@ fn graphs_of_version_1_compute_what_they_did() {
     }
 }
 
+/// What the cases of `graphs` leave out.
+fn effects(x: &Tensor) -> Tensor {
+    let rows = x.unflatten(0, [1, 1, -1]);
+    let cache = nn::KvCache::new(1, 1, x.dim(1)).append(&rows, &rows).append(&rows.sin(), &rows);
+    ops::print("size", &Tensor::from(x.numel()));
+    bprop(&cache.keys(), Tensor::tanh, |_, _, gradient| gradient.clone()) + x.select(0, 0).rand_like()
+}
+
+#[test]
+fn a_graph_of_version_1_appends_prints_and_draws() {
+    let ([_, x], graph) = (matrices(), io::load(path("effects.sporecast")).unwrap());
+    assert_close(&Generator::new(1).draw(|| graph.call(&x)), &Generator::new(1).draw(|| effects(&x)), 1e-5, "effects");
+}
+
 #[test]
 fn checkpoints_of_version_1_resume() -> Result<()> {
     let [mut unbroken, mut resumed] = [model(), model()];

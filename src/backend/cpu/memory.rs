@@ -11,7 +11,7 @@ pub(crate) const ALIGN: usize = 64;
 /// Smaller blocks are left to the allocator, which serves them quickly.
 const SMALLEST_KEPT: usize = 16 << 10;
 const MOST_BYTES_KEPT: usize = 256 << 20;
-const MOST_BLOCKS_KEPT: usize = 256;
+const MOST_BLOCKS_KEPT: usize = 1024;
 
 /// Spare allocations, the most recently used last, and the sum of their sizes.
 static SPARE: Mutex<(Vec<Allocation>, usize)> = Mutex::new((Vec::new(), 0));

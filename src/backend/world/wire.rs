@@ -20,7 +20,8 @@ pub(super) static WAITERS: AtomicUsize = AtomicUsize::new(0);
 
 /// A wait that takes longer than this is for another rank's computing, and not worth a core.
 const SPIN: Duration = Duration::from_millis(20);
-const NAP: Duration = Duration::from_micros(200);
+/// While a thread waits, and while kernels run.
+const NAPS: [Duration; 2] = [Duration::from_micros(200), Duration::from_millis(1)];
 /// MPI moves data only while it is being called, and a little each time.
 const TESTS_BETWEEN_NAPS: usize = 16;
 
@@ -121,10 +122,11 @@ fn finish<'a, D: ?Sized>(mut request: Request<'a, D, impl Scope<'a>>) {
                 Err(unfinished) => request = unfinished,
             }
         }
-        if WAITERS.load(Relaxed) > 0 && start.elapsed() < SPIN {
+        let is_awaited = WAITERS.load(Relaxed) > 0;
+        if is_awaited && start.elapsed() < SPIN {
             std::thread::yield_now();
         } else {
-            std::thread::park_timeout(NAP);
+            std::thread::park_timeout(NAPS[usize::from(!is_awaited)]);
         }
     }
 }

@@ -188,7 +188,7 @@ macro_rules! elementwise {
 
 elementwise! {
     Unary: "neg" Neg, "abs" Abs, "sign" Sign, "relu" Relu, "not" Not, "recip" Recip, "sqrt" Sqrt, "rsqrt" Rsqrt, "exp" Exp,
-        "expm1" Expm1, "log" Log, "log1p" Log1p, "sin" Sin, "cos" Cos, "tan" Tan, "asin" Asin, "acos" Acos, "atan" Atan,
+        "expm1" Expm1, "log" Log, "log1p" Log1p, "sin" Sin, "cos" Cos, "tan" Tan, "asin" Asin, "acos" Acos, "atan" Atan, "asinh" Asinh,
         "sinh" Sinh, "cosh" Cosh, "tanh" Tanh, "sigmoid" Sigmoid, "erf" Erf, "floor" Floor, "ceil" Ceil, "round" Round,
         "trunc" Trunc, "gelu_erf" Gelu, "gelu_erf_slope" GeluSlope, "gelu" GeluTanh, "gelu_slope" GeluTanhSlope;
     Binary: "add" Add, "sub" Sub, "mul" Mul, "div" Div, "pow" Pow, "maximum" Max, "minimum" Min, "floor_divide" FloorDiv,

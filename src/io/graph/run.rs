@@ -59,8 +59,7 @@ pub(super) fn load(bytes: &Bytes) -> Result<GraphCell> {
 impl Program for Loaded {
     fn run(&self, parameters: &[Parameter], inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let Model { outputs, updated, body, .. } = &self.model;
-        let symbols =
-            (0..).zip(inputs.iter().flat_map(|input| input.shape().iter().copied().collect::<Vec<_>>())).collect();
+        let symbols = (0..).zip(inputs.iter().flat_map(Tensor::shape)).collect();
         let values = Vec::from_iter(inputs.iter().cloned().chain(parameters.iter().map(Parameter::value)));
         let scope = Scope {
             loaded: self,

@@ -11,7 +11,7 @@ use crate::tensor::Tensor;
 use bytes::Bytes;
 
 pub(super) fn dims(x: &Tensor) -> Vec<Dim> {
-    x.shape().iter().copied().collect()
+    x.shape().into_iter().collect()
 }
 
 fn constant(call: &Call) -> Result<Value> {

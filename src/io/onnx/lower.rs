@@ -25,8 +25,8 @@ fn unwritten(op: &Op) -> Error {
 fn unary(f: &mut Builder, unary: Unary, x: &String, t: DType) -> Result<String> {
     use Unary::*;
     Ok(match unary {
-        Neg | Abs | Sign | Sqrt | Exp | Log | Sin | Cos | Tan | Asin | Acos | Atan | Sinh | Cosh | Tanh | Sigmoid
-        | Erf | Floor | Ceil | Round => f.node(&format!("{unary:?}"), &[x]),
+        Neg | Abs | Sign | Sqrt | Exp | Log | Sin | Cos | Tan | Asin | Acos | Atan | Sinh | Asinh | Cosh | Tanh
+        | Sigmoid | Erf | Floor | Ceil | Round => f.node(&format!("{unary:?}"), &[x]),
         Relu if t.is_float() => nodes!(f t (Relu x)),
         Relu => nodes!(f t (Max x [0.0])),
         Not if t == DType::Bool => nodes!(f t (Not x)),

@@ -110,6 +110,7 @@ pub(super) fn unary(operation: Unary, dtype: DType) -> Loop {
         Unary::Acos => library!(acos),
         Unary::Atan => library!(atan),
         Unary::Sinh => library!(sinh),
+        Unary::Asinh => floats!(dtype, plain!(|x: f32, _: (), _: ()| libm::asinhf(x)), |x| libm::asinh(x)),
         Unary::Cosh => library!(cosh),
         Unary::Floor => rounding!(floor),
         Unary::Ceil => rounding!(ceil),

@@ -93,6 +93,7 @@ fn unary_loops_on_floats_match_f64() {
         (Relu, |x| x.clamp(0.0, f64::INFINITY)), (Recip, f64::recip), (Sqrt, f64::sqrt), (Rsqrt, |x| x.sqrt().recip()),
         (Exp, f64::exp), (Expm1, f64::exp_m1), (Log, f64::ln), (Log1p, f64::ln_1p), (Sin, f64::sin), (Cos, f64::cos),
         (Tan, f64::tan), (Asin, f64::asin), (Acos, f64::acos), (Atan, f64::atan), (Sinh, f64::sinh), (Cosh, f64::cosh),
+        (Asinh, f64::asinh),
         (Tanh, f64::tanh), (Sigmoid, |x| 0.5 + (x / 2.0).tanh() / 2.0), (Erf, libm::erf), (Floor, f64::floor),
         (Ceil, f64::ceil), (Round, libm::rint), (Trunc, f64::trunc), (Gelu, gelu), (GeluSlope, |x| slope(gelu, x)),
         (GeluTanh, gelu_tanh), (GeluTanhSlope, |x| slope(gelu_tanh, x)),

@@ -203,6 +203,12 @@ impl<'c> Val<'c> {
         size.lt(1).select(near, (grown - shrunk).with_sign_of(self))
     }
 
+    pub fn asinh(self) -> Self {
+        let (size, square) = (self.abs(), self * self);
+        let near = (size + square / ((square + 1).sqrt() + 1)).log1p();
+        size.lt(1e9).select(near, size.log() + std::f64::consts::LN_2).with_sign_of(self)
+    }
+
     pub fn cosh(self) -> Self {
         let (grown, shrunk) = self.abs().halved_exponentials();
         grown + shrunk

@@ -174,6 +174,7 @@ impl<'c> Val<'c> {
             Unary::Acos => x.acos(),
             Unary::Atan => x.atan(),
             Unary::Sinh => x.sinh(),
+            Unary::Asinh => x.asinh(),
             Unary::Cosh => x.cosh(),
             Unary::Tanh => x.tanh(),
             Unary::Sigmoid => x.sigmoid(),

@@ -27,6 +27,7 @@ const UNARIES: [Unary; 31] = {
         Acos,
         Atan,
         Sinh,
+        Asinh,
         Cosh,
         Tanh,
         Sigmoid,
