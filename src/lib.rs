@@ -1,4 +1,5 @@
 #![doc = include_str!("../docs/crate.md")]
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 // The macros name this crate, and the layers use them too.
 extern crate self as sporecast;

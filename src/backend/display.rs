@@ -5,7 +5,6 @@ use crate::dtype::{Convert, DType, Number, with_element};
 use crate::error::Result;
 use crate::ir::{Op, Span};
 use crate::shape::guards::example;
-use std::fmt::Write;
 
 /// A tensor with more elements shows only the ends of its long axes.
 const MOST_IN_FULL: i64 = 1000;
@@ -14,14 +13,15 @@ const END: i64 = 3;
 const MOST_SHOWN: i64 = 10_000;
 
 impl Array {
-    /// The elements, the type and the device.
-    pub fn describe(&self, decimals: Option<usize>) -> Result<String> {
-        describe(self, decimals)
+    /// The elements, and unless it `is_bare` the type and the device.
+    pub fn describe(&self, decimals: Option<usize>, is_bare: bool) -> Result<String> {
+        let (text, gap) = (elements(self, decimals)?, if self.ty.rank() > 1 { "\n" } else { "  " });
+        Ok(if is_bare { text } else { format!("{text}{gap}{} on {}", self.ty, self.device()) })
     }
 
     /// What the primitive `Print` shows.
     pub(super) fn labelled(&self, label: &str) -> Result<String> {
-        Ok(format!("{label}:{}{}\n", if self.ty.rank() > 1 { "\n" } else { " " }, self.describe(None)?))
+        Ok(format!("{label}:{}{}\n", if self.ty.rank() > 1 { "\n" } else { " " }, self.describe(None, false)?))
     }
 }
 
@@ -30,7 +30,7 @@ pub(super) fn print(text: &str) {
     _ = std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes());
 }
 
-fn describe(array: &Array, decimals: Option<usize>) -> Result<String> {
+fn elements(array: &Array, decimals: Option<usize>) -> Result<String> {
     let ty = array.ty();
     let sizes: Vec<i64> = ty.shape.iter().map(example).collect();
     let is_cut = |size: i64| example(&ty.len()) > MOST_IN_FULL && size > 2 * END;
@@ -49,7 +49,6 @@ fn describe(array: &Array, decimals: Option<usize>) -> Result<String> {
             .collect();
         nest(&mut text, &cells, &axes, 1);
     }
-    _ = write!(text, "{}{ty} on {}", if ty.rank() > 1 { "\n" } else { "  " }, array.device());
     Ok(text)
 }
 

@@ -22,7 +22,7 @@ activations! {
     #[doc(alias = "swish")]
     silu() |x| x * x.sigmoid();
     /// `log(1 + e^x)`.
-    softplus() |x| where_(&x.gt(0), x + (-x).exp().log1p(), x.exp().log1p());
+    softplus() |x| where_(&x.gt(0), x, 0) + where_(&x.gt(0), -x, x).exp().log1p();
     /// `log(sigmoid(x))`.
     log_sigmoid() |x| -(-x).softplus();
     /// `x / (1 + |x|)`.

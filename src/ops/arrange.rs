@@ -50,7 +50,7 @@ impl Tensor {
         let counts = counts.into_shape();
         operation("tile", &[self], || {
             counts.sizes()?;
-            let x = (self.rank()..counts.len()).fold(self.clone(), |x, _| x.unsqueeze(0));
+            let x = (self.rank()..counts.len()).fold(self.clone(), |x, _| x.unsqueeze(0)).into_checked()?;
             (x.rank() - counts.len()..)
                 .zip(counts.iter())
                 .try_fold(x.clone(), |x, (axis, &count)| x.repeated(axis, 0, count))

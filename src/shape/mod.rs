@@ -6,6 +6,7 @@ mod dim;
 mod dims;
 mod formula;
 pub(crate) mod guards;
+mod open;
 mod shard;
 mod size;
 #[cfg(test)]
@@ -16,6 +17,7 @@ pub(crate) use axis::{AxisList, resolve_axes, resolve_axis};
 pub use dim::Dim;
 pub use dims::{IntoShape, Shape};
 pub(crate) use formula::Formula;
+pub(crate) use open::{fill_in, is_open};
 pub use shard::Shard;
 pub(crate) use size::{Size, Sizes, product};
 

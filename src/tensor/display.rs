@@ -3,18 +3,24 @@
 use super::{Tensor, operation_with};
 use std::fmt;
 
-/// Shows the elements and the type, or the error. A precision, as in `{:.2}`, sets the decimals; the default is 4.
-impl fmt::Display for Tensor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match operation_with("printing", &[self], || self.elements()?.describe(f.precision())) {
-            Ok(text) => f.write_str(&text),
-            Err(error) => write!(f, "failed tensor: {error}"),
-        }
+impl Tensor {
+    fn text(&self, decimals: Option<usize>, is_bare: bool) -> String {
+        let text = operation_with("printing", &[self], || self.elements()?.describe(decimals, is_bare));
+        text.unwrap_or_else(|error| format!("failed tensor: {error}"))
     }
 }
 
+/// Shows the elements and the type, or the error. A tensor without axes is just its number. A precision, as in `{:.2}`,
+/// sets the decimals; the default is 4.
+impl fmt::Display for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.text(f.precision(), self.rank() == 0))
+    }
+}
+
+/// As `Display`, always with the type.
 impl fmt::Debug for Tensor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
+        f.write_str(&self.text(f.precision(), false))
     }
 }

@@ -6,11 +6,11 @@ use crate::dtype::{DType, Element};
 use crate::error::{Result, ensure, error};
 use crate::ir::{Op, Type};
 use crate::shape::guards::{self, current_trace, show};
-use crate::shape::{Dim, IntoShape, Size};
+use crate::shape::{Dim, IntoShape, Size, fill_in};
 use std::borrow::Cow;
 
 impl Tensor {
-    /// A tensor of these elements, in row-major order. It has their type.
+    /// A tensor of these elements, in row-major order. It has their type, and one size may be -1.
     ///
     /// Under `#[jit]` the elements become a constant of the graph: pass data that changes as an argument.
     #[track_caller]
@@ -23,7 +23,10 @@ impl Tensor {
     pub fn from_slice<T: Element>(data: &[T], shape: impl IntoShape) -> Tensor {
         let shape = shape.into_shape();
         operation("from_slice", &[], || {
-            Self::from_bytes(Type { dtype: T::DTYPE, shape: shape.sizes()? }, bytemuck::cast_slice(data))
+            Self::from_bytes(
+                Type { dtype: T::DTYPE, shape: fill_in(shape.sizes()?, &data.len().into())? },
+                bytemuck::cast_slice(data),
+            )
         })
     }
 

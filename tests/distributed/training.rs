@@ -220,11 +220,9 @@ fn ranks_draw_apart_and_share_their_statistics() {
         norm.set_train(true);
         let (loss, grads) = all.value_and_grad(&norm, x.dim(0), || {
             drawn = Some(Tensor::rand([]));
-            if rank == 1 {
-                norm.call(&Tensor::ones([2, 2])).sum_all() * 0 + x.mean_all()
-            } else {
-                norm.call(&x).sum_all() * 0 + x.mean_all()
-            }
+            // A batch norm refuses to train on no items.
+            _ = norm.call(&if rank == 1 { Tensor::ones([2, 2]) } else { x.clone() });
+            x.mean_all()
         })?;
         assert_close(&loss, &whole.mean_all(), 1e-6, "the loss");
         assert!(grads.all_finite().item::<bool>()?);

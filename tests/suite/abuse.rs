@@ -105,6 +105,8 @@ impl Dice {
             match (self.pick(&[0, 1, 2, 3, 3, 3, 3, 3, 3, 3, 3, 3]), self.pick(&[0, 1, 2, 3]) % shape.len().max(1)) {
                 (0, at) if !shape.is_empty() => shape[at] = self.pick(&[0, 1, 5]),
                 (1, at) if shape.len() > 1 => (shape[at], shape[usize::from(at == 0)]) = (1usize << 40, 0),
+                // As many axes as there can be.
+                (2, 0) => shape.splice(..0, vec![1; 32 - shape.len()]).for_each(drop),
                 _ => {}
             }
             let x = (counting(shape) * 1.7 + self.signed().clamp(-9, 9)).sin() * self.mostly(&[1.9], &[1e30, f64::NAN]);
@@ -247,7 +249,7 @@ const OPERATIONS: &[Case] = cases! { |a, b, c, d|
 
     COOTensor::new(&b.cast(DType::I64), c, d.shape()).map(|own| own.coalesce().t().matmul(a));
     COOTensor::from_dense(a).map(|own| own.with_values(b).to_csr().to_dense());
-    CSRTensor::new(&b.cast(DType::I64), &c.cast(DType::I64), a, d.shape()).map(|own| own.to_coo().to_dense());
+    CSRTensor::new(&integers(&[0, d.signed(), 2]), &integers(&[d.signed(), 0]), a, (2, d.size())).map(|own| own.to_coo().to_dense());
     CSRTensor::from_dense(a).map(|own| own.matmul(b)); RowTensor::new(&b.cast(DType::I64), a, d.shape()).map(|own| own.to_dense());
 
     cond(a, || b.clone(), || c.clone()); scan(a.clone(), b, |sum, x| (sum + &x, x)).1; vmap(&(a.clone(), b.clone()), |(x, y)| x * y);
@@ -279,7 +281,7 @@ const OTHERS: &[Case] = cases! { |a, b, c, d|
     nn::TransformerEncoderLayer::new(d.size(), d.size(), d.size()).encode(a, d.flag().then_some(b));
     nn::TransformerDecoderLayer::new(d.size(), d.size(), d.size()).decode(a, b, d.flag().then_some(c), None);
     { let own = Parameter::new(a.clone()); own.assign(b).map(|()| own.value()) };
-    { let own = Generator::new(0); own.set_state(a).map(|()| own.draw(|| b.rand_like())) };
+    { let own = Generator::new(0); own.set_state(&a.flatten(0, -1).cast(DType::U32)).map(|()| own.draw(|| b.rand_like())) };
     stepped(a, b, |own| Box::new(optim::Adam::new(own, d.number()).betas(d.number(), d.number()).weight_decay(d.number())));
     stepped(a, b, |own| Box::new(optim::Accumulate::new(optim::SGD::new(own, 0.1).momentum(d.number()), d.size())));
     stepped(a, b, |own| Box::new(optim::RMSProp::new(own, 0.1).schedule(optim::Schedule::milestones(&d.shape(), d.number()))));

@@ -170,7 +170,7 @@ fn saved_version(path: &std::path::Path) -> f64 {
 #[test]
 fn a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint() {
     if let Some(path) = std::env::var_os("CHECKPOINT").filter(|_| is_own_process()) {
-        return (1..).for_each(|version| {
+        return (1..1 << 24).for_each(|version| {
             save_version(version, 1 << 18, path.as_ref()).inspect(|()| println!("saved")).unwrap()
         });
     }

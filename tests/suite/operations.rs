@@ -43,6 +43,7 @@ fn arithmetic_and_logic_broadcast() {
         (|x| grad(&x.zeros_like(), |x| x.norm_all()).into(), &[2, 3], &[0.; 6]),
         (|x| x.flatten(0, 1).unflatten(0, [-1, 2]).i((1, ..)), &[2], &[2., 3.]),
         (|x| x.index_select(1, &Tensor::from(vec![2usize, 0])), &[2, 2], &[2., 0., 5., 3.]),
+        (|x| x.matmul(&Tensor::from_vec(vec![1.0f32; 3], (-1, 1))), &[2, 1], &[3., 12.]),
         (|x| (x - 2).sinh().asinh(), &[2, 3], &[-2., -1., 0., 1., 2., 3.]),
     ]);
 }
@@ -194,9 +195,10 @@ fn tensors_print_readably() {
         (format!("{}", counting([2, 2]) * -5.5 + 1), "[[  1.0000,  -4.5000],\n [-10.0000, -15.5000]]\nf32 [2, 2]"),
         (format!("{:.1}", floats(&[f32::NAN, 2e9])), "[  NaN, 2.0e9]  f32 [2]"),
         (format!("{:?}", Tensor::arange(2000)), "[   0,    1,    2, ..., 1997, 1998, 1999]  i64 [2000]"),
-        (format!("{}", Tensor::scalar(true)), "true  bool []"),
+        (format!("{:?}", Tensor::scalar(true)), "true  bool []"),
         (format!("{}", Tensor::zeros([2, 0])), "[]\nf32 [2, 0]"),
     ];
     rows.iter().for_each(|(text, expected)| assert_eq!(*text, format!("{expected} on {device}")));
+    assert_eq!(format!("loss {:.2}", Tensor::full([], 0.126)), "loss 0.13");
     assert!(Tensor::zeros([2]).reshape([3]).to_string().starts_with("failed tensor: reshape:"));
 }

@@ -86,10 +86,28 @@ pub(crate) fn log<S: Simd>(x: Vector<S>) -> Vector<S> {
     positive.when(zero.less(x), (-infinity).when(x.equal(zero), x.constant(f32::NAN)))
 }
 
+/// `ln(1 + x)`: the logarithm of the rounded sum, corrected by what the rounding lost.
+#[inline(always)]
+pub(crate) fn log1p<S: Simd>(x: Vector<S>) -> Vector<S> {
+    let (zero, one) = (x.constant(0.0), x.constant(1.0));
+    let sum = one + x;
+    let lost = ((x - (sum - one)) / sum).when(zero.less(sum), zero).when(x.less(x.constant(f32::INFINITY)), zero);
+    (log(sum) + lost).copy_sign(x)
+}
+
+/// `(e^r - 1) / r`.
+const GROWTH: [f32; 6] = [1.0, 0.499_999_94, 0.166_665_21, 0.041_668_266, 0.008_368_676, 0.001_382_074_2];
+
+/// `e^x - 1`.
+#[inline(always)]
+pub(crate) fn expm1<V: Lanes>(x: V) -> V {
+    let (half_power, rest) = split_power(x.at_most(x.constant(89.0)).at_least(x.constant(-20.0)));
+    let half = (half_power * rest).mul_add(polynomial(rest, GROWTH), half_power - x.constant(0.5));
+    (half + half).copy_sign(x)
+}
+
 #[inline(always)]
 pub(crate) fn tanh<V: Lanes>(x: V) -> V {
-    /// `(e^r - 1) / r`.
-    const GROWTH: [f32; 6] = [1.0, 0.499_999_94, 0.166_665_21, 0.041_668_266, 0.008_368_676, 0.001_382_074_2];
     let magnitude = x.abs().at_most(x.constant(10.0));
     let (half_power, rest) = split_power(magnitude + magnitude);
     let power = half_power + half_power;

@@ -63,6 +63,8 @@ fn gelu_argument(x: f64) -> f64 {
 fn elementary_functions_are_within_a_few_ulp() {
     check!(exp, 3.0, f64::exp);
     check!(log, 2.0, f64::ln);
+    check!(log1p, 3.0, f64::ln_1p);
+    check!(expm1, 4.0, f64::exp_m1);
     check!(tanh, 3.0, f64::tanh);
     check!(sigmoid, 4.0, logistic);
     check!(erf, 3.0, libm::erf);
