@@ -333,15 +333,9 @@ fn throw_all() {
     let (mut faults, mut passed) = (Vec::new(), 0);
     let rounds = u64::from(cases(if stress() { 3000 } else { 60 }));
     for (case, (name, run)) in OPERATIONS.iter().chain(OTHERS).enumerate() {
-        if std::env::var("ABUSE_LOG").is_ok_and(|own| own != case.to_string()) {
-            continue;
-        }
         for seed in (0..rounds).map(|round| (round << 16 | case as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)) {
             let tensors = Dice::new(seed ^ 1).tensors();
             let types = tensors.each_ref().map(|own| format!("{} {}", own.dtype(), own.shape()));
-            if std::env::var_os("ABUSE_LOG").is_some() {
-                eprintln!("@ {} {types:?} {seed}", name.replace('\n', " "));
-            }
             match catch_unwind(AssertUnwindSafe(|| throw(case, *run, seed, &tensors))) {
                 Ok(is_ok) => passed += u64::from(is_ok),
                 Err(_) => {
