@@ -153,8 +153,7 @@ impl Function {
             if is_guard { own.line == line && own.reason.starts_with('`') } else { own.reason == reason }
         };
         let keeps_coming = self.reasons.iter().filter(is_alike).count() + 1 >= MOST_FOR_ONE_CAUSE;
-        let (is_new_closure, is_number) =
-            (reason.contains(INSTANCE), reason.contains("the value of") && !reason.contains(IDENTITY));
+        let (is_new_closure, is_number) = (reason.contains(INSTANCE), reason.contains("the value of"));
         let reason = if is_new_closure { "the closure has been made again".into() } else { reason };
         self.reasons.push_back(TraceReport { reason, line });
         if is_new_closure {
@@ -237,7 +236,8 @@ impl Function {
 
     fn warn_of_churn(&mut self, cure: &str) {
         let is_new = !self.notes.iter().any(|note| note.ends_with(cure));
-        if let Some(TraceReport { reason, line }) = self.reasons.back().filter(|_| is_new) {
+        let latest = self.reasons.back().filter(|latest| is_new && !latest.reason.contains(IDENTITY));
+        if let Some(TraceReport { reason, line }) = latest {
             self.warn(format!("keeps being traced; the latest reason, at {line}: {reason}; {cure}"));
         }
     }

@@ -48,6 +48,7 @@ pub enum Init {
 
 /// Which fan an [`Init`] goes by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Fan {
     /// The inputs of one output.
     In,

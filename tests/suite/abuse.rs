@@ -243,7 +243,9 @@ const OPERATIONS: &[Case] = cases! { |a, b, c, d|
     nn::SmoothL1Loss::new().beta(d.number()).loss(a, b); nn::L1Loss::new().loss(a, b);
     nn::Rotary::new().base(d.number()).interleaved(d.flag()).apply(a, d.signed()); nn::Flatten.call(a);
     nn::MaxPool1d::new(d.size()).stride(d.size()).call(a); nn::AvgPool2d::new(d.pair()).padding(d.padding()).call(a);
-    nn::Upsample::new(d.size(), Interpolation::Linear { align_corners: d.flag() }).call(a); nn::AdaptiveAvgPool1d::new(d.size()).call(a);
+    // Doubling 30 axes is a fair request that takes many gigabytes.
+    nn::Upsample::new(if a.rank() > 8 { 1 } else { d.size() }, Interpolation::Linear { align_corners: d.flag() }).call(a);
+    nn::AdaptiveAvgPool1d::new(d.size()).call(a);
     nn::KvCache::new(d.size(), d.size(), d.size()).append(a, b).index_select(c).slice(d.signed()..).keys();
     optim::Schedule::cosine(d.size(), d.number()).warmup(d.size()).factor(a);
 

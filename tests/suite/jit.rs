@@ -240,6 +240,50 @@ fn a_panic_while_tracing_leaves_the_thread_usable() {
 }
 
 #[test]
+fn a_panic_in_construct_leaves_no_scope_open() {
+    #[derive(Cell)]
+    struct Fragile {
+        dense: nn::Dense,
+        panics: bool,
+    }
+    impl Construct for Fragile {
+        fn construct(&self, x: &Tensor) -> Tensor {
+            if self.panics { std::panic::resume_unwind(Box::new(())) } else { self.dense.call(x) }
+        }
+    }
+    let scopes: [fn(&Fragile, &Tensor) -> Tensor; 10] = [
+        |net, x| net.call(x),
+        |net, x| grad(x, |x| net.call(x).sum_all()).into(),
+        |net, x| jacfwd(x, |x| net.call(x)).into(),
+        |net, x| recompute(|| net.call(x)),
+        |net, x| cond(&x.sum_all().gt(0), || net.call(x), || x.clone()),
+        |net, x| scan(x.clone(), x, |carry, _| (net.call(&carry), carry)).0,
+        |net, x| vmap(x, |row| net.call(&row)),
+        |net, x| amp::autocast(amp::Policy::new(amp::Level::O3, DType::BF16), || net.call(x)),
+        |net, x| Generator::new(1).draw(|| net.call(x)),
+        |net, x| jit::find_nan(|| net.call(x)),
+    ];
+    let (mut net, x) = (Fragile { dense: nn::Dense::new(2, 2), panics: false }, Tensor::ones([3, 2]));
+    // It would notice a precision, a generator, a search for NaN or a trace that was left behind.
+    let probe = |dense: &nn::Dense| {
+        set_seed(5);
+        values(&ops::concat(&[dense.call(&Tensor::randn([1, 2])), (-x.clone()).sqrt()], 0))
+    };
+    let before = probe(&net.dense);
+    for (index, scope) in scopes.into_iter().enumerate() {
+        let compiled = |net: &Fragile| jit::closure(|x: &Tensor| scope(net, x)).hash_args((net, index)).call(&x);
+        for way in [&(|net: &Fragile| scope(net, &x)) as &dyn Fn(&Fragile) -> Tensor, &compiled] {
+            net.panics = true;
+            assert!(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| way(&net))).is_err());
+            assert_near(&probe(&net.dense), &before, 0.0, &format!("after scope {index}"));
+            assert!(!x.matmul(&x).check().unwrap_err().to_string().contains("Fragile"));
+            net.panics = false;
+            way(&net).check().unwrap();
+        }
+    }
+}
+
+#[test]
 fn threads_share_one_trace_lose_no_update_and_see_whole_steps() {
     #[jit]
     fn advance(pair: &[Parameter; 2], x: &Tensor) -> Result<Tensor> {

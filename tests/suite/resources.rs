@@ -106,8 +106,9 @@ fn memory_is_flat_while_shapes_change() {
     in_own_process(ON_CPU, || {
         let net = net(8);
         let opt = optim::Adam::new(net.trainable_params(), 1e-3);
-        // Each shape comes twice in a row, so that every cache keeps being filled.
-        let shape = |step: usize| [1 + step / 2 * 7 % 61, 1 + step / 2 * 5 % 37, 4];
+        // Each shape comes twice in a row, and again within the first fifth, so that every cache is full by then.
+        let (batches, lengths) = if stress() { (61, 37) } else { (9, 8) };
+        let shape = |step: usize| [1 + step / 2 * 7 % batches, 1 + step / 2 * 5 % lengths, 4];
         let step = |step| trained(&net, &opt, &Tensor::randn(shape(step))).unwrap().check().unwrap();
         assert_flat(if stress() { 100_000 } else { 2000 }, step);
         assert_traces("trained", 1);
