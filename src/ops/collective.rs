@@ -72,7 +72,12 @@ pub(crate) fn join_parts(purpose: &'static str, parts: &[Part]) -> Result<Vec<Te
     let ranks = World::get()?.size;
     let padded = |Part { own, axis, len }: &Part| {
         let own = own.transpose(0, *axis);
-        own.padded(0, &Size::ZERO, &(&len.div_ceil(ranks).into() - &own.ty()?.shape[0]), &super::Operand::side(&false))
+        own.padded(
+            0,
+            &Size::ZERO,
+            &(&Size::from(len.div_ceil(ranks)) - &own.ty()?.shape[0]),
+            &super::Operand::side(&false),
+        )
     };
     let padded = parts.iter().map(padded).collect::<Result<Vec<_>>>()?;
     let all = stack_ranks(purpose, &concat(&Vec::from_iter(padded.iter().map(|own| own.flatten(0, -1))), 0))?;
