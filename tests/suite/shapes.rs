@@ -1,7 +1,7 @@
 //! Shape generalisation: random programs on random sequences of shapes, compiled against eager.
 
 use crate::programs::{Step, has_failed, programs, run, runner, sizes};
-use crate::support::{assert_close, cases, report, stress};
+use crate::support::{assert_close, cases, report, stress, values};
 use proptest::prelude::*;
 use sporecast::jit::{Extent, JitConfig, Level, Signature, Symbol};
 use sporecast::prelude::*;
@@ -67,8 +67,22 @@ fn compiled_forward(program: &[Step], weight: &Parameter, x: &Tensor, y: &Tensor
     forward(program, weight, x, y).pop().unwrap()
 }
 
+/// The largest difference, on the scale that [`assert_close`] uses.
+fn distance(actual: &Tensor, expected: &Tensor) -> f64 {
+    let (actual, expected) = (values(actual), values(expected));
+    let scale = expected.iter().filter(|x| x.is_finite()).fold(1.0, |scale, x| x.abs().max(scale));
+    actual.iter().zip(expected).fold(0.0, |most, (a, e)| ((a - e).abs() / scale).max(most))
+}
+
+/// The tensor with a few units of its last place added or taken away.
+fn jittered(x: &Tensor) -> Tensor {
+    x * (Tensor::randn(x.shape()) * f32::EPSILON + 1)
+}
+
 #[test]
 fn random_programs_equal_eager_in_values_and_gradients() {
+    const TOLERANCE: f64 = 1e-4;
+    let (results, sensitive) = (std::cell::Cell::new(0), std::cell::Cell::new(0));
     let check = |(program, calls): (Vec<Step>, Vec<Call>)| {
         set_seed(0);
         let weight = Parameter::new(Tensor::randn([3, 3]));
@@ -85,18 +99,29 @@ fn random_programs_equal_eager_in_values_and_gradients() {
                 assert_close(&draw, &next_draw, 0.0, "the next random number");
                 for (index, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
                     assert_eq!(actual.dtype(), expected.dtype());
-                    assert_close(
-                        actual,
-                        expected,
-                        1e-4,
-                        &format!("result {index} at {call:?}, with the gradient {way}"),
-                    );
+                    let mut tolerance = TOLERANCE;
+                    // Some programs magnify rounding. Eager code then differs as much from itself, on almost the same inputs.
+                    if distance(actual, expected) > TOLERANCE {
+                        let moved = |attempt| {
+                            set_seed(attempt);
+                            let (weight, y) = (Parameter::new(jittered(&weight.value())), jittered(&y));
+                            let x = if call.1 { x.clone() } else { jittered(&x) };
+                            distance(&seeded(&|| eager(&program, &weight, &x, &y)).0[index], expected)
+                        };
+                        tolerance += 4.0 * (0..16).map(moved).fold(0.0, f64::max);
+                        sensitive.set(sensitive.get() + 1);
+                    }
+                    results.set(results.get() + 1);
+                    let case = format!("result {index} at {call:?}, with the gradient {way}");
+                    assert_close(actual, expected, tolerance, &case);
                 }
             }
         }
         Ok(())
     };
     runner(cases(if stress() { 100_000 } else { 500 })).run(&(programs(), calls()), check).unwrap();
+    println!("{} results, of which {} are sensitive to rounding", results.get(), sensitive.get());
+    assert!(sensitive.get() <= 2 + results.get() / 1000);
     assert_eq!(report("compiled_gradient").eager_calls + report("compiled_forward").eager_calls, 0);
 }
 
