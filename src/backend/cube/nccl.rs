@@ -7,7 +7,6 @@ use crate::backend::array::Memory;
 use crate::error::Result;
 use cubecl::server::ReduceOperation;
 use parking_lot::Mutex;
-use rustc_hash::FxHashSet;
 
 /// Gives nothing unless the arrays are on several different devices that NCCL serves.
 pub(in crate::backend) fn sum(arrays: &[&Array]) -> Result<Option<Vec<Array>>> {
@@ -17,8 +16,8 @@ pub(in crate::backend) fn sum(arrays: &[&Array]) -> Result<Option<Vec<Array>>> {
         Memory::Device(buffer) => buffer.runtime.queue().client.has_device_transport() && array.len() > 0,
         Memory::Host(_) => false,
     };
-    let devices = FxHashSet::from_iter(arrays.iter().map(|array| array.device()));
-    if devices.len() < arrays.len().max(2) || !arrays.iter().all(is_served) {
+    let repeats = |at: usize| arrays[..at].iter().any(|earlier| earlier.device() == arrays[at].device());
+    if arrays.len() < 2 || (0..arrays.len()).any(repeats) || !arrays.iter().all(is_served) {
         return Ok(None);
     }
     // Whatever can fail comes first: a device that has begun waits for all the others.
