@@ -5,7 +5,7 @@ use crate::ir::{Action, Binary, Compare, Instruction, Region, Unary};
 use DType::*;
 use std::sync::Arc;
 
-const UNARIES: [Unary; 31] = {
+const UNARIES: [Unary; 32] = {
     use Unary::*;
     [
         Neg,
