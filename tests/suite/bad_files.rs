@@ -74,8 +74,8 @@ fn graphs_with_wrong_numbers_and_a_right_checksum_are_refused_or_run() {
     let (path, mut ran) = (folder.path().join("forged.sporecast"), 0);
     // A loop with another condition may rightly never end.
     let names = PLAIN.into_iter().chain(FURTHER).map(|(name, _)| name).filter(|&name| name != "while");
-    for file in names.map(|name| format!("tests/data/version1/{name}.sporecast")) {
-        for case in 0..cases(if stress() { 3000 } else { 25 }) as usize {
+    for (first, file) in names.map(|name| format!("tests/data/version1/{name}.sporecast")).enumerate() {
+        for case in (first..).take(cases(if stress() { 3000 } else { 25 }) as usize) {
             let number = ["0", "1", "2", "3", "7", "-1", "40", "1099511627776", "9223372036854775807"][case % 9];
             forged(file.as_ref(), case * 7919, number, &path);
             ran += usize::from(run(&path, &x).is_ok());

@@ -72,6 +72,27 @@ fn nan_wins_and_argmax_finds_the_first() {
 }
 
 #[test]
+fn algebra_that_floats_do_not_obey_is_not_applied() {
+    type Rule = (fn(&Tensor) -> Tensor, fn(f32) -> f32);
+    let rules: [Rule; 8] = [
+        (|x| x - x.clone(), |x| if x.is_finite() { 0.0 } else { NAN }),
+        (|x| x / x.clone(), |x| if x.is_normal() { 1.0 } else { NAN }),
+        (|x| x * 0.0, |x| x * 0.0),
+        (|x| 0f32 / x, |x| 0.0 / x),
+        (|x| x.zeros_like() / x.zeros_like(), |_| NAN),
+        (|x| (x + 1e9) - 1e9, |x| (x + 1e9) - 1e9),
+        (|x| (x + x * 1e9) - x * 1e9, |x| (x + x * 1e9) - x * 1e9),
+        (|x| x.eq(x).cast(DType::F32), |x| f32::from(!x.is_nan())),
+    ];
+    // Kernels take four elements at once, and three one by one.
+    for elements in [&[0.0, 2.0, f32::INFINITY, NAN][..], &[0.0, f32::INFINITY, NAN]] {
+        for (function, rule) in rules {
+            check(&floats(elements), function, &Vec::from_iter(elements.iter().map(|&x| rule(x).into())), 0.0);
+        }
+    }
+}
+
+#[test]
 fn saturating_functions_stay_finite() {
     check(&floats(&[44.0, 50.0, 100.0, -3e38]), Tensor::tanh, &[1.0, 1.0, 1.0, -1.0], 1e-7);
     check(&floats(&[-20.0, 20.0]), Tensor::gelu, &[0.0, 20.0], 1e-7);

@@ -2,6 +2,7 @@
 
 use super::{Code, Val};
 use crate::backend::cube::fault::Cause;
+use crate::backend::cube::launch::Word;
 use crate::dtype::DType::{self, *};
 use crate::ir::{Binary, Compare, Op, Reduction, Unary};
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
@@ -34,12 +35,28 @@ impl Code<'_> {
     pub fn apply<'c>(&'c self, op: &Op, dtype: DType, operands: &[Val<'c>]) -> Val<'c> {
         match (op, operands) {
             (Op::Unary(unary), &[x]) => x.unary(*unary).settled(dtype),
-            (Op::Binary(binary), &[a, b]) => a.binary(*binary, dtype, b).settled(dtype),
-            (Op::Compare(compare), &[a, b]) => a.compare(*compare, b),
+            (Op::Binary(binary), &[a, b]) => {
+                let [a, b] = self.disguised(a, b);
+                a.binary(*binary, dtype, b).settled(dtype)
+            }
+            (Op::Compare(compare), &[a, b]) => {
+                let [a, b] = self.disguised(a, b);
+                a.compare(*compare, b)
+            }
             (Op::Select, &[condition, a, b]) => condition.select(a, b),
             (Op::Cast(to), &[x]) => x.cast(*to),
             _ => unreachable!("{op:?} is not pointwise"),
         }
+    }
+
+    /// The same floats, in a form that says nothing of where they came from or whether they are equal. CubeCL and shader
+    /// compilers simplify `x - x`, `0 * x` and `(x + y) - y` as if there were no NaN, infinity or rounding.
+    fn disguised<'c>(&'c self, a: Val<'c>, b: Val<'c>) -> [Val<'c>; 2] {
+        if !a.ty.is_float() {
+            return [a, b];
+        }
+        let zero = self.word(Word::ZERO).convert(a.bits().ty);
+        [(a.bits() | zero).reinterpret(a.ty), (b.bits() ^ zero).reinterpret(b.ty)]
     }
 
     /// The value that leaves others as they are in a reduction.
