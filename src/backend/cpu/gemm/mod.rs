@@ -31,6 +31,9 @@ use smallvec::SmallVec;
 use split::Split;
 use std::num::Wrapping;
 
+/// From this depth, adding up the lanes of a dot product is a small part of its time.
+const LONG: usize = 512;
+
 /// A prepared product.
 pub(crate) struct Gemm {
     level: Level,
@@ -76,13 +79,15 @@ pub(crate) fn prepare(level: Level, epilogue: Epilogue, inputs: &[Operand], outp
 }
 
 impl Gemm {
-    /// Whether a kept [`pack`] of `b` would make runs faster. It does unless `b` is laid out much like one already.
+    /// Whether a kept [`pack`] of `b` would make runs faster. It does unless `b` is laid out much like one already, or
+    /// one row meets long contiguous columns, which arrive from memory as fast where they are.
     pub fn wants_packed(&self) -> bool {
-        let (Sizes { depth, columns, .. }, [row_stride, column_stride]) = (self.sizes, self.b_strides);
+        let (Sizes { rows, depth, columns }, [row_stride, column_stride]) = (self.sizes, self.b_strides);
         let is_panel = column_stride == 1
             && row_stride.unsigned_abs() <= panel_width(self.level)
             && columns.is_multiple_of(self.level.lanes());
-        self.dtype == DType::F32 && self.products == 1 && depth > 0 && !is_panel
+        let is_streamed = rows == 1 && depth >= LONG && row_stride == 1 && self.a_strides[1] == 1;
+        self.dtype == DType::F32 && self.products == 1 && depth > 0 && !is_panel && !is_streamed
     }
 
     /// As [`Kernel::run`]. `packed` is for F32 without batch axes; with it, `b` is not read.
