@@ -45,6 +45,16 @@ fn a_graph_of_version_1_appends_prints_and_draws() {
     assert_close(&Generator::new(1).draw(|| graph.call(&x)), &Generator::new(1).draw(|| effects(&x)), 1e-5, "effects");
 }
 
+/// A call is a sparse SGD step, at the rate 0.25, on the sum of squares of some rows of a 3 by 2 table of ones.
+#[test]
+fn a_graph_of_version_1_assigns_rows_of_its_parameter() {
+    let graph = io::load(path("learning.sporecast")).unwrap();
+    assert_values(&graph.call(&integers(&[2, 0])), &[4.0]);
+    assert_values(&graph.call(&integers(&[2, 1, 2])), &[3.0]);
+    let table = graph.get_parameters().named("table.embedding_table").unwrap().value();
+    assert_values(&table, &[0.5, 0.5, 0.5, 0.5, 0.0, 0.0]);
+}
+
 #[test]
 fn checkpoints_of_version_1_resume() -> Result<()> {
     let [mut unbroken, mut resumed] = [model(), model()];
