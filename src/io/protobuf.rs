@@ -1,13 +1,14 @@
 //! What ONNX's and MindSpore's files share: protocol buffers, the codes of element types, and weights in other files.
 //!
-//! The schemas keep a list of messages as a list of bytes, and it is decoded once its length has been checked. Otherwise two
-//! bytes of a file could take hundreds of memory.
+//! The schemas keep a list of messages as a list of bytes, whose length is checked as it grows, and which is decoded later.
+//! Otherwise two bytes of a file could take hundreds of memory.
 
 use super::files;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use bytes::Bytes;
 use prost::Message;
+use prost::encoding::{DecodeContext, WireType, decode_key};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
@@ -44,12 +45,22 @@ pub(super) fn dtype(code: i64) -> Result<DType> {
 }
 
 pub(super) fn decode<M: Message + Default>(bytes: &Bytes) -> Result<M> {
-    M::decode(bytes.clone()).map_err(|cause| error!(Format, "it is cut short, damaged, or of another format: {cause}"))
+    let damaged = |cause| error!(Format, "it is cut short, damaged, or of another format: {cause}");
+    let (mut message, mut rest, mut lengths) = (M::default(), bytes.clone(), [0; 32]);
+    while !rest.is_empty() {
+        let (tag, kind) = decode_key(&mut rest).map_err(damaged)?;
+        // No schema has a later field. Numbers take at most eight times their room in the file.
+        if let Some(len) = lengths.get_mut(tag as usize).filter(|_| kind == WireType::LengthDelimited) {
+            *len += 1;
+            ensure!(*len <= MOST_ENTRIES, Format, "it has a list of more entries than the limit of 2^20");
+        }
+        message.merge_field(tag, kind, &mut rest, DecodeContext::default()).map_err(damaged)?;
+    }
+    Ok(message)
 }
 
-pub(super) fn each<M: Message + Default>(list: &[Bytes]) -> Result<impl Iterator<Item = Result<M>>> {
-    ensure!(list.len() <= MOST_ENTRIES, Format, "it has a list of {} entries, and the limit is 2^20", list.len());
-    Ok(list.iter().map(decode))
+pub(super) fn each<M: Message + Default>(list: &[Bytes]) -> impl Iterator<Item = Result<M>> {
+    list.iter().map(decode)
 }
 
 pub(super) fn encode(message: &impl Message) -> Bytes {

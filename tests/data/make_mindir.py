@@ -1,11 +1,11 @@
-"""Writes the folder `mindir` with MindSpore 2.10: graphs with branches, external weights and many operators."""
+"""Writes the folder `mindir` with MindSpore 2.10 and NumPy 1: graphs with branches, external weights and many operators."""
 
 import os
 import pathlib
 
 import mindspore as ms
 import numpy as np
-from mindspore import Tensor, nn, ops
+from mindspore import Tensor, mint, nn, ops
 from safetensors.numpy import save_file
 
 
@@ -35,13 +35,18 @@ class Operators(nn.Cell):
         return images, ops.log_softmax(joined - 1, -1) / 3, ops.exp(x).mean(0), x.astype(ms.int32), ops.sqrt(x * x).T
 
 
+class Types(nn.Cell):
+    def construct(self, x):
+        return mint.sum(x * 3, 1, dtype=ms.int32), ops.Cast()(x * 3, ms.int32), (x * 3).to(ms.int8)
+
+
 folder = pathlib.Path(__file__).with_name("mindir")
 folder.mkdir(exist_ok=True)
 os.chdir(folder)
 ms.set_seed(0)
 x = np.random.default_rng(0).random((4, 6), np.float32)
 results = {}
-for name, net in [("branches", Branches()), ("operators", Operators()), ("external_graph", nn.Dense(6, 20))]:
+for name, net in [("branches", Branches()), ("operators", Operators()), ("types", Types()), ("external_graph", nn.Dense(6, 20))]:
     if name == "external_graph":
         # Above this many kilobytes, the weights go to a file of their own.
         ms.train.serialization.TOTAL_SAVE = 0

@@ -64,6 +64,15 @@ node("Div", node("Neg", sizes), 2)
 node("Range", node("Gather", sizes, -1), -3, -2)
 node("Reshape", line, node("Concat", [-1], node("Slice", sizes, [-1], [2**63 - 1]), axis=0))
 node("Expand", np.float32(1), node("Where", node("Equal", sizes, 2), 1, sizes))
+parts = [node("Split", sizes, [1, 2], results=2), f"Split{len(nodes) - 1}.1"]
+node("Expand", np.float32(1), node("Clip", parts[1], 1, 5))
+node("Expand", np.float32(1), node("Expand", node("ReduceSum", parts[1]), [2]))
+length = node("Cast", node("ReduceMax", sizes, keepdims=0), to=TensorProto.FLOAT)
+node("Range", np.float32(1), length, np.float32(2))
+for rounded in (node("Ceil", node("Div", length, np.float32(3))), node("Add", node("Mul", np.float32(1.5), length), np.float32(0.25))):
+    node("Range", 0, node("Cast", rounded, to=TensorProto.INT64), 1)
+node("ReduceL2", node("Cast", node("Mul", line, np.float32(900)), to=TensorProto.FLOAT16), [2])
+node("BatchNormalization", line, normal(2), normal(2), node("Identity", normal(2)), node("Cast", np.ones(2), to=TensorProto.FLOAT))
 
 good = model(nodes, outputs, weights)
 session, tensors = onnxruntime.InferenceSession(good.SerializeToString()), {}

@@ -26,6 +26,11 @@ fn damaged(bytes: &[u8]) -> impl Iterator<Item = Vec<u8>> {
 fn refusals(source: impl AsRef<Path>, open: impl Fn(&Path) -> Result<()>) -> usize {
     let (folder, bytes) = (tempfile::tempdir().unwrap(), std::fs::read(&source).unwrap());
     open(source.as_ref()).unwrap();
+    for neighbour in ["onnx/settings.data", "mindir/external_variables/data_0"] {
+        let copy = folder.path().join(neighbour.split_once('/').unwrap().1);
+        std::fs::create_dir_all(copy.parent().unwrap()).unwrap();
+        std::fs::copy(Path::new("tests/data").join(neighbour), copy).unwrap();
+    }
     let path = folder.path().join(source.as_ref().file_name().unwrap());
     let is_refused = |bytes: &Vec<u8>| {
         std::fs::write(&path, bytes).unwrap();
@@ -91,6 +96,9 @@ fn damaged_files_of_mindspore_are_refused_or_run() {
         let x = &io::load_checkpoint(format!("tests/data/{name}.io.safetensors")).unwrap()["input"];
         assert!(refusals(format!("tests/data/{name}.mindir"), |path| run(path, x)) > 0);
     }
+    for name in ["branches", "external_graph", "operators"] {
+        assert!(refusals(format!("tests/data/mindir/{name}.mindir"), |path| run(path, &Tensor::ones([4, 6]))) > 0);
+    }
     let open = |path: &Path, options: &io::Options| {
         io::Weights::open_with(path, options)?.tensors.values().try_for_each(Tensor::check)
     };
@@ -114,4 +122,5 @@ fn damaged_onnx_files_are_refused_or_run() {
         io::export(&crate::graphs::Function(function), &x, &path).unwrap();
         assert!(refusals(&path, |path| run(path, &x)) > 0);
     }
+    assert!(refusals("tests/data/onnx/settings.onnx", |path| run(path, &Tensor::ones([1, 2, 3, 4, 5]))) > 0);
 }

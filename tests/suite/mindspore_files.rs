@@ -72,7 +72,7 @@ fn a_checkpoint_keeps_every_type_and_its_extra_values() -> Result<()> {
 #[test]
 fn branches_external_weights_and_further_operators_give_mindspores_results() -> Result<()> {
     let wanted = io::load_checkpoint("tests/data/mindir/results.safetensors")?;
-    for name in ["branches", "external_graph", "operators"] {
+    for name in ["branches", "external_graph", "operators", "types"] {
         let graph = io::load(format!("tests/data/mindir/{name}.mindir"))?;
         for case in 0..3 {
             let outputs = graph.run(&[&wanted[&format!("input {case}")]])?;

@@ -92,7 +92,7 @@ pub(in crate::io) fn decode_checkpoint(mut bytes: Bytes) -> Result<Contents> {
         _ => Err(error!(Format, "it is damaged: an entry lacks its name, its type or its elements")),
     };
     let (entries, mut contents) =
-        (each(&decode::<Checkpoint>(&bytes)?.entries)?.map(entry).collect::<Result<Vec<_>>>()?, Contents::default());
+        (each(&decode::<Checkpoint>(&bytes)?.entries).map(entry).collect::<Result<Vec<_>>>()?, Contents::default());
     ensure!(!entries.is_empty(), Format, "it has no entries, so it is not MindSpore's checkpoint");
     for slices in entries.chunk_by(|a, b| a.0 == b.0) {
         let (name, dtype, dims) = &slices[0].0;

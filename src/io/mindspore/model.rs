@@ -19,7 +19,6 @@ use std::sync::Arc;
 const STATISTICS: std::ops::Range<usize> = 3..5;
 
 /// A constant, or an attribute of a primitive.
-#[derive(Clone)]
 pub(super) enum Literal {
     Integer(i64),
     Float(f64),
@@ -39,7 +38,8 @@ pub(super) struct Primitive {
 }
 
 pub(super) enum Work {
-    Constant(Literal),
+    /// The one of the node's name.
+    Constant,
     Primitive(Arc<Primitive>),
     /// Of the graph or the value of this name.
     Call(String),
@@ -93,14 +93,15 @@ fn literal(own: &Attribute, neighbours: &mut Neighbours, depth: usize) -> Result
         2..=7 | 9 | 12 | 13 => Literal::Integer(own.ints.first().copied().unwrap_or(own.i)),
         8 => Literal::Text(String::from_utf8_lossy(own.strings.first().unwrap_or(&own.s)).into()),
         19 => match own.tensors.first().map(decode::<TensorProto>).transpose()? {
-            // A type alone is written as a tensor without elements.
             Some(tensor) if !tensor.raw_data.is_empty() || tensor.dims.contains(&0) => {
                 Literal::Tensor(stored(&tensor, neighbours)?.detached())
             }
-            _ => Literal::Nothing,
+            // A type alone is written as a tensor without elements.
+            Some(tensor) => Literal::Integer(dtype(tensor.data_type).map_or(0, operators::type_code)),
+            None => Literal::Nothing,
         },
         20 | 21 => Literal::Tuple(
-            each(&own.values)?.map(|value| literal(&value?, neighbours, depth + 1)).collect::<Result<_>>()?,
+            each(&own.values).map(|value| literal(&value?, neighbours, depth + 1)).collect::<Result<_>>()?,
         ),
         23 | 24 => Literal::Token,
         _ => Literal::Nothing,
@@ -110,7 +111,7 @@ fn literal(own: &Attribute, neighbours: &mut Neighbours, depth: usize) -> Result
 /// The number of tensors in a result of this type.
 fn leaves(ty: &Attribute, depth: usize) -> Result<usize> {
     ensure!(depth <= MOST_DEPTH, Format, "its tuples nest more than {MOST_DEPTH} deep");
-    if matches!(ty.kind, 20 | 21) { each(&ty.values)?.map(|own| leaves(&own?, depth + 1)).sum() } else { Ok(1) }
+    if matches!(ty.kind, 20 | 21) { each(&ty.values).map(|own| leaves(&own?, depth + 1)).sum() } else { Ok(1) }
 }
 
 struct Reader<'a> {
@@ -122,15 +123,15 @@ struct Reader<'a> {
 impl Reader<'_> {
     /// Also gives the number of its outputs.
     fn graph(&mut self, graph: &schema::Graph) -> Result<(Graph, usize)> {
-        let names = |list| each::<ValueInfo>(list)?.map(|own| Ok(own?.name)).collect::<Result<Vec<_>>>();
+        let names = |list| each::<ValueInfo>(list).map(|own| Ok(own?.name)).collect::<Result<Vec<_>>>();
         let output =
             names(&graph.outputs)?.pop().ok_or_else(|| error!(Format, "the graph `{}` has no output", graph.name))?;
         let (mut nodes, mut outputs) = (Vec::new(), 1);
-        for node in each::<schema::Node>(&graph.nodes)? {
+        for node in each::<schema::Node>(&graph.nodes) {
             let schema::Node { inputs: operands, outputs: mut names, op_type, attributes } = node?;
             let name = names.pop().ok_or_else(|| error!(Format, "a node of `{}` has no name", graph.name))?;
             let attribute = |wanted| {
-                each::<Attribute>(&attributes)?
+                each::<Attribute>(&attributes)
                     .find(|own| own.as_ref().map_or(true, |own| own.name == wanted))
                     .transpose()
             };
@@ -140,7 +141,8 @@ impl Reader<'_> {
                     .get(called)
                     .map_or_else(|| Work::Call(called.into()), |own| Work::Primitive(own.clone())),
                 (None, Some(value)) if op_type == "Constant" => {
-                    Work::Constant(literal(&value, &mut self.neighbours, 0)?)
+                    self.constants.insert(name.clone(), literal(&value, &mut self.neighbours, 0)?);
+                    Work::Constant
                 }
                 (None, _) => {
                     return Err(error!(
@@ -151,9 +153,6 @@ impl Reader<'_> {
             };
             if name == output {
                 outputs = attribute("shape")?.or(attribute("value")?).map_or(Ok(1), |ty| leaves(&ty, 0))?;
-            }
-            if let Work::Constant(literal) = &work {
-                self.constants.insert(name.clone(), literal.clone());
             }
             nodes.push(Node { name, work, operands });
         }
@@ -170,20 +169,19 @@ pub(in crate::io) fn load(bytes: Bytes, path: &Path) -> Result<GraphCell> {
         Reader { neighbours: Neighbours::new(path), primitives: FxHashMap::default(), constants: FxHashMap::default() },
         BTreeSet::new(),
     );
-    for primitive in each::<schema::Primitive>(&file.primitives)? {
+    for primitive in each::<schema::Primitive>(&file.primitives) {
         let schema::Primitive { name: key, op_type: name, attributes } = primitive?;
         let attribute = |own: Result<Attribute>| {
             own.and_then(|own| Ok((own.name.clone(), literal(&own, &mut reader.neighbours, 0)?)))
         };
-        let (attributes, operator) =
-            (each(&attributes)?.map(attribute).collect::<Result<_>>()?, operators::find(&name));
+        let (attributes, operator) = (each(&attributes).map(attribute).collect::<Result<_>>()?, operators::find(&name));
         missing.extend((operator.is_none() && !STRUCTURE.contains(&&*name)).then(|| name.clone()));
         reader.primitives.insert(key, Arc::new(Primitive { name, operator, attributes }));
     }
     protobuf::check_supported(missing)?;
 
     let function = |own: Result<schema::Graph>| own.and_then(|own| Ok((own.name.clone(), reader.graph(&own)?.0)));
-    let functions = each(&file.functions)?.map(function).collect::<Result<_>>()?;
+    let functions = each(&file.functions).map(function).collect::<Result<_>>()?;
     let (graph, outputs) = reader.graph(&entry)?;
     let assigns = reader.primitives.values().any(|own| own.name.starts_with("Assign"));
     let mut model =
@@ -191,7 +189,7 @@ pub(in crate::io) fn load(bytes: Bytes, path: &Path) -> Result<GraphCell> {
     let short =
         |name: &str| name.strip_prefix(&entry.name).and_then(|rest| rest.strip_prefix(':')).unwrap_or(name).to_owned();
     let (statistics, mut parameters) = (statistics(&model), Vec::new());
-    for weight in each::<TensorProto>(&entry.parameters)? {
+    for weight in each::<TensorProto>(&entry.parameters) {
         let weight = weight?;
         let value = stored(&weight, &mut reader.neighbours)?.tensor()?;
         let parameter =
@@ -210,7 +208,7 @@ pub(in crate::io) fn load(bytes: Bytes, path: &Path) -> Result<GraphCell> {
     };
     let output = short(&model.entry.output);
     let outputs = (0..outputs).map(|at| if outputs == 1 { output.clone() } else { format!("{output}.{at}") }).collect();
-    GraphCell::new(model, parameters, each(&entry.inputs)?.map(input).collect::<Result<_>>()?, outputs)
+    GraphCell::new(model, parameters, each(&entry.inputs).map(input).collect::<Result<_>>()?, outputs)
 }
 
 /// The weights that are state, and not to be trained: the statistics of batch norms, and whatever is assigned.

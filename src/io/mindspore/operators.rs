@@ -4,12 +4,37 @@ use super::model::Literal;
 use super::run::Value;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
+use crate::io::protobuf::MOST_ENTRIES;
 use crate::ops::{self, Conv2dOptions, Operand, Padding, Pool2dOptions, Side};
 use crate::shape::Dim;
 use crate::tensor::Tensor;
 use rustc_hash::FxHashMap;
 
 pub(super) type Operator = fn(&Call) -> Result<Value>;
+
+/// How an operand names a type.
+const TYPE_CODES: [(i64, DType); 13] = {
+    use DType::*;
+    [
+        (30, Bool),
+        (32, I8),
+        (33, I16),
+        (34, I32),
+        (35, I64),
+        (37, U8),
+        (38, U16),
+        (39, U32),
+        (40, U64),
+        (42, F16),
+        (43, F32),
+        (44, F64),
+        (45, BF16),
+    ]
+};
+
+pub(super) fn type_code(dtype: DType) -> i64 {
+    TYPE_CODES.iter().find(|(_, own)| *own == dtype).map_or(0, |(code, _)| *code)
+}
 
 pub(super) struct Call<'a> {
     pub attributes: &'a FxHashMap<String, Literal>,
@@ -54,11 +79,17 @@ impl Call<'_> {
     }
 
     fn dims(&self, at: usize, name: &str) -> Result<Vec<Dim>> {
-        let item = |own: &Value| match own {
-            Value::Integer(own) => Ok(vec![*own]),
-            other => Ok(other.tensor()?.cast(DType::I64).to_vec::<i64>()?.into_iter().map(Dim::from).collect()),
-        };
-        Ok(self.get(at, name)?.items().iter().map(item).collect::<Result<Vec<_>>>()?.concat())
+        let mut dims = Vec::new();
+        for item in self.get(at, name)?.items() {
+            if let Value::Integer(own) = item {
+                dims.push(*own);
+                continue;
+            }
+            let tensor = item.tensor()?;
+            ensure!(tensor.numel() + dims.len() <= MOST_ENTRIES, Format, "its `{name}` has more than 2^20 entries");
+            dims.extend(tensor.cast(DType::I64).to_vec::<i64>()?.into_iter().map(Dim::from));
+        }
+        Ok(dims)
     }
 
     fn integers(&self, at: usize, name: &str) -> Result<Vec<i64>> {
@@ -132,35 +163,25 @@ impl Call<'_> {
     }
 
     /// No axes are all of them.
-    fn reduce(&self, reduce: fn(&Tensor, Vec<i64>) -> Tensor) -> Result<Tensor> {
-        let (x, axes) = (self.x(0)?, self.integers(1, "axis")?);
+    fn reduce(&self, x: &Tensor, reduce: fn(&Tensor, Vec<i64>) -> Tensor) -> Result<Tensor> {
+        let axes = self.integers(1, "axis")?;
         let axes = if axes.is_empty() { (0..x.rank() as i64).collect() } else { axes };
-        let kept = reduce(&x, axes.clone());
+        let kept = reduce(x, axes.clone());
         Ok(if self.flag(2, "keep_dims")? { kept } else { kept.squeeze(axes) })
     }
 
-    fn cast(&self, x: Tensor, at: usize) -> Result<Tensor> {
-        use DType::*;
-        const CODES: [(i64, DType); 13] = [
-            (30, Bool),
-            (32, I8),
-            (33, I16),
-            (34, I32),
-            (35, I64),
-            (37, U8),
-            (38, U16),
-            (39, U32),
-            (40, U64),
-            (42, F16),
-            (43, F32),
-            (44, F64),
-            (45, BF16),
-        ];
-        let Some(&code) = self.integers(at, "")?.first() else { return Ok(x) };
-        let known = CODES.iter().find(|(own, _)| *own == code);
-        known
-            .map(|(_, dtype)| x.cast(*dtype))
-            .ok_or_else(|| error!(Format, "tensors cannot hold the type with the code {code}"))
+    fn dtype(&self, at: usize, name: &str) -> Result<Option<DType>> {
+        let known = |&code: &i64| {
+            let found = TYPE_CODES.iter().find(|(own, _)| *own == code).map(|(_, dtype)| *dtype);
+            found.ok_or_else(|| error!(Format, "tensors cannot hold the type with the code {code}"))
+        };
+        self.integers(at, name)?.first().map(known).transpose()
+    }
+
+    /// One whose elements are first cast to the type of its result, if it names that.
+    fn reduce_as(&self, reduce: fn(&Tensor, Vec<i64>) -> Tensor) -> Result<Tensor> {
+        let Some(dtype) = self.dtype(3, "dtype")? else { return self.reduce(&self.x(0)?, reduce) };
+        Ok(self.reduce(&self.x(0)?.cast(dtype), reduce)?.cast(dtype))
     }
 
     fn tensors(&self) -> Result<Vec<Tensor>> {
@@ -223,7 +244,7 @@ pub(super) fn find(name: &str) -> Option<Operator> {
         "HSigmoid" => c.x(0)?.hardsigmoid(),
         "Identity" | "Contiguous" | "TensorMove" => c.x(0)?,
         "StopGradient" => c.x(0)?.stop_gradient(),
-        "Cast" => c.cast(c.x(0)?, 1)?,
+        "Cast" => c.x(0)?.cast(c.dtype(1, "dst_type")?.ok_or_else(|| error!(Format, "it names no type"))?),
         "Softmax" => c.x(0)?.softmax(c.integer(1, "axis")?),
         "LogSoftmax" => c.x(0)?.log_softmax(c.integer(1, "axis")?),
         "MatMul" | "BatchMatMul" | "MatMulExt" | "BatchMatMulExt" => {
@@ -234,14 +255,14 @@ pub(super) fn find(name: &str) -> Option<Operator> {
         "Conv2D" => convolve(c)?,
         "MaxPool" => c.pool(ops::max_pool2d)?,
         "AvgPool" => c.pool(ops::avg_pool2d)?,
-        "ReduceMean" => c.reduce(Tensor::mean_keepdim)?.cast(c.x(0)?.dtype()),
+        "ReduceMean" => c.reduce(&c.x(0)?, Tensor::mean_keepdim)?.cast(c.x(0)?.dtype()),
         "Max" => c.x(0)?.max_all(),
         "Min" => c.x(0)?.min_all(),
-        "ReduceMax" => c.reduce(Tensor::max_keepdim)?,
-        "ReduceMin" => c.reduce(Tensor::min_keepdim)?,
-        "ReduceSum" => if c.flag(3, "skip_mode")? && c.integers(1, "axis")?.is_empty() { c.x(0)? } else { c.reduce(Tensor::sum_keepdim)?.cast(c.x(0)?.dtype()) },
-        "SumExt" => c.cast(c.reduce(Tensor::sum_keepdim)?, 3)?,
-        "MeanExt" => c.cast(c.reduce(Tensor::mean_keepdim)?, 3)?,
+        "ReduceMax" => c.reduce(&c.x(0)?, Tensor::max_keepdim)?,
+        "ReduceMin" => c.reduce(&c.x(0)?, Tensor::min_keepdim)?,
+        "ReduceSum" => if c.flag(3, "skip_mode")? && c.integers(1, "axis")?.is_empty() { c.x(0)? } else { c.reduce(&c.x(0)?, Tensor::sum_keepdim)?.cast(c.x(0)?.dtype()) },
+        "SumExt" => c.reduce_as(Tensor::sum_keepdim)?,
+        "MeanExt" => c.reduce_as(Tensor::mean_keepdim)?,
         "Gather" => gather(c)?,
         "Reshape" => c.x(0)?.reshape(c.dims(1, "shape")?),
         "Flatten" => if c.x(0)?.rank() > 1 { c.x(0)?.flatten(1, -1) } else { c.x(0)?.reshape([-1, 1]) },

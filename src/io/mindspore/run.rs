@@ -11,7 +11,7 @@ use crate::shape::Dim;
 use crate::tensor::Tensor;
 use crate::transform::cond;
 use rustc_hash::FxHashMap;
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 
 /// The primitives that are run here.
@@ -105,9 +105,16 @@ struct Run<'a> {
     model: &'a Model,
     parameters: &'a [Parameter],
     first_token: Value,
-    /// Calls within calls could otherwise take time without end.
-    steps: Cell<usize>,
+    /// The latest, unless a weight may have changed since.
+    token: Cell<Option<Value>>,
+    /// Each is copied once, however often it is used.
+    constants: RefCell<FxHashMap<&'a str, Value>>,
+    /// Calls within calls could otherwise take time and memory without end.
+    work: Cell<usize>,
 }
+
+/// The work of a node, where that of handing on a value is 1.
+const STEP: usize = 16;
 
 /// The values of a graph, and of those that have called it.
 struct Frame<'a> {
@@ -118,8 +125,9 @@ struct Frame<'a> {
 
 impl Program for Model {
     fn run(&self, parameters: &[Parameter], inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let mut run = Run { model: self, parameters, first_token: Value::Nothing, steps: Cell::new(0) };
-        run.first_token = run.token();
+        let (token, constants, work) = Default::default();
+        let mut run = Run { model: self, parameters, first_token: Value::Nothing, token, constants, work };
+        run.first_token = run.token()?;
         let mut outputs = Vec::new();
         run.flatten(&run.graph(&self.entry, inputs.iter().cloned().map(Value::Tensor).collect(), None)?, &mut outputs)?;
         ensure!(
@@ -138,18 +146,27 @@ fn misfit() -> crate::Error {
 }
 
 impl Run<'_> {
-    fn count_step(&self) -> Result<()> {
-        ensure!(self.steps.replace(self.steps.get() + 1) < 4 * MOST_ENTRIES, Format, "it takes more than 2^22 steps");
+    fn count(&self, work: usize) -> Result<()> {
+        self.work.set(self.work.get() + work);
+        ensure!(self.work.get() <= 4 * MOST_ENTRIES * STEP, Format, "it takes more than 2^22 steps");
         Ok(())
     }
 
-    fn token(&self) -> Value {
-        Value::Token(self.parameters.iter().take_while(|_| self.model.assigns).map(Parameter::value).collect())
+    fn token(&self) -> Result<Value> {
+        let weights = if self.model.assigns { self.parameters } else { &[] };
+        let new = || self.count(weights.len()).map(|()| Value::Token(weights.iter().map(Parameter::value).collect()));
+        self.token.take().map_or_else(new, Ok).inspect(|token| self.token.set(Some(token.clone())))
+    }
+
+    fn constant(&self, name: &str) -> Option<Result<Value>> {
+        let ((name, literal), mut made) = (self.model.constants.get_key_value(name)?, self.constants.borrow_mut());
+        let value = made.get(&**name).cloned().map_or_else(|| Value::of(literal, &self.first_token), Ok);
+        Some(value.inspect(|value| _ = made.insert(name, value.clone())))
     }
 
     /// Adds the tensors of a result.
     fn flatten(&self, value: &Value, tensors: &mut Vec<Tensor>) -> Result<()> {
-        self.count_step()?;
+        self.count(STEP)?;
         match value {
             Value::Tuple(items, _) => items.iter().try_for_each(|item| self.flatten(item, tensors)),
             Value::Token(_) | Value::Nothing => Ok(()),
@@ -163,7 +180,7 @@ impl Run<'_> {
             Value::Tuple(items, _) => {
                 Value::tuple(items.iter().map(|item| self.refill(item, tensors)).collect::<Result<Vec<_>>>()?)
             }
-            Value::Token(_) => Ok(self.token()),
+            Value::Token(_) => self.token(),
             Value::Nothing => Ok(Value::Nothing),
             _ => tensors.next().map(Value::Tensor).ok_or_else(misfit),
         }
@@ -175,8 +192,7 @@ impl Run<'_> {
         let weight = || self.model.weights.get(name).map(|&at| Value::Weight(at, self.parameters[at].clone()));
         let function =
             || self.model.functions.contains_key(name).then(|| Value::Function(name.into(), Value::Nothing.into()));
-        let constant = || self.model.constants.get(name).map(|own| Value::of(own, &self.first_token));
-        let found = own.or_else(weight).or_else(function).map(Ok).or_else(constant);
+        let found = own.or_else(weight).or_else(function).map(Ok).or_else(|| self.constant(name));
         found.ok_or_else(|| error!(Format, "nothing gives `{name}` before it is used"))?
     }
 
@@ -204,10 +220,10 @@ impl Run<'_> {
     }
 
     fn node(&self, Node { name, work, operands }: &Node, frame: &Frame) -> Result<Value> {
-        self.count_step()?;
+        self.count(STEP + operands.len())?;
         let operands = operands.iter().map(|operand| self.find(operand, frame)).collect::<Result<Vec<_>>>()?;
         match work {
-            Work::Constant(literal) => Value::of(literal, &self.first_token),
+            Work::Constant => self.constant(name).ok_or_else(misfit)?,
             Work::Call(called) => self.call(&self.find(called, frame)?, &operands, frame),
             Work::Primitive(own) => self
                 .primitive(own, &operands)
@@ -218,14 +234,20 @@ impl Run<'_> {
     fn call(&self, function: &Value, arguments: &[Value], frame: &Frame) -> Result<Value> {
         let (condition, arms) = match function {
             Value::Function(name, first) => {
+                self.count(first.items().len())?;
                 return self.graph(&self.model.functions[&**name], [first.items(), arguments].concat(), Some(frame));
             }
             Value::Switch(parts) => parts.items().split_first().ok_or_else(misfit)?,
             _ => return Err(error!(Format, "it calls what is not a graph")),
         };
-        let form = std::cell::RefCell::new(Value::Nothing);
+        let form = RefCell::new(Value::Nothing);
         let arm = |arm: usize| {
+            // What an arm has made belongs to it alone.
+            let constants = self.constants.borrow().clone();
+            self.count(constants.len())?;
             let (result, mut tensors) = (self.call(&arms[arm], arguments, frame)?, Vec::new());
+            self.token.take();
+            self.constants.replace(constants);
             self.flatten(&result, &mut tensors)?;
             form.replace(result);
             Ok::<_, crate::Error>(tensors)
@@ -245,8 +267,9 @@ impl Run<'_> {
                 Value::Tensor(values.get(*at).cloned().unwrap_or_else(|| weight.value()))
             }
             ("Load" | "Depend", [value, _]) => value.clone(),
-            ("UpdateState", _) => self.token(),
+            ("UpdateState", _) => self.token()?,
             ("Assign" | "AssignAdd" | "AssignSub", [Value::Weight(_, weight), x, ..]) => {
+                self.token.take();
                 weight.assign(&match &*primitive.name {
                     "AssignAdd" => weight.value() + x.tensor()?,
                     "AssignSub" => weight.value() - x.tensor()?,
@@ -257,6 +280,7 @@ impl Run<'_> {
             ("MakeTuple" | "RealMakeTuple" | "MakeList" | "make_list", _) => Value::tuple(operands.iter().cloned())?,
             ("Partial", [Value::Function(name, first), rest @ ..]) => {
                 ensure!(first.items().len() + rest.len() <= MOST_ENTRIES, Format, "it has more than 2^20 arguments");
+                self.count(first.items().len())?;
                 Value::Function(name.clone(), Value::tuple([first.items(), rest].concat())?.into())
             }
             ("Switch", [Value::Integer(condition), a, b]) => if *condition != 0 { a } else { b }.clone(),

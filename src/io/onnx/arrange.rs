@@ -2,6 +2,7 @@
 
 use super::call::{Call, Setting, Value, only_float, operators, position};
 use super::known::Known;
+use super::ratio;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::io::stored::Stored;
@@ -39,7 +40,14 @@ fn constant_of_shape(call: &Call) -> Result<Tensor> {
 
 fn range(call: &Call) -> Result<Tensor> {
     let (start, step) = (call.x(0)?, call.x(2)?);
-    let len = if start.dtype().is_float() {
+    let whole = |at| match call.value(at)? {
+        Value::Float(float, _) => ratio::whole(*float).map(Dim::from),
+        Value::Ratio(own) => own.integers().filter(|items| items.len() == 1).map(|items| items[0]),
+        _ => None,
+    };
+    let len = if let [Some(start), Some(limit), Some(delta)] = [0, 1, 2].map(whole) {
+        -((start - limit) / delta)
+    } else if start.dtype().is_float() {
         let number = |at| call.number(at).map(|own| own.unwrap_or(f64::NAN));
         let len = ((number(1)? - number(0)?) / number(2)?).ceil();
         ensure!(len.is_finite(), Value, "the range has no end");

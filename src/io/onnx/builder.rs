@@ -43,7 +43,7 @@ pub(super) fn text(name: &str, value: &'static str) -> Attribute {
 /// A size that varies has a name.
 pub(super) fn value_info(name: &str, dtype: DType, shape: impl Iterator<Item = Result<i64, Option<String>>>) -> Bytes {
     let dims = shape.map(|size| encode(&Dimension { value: size.clone().ok(), param: size.err().flatten() })).collect();
-    let tensor = Some(TensorType { elem_type: code(dtype), shape: Some(ShapeProto { dims }) });
+    let tensor = Some(TensorType { elem_type: code(dtype), shape: Some(encode(&ShapeProto { dims })) });
     encode(&ValueInfo { name: name.into(), ty: Some(TypeProto { tensor }) })
 }
 

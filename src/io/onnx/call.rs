@@ -2,6 +2,7 @@
 
 use super::known::Known;
 use super::model::Node;
+use super::ratio::Ratio;
 use crate::backend::Device;
 use crate::dtype::{DType, Number};
 use crate::error::{Result, ensure, error};
@@ -39,6 +40,7 @@ pub(super) enum Setting {
 pub(super) enum Value {
     Tensor(Tensor),
     Known(Known),
+    Ratio(Ratio),
     /// A constant without axes, which kernels then hold as a number.
     Float(f64, DType),
 }
@@ -75,6 +77,7 @@ impl Value {
         match self {
             Self::Tensor(tensor) => Ok(tensor.clone()),
             Self::Known(known) => known.tensor(device),
+            Self::Ratio(ratio) => ratio.tensor(device),
             Self::Float(float, dtype) => filled(Number::Float(*float), Type::new(*dtype, &[]), device),
         }
     }

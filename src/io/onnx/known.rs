@@ -99,6 +99,30 @@ impl Known {
         self.rows(positions.iter().map(|&at| at.try_into().ok()), &[positions.len()])
     }
 
+    fn split(&self, call: &Call) -> Option<Vec<Value>> {
+        let (&[len], count) = (&self.shape[..], call.node.outputs.len()) else { return None };
+        if call.axis(0, 1).is_err() || call.value(1).is_some_and(|own| !matches!(own, Value::Known(_))) {
+            return None;
+        }
+        let sizes = match call.dims(1, "split").ok()? {
+            Some(sizes) => sizes.into_iter().map(|own| constant(own)?.try_into().ok()).collect::<Option<_>>()?,
+            None => vec![len.checked_div(count)?; count],
+        };
+        let mut rest = &self.items[..];
+        let part = |size: usize| {
+            Some(Value::Known(Self { dtype: self.dtype, ..Self::vector(rest.split_off(..size)?.to_vec()) }))
+        };
+        sizes.into_iter().map(part).collect::<Option<_>>().filter(|_| rest.is_empty())
+    }
+
+    /// That of a vector with elements, along its axis.
+    fn reduced(&self, call: &Call, combine: fn(Dim, Dim) -> Dim) -> Option<Self> {
+        let axes = call.integers(1, "axes").ok()?.unwrap_or_default();
+        let is_along = matches!(axes[..], [0 | -1]) || axes.is_empty() && !call.flag("noop_with_empty_axes");
+        let items = vec![self.items.iter().copied().reduce(combine).filter(|_| is_along && self.shape.len() == 1)?];
+        Some(Self { dtype: self.dtype, shape: vec![1; usize::from(call.int("keepdims", 1) != 0)], items })
+    }
+
     fn reshaped(&self, call: &Call) -> Option<Self> {
         let sizes = call.new_shape(&Vec::from_iter(self.shape.iter().copied().map(Dim::from))).ok()?;
         let sizes: Vec<i64> = sizes.into_iter().map(constant).collect::<Option<_>>()?;
@@ -127,12 +151,19 @@ fn truth(holds: bool) -> Dim {
 }
 
 /// Rounds towards zero.
-fn quotient(a: Dim, b: Dim) -> Dim {
+pub(super) fn quotient(a: Dim, b: Dim) -> Dim {
     if (a < 0) == (b < 0) { a / b } else { -(-a / b) }
 }
 
-/// The result of a node, if it can be known. Otherwise the node runs on tensors, which also reports its errors.
-pub(super) fn compute(call: &Call) -> Option<Known> {
+/// The results of a node, if they can be known. Otherwise the node runs on tensors, which also reports its errors.
+pub(super) fn compute(call: &Call) -> Option<Vec<Value>> {
+    match call.value(0)? {
+        Value::Known(own) if call.node.op_type == "Split" => own.split(call),
+        _ => one(call).map(Value::Known).or_else(|| super::ratio::compute(call)).map(|own| vec![own]),
+    }
+}
+
+fn one(call: &Call) -> Option<Known> {
     let operands = call.operands.iter().flatten().map(|own| if let Value::Known(own) = own { Some(own) } else { None });
     let operands: Vec<&Known> = operands.collect::<Option<_>>()?;
     let (&first, name) = (operands.first()?, call.node.op_type.as_str());
@@ -172,9 +203,20 @@ pub(super) fn compute(call: &Call) -> Option<Known> {
             let items = (0..rows * columns).map(|at| first.items[at % rows * columns + at / rows]).collect();
             Some(Known { dtype: first.dtype, shape: vec![columns, rows], items })
         }
-        "ReduceProd" if operands.len() == 1 && first.shape.len() == 1 && !call.flag("noop_with_empty_axes") => {
-            let items = vec![first.items.iter().fold(Dim::from(1), |product, &own| product * own)];
-            Some(Known { dtype: first.dtype, shape: vec![1; usize::from(call.int("keepdims", 1) != 0)], items })
+        "ReduceProd" if first.shape == [0] && operands.len() == 1 => {
+            Known { items: vec![1.into()], ..first.clone() }.reduced(call, |a, b| a * b)
+        }
+        "ReduceProd" => first.reduced(call, |a, b| a * b),
+        "ReduceSum" => first.reduced(call, |a, b| a + b),
+        "ReduceMax" => first.reduced(call, Dim::max),
+        "ReduceMin" => first.reduced(call, Dim::min),
+        "Clip" if operands.len() == 3 => same(|own| own[0].max(own[1]).min(own[2])),
+        "Clip" if pair && call.value(1).is_some() => same(|own| own[0].max(own[1])),
+        "Clip" if pair => same(|own| own[0].min(own[1])),
+        "Expand" if pair && first.items.len() == 1 && first.shape.len() <= 1 => {
+            let [len] = operands[1].items[..] else { return None };
+            let len = usize::try_from(constant(len)?).ok().filter(|len| *len <= MOST_ITEMS)?;
+            Some(Known { dtype: first.dtype, shape: vec![len], items: first.items.repeat(len) })
         }
         "ConstantOfShape" => {
             let (Some(Setting::Tensor(value)), [len]) = (call.node.settings.get("value"), &first.items[..]) else {

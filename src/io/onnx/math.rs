@@ -132,7 +132,8 @@ fn batch_norm(call: &Call) -> Result<Vec<Tensor>> {
         return Ok(vec![normalized(&old)?]);
     }
     let (axes, momentum) = (Vec::from_iter((0..x.rank()).filter(|&axis| axis != 1)), call.float("momentum", 0.9));
-    let own = [x.mean(&axes), x.var(&axes, 0)];
+    let wide = if x.dtype().is_half() { x.cast(DType::F32) } else { x.clone() };
+    let own = [wide.mean(&axes), wide.var(&axes, 0)];
     let running = old.iter().zip(&own).map(|(old, own)| old * momentum + own.cast(old.dtype()) * (1.0 - momentum));
     Ok([normalized(&own)?].into_iter().chain(running).collect())
 }
@@ -151,7 +152,7 @@ operators! {
         "LogSoftmax" => softmax(c, |x, axis| x.log_softmax(axis))?,
         "MatMul" => c.x(0)?.matmul(&c.x(1)?),
         "RMSNormalization" => rms_norm(c)?,
-        "ReduceL2" => reduce(c, |x, axes| real(x).square().sum_keepdim(axes).sqrt())?,
+        "ReduceL2" => reduce(c, |x, axes| real(x).norm_keepdim(axes))?,
         "ReduceLogSumExp" => reduce(c, |x, axes| real(x).logsumexp_keepdim(axes))?,
         "ReduceMax" => reduce(c, |x, axes| extremum(x, axes, true))?,
         "ReduceMean" => reduce(c, |x, axes| real(x).mean_keepdim(axes))?,

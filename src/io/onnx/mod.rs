@@ -9,6 +9,7 @@ mod lower;
 mod math;
 mod model;
 mod pointwise;
+mod ratio;
 mod schema;
 mod windows;
 

@@ -2,7 +2,7 @@
 
 use super::call::{Call, Operator, Setting, Value};
 use super::known::{self, Known};
-use super::schema::{self, Attribute, Dimension, Entry, Opset, TensorProto, ValueInfo};
+use super::schema::{self, Attribute, Dimension, Entry, Opset, ShapeProto, TensorProto, ValueInfo};
 use super::{arrange, math, pointwise, windows};
 use crate::backend::Device;
 use crate::cell::Parameter;
@@ -45,7 +45,7 @@ fn stored(tensor: &TensorProto, neighbours: &mut Neighbours) -> Result<Stored> {
         |words: &[u8], width| words.chunks(width).flat_map(|word: &[u8]| word[..dtype.size()].to_vec()).collect();
     let bytes = match (&tensor.raw_data, dtype) {
         _ if tensor.data_location == 1 => {
-            let entries: FxHashMap<_, _> = each::<Entry>(&tensor.external_data)?
+            let entries: FxHashMap<_, _> = each::<Entry>(&tensor.external_data)
                 .map(|own| own.map(|own| (own.key, own.value)))
                 .collect::<Result<_>>()?;
             let number = |key| {
@@ -99,7 +99,7 @@ fn operator(node: &schema::Node) -> Option<Operator> {
 /// Adds the operators that we lack, those inside branches and loops included.
 fn find_missing(graph: &schema::Graph, missing: &mut BTreeSet<String>, depth: usize) -> Result<()> {
     ensure!(depth <= protobuf::MOST_DEPTH, Format, "its graphs nest more than {} deep", protobuf::MOST_DEPTH);
-    for node in each::<schema::Node>(&graph.nodes)? {
+    for node in each::<schema::Node>(&graph.nodes) {
         let node = node?;
         if operator(&node).is_none() {
             missing.insert(if is_standard(&node.domain) {
@@ -107,7 +107,7 @@ fn find_missing(graph: &schema::Graph, missing: &mut BTreeSet<String>, depth: us
             } else {
                 format!("{}.{}", node.domain, node.op_type)
             });
-            for attribute in each::<Attribute>(&node.attributes)? {
+            for attribute in each::<Attribute>(&node.attributes) {
                 attribute?.g.map_or(Ok(()), |inner| find_missing(&decode(&inner)?, missing, depth + 1))?;
             }
         }
@@ -119,7 +119,8 @@ fn input(own: ValueInfo) -> Result<GraphInput> {
     let ty =
         own.ty.and_then(|ty| ty.tensor).ok_or_else(|| error!(Format, "the input `{}` is not a tensor", own.name))?;
     let size = |own: Result<Dimension>| Ok(own?.value.and_then(|size| size.try_into().ok()));
-    let shape = ty.shape.map(|shape| each(&shape.dims)?.map(size).collect::<Result<_>>()).transpose()?;
+    let shape =
+        ty.shape.map(|shape| each(&decode::<ShapeProto>(&shape)?.dims).map(size).collect::<Result<_>>()).transpose()?;
     Ok(GraphInput { name: own.name, dtype: protobuf::dtype(ty.elem_type.into())?, shape })
 }
 
@@ -163,6 +164,17 @@ fn sorted<'a>(nodes: Vec<Node>, given: impl Iterator<Item = &'a String>, outputs
         .map_or(Ok(order), |node| Err(error!(Format, "it has a cycle, at or before the node `{}`", node.name)))
 }
 
+/// The values that batch norms take as their statistics, and those of which these are copies.
+fn statistics(nodes: &[Node]) -> FxHashSet<&String> {
+    let of = |kinds: &'static [&str]| nodes.iter().filter(move |node| kinds.contains(&&*node.op_type));
+    let copies = of(&["Identity", "Cast", "CastLike"]).filter_map(|node| node.outputs.first().zip(node.inputs.first()));
+    let (sources, mut found) = (FxHashMap::from_iter(copies), FxHashSet::default());
+    for name in of(&["BatchNormalization"]).flat_map(|node| node.inputs.iter().skip(3)) {
+        _ = std::iter::successors(Some(name), |name| sources.get(name).copied()).all(|name| found.insert(name));
+    }
+    found
+}
+
 pub(in crate::io) fn load(bytes: Bytes, path: &Path) -> Result<GraphCell> {
     let file: schema::Model = decode(&bytes)?;
     let graph: schema::Graph =
@@ -170,7 +182,7 @@ pub(in crate::io) fn load(bytes: Bytes, path: &Path) -> Result<GraphCell> {
     let (mut neighbours, mut missing) = (Neighbours::new(path), BTreeSet::new());
     find_missing(&graph, &mut missing, 0)?;
     protobuf::check_supported(missing)?;
-    let opset = each::<Opset>(&file.opsets)?.find(|own| own.as_ref().map_or(true, |own| is_standard(&own.domain)));
+    let opset = each::<Opset>(&file.opsets).find(|own| own.as_ref().map_or(true, |own| is_standard(&own.domain)));
     let opset = opset.ok_or_else(|| error!(Format, "it names no opset, so it is not a whole ONNX file"))??.version;
     ensure!(opset >= OLDEST_OPSET, Format, "it has opset {opset}; convert it to {OLDEST_OPSET} or later");
     ensure!(graph.sparse_initializers.is_empty(), Format, "it has sparse initializers, which are not supported");
@@ -178,15 +190,13 @@ pub(in crate::io) fn load(bytes: Bytes, path: &Path) -> Result<GraphCell> {
     let node = |node: Result<schema::Node>| {
         let node = node?;
         let operator = operator(&node).ok_or_else(|| error!(Format, "`{}` is not supported", node.op_type))?;
-        let settings = each(&node.attributes)?.map(|own| setting(own?, &mut neighbours)).collect::<Result<_>>()?;
+        let settings = each(&node.attributes).map(|own| setting(own?, &mut neighbours)).collect::<Result<_>>()?;
         let name = if node.name.is_empty() { node.outputs.join(", ") } else { node.name };
         Ok(Node { name, op_type: node.op_type, operator, settings, inputs: node.inputs, outputs: node.outputs })
     };
-    let nodes = each(&graph.nodes)?.map(node).collect::<Result<Vec<_>>>()?;
-    let norms = nodes.iter().filter(|node| node.op_type == "BatchNormalization");
-    let statistics = FxHashSet::from_iter(norms.flat_map(|node| node.inputs.iter().skip(3)));
-    let (mut constants, mut parameters) = (Vec::new(), Vec::new());
-    for initializer in each::<TensorProto>(&graph.initializers)? {
+    let nodes = each(&graph.nodes).map(node).collect::<Result<Vec<_>>>()?;
+    let (statistics, mut constants, mut parameters) = (statistics(&nodes), Vec::new(), Vec::new());
+    for initializer in each::<TensorProto>(&graph.initializers) {
         let initializer = initializer?;
         match (stored(&initializer, &mut neighbours)?, initializer.name) {
             (value, name) if value.ty.rank() == 0 || Known::holds(&value) => constants.push((name, value.detached())),
@@ -202,9 +212,9 @@ pub(in crate::io) fn load(bytes: Bytes, path: &Path) -> Result<GraphCell> {
     let initialized = || weights.iter().chain(constants.iter().map(|own| &own.0));
     let names = FxHashSet::from_iter(initialized());
     let inputs =
-        each::<ValueInfo>(&graph.inputs)?.filter(|own| !own.as_ref().is_ok_and(|own| names.contains(&own.name)));
+        each::<ValueInfo>(&graph.inputs).filter(|own| !own.as_ref().is_ok_and(|own| names.contains(&own.name)));
     let inputs = inputs.map(|own| input(own?)).collect::<Result<Vec<_>>>()?;
-    let outputs = each::<ValueInfo>(&graph.outputs)?.map(|own| Ok(own?.name)).collect::<Result<Vec<_>>>()?;
+    let outputs = each::<ValueInfo>(&graph.outputs).map(|own| Ok(own?.name)).collect::<Result<Vec<_>>>()?;
     let names = Vec::from_iter(inputs.iter().map(|own| own.name.clone()));
     let nodes = sorted(nodes, initialized().chain(&names), &outputs)?;
     GraphCell::new(
@@ -232,8 +242,7 @@ impl Program for Model {
                 operands: node.inputs.iter().map(|name| values.get(name.as_str())).collect(),
             };
             let results = || {
-                let results = known::compute(&call)
-                    .map_or_else(|| (node.operator)(&call), |known| Ok(vec![Value::Known(known)]))?;
+                let results = known::compute(&call).map_or_else(|| (node.operator)(&call), Ok)?;
                 let wanted = node.outputs.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
                 ensure!(wanted <= results.len(), Format, "it names {wanted} outputs, and has {}", results.len());
                 results.into_iter().take(wanted).map(Value::checked).collect::<Result<Vec<_>>>()

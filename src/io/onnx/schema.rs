@@ -131,8 +131,8 @@ pub(super) struct TypeProto {
 pub(super) struct TensorType {
     #[prost(int32, tag = "1")]
     pub elem_type: i32,
-    #[prost(message, optional, tag = "2")]
-    pub shape: Option<ShapeProto>,
+    #[prost(bytes = "bytes", optional, tag = "2")]
+    pub shape: Option<Bytes>,
 }
 
 #[derive(Clone, Message)]
