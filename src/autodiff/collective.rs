@@ -4,7 +4,7 @@
 //! every rank has a copy, so they wrap the primitives in rules of their own.
 
 use super::CustomRule;
-use crate::backend::world::World;
+use crate::backend::world::{JOINING_OF_PARTS, SUM_OF_PARTS, World};
 use crate::error::Result;
 use crate::ir::{Collective, Exchange, Op, Unique};
 use crate::ops::collective::{Part, collective, join_parts, stack_ranks};
@@ -45,12 +45,12 @@ pub(crate) fn share(x: &Tensor) -> Result<Tensor> {
 
 /// The sum of the ranks' parts of the work, from which all go on alike.
 pub(crate) fn sum_parts(x: &Tensor) -> Result<Tensor> {
-    with_rule(x, |x| collective(Exchange::Sum, "the sum of a split layer", x), share)
+    with_rule(x, |x| collective(Exchange::Sum, SUM_OF_PARTS, x), share)
 }
 
 /// The whole of a tensor whose `axis` is split as that of `shard` is, from which all ranks go on alike.
 pub(crate) fn gather_parts(x: &Tensor, axis: usize, shard: &Shard) -> Result<Tensor> {
     let (len, range) = (shard.shape[shard.axis], shard.range.clone());
-    let forward = |own: &Tensor| Ok(join_parts("the joining of a split tensor", &[Part { own, axis, len }])?.remove(0));
+    let forward = |own: &Tensor| Ok(join_parts(JOINING_OF_PARTS, &[Part { own, axis, len }])?.remove(0));
     with_rule(x, forward, move |gradient| Ok(share(gradient)?.narrow(axis, range.start, range.len())))
 }

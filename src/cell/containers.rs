@@ -34,10 +34,22 @@ macro_rules! plain {
 plain! {
     |value| value => (), bool, char, str, String, i8, i16, i32, i64, i128, isize, u8, u16, u32, u64, u128, usize;
     |value| value => std::path::Path, std::path::PathBuf, std::ops::Range<usize>;
-    |value| value => DType, Device, Padding, Policy, PadMode, Interpolation, Order, Conv2dOptions, Pool2dOptions, fn(&Tensor) -> Tensor;
+    |value| value => DType, Padding, Policy, PadMode, Interpolation, Order, Conv2dOptions, Pool2dOptions;
     |value| value.to_bits() => f16, bf16, f32, f64;
     |value| value.example() => Dim;
     |value| value.iter().map(|dim| dim.example()).collect::<Vec<_>>() => Shape;
+}
+
+impl Argument for Device {
+    fn walk(&self, walk: &mut Walk<'_>) {
+        walk.local(|walk| walk.key(self));
+    }
+}
+
+impl Argument for fn(&Tensor) -> Tensor {
+    fn walk(&self, walk: &mut Walk<'_>) {
+        walk.local(|walk| walk.key(self));
+    }
 }
 
 impl<T: ?Sized> Argument for std::marker::PhantomData<T> {
@@ -125,7 +137,7 @@ impl<K: Argument + Display, V: Argument> Argument for BTreeMap<K, V> {
 /// `HashMap`s may not. Parameters are listed in the order of their keys.
 impl<K: Argument + Display + Ord, V: Argument, S> Argument for HashMap<K, V, S> {
     fn walk(&self, walk: &mut Walk<'_>) {
-        self.keys().for_each(|key| walk.field("(order)", key));
+        walk.local(|walk| self.keys().for_each(|key| walk.field("(order)", key)));
         walk_entries(self.iter().collect::<BTreeMap<_, _>>().into_iter(), walk);
     }
 }

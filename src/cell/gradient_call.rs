@@ -4,8 +4,9 @@ use super::gradients::Gradient;
 use super::state::{Snapshot, Transaction, publish, read_together};
 use super::{Argument, Cell, Gradients, Item, Parameter, walk};
 use crate::autodiff::{ByRows, differentiate, variable};
+use crate::backend::world::World;
 use crate::error::{Operation, Result};
-use crate::ops::{Buckets, concat};
+use crate::ops::{Buckets, concat, require};
 use crate::sparse::RowTensor;
 use crate::tensor::tape::Recording;
 use crate::tensor::{Tensor, operation_with};
@@ -133,20 +134,31 @@ impl Call {
     #[track_caller]
     pub fn finish_on_all_ranks(
         self,
+        cell: &dyn Argument,
         [loss, objective]: [Tensor; 2],
         weighted: impl Fn(&Tensor) -> Tensor,
         buckets: impl FnOnce(&[Tensor]) -> Result<Buckets>,
     ) -> Result<(Tensor, Gradients)> {
         let (tape, writes) = (self.recording.finish(), self.transaction.into_writes());
-        let (statistics, others): (Vec<_>, Vec<_>) = writes.into_iter().partition(|own| own.1.dtype().is_float());
+        let (mut statistics, others): (Vec<_>, Vec<_>) = writes.into_iter().partition(|own| own.1.dtype().is_float());
+        let ranks = World::get()?.size;
+        let mark = put_in_order(cell, &mut statistics).filter(|_| ranks > 1).map(|mark| mark % ((1 << 24) / ranks));
         let (values, count) = (tape.watched.clone(), self.parameters.len());
         let extras = statistics.iter().map(|(_, value)| value).chain([&loss]);
-        let extras = Vec::from_iter(extras.map(|own| weighted(own).stop_gradient()));
+        let marked = mark.map(|mark| Tensor::scalar(mark as f32).to(loss.device()));
+        let extras = Vec::from_iter(extras.map(|own| weighted(own).stop_gradient()).chain(marked));
         let mut buckets = operation_with(self.name, &[&loss], || buckets(&[&values[..], &extras].concat()))?;
         let mut offer = |position, tensor| buckets.offer(position, tensor);
         operation_with(self.name, &[], || (count..).zip(extras).try_for_each(|(at, extra)| offer(at, extra)))?;
         differentiate(self.name, tape, &objective, &mut ByRows::default(), Some(&mut offer))?;
         let mut sums = operation_with(self.name, &[], || buckets.finish())?.into_iter();
+
+        if let Some(mark) = mark
+            && let Some(sum) = sums.next_back()
+        {
+            let rule = "every rank must update the same running statistics in a data-parallel step";
+            operation_with(self.name, &[], || require(&sum.eq(mark * ranks), rule))?;
+        }
 
         let (transaction, mut all) = (Transaction::open(), Gradients::default());
         for ((parameter, value), sum) in self.parameters.into_iter().zip(values).zip(&mut sums) {
@@ -158,6 +170,22 @@ impl Call {
         let loss = sums.next().map_or(loss.clone(), |sum| sum.cast(loss.dtype()));
         transaction.commit().map(|()| (loss, all))
     }
+}
+
+/// Sorts writes by their parameters' places in the cell, as the ranks may have made them in different orders. If there are
+/// any, it gives a checksum of those places.
+fn put_in_order(cell: &dyn Argument, writes: &mut [(Parameter, Tensor)]) -> Option<usize> {
+    writes.first()?;
+    let mut places = rustc_hash::FxHashMap::default();
+    walk(cell, &mut |item| {
+        if let Item::Parameter(own) = item {
+            let next = places.len();
+            places.entry(own.identity()).or_insert(next);
+        }
+    });
+    let place = |(own, _): &(Parameter, Tensor)| places.get(&own.identity()).copied().unwrap_or(places.len());
+    writes.sort_by_key(place);
+    Some(crc32fast::hash(bytemuck::cast_slice(&Vec::from_iter(writes.iter().map(place)))) as usize)
 }
 
 fn joined(table: &Tensor, mut parts: Vec<(Tensor, Tensor)>) -> Result<Gradient> {

@@ -34,13 +34,13 @@ use rustc_hash::FxHashSet;
 pub use summary::Summary;
 pub use tuple::ParameterTuple;
 pub use walk::{Argument, Walk};
-pub(crate) use walk::{Item, identity, walk, walk_with_paths};
+pub(crate) use walk::{Item, identity, walk, walk_portably, walk_with_paths};
 
 /// A model or a part of one: a value that holds [`Parameter`]s, perhaps in other cells.
 ///
 /// Derive it, or put [`#[jit]`](macro@crate::jit) on the type, and implement [`Construct`](crate::Construct) to make
 /// it callable. Every field must be an [`Argument`], or be marked `#[cell(skip)]`. A parameter, and a tuple, `Vec`,
-/// `Option`, `Box` or map of cells are cells too.
+/// `Option`, `Box` or map of cells are cells too. The methods all follow from the fields, so a cell of your own overrides none.
 ///
 /// ```
 /// # use sporecast::prelude::*;

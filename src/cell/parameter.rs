@@ -1,6 +1,7 @@
 //! The one mutable thing: a place that holds a tensor.
 
 use super::mode::{Flag, Holder};
+use super::shards::LastPart;
 use super::{Argument, Cell, Item, Walk, state};
 use crate::error::{Operation, Result, ensure};
 use crate::ops::{Operand, Side};
@@ -33,6 +34,7 @@ pub(crate) struct Shared {
     value: RwLock<Tensor>,
     requires_grad: Flag,
     layout: Option<Box<Shard>>,
+    pub(super) last_part: LastPart,
 }
 
 impl Parameter {
@@ -52,7 +54,7 @@ impl Parameter {
             Ok(if stays { value.clone() } else { Tensor::stored(value.elements()?.row_major()?.into_owned()) })
         });
         let (requires_grad, layout) = (Flag::new(value.dtype().is_float()), layout.cloned().map(Box::new));
-        Self(Arc::new(Shared { value: RwLock::new(value), requires_grad, layout }))
+        Self(Arc::new(Shared { value: RwLock::new(value), requires_grad, layout, last_part: LastPart::default() }))
     }
 
     /// A parameter that gets no gradients, such as a running statistic or a table of constants.
@@ -138,7 +140,7 @@ impl Argument for Parameter {
     #[inline]
     fn walk(&self, walk: &mut Walk<'_>) {
         walk.item(Item::Parameter(self));
-        self.layout().into_iter().for_each(|layout| walk.key(layout));
+        self.layout().into_iter().for_each(|layout| walk.local(|walk| walk.key(layout)));
     }
 }
 

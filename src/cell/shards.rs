@@ -1,17 +1,33 @@
 //! Parameters that are split over the ranks.
 
 use super::Parameter;
+use super::parameter::Shared;
 use crate::autodiff::gather_parts;
 use crate::backend::world::World;
 use crate::error::{Result, ensure};
 use crate::shape::{Axis, Shard};
 use crate::tensor::{Tensor, operation, operation_with};
+use parking_lot::Mutex;
+use std::sync::{Arc, Weak};
+
+/// The part that was last split from a parameter, and the value that the parameter had then.
+#[derive(Default)]
+pub(super) struct LastPart(Mutex<Option<(Weak<Shared>, Tensor)>>);
+
+impl LastPart {
+    fn of(&self, value: &Tensor) -> Option<Parameter> {
+        self.0.lock().as_ref().filter(|last| last.1.identity() == value.identity())?.0.upgrade().map(Parameter)
+    }
+}
 
 impl Parameter {
-    /// A new parameter that holds this rank's part of this one, which is split along an axis. Starting values and
+    /// A parameter that holds this rank's part of this one, which is split along an axis. Starting values and
     /// those of a file are computed or read for that part alone, if they have not been used yet.
     ///
     /// Its [`value`](Self::value), its gradient and what it is assigned are parts. Checkpoints hold the whole.
+    ///
+    /// Tied weights stay tied if every layer splits its own along the same axis: they all get one part. Another axis is an
+    /// error, and a layer that does not split its weight keeps the whole, which is then no longer tied.
     ///
     /// ```
     /// # use sporecast::prelude::*;
@@ -23,14 +39,23 @@ impl Parameter {
     #[must_use]
     pub fn shard(&self, axis: impl Axis) -> Self {
         let value = self.value();
+        let earlier = self.layout().map(|_| self.clone()).or_else(|| self.0.last_part.of(&value));
         let layout = operation_with("shard", &[&value], || {
-            ensure!(self.layout().is_none(), Value, "the parameter is split already");
-            let world = World::get()?;
-            Shard::new(value.shape().to_vec(), value.axis(axis)?.0, world.rank, world.size)
+            let (world, axis) = (World::get()?, value.axis(axis)?.0);
+            let Some(layout) = earlier.as_ref().and_then(Self::layout) else {
+                return Shard::new(value.shape().to_vec(), axis, world.rank, world.size);
+            };
+            ensure!(layout.axis == axis, Value, "the parameter is split along axis {} already", layout.axis);
+            Ok(layout.clone())
         });
-        let part = match layout {
-            Ok(layout) => Self::laid_out(own_part(&value, &layout).into(), Some(&layout)),
-            Err(error) => Self::new(Tensor::failed(error)),
+        let part = match (layout, earlier) {
+            (Ok(_), Some(earlier)) => return earlier,
+            (Ok(layout), None) => {
+                let part = Self::laid_out(own_part(&value, &layout).into(), Some(&layout));
+                *self.0.last_part.0.lock() = Some((Arc::downgrade(&part.0), value));
+                part
+            }
+            (Err(error), _) => Self::new(Tensor::failed(error)),
         };
         part.set_requires_grad(self.requires_grad());
         part.set_sparse_grad(self.has_sparse_grad());

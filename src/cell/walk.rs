@@ -42,21 +42,36 @@ pub struct Walk<'a> {
     visit: &'a mut dyn FnMut(Item, &str),
     /// The fields that lead here, if the visitor wants them.
     path: Option<String>,
+    /// Whether the visitor compares the value with that of another process.
+    is_portable: bool,
 }
 
 #[inline]
 pub(crate) fn walk(value: &dyn Argument, visit: &mut impl FnMut(Item)) {
-    value.walk(&mut Walk { visit: &mut |item, _| visit(item), path: None });
+    value.walk(&mut Walk { visit: &mut |item, _| visit(item), path: None, is_portable: false });
 }
 
 pub(crate) fn walk_with_paths(value: &dyn Argument, visit: &mut dyn FnMut(Item, &str)) {
-    value.walk(&mut Walk { visit, path: Some(String::new()) });
+    value.walk(&mut Walk { visit, path: Some(String::new()), is_portable: false });
+}
+
+/// As [`walk_with_paths`], without what is [local](Walk::local).
+pub(crate) fn walk_portably(value: &dyn Argument, visit: &mut dyn FnMut(Item, &str)) {
+    value.walk(&mut Walk { visit, path: Some(String::new()), is_portable: true });
 }
 
 impl Walk<'_> {
     #[inline]
     pub(crate) fn item(&mut self, item: Item) {
         (self.visit)(item, self.path.as_deref().unwrap_or(""));
+    }
+
+    /// Walks plain data that differs between the ranks of one job, such as an address or a device.
+    #[inline]
+    pub(crate) fn local(&mut self, part: impl FnOnce(&mut Self)) {
+        if !self.is_portable {
+            part(self);
+        }
     }
 
     /// Walks a part of the value. Its name becomes part of the names of the parameters inside.
@@ -98,7 +113,7 @@ impl Walk<'_> {
 
     #[inline]
     fn announce(&mut self, identity: CellIdentity, name: Option<&'static str>) {
-        self.key(&identity.1);
+        self.local(|walk| walk.key(&identity.1));
         self.item(Item::Cell(identity, name));
     }
 }

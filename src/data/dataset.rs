@@ -155,12 +155,13 @@ impl<T: Send + 'static> Dataset<T> {
         Self {
             source: Source::Indexed { order: Arc::new(shuffled), read, gather },
             len: self.len,
-            seed: mixed(seed, [!0; 2]),
+            seed: mixed(seed ^ self.seed, [!0; 2]),
         }
     }
 
     /// Keeps so many items, and gives a random one of them each time that it has read another.
     pub fn shuffle_buffer(self, seed: u64, size: usize) -> Self {
+        let later = mixed(seed ^ self.seed, [!0; 2]);
         let shuffled = self.clone().stage(self.len, move |epoch| {
             let (mut items, mut held) = (self.epoch(epoch).fuse(), Vec::new());
             Box::new((0..).map_while(move |position| {
@@ -172,7 +173,7 @@ impl<T: Send + 'static> Dataset<T> {
                 Some(Ok(held.swap_remove(chosen as usize)))
             }))
         });
-        Self { seed: mixed(seed, [!0; 2]), ..shuffled }
+        Self { seed: later, ..shuffled }
     }
 
     /// What `change` makes of each item: tensors, or a `Result` of them.

@@ -1,8 +1,7 @@
 //! Every rank has the whole model and a share of each batch.
 
-use super::synchronize;
 use crate::amp::LossScaler;
-use crate::backend::world::{World, collectives_met};
+use crate::backend::world::{Met, World, collectives_met};
 use crate::cell::{Argument, Cell, GradientCall, Gradients, Output, Parts};
 use crate::dtype::DType;
 use crate::error::{Origin, Result, ensure, error};
@@ -42,13 +41,13 @@ pub struct DataParallel {
 }
 
 impl DataParallel {
-    /// It first [synchronizes](synchronize) the cell, which should include the optimizer.
+    /// It first [synchronizes](super::synchronize) the cell, which should include the optimizer.
     ///
     /// # Errors
-    /// As for that.
+    /// As for that, or if the ranks differ in a setting, such as the length of a schedule, or in a tensor that is no parameter.
     #[track_caller]
     pub fn new(cell: &(impl Cell + ?Sized)) -> Result<Self> {
-        synchronize(cell).map(|()| Self::scaling(None))
+        super::start(&cell, true).map(|()| Self::scaling(None))
     }
 
     pub(crate) fn scaling(scaler: Option<LossScaler>) -> Self {
@@ -73,7 +72,7 @@ impl DataParallel {
     /// statistics, is averaged likewise. Hooks see the averaged gradients, and all are dense.
     ///
     /// # Errors
-    /// As for that, or if a weight is negative, a parameter is split, or the ranks do not keep in step.
+    /// As for that, or if a weight is negative, a layer is split, or the ranks do not keep in step.
     #[track_caller]
     pub fn value_and_grad<L: Into<Tensor>>(
         &self,
@@ -86,7 +85,7 @@ impl DataParallel {
             let _forked = step.fork.as_ref().map(|fork| fork.enter(step.world.rank as i64));
             function().into()
         };
-        self.finish(step, loss)
+        self.finish(&cell, step, loss)
     }
 
     #[track_caller]
@@ -95,7 +94,7 @@ impl DataParallel {
         operation_with(NAME, &[weight], || {
             let (world, weight) = (World::get()?, weight.stop_gradient());
             let is_whole = call.parameters.iter().all(|own| own.layout().is_none());
-            ensure!(is_whole, Value, "split layers need the same batch on every rank; use the plain `value_and_grad`");
+            check_whole(is_whole)?;
             require(&(weight.ge(0) & weight.is_finite()), "a rank's weight must be finite and not negative")?;
             let total = collective(Exchange::Sum, "the start of a data-parallel step", &weight)?;
             let fork = (world.size > 1).then(|| Fork::new(weight.device())).transpose()?;
@@ -104,8 +103,15 @@ impl DataParallel {
     }
 
     #[track_caller]
-    fn finish(&self, Step { call, weights, collectives, .. }: Step, loss: Tensor) -> Result<(Tensor, Gradients)> {
-        let origin = Origin::of(NAME);
+    fn finish(
+        &self,
+        cell: &dyn Argument,
+        Step { call, weights, collectives, .. }: Step,
+        loss: Tensor,
+    ) -> Result<(Tensor, Gradients)> {
+        let (origin, met) = (Origin::of(NAME), collectives_met());
+        // Those that are frozen, or outside the cell, show only by what they do.
+        origin.run(|| check_whole(met.of_split_layers == collectives.of_split_layers))?;
         let weighted = |x: &Tensor| {
             let wide = if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
             let [own, total] = weights.each_ref().map(|weight| weight.to(x.device()).cast(wide));
@@ -118,9 +124,9 @@ impl DataParallel {
             .iter()
             .fold(if is_float { weighted(&loss) } else { loss.clone() }, |own, scaler| scaler.scaled(&own));
         // The backward pass then has collectives too, and ranks could begin a bucket on different sides of one.
-        let overlaps = collectives == collectives_met();
+        let overlaps = collectives.all == met.all;
         let buckets = |samples: &[Tensor]| Buckets::new(samples, self.bucket_bytes, overlaps);
-        let (loss, gradients) = call.finish_on_all_ranks([loss, objective], weighted, buckets)?;
+        let (loss, gradients) = call.finish_on_all_ranks(cell, [loss, objective], weighted, buckets)?;
         let gradients = match &self.scaler {
             Some(scaler) => scaler.unscaled(&gradients, &loss),
             None => gradients,
@@ -161,7 +167,12 @@ struct Step {
     /// This rank's, and the sum of all.
     weights: [Tensor; 2],
     fork: Option<Fork>,
-    collectives: u64,
+    collectives: Met,
+}
+
+pub(crate) fn check_whole(is_whole: bool) -> Result<()> {
+    ensure!(is_whole, Value, "split layers need the same batch on every rank, so they cannot be data-parallel");
+    Ok(())
 }
 
 /// A batch of this rank's, or none if it has run out after at least one, for as long as any rank has one. With each come

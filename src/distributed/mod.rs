@@ -8,8 +8,9 @@ mod synchronize;
 pub use crate::shape::Shard;
 pub use collectives::{ReduceOp, all_gather, all_gather_uneven, all_reduce, broadcast, reduce_scatter};
 pub use data_parallel::DataParallel;
-pub(crate) use data_parallel::in_step;
+pub(crate) use data_parallel::{check_whole, in_step};
 pub use devices::all_reduce_devices;
+pub(crate) use synchronize::start;
 pub use synchronize::synchronize;
 
 use crate::backend::world::World;

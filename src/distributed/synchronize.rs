@@ -2,36 +2,45 @@
 
 use crate::backend::world::World;
 use crate::cell::state::Transaction;
-use crate::cell::{Cell, Item, walk_with_paths};
+use crate::cell::{Cell, Item, walk_portably};
 use crate::error::{Result, error};
 use crate::ir::Exchange;
 use crate::ops::collective::{collective, gather_number, gather_value};
 use crate::ops::{get_rng_state, set_rng_state};
-use crate::tensor::operation_with;
+use crate::tensor::{Tensor, operation_with};
 
 const PURPOSE: &str = "synchronize";
 
 /// Checks that every rank has the same model, and gives each parameter that is not split the value of rank 0.
 ///
 /// The ranks compare the types of the cells, and the names, shapes, types and layouts of the parameters, and which are
-/// trained. If trained ones are split, they also take the random state of rank 0, because they share one computation.
+/// trained. If any are split, they also take the random state of rank 0, because they share one computation.
 ///
 /// # Errors
 /// On every rank, if they differ. It names the first difference, and nothing changes.
 #[track_caller]
 pub fn synchronize(cell: &(impl Cell + ?Sized)) -> Result<()> {
+    start(&cell, false)
+}
+
+/// As [`synchronize`]. Ranks that are data-parallel compare their settings too, and keep their random states.
+#[track_caller]
+pub(crate) fn start(cell: &dyn Cell, is_data_parallel: bool) -> Result<()> {
     operation_with(PURPOSE, &[], || {
         if World::get()?.size == 1 {
             return Ok(());
         }
-        compare(&description(&cell)?)?;
+        compare(&description(cell)?)?;
+        if is_data_parallel {
+            compare_settings(cell)?;
+        }
         let (parameters, transaction) = (cell.get_parameters(), Transaction::open());
         let from_first = |x| collective(Exchange::Broadcast(0), PURPOSE, &x);
         parameters
             .iter()
             .filter(|own| own.layout().is_none())
             .try_for_each(|own| own.assign(&from_first(own.value())?))?;
-        if cell.trainable_params().has_shards() {
+        if parameters.has_shards() && !is_data_parallel {
             set_rng_state(&from_first(get_rng_state())?)?;
         }
         transaction.commit()
@@ -41,7 +50,7 @@ pub fn synchronize(cell: &(impl Cell + ?Sized)) -> Result<()> {
 /// A line for each cell and each parameter.
 fn description(cell: &dyn Cell) -> Result<Vec<String>> {
     let (mut lines, mut first_names) = (Vec::new(), rustc_hash::FxHashMap::default());
-    walk_with_paths(cell, &mut |item, path| match item {
+    walk_portably(cell, &mut |item, path| match item {
         Item::Cell(_, Some(kind)) => lines.push(Ok(format!("the cell `{path}`, a {kind}"))),
         Item::Parameter(own) => lines.push(own.whole_shape().map(|shape| {
             let first = first_names.entry(own.identity()).or_insert_with(|| path.to_owned());
@@ -58,11 +67,37 @@ fn description(cell: &dyn Cell) -> Result<Vec<String>> {
     lines.into_iter().collect()
 }
 
-fn compare(own: &Vec<String>) -> Result<()> {
+/// The first rank whose lines are not those of rank 0, and the line of each at which they part.
+fn first_difference(own: &Vec<String>) -> Result<Option<(usize, [String; 2])>> {
     let checksums = gather_number(PURPOSE, crc32fast::hash(own.join("\n").as_bytes()).into())?;
-    let Some(rank) = checksums.iter().position(|&other| other != checksums[0]) else { return Ok(()) };
+    let Some(rank) = checksums.iter().position(|&other| other != checksums[0]) else { return Ok(None) };
     let all = gather_value(PURPOSE, own)?;
     let line = all[0].iter().zip(&all[rank]).take_while(|(a, b)| a == b).count();
-    let [first, other] = [0, rank].map(|rank| all[rank].get(line).map_or("nothing more", String::as_str));
+    Ok(Some((rank, [0, rank].map(|rank| all[rank].get(line).map_or("nothing more", String::as_str).into()))))
+}
+
+fn compare(own: &Vec<String>) -> Result<()> {
+    let Some((rank, [first, other])) = first_difference(own)? else { return Ok(()) };
     Err(error!(Distributed, "the ranks have different models: rank 0 has {first}, where rank {rank} has {other}"))
+}
+
+/// Compares plain data, and tensors that are no parameters. With different ones the ranks' parameters would drift apart.
+fn compare_settings(cell: &dyn Cell) -> Result<()> {
+    let checksum = |tensor: &Tensor| tensor.elements()?.read(|bytes| Ok(crc32fast::hash(bytes)));
+    let mut lines = Vec::new();
+    walk_portably(cell, &mut |item, path| match item {
+        Item::Word(word) => lines.push(Ok(format!("{word} {path}"))),
+        Item::Tensor(own) => lines.push(checksum(own).map(|sum| format!("{sum} {path}"))),
+        _ => {}
+    });
+    let Some((rank, [first, _])) = first_difference(&lines.into_iter().collect::<Result<_>>()?)? else { return Ok(()) };
+    let place = match first.split_once(' ').map_or("", |(_, path)| path) {
+        "" => String::new(),
+        path => format!(" in `{path}`"),
+    };
+    Err(error!(
+        Distributed,
+        "ranks 0 and {rank} have different settings{place}; compute them from the whole dataset and not from a shard, or \
+         mark a field `#[cell(skip)]` if it is meant to differ"
+    ))
 }

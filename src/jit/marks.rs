@@ -218,7 +218,8 @@ impl Operand for Constant {
 impl Argument for Constant {
     fn walk(&self, walk: &mut Walk<'_>) {
         let Some(literal) = &self.1 else { return self.0.walk(walk) };
-        walk.key(&(literal, self.0.device()));
+        walk.key(literal);
+        self.0.device().walk(walk);
         walk.item(Item::Constant(&self.0, literal));
     }
 }

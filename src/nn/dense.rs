@@ -62,7 +62,8 @@ impl Dense {
     }
 
     /// Whether split output channels are joined, as they are by default. Without that each rank gets its part, for
-    /// elementwise operations and then a layer with [split inputs](Self::shard_inputs), which saves two collectives.
+    /// elementwise operations and then a layer with [split inputs](Self::shard_inputs), which saves two collectives. A
+    /// trained parameter between the two must be [split](Parameter::shard) alike: a whole one would learn from one part.
     pub fn gather_output(self, gather_output: bool) -> Self {
         Self { gather_output, ..self }
     }

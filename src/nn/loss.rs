@@ -4,13 +4,19 @@ use crate::error::{Result, ensure};
 use crate::ops::precision::Operations;
 use crate::ops::{self, expand, where_};
 use crate::tensor::{Tensor, operation};
-use crate::{Argument, Walk};
+use crate::{Argument, DType, Walk};
 
 /// Compares a prediction with its target. Any function of two tensors is one, such as [`ops::cross_entropy`].
 pub trait Loss: Send + Sync {
     /// The loss.
     #[track_caller]
     fn loss(&self, prediction: &Tensor, target: &Tensor) -> Tensor;
+
+    /// What the loss divides the sum of the items' losses by, or `None` if it is that sum. By this a
+    /// [`Model`](crate::train::Model) weighs batches and ranks. By default it is the size of the target's first axis.
+    fn divisor(&self, target: &Tensor) -> Option<Tensor> {
+        Reduction::Mean.divisor(target)
+    }
 
     /// Shows compiled code the settings and tensors that the loss depends on, as [`Argument::walk`] does, and says
     /// whether those are all. Otherwise no other loss shares its graphs.
@@ -41,6 +47,10 @@ pub enum Reduction {
 }
 
 impl Reduction {
+    fn divisor(self, target: &Tensor) -> Option<Tensor> {
+        (self != Self::Sum).then(|| target.cast(DType::F32).zeros_shaped(()) + target.dim(0))
+    }
+
     fn apply(self, losses: Tensor) -> Tensor {
         match self {
             Self::Mean => losses.mean_all(),
@@ -52,7 +62,7 @@ impl Reduction {
 }
 
 macro_rules! losses {
-    ($($(#[$doc:meta])* $name:ident { $($field:ident: $ty:ty = $default:expr),* })*) => {$(
+    ($($(#[$doc:meta])* $name:ident { $($field:ident: $ty:ty = $default:expr),* } $(by $weights:ident)?;)*) => {$(
         $(#[$doc])*
         #[derive(Argument, Clone, Debug)]
         #[must_use]
@@ -86,6 +96,13 @@ macro_rules! losses {
                 operation(stringify!($name), &[prediction, target], || prediction.in_full_precision(|own| self.compute(own, target)))
             }
 
+            fn divisor(&self, target: &Tensor) -> Option<Tensor> {
+                $(if self.reduction == Reduction::Mean && !target.dtype().is_float() {
+                    return Some(operation(stringify!($name), &[target], || Ok(self.$weights(target)?.1.cast(DType::F32).sum_all())));
+                })?
+                self.reduction.divisor(target)
+            }
+
             fn walk_settings(&self, walk: &mut Walk<'_>) -> bool {
                 self.walk(walk);
                 true
@@ -96,15 +113,15 @@ macro_rules! losses {
 
 losses! {
     /// The absolute difference.
-    L1Loss {}
+    L1Loss {};
     /// The squared difference.
-    MSELoss {}
+    MSELoss {};
     /// Half the squared difference over `beta` where the difference is below that, and else its size less `beta / 2`.
-    SmoothL1Loss { beta: f64 = 1.0 }
+    SmoothL1Loss { beta: f64 = 1.0 };
     /// `target * (log(target) - prediction)`, for predicted log-probabilities and target probabilities.
-    KLDivLoss {}
+    KLDivLoss {};
     /// The binary cross-entropy of each logit with its target probability.
-    BCEWithLogitsLoss { weight: Option<Tensor> = None, pos_weight: Option<Tensor> = None }
+    BCEWithLogitsLoss { weight: Option<Tensor> = None, pos_weight: Option<Tensor> = None };
     /// [`ops::cross_entropy_per_item`], whose classes are on the *last* axis, with settings. For integer labels the mean
     /// is over the weights of those that are not ignored, and 0 if there are none.
     ///
@@ -115,7 +132,7 @@ losses! {
     /// assert!((loss.item::<f32>()? - 4f32.ln()).abs() < 1e-6);
     /// # Ok::<(), sporecast::Error>(())
     /// ```
-    CrossEntropyLoss { weight: Option<Tensor> = None, ignore_index: i64 = -100, label_smoothing: f64 = 0.0 }
+    CrossEntropyLoss { weight: Option<Tensor> = None, ignore_index: i64 = -100, label_smoothing: f64 = 0.0 } by weigh;
 }
 
 /// In the shape and the type of the prediction.
@@ -192,6 +209,15 @@ impl CrossEntropyLoss {
         Self { label_smoothing, ..self }
     }
 
+    /// The labels, with 0 for those that are ignored, and the weight of each.
+    fn weigh(&self, labels: &Tensor) -> Result<(Tensor, Tensor)> {
+        let labels = ops::positions(labels)?;
+        let counts = labels.ne(self.ignore_index);
+        let labels = where_(&counts, labels, 0);
+        let own = self.weight.as_ref().map(|weights| where_(&counts, weights.index_select(0, &labels), 0));
+        Ok((labels, own.unwrap_or(counts)))
+    }
+
     fn compute(&self, logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
         let (spread, classes) = (self.label_smoothing, logits.dim(-1));
         ensure!((0.0..=1.0).contains(&spread), Value, "the label smoothing must be from 0 to 1, not {spread}");
@@ -209,10 +235,8 @@ impl CrossEntropyLoss {
             ensure!(labels.shape() == logits.shape(), Shape, "float labels must have the shape {}", logits.shape());
             return Ok(self.reduction.apply(ops::cross_entropy_per_item(logits, &(smoothed * weights))));
         }
-        let labels = ops::positions(labels)?;
-        let counts = labels.ne(self.ignore_index);
-        let labels = where_(&counts, labels, 0);
-        let own_weights = where_(&counts, weights.index_select(0, &labels), 0);
+        let (counts, (labels, own_weights)) = (ops::positions(labels)?.ne(self.ignore_index), self.weigh(labels)?);
+        let own_weights = own_weights.cast(logits.dtype());
         let mut losses = own_weights.chain(ops::cross_entropy_per_item(logits, &labels));
         if spread > 0.0 {
             let even = -weights.chain(logits.log_softmax(-1)).sum(-1) / classes;

@@ -17,7 +17,7 @@ pub(crate) fn collective(exchange: Exchange, purpose: &'static str, x: &Tensor) 
     if trace::is_in_body() && tape::is_awaited() {
         trace::depend_on_call("it differentiates a collective inside a branch or a loop; use a Rust loop or `where_`");
     }
-    count_collective();
+    count_collective(purpose);
     let result = apply(Op::Collective(Collective { exchange, purpose }), &[x])?;
     result.keep().map(|()| result)
 }

@@ -5,7 +5,7 @@ use super::steps::{Steps, eval_step, predict_step, train_step};
 use super::{Callback, History, Metric, RunContext};
 use crate::amp::{LossScaler, Policy};
 use crate::data::Dataset;
-use crate::distributed::{in_step, synchronize};
+use crate::distributed::{check_whole, in_step, start};
 use crate::error::{Origin, Result, ensure};
 use crate::nn::Loss;
 use crate::ops::collective::{gather_number, gather_value};
@@ -119,7 +119,8 @@ impl<N: Cell, O: Optimizer> Model<N, O> {
         self.run_epochs(&Origin::of("Model::fit"), epochs, set, Some(valid), callbacks)
     }
 
-    /// The mean `loss` over the items of the dataset's first epoch, and each metric under its name.
+    /// The mean `loss` over the items of the dataset's first epoch, and each metric under its name. Batches count by the
+    /// loss's [divisor](Loss::divisor), so their size does not matter.
     ///
     /// # Errors
     /// The first of the dataset, the net, the loss or a metric, or if there are no items.
@@ -129,8 +130,11 @@ impl<N: Cell, O: Optimizer> Model<N, O> {
         N: Construct<X>,
         X: Argument + Send + 'static,
     {
+        let origin = Origin::of("Model::eval");
+        origin.run(|| self.check_layers())?;
         self.steps.net.set_train(false);
-        let (mut total, mut items, mut sums) = (Tensor::zeros([]), 0, vec![Vec::new(); self.metrics.len()]);
+        let mut total = (Tensor::zeros([]), Tensor::zeros([]));
+        let (mut items, mut sums) = (0, vec![Vec::new(); self.metrics.len()]);
         for batch in set.epoch(0) {
             let ((input, target), prediction);
             (input, target) = batch?;
@@ -141,15 +145,14 @@ impl<N: Cell, O: Optimizer> Model<N, O> {
                 add(sums, counts.into_iter().map(f64::from));
             }
         }
-        let origin = Origin::of("Model::eval");
-        sums.push(vec![total.item::<f32>()?.into(), items as f64]);
+        sums.push(vec![total.0.item::<f32>()?.into(), total.1.item::<f32>()?.into(), items as f64]);
         if self.steps.is_data_parallel {
             sums = origin.run(|| added_over_ranks(&sums))?;
         }
-        let [total, items] = [0, 1].map(|index| sums[self.metrics.len()][index]);
+        let [total, divisor, items] = [0, 1, 2].map(|index| sums[self.metrics.len()][index]);
         origin.run(|| check_items(items as usize))?;
         let figures = self.metrics.iter().zip(&sums).map(|(metric, sums)| (metric.name(), metric.value(sums)));
-        Ok(figures.chain([("loss".into(), total / items)]).collect())
+        Ok(figures.chain([("loss".into(), if divisor == 0.0 { total } else { total / divisor })]).collect())
     }
 
     /// What the net makes of one batch.
@@ -180,6 +183,10 @@ impl<N: Cell, O: Optimizer> Model<N, O> {
         Run::restore(&self.steps, path.as_ref()).map(|run| self.run = run)
     }
 
+    fn check_layers(&self) -> Result<()> {
+        check_whole(!self.steps.is_data_parallel || !self.steps.net.get_parameters().has_shards())
+    }
+
     fn run_epochs<X>(
         &mut self,
         origin: &Origin,
@@ -193,12 +200,17 @@ impl<N: Cell, O: Optimizer> Model<N, O> {
         X: Argument + Send + 'static,
     {
         let (last_epoch, is_joint) = (self.run.first_epoch.saturating_add(epochs), self.steps.is_joint());
+        let mut steps = set.size();
         if is_joint {
-            origin.run(|| synchronize(&self.steps).and_then(|()| self.run.check_ranks(last_epoch)))?;
+            let sizes = origin.run(|| {
+                start(&self.steps, self.steps.is_data_parallel).and_then(|()| self.check_layers())?;
+                self.run.check_ranks(last_epoch).and_then(|()| gather_value("the start of training", &steps))
+            })?;
+            steps = sizes.into_iter().try_fold(0, |most, size| Some(size?.max(most)));
         }
         // Gives whether one has asked to stop.
         let mut tell = |model: &Self, event: fn(&mut dyn Callback, &mut RunContext) -> Result<()>| {
-            let (Self { steps: state, run, .. }, steps) = (model, set.size());
+            let Self { steps: state, run, .. } = model;
             let mut context =
                 RunContext { run, state, optimizer: &state.optimizer, last_epoch, steps, stops: false, is_joint };
             callbacks.iter_mut().try_for_each(|callback| event(*callback, &mut context))?;

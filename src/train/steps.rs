@@ -1,10 +1,10 @@
 //! What a model computes for one batch, compiled.
 
 use crate::amp::{LossScaler, Policy, in_precision};
-use crate::distributed::DataParallel;
+use crate::distributed::{DataParallel, ReduceOp, all_reduce};
 use crate::error::Result;
 use crate::nn::Loss;
-use crate::ops::Operand;
+use crate::ops::{Operand, where_};
 use crate::optim::Optimizer;
 use crate::{Argument, Cell, Construct, DType, Output, Tensor, Walk, jit, value_and_grad};
 use std::any::TypeId;
@@ -43,7 +43,7 @@ impl<N: Cell, O: Optimizer> Steps<N, O> {
     }
 }
 
-/// Gives `total` plus the batch's loss for each of its items. A data-parallel step gets the number of `items` of this
+/// Gives `total` plus the batch's loss, which counts for each of its items unless it is their sum. A data-parallel step gets the number of `items` of this
 /// rank, and that of all.
 #[jit]
 pub(super) fn train_step<N: Construct<X>, O: Optimizer, X: Argument + 'static>(
@@ -56,9 +56,15 @@ pub(super) fn train_step<N: Construct<X>, O: Optimizer, X: Argument + 'static>(
     let Steps { net, optimizer, scaler, max_norm, .. } = steps;
     let forward = || steps.loss.loss(&steps.forward(input), target);
     // The optimizer may train what is outside the net, such as a parameter of the loss.
-    let trained = (net, optimizer.parameters());
+    let (trained, divisor) = ((net, optimizer.parameters()), steps.loss.divisor(target));
     let (loss, gradients) = match (items, scaler) {
-        (Some([own, _]), _) => DataParallel::scaling(scaler.clone()).value_and_grad(&trained, own, forward)?,
+        (Some(items @ [own, _]), _) => {
+            let factor = factor(divisor.as_ref(), items);
+            DataParallel::scaling(scaler.clone()).value_and_grad(&trained, own, || {
+                let loss = forward();
+                factor.to(loss.device()) * loss
+            })?
+        }
         (None, Some(scaler)) => scaler.value_and_grad(&trained, forward)?,
         (None, None) => value_and_grad(&trained, forward)?,
     };
@@ -67,21 +73,40 @@ pub(super) fn train_step<N: Construct<X>, O: Optimizer, X: Argument + 'static>(
         .as_ref()
         .map_or_else(|| optimizer.step(&gradients), |scaler| scaler.step(optimizer, &gradients).map(drop))?;
     Ok(match items {
+        _ if divisor.is_none() => added(total, &loss, 1),
         Some([_, all]) => added(total, &loss, all.to(loss.device())),
         None => added(total, &loss, target.dim(0)),
     })
 }
 
-/// As [`train_step`], with the prediction too.
+/// What makes the mean of the ranks' losses by their items the loss of all items together.
+fn factor(divisor: Option<&Tensor>, [own, all]: &[Tensor; 2]) -> Tensor {
+    let [own, all] = [own, all].map(|items| items.cast(DType::F32));
+    let share = divisor.map_or_else(
+        || own.ones_like(),
+        |divisor| {
+            let divisor = where_(&own.gt(0), divisor.stop_gradient().cast(DType::F32).to(own.device()), 0);
+            where_(&divisor.eq(0), 0, &divisor / all_reduce(&divisor, ReduceOp::Sum))
+        },
+    );
+    share * all / own.maximum(1)
+}
+
+/// Adds to the sum of the items' losses and to what it is divided by, and gives the prediction too.
 #[jit]
 pub(super) fn eval_step<N: Construct<X>, O: Optimizer, X: Argument + 'static>(
     steps: &Steps<N, O>,
     input: &X,
     target: &Tensor,
-    total: &Tensor,
-) -> Result<(Tensor, Tensor)> {
+    (total, count): &(Tensor, Tensor),
+) -> Result<((Tensor, Tensor), Tensor)> {
     let prediction = steps.forward(input);
-    Ok((added(total, &steps.loss.loss(&prediction, target), target.dim(0)), prediction))
+    let loss = steps.loss.loss(&prediction, target);
+    let sums = match steps.loss.divisor(target).map(|own| own.cast(DType::F32).to(loss.device())) {
+        Some(divisor) => (added(total, &loss, &divisor), added(count, &divisor, 1)),
+        None => (added(total, &loss, 1), count + target.dim(0)),
+    };
+    Ok((sums, prediction))
 }
 
 #[jit]
@@ -114,9 +139,9 @@ struct Criterion<'a>(&'a dyn Loss, (TypeId, u64));
 impl Argument for Criterion<'_> {
     fn walk(&self, walk: &mut Walk<'_>) {
         let Self(loss, (kind, number)) = self;
-        walk.key(kind);
+        walk.local(|walk| walk.key(kind));
         if !loss.walk_settings(walk) {
-            walk.key(number);
+            walk.local(|walk| walk.key(number));
         }
     }
 }

@@ -26,7 +26,16 @@ fn ranks_with_different_models_all_get_an_error() {
             assert_error(&error, ErrorKind::Distributed, words);
             assert_error(&error, ErrorKind::Distributed, &format!("where rank {} has", size - 1));
         }
-        let all = DataParallel::new(&dense())?;
+        let scheduled = |schedule| optim::SGD::new(dense().trainable_params(), 0.1).schedule(schedule);
+        let error = DataParallel::new(&scheduled(optim::Schedule::cosine(9 + usize::from(is_odd), 0.0))).unwrap_err();
+        assert_error(&error, ErrorKind::Distributed, "different settings in `schedule");
+        let loss = nn::CrossEntropyLoss::new().weight(&Tensor::full([4], rank as f32));
+        let mut model = Model::new(dense(), loss, scheduled(optim::Schedule::constant())).data_parallel();
+        let error = model.train(1, &dataset().batch(2), &mut []).unwrap_err();
+        assert_error(&error, ErrorKind::Distributed, "different settings in `loss_function.weight`");
+        // The address of a function and the order of a map are no settings.
+        let map = std::collections::HashMap::<_, _>::from_iter((0..9).map(|key| (key, dense())));
+        let all = DataParallel::new(&(map, scheduled(optim::Schedule::constant())))?;
         let none = all.batches(dataset().slice(0..1).shard(rank, size).batch(2).epoch(0)).next().unwrap();
         assert_error(&none.unwrap_err(), ErrorKind::Value, "rank 1 has no batch");
 
@@ -48,6 +57,10 @@ struct Mishap(String);
 impl Callback for Mishap {
     fn on_step_end(&mut self, context: &mut RunContext) -> Result<()> {
         match self.0.as_str() {
+            "error, while the other is busy" if context.global_step() == 3 => match distributed::rank() {
+                1 => Err(Error::other("out of luck")),
+                _ => hang(),
+            },
             _ if (distributed::rank(), context.global_step()) != (1, 3) => Ok(()),
             "error" => Err(Error::other("out of luck")),
             "panic" => panic!("out of luck"),
@@ -57,10 +70,14 @@ impl Callback for Mishap {
                 .status()
                 .map(drop)
                 .map_err(Error::other),
-            _ => loop {
-                std::thread::park();
-            },
+            _ => hang(),
         }
+    }
+}
+
+fn hang() -> ! {
+    loop {
+        std::thread::park();
     }
 }
 
@@ -78,6 +95,7 @@ fn a_rank_that_fails_ends_the_job_and_leaves_the_checkpoint_whole() {
     }
     let cases = [
         (3, "error", "but rank 1 has ended"),
+        (2, "error, while the other is busy", "out of luck"),
         (2, "panic", "out of luck"),
         (2, "exit", "but rank 1 has ended"),
         (3, "kill", "signal 9"),

@@ -178,6 +178,19 @@ fn split_layers_match_one_process() {
         assert_fails(&nn::Dense::new(4, 1).shard_outputs().call(&Tensor::ones([4])), ErrorKind::Shape, "too short");
         let refusal = DataParallel::new(&net)?.value_and_grad(&net, 1, || Tensor::ones([]));
         assert_error(&refusal.unwrap_err(), ErrorKind::Value, "split layers");
+        net.freeze();
+        let (head, ids) = (nn::Dense::new(VOCABULARY, 1), integers(&[1, 2]).unsqueeze(0));
+        let refusal = DataParallel::new(&head)?.value_and_grad(&head, 1, || head.call(&net.call(&ids)).sum_all());
+        assert_error(&refusal.unwrap_err(), ErrorKind::Value, "split layers");
+        let opt = optim::SGD::new(head.trainable_params(), 0.1);
+        let refusal = Model::new(net, ops::cross_entropy, opt).data_parallel().eval(&shard());
+        assert_error(&refusal.unwrap_err(), ErrorKind::Value, "split layers");
+
+        let words = nn::Embedding::new(VOCABULARY, 7);
+        let [head, other] = [(); 2].map(|()| nn::Dense::from_parameters(words.embedding_table.clone(), None));
+        let (words, head) = (words.shard(0), head.shard_outputs());
+        assert!(words.embedding_table == head.weight && head.weight.shard(0) == head.weight);
+        assert_fails(&other.shard_inputs().weight.value(), ErrorKind::Value, "along axis 0 already");
         Ok(())
     });
 }
@@ -229,6 +242,45 @@ fn ranks_draw_apart_and_share_their_statistics() {
         assert_close(&norm.moving_mean.value(), &whole.mean(0), 1e-6, "the running mean");
         let (inside, after) = (values(&all_gather(&drawn.unwrap())), values(&all_gather(&Tensor::rand([]))));
         assert!(inside[0] != inside[1] && inside[1] != inside[2] && after == [after[0]; 3]);
+        Ok(())
+    });
+}
+
+#[test]
+fn statistics_are_matched_by_their_place_in_the_model() {
+    on_ranks(&[2], |rank, _| {
+        let norms = [(); 2].map(|()| nn::BatchNorm1d::new(2).momentum(0.0));
+        let all = DataParallel::new(&norms)?;
+        norms.set_train(true);
+        let run = |which: usize| norms[which].call(&(counting([3, 2]) + 100 * which as i64)).sum_all();
+        all.value_and_grad(&norms, 3, || run(rank) + run(1 - rank)).map(drop)?;
+        assert_close(&norms[1].moving_mean.value(), &(counting([3, 2]).mean(0) + 100), 1e-6, "the running mean");
+        let refusal = all.value_and_grad(&norms, 3, || run(rank)).and_then(|(loss, _)| loss.check());
+        assert_error(&refusal.unwrap_err(), ErrorKind::Value, "the same running statistics");
+        Ok(())
+    });
+}
+
+#[test]
+fn losses_that_are_not_means_of_items_match_one_process() {
+    on_ranks(&[3], |_, _| {
+        let plain = nn::CrossEntropyLoss::new;
+        let weighted = plain().ignore_index(10).weight(&(counting([VOCABULARY]) + 1));
+        for loss in [weighted, plain().reduction(nn::Reduction::Sum)] {
+            let [mut one, all] = [(); 2].map(|()| {
+                let net = Net::new(false);
+                let opt = optim::SGD::new(net.trainable_params(), 0.02);
+                Model::new(net, loss.clone(), opt)
+            });
+            let mut all = all.data_parallel();
+            all.fit(1, &shard(), &shard(), &mut [])?;
+            one.fit(1, &dataset().batch(BATCH), &dataset().batch(ITEMS), &mut [])?;
+            assert_same(all.optimizer(), one.optimizer());
+            for name in ["loss", "eval_loss"] {
+                let [own, expected] = [&all, &one].map(|model| floats(model.history().get(name).unwrap()));
+                assert_close(&own, &expected, TOLERANCE, name);
+            }
+        }
         Ok(())
     });
 }

@@ -22,8 +22,8 @@ fn collectives_and_split_layers_change_nothing() -> Result<()> {
     );
 
     let net = nn::Dense::new(4, 2);
-    for split in [net.clone().shard_outputs(), net.clone().shard_inputs()] {
-        assert_close(&split.call(&x), &net.call(&x), 1e-6, "split");
+    for split in [nn::Dense::shard_outputs, nn::Dense::shard_inputs] {
+        assert_close(&split(net.clone()).call(&x), &net.call(&x), 1e-6, "split");
     }
     let forward = || net.call(&x).square().mean_all();
     let (own, plain) = (DataParallel::new(&net)?.value_and_grad(&net, 3, forward)?, value_and_grad(&net, forward)?);
@@ -40,6 +40,8 @@ fn the_shards_of_a_dataset_interleave() -> Result<()> {
         let whole = items(set.clone())?;
         assert_eq!(items(set.clone().shard(1, 3))?, [whole[1], whole[4], whole[7]]);
         assert_eq!(set.clone().shard(2, 3).size(), set.size().map(|_| 2));
+        let drawn = |rank| set.clone().shard(rank, 2).shuffle(1).map(|_| Tensor::rand([])).epoch(0).next().unwrap();
+        assert_ne!(values(&drawn(0)?), values(&drawn(1)?), "the ranks augment differently");
         assert_error(&items(set.shard(3, 3)).unwrap_err(), ErrorKind::Value, "no shard 3");
     }
     Ok(())

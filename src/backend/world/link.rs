@@ -13,9 +13,11 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread::{JoinHandle, Thread};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(1800);
+/// How long a rank that has failed leaves the others to find that out by themselves.
+const GRACE: Duration = Duration::from_secs(10);
 
 static LINK: OnceLock<Link> = OnceLock::new();
 /// What the MPI thread has found, and so every rank.
@@ -63,17 +65,46 @@ pub(super) fn connect() -> Result<World> {
     let handle = handle.map_err(|cause| error!(Distributed, "cannot start a thread for MPI: {cause}"))?;
     let world = greeted.recv().map_err(|_| gone())??;
     _ = LINK.set(Link { jobs, thread: handle.thread().clone(), handle: Some(handle).into(), timeout });
-    // SAFETY: `leave` lives as long as the process, and does not unwind.
-    unsafe { libc::atexit(leave) };
+    leave_at_exit();
     Ok(world)
 }
 
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+fn leave_at_exit() {
+    use libc::{c_int, c_void};
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    extern "C" fn handler(status: c_int, _: *mut c_void) {
+        leave(status != 0);
+    }
+    // SAFETY: the handler lives as long as the process, does not unwind and ignores its argument.
+    unsafe { on_exit(handler, std::ptr::null_mut()) };
+}
+
+/// Other C libraries do not tell a handler the status.
+#[cfg(not(all(target_os = "linux", target_env = "gnu")))]
+fn leave_at_exit() {
+    extern "C" fn handler() {
+        leave(false);
+    }
+    // SAFETY: the handler lives as long as the process, and does not unwind.
+    unsafe { libc::atexit(handler) };
+}
+
 /// Waits for the other ranks to end too. One that waits in a collective instead gets an error.
-extern "C" fn leave() {
+fn leave(has_failed: bool) {
     // The launcher ends a job of which one process goes without a word.
     let Some(link) = LINK.get().filter(|_| TIMEOUT.get().is_none()) else { return };
     _ = link.jobs.send(None);
-    _ = link.handle.lock().take().map(JoinHandle::join);
+    let (Some(handle), start) = (link.handle.lock().take(), Instant::now()) else { return };
+    while has_failed && !handle.is_finished() {
+        if start.elapsed() > GRACE {
+            return;
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    }
+    _ = handle.join();
 }
 
 fn serve(greeting: &Sender<Result<World>>, queue: &Receiver<Option<Job>>) {

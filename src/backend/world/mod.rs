@@ -17,7 +17,18 @@ use std::sync::LazyLock;
 const SIZE_VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
 
 thread_local! {
-    static MET: Cell<u64> = const { Cell::new(0) };
+    static MET: Cell<Met> = const { Cell::new(Met { all: 0, of_split_layers: 0 }) };
+}
+
+/// The purposes of the collectives of split layers.
+pub(crate) const SUM_OF_PARTS: &str = "the sum of a split layer";
+pub(crate) const JOINING_OF_PARTS: &str = "the joining of a split tensor";
+
+/// The numbers of the collectives that this thread has run or recorded.
+#[derive(Clone, Copy)]
+pub(crate) struct Met {
+    pub all: u64,
+    pub of_split_layers: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -67,19 +78,18 @@ impl World {
     }
 }
 
-/// Counts a collective that this thread runs or records.
-pub(crate) fn count_collective() {
-    MET.set(MET.get() + 1);
+pub(crate) fn count_collective(purpose: &str) {
+    let (Met { all, of_split_layers }, is_split) = (MET.get(), [SUM_OF_PARTS, JOINING_OF_PARTS].contains(&purpose));
+    MET.set(Met { all: all + 1, of_split_layers: of_split_layers + u64::from(is_split) });
 }
 
-/// That count.
-pub(crate) fn collectives_met() -> u64 {
+pub(crate) fn collectives_met() -> Met {
     MET.get()
 }
 
 /// Runs one collective among several ranks. The elements go through the host.
 pub(super) fn communicate(collective: Collective, x: &Array) -> Result<Array> {
-    count_collective();
+    count_collective(collective.purpose);
     if journal::is_pretending() {
         return match collective.exchange {
             Exchange::Gather(ranks) => {

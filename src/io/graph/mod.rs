@@ -146,7 +146,7 @@ impl GraphInput {
 impl Argument for GraphCell {
     fn walk(&self, walk: &mut Walk<'_>) {
         walk.own_cell(self);
-        walk.field(crate::jit::IDENTITY, &self.number);
+        walk.local(|walk| walk.field(crate::jit::IDENTITY, &self.number));
         self.parameters.names().iter().zip(&self.parameters).for_each(|(name, parameter)| walk.field(name, parameter));
     }
 }
