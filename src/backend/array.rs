@@ -2,7 +2,7 @@
 
 use super::Device;
 use super::cpu::Storage;
-#[cfg(feature = "cube")]
+#[cfg(feature = "__cube")]
 use super::cube::Buffer;
 use super::device::Kind;
 use crate::compiler::Layout;
@@ -27,18 +27,18 @@ pub(crate) type Arrays = SmallVec<[Array; 1]>;
 
 pub(super) enum Memory {
     Host(Storage),
-    #[cfg(feature = "cube")]
+    #[cfg(feature = "__cube")]
     Device(Buffer),
 }
 
 impl Memory {
     /// `bytes` are elements of `dtype`.
     #[inline]
-    #[cfg_attr(not(feature = "cube"), expect(unused_variables))]
+    #[cfg_attr(not(feature = "__cube"), expect(unused_variables))]
     fn holding(device: Device, dtype: DType, bytes: &[u8]) -> Result<Arc<Self>> {
         Ok(Arc::new(match device.0 {
             Kind::Cpu => Self::Host(Storage::holding(bytes)?),
-            #[cfg(feature = "cube")]
+            #[cfg(feature = "__cube")]
             Kind::Cube(runtime) => Self::Device(Buffer::holding(runtime, dtype, bytes)?),
         }))
     }
@@ -47,7 +47,7 @@ impl Memory {
     pub fn host(&self) -> &Storage {
         match self {
             Self::Host(storage) => storage,
-            #[cfg(feature = "cube")]
+            #[cfg(feature = "__cube")]
             Self::Device(_) => unreachable!("operands are checked to be on their operation's device"),
         }
     }
@@ -75,7 +75,7 @@ impl Array {
     pub fn device(&self) -> Device {
         match &*self.storage {
             Memory::Host(_) => Device::CPU,
-            #[cfg(feature = "cube")]
+            #[cfg(feature = "__cube")]
             Memory::Device(buffer) => Device::on(buffer.runtime),
         }
     }
@@ -136,7 +136,7 @@ impl Array {
         let array = self.row_major()?;
         match &*array.storage {
             Memory::Host(_) => reader(array.bytes()),
-            #[cfg(feature = "cube")]
+            #[cfg(feature = "__cube")]
             Memory::Device(buffer) => reader(buffer.download(&array)?.bytes()),
         }
     }
@@ -158,7 +158,7 @@ impl Array {
     pub fn wait(&self) -> Result<()> {
         match &*self.storage {
             Memory::Host(_) => Ok(()),
-            #[cfg(feature = "cube")]
+            #[cfg(feature = "__cube")]
             Memory::Device(buffer) => buffer.wait(),
         }
     }
@@ -167,7 +167,7 @@ impl Array {
     pub fn check_fault(&self) -> Result<()> {
         match &*self.storage {
             Memory::Host(_) => Ok(()),
-            #[cfg(feature = "cube")]
+            #[cfg(feature = "__cube")]
             Memory::Device(buffer) => buffer.check_fault(),
         }
     }

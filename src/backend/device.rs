@@ -1,6 +1,6 @@
 //! Where tensors live, and what each such place can do.
 
-#[cfg(feature = "cube")]
+#[cfg(feature = "__cube")]
 use super::cube::{self, Runtime};
 use super::{Array, Arrays, cpu};
 use crate::compiler::Layout;
@@ -30,7 +30,7 @@ pub struct Device(pub(super) Kind);
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Kind {
     Cpu,
-    #[cfg(feature = "cube")]
+    #[cfg(feature = "__cube")]
     Cube(&'static Runtime),
 }
 
@@ -49,7 +49,7 @@ impl Device {
         std::iter::once(Self::CPU).chain(gpus).chain(others).collect()
     }
 
-    #[cfg(feature = "cube")]
+    #[cfg(feature = "__cube")]
     pub(super) fn on(runtime: &'static Runtime) -> Self {
         Self(Kind::Cube(runtime))
     }
@@ -118,7 +118,7 @@ impl Device {
         operands.iter().try_for_each(|array| self.check_holds(array))?;
         match self.0 {
             Kind::Cpu => cpu::run(op, operands, types),
-            #[cfg(feature = "cube")]
+            #[cfg(feature = "__cube")]
             Kind::Cube(runtime) => cube::run(runtime, op, operands, types),
         }
     }
@@ -135,7 +135,7 @@ impl Target for Device {
     fn image_order(&self, images: &[usize], weights: &[usize], groups: usize) -> AxisList {
         match self.0 {
             Kind::Cpu => cpu::image_order(images, weights, groups),
-            #[cfg(feature = "cube")]
+            #[cfg(feature = "__cube")]
             Kind::Cube(runtime) => {
                 if runtime.wants_channels_last(weights, groups) { [0, 2, 3, 1] } else { [0, 1, 2, 3] }.into()
             }
@@ -145,7 +145,7 @@ impl Target for Device {
     fn most_region_buffers(&self) -> Option<usize> {
         match self.0 {
             Kind::Cpu => None,
-            #[cfg(feature = "cube")]
+            #[cfg(feature = "__cube")]
             Kind::Cube(runtime) => Some(runtime.most_region_buffers()),
         }
     }
@@ -154,7 +154,7 @@ impl Target for Device {
 impl FromStr for Device {
     type Err = Error;
 
-    #[cfg_attr(not(feature = "cube"), expect(unused_variables))]
+    #[cfg_attr(not(feature = "__cube"), expect(unused_variables))]
     fn from_str(name: &str) -> Result<Self> {
         let (kind, index) = match name.strip_prefix("cuda:").map(str::parse::<usize>) {
             Some(Ok(index)) => ("cuda", index),
@@ -166,7 +166,7 @@ impl FromStr for Device {
                 Device,
                 "`{name}` is not the name of a device; use `cpu`, `wgpu`, `cuda`, `cuda:1` and so on, or `cubecl-cpu`"
             )),
-            #[cfg(feature = "cube")]
+            #[cfg(feature = "__cube")]
             Some((_, true)) => Runtime::open(kind, index).map(Self::on),
             Some(_) => Err(error!(
                 Device,
@@ -180,7 +180,7 @@ impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.0 {
             Kind::Cpu => f.pad("cpu"),
-            #[cfg(feature = "cube")]
+            #[cfg(feature = "__cube")]
             Kind::Cube(runtime) => f.pad(runtime.name()),
         }
     }

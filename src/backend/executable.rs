@@ -1,6 +1,6 @@
 //! A plan bound to a device and to exact sizes.
 
-#[cfg(feature = "cube")]
+#[cfg(feature = "__cube")]
 use super::cube;
 use super::device::Kind;
 use super::{Array, Device, cpu};
@@ -12,7 +12,7 @@ pub(crate) struct Executable(Bound);
 
 enum Bound {
     Host(cpu::Executable),
-    #[cfg(feature = "cube")]
+    #[cfg(feature = "__cube")]
     Device(cube::Executable, Arc<Plan>),
 }
 
@@ -21,7 +21,7 @@ impl Executable {
     pub fn bind(device: Device, plan: &Arc<Plan>, symbols: &[i64]) -> Result<Self> {
         Ok(Self(match device.0 {
             Kind::Cpu => Bound::Host(cpu::Executable::bind(plan, symbols)?),
-            #[cfg(feature = "cube")]
+            #[cfg(feature = "__cube")]
             Kind::Cube(runtime) => Bound::Device(cube::Executable::bind(runtime, plan, symbols)?, plan.clone()),
         }))
     }
@@ -41,7 +41,7 @@ impl Executable {
     ) -> Result<()> {
         match &self.0 {
             Bound::Host(bound) => bound.run(symbols, input, expendable, emit),
-            #[cfg(feature = "cube")]
+            #[cfg(feature = "__cube")]
             Bound::Device(bound, plan) => {
                 bound.run(super::timeline::Stopwatch::new(plan, symbols), input, expendable, emit)
             }

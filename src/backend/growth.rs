@@ -23,7 +23,7 @@ impl Memory {
     pub(super) fn room(&self) -> Option<&Room> {
         match self {
             Self::Host(storage) => storage.room.as_deref(),
-            #[cfg(feature = "cube")]
+            #[cfg(feature = "__cube")]
             Self::Device(buffer) => buffer.room.as_deref(),
         }
     }
@@ -31,7 +31,7 @@ impl Memory {
     fn set_room(&mut self, room: Room) {
         match self {
             Self::Host(storage) => storage.room = Some(room.into()),
-            #[cfg(feature = "cube")]
+            #[cfg(feature = "__cube")]
             Self::Device(buffer) => buffer.room = Some(room.into()),
         }
     }
@@ -49,7 +49,7 @@ impl Array {
             let storage = unsafe {
                 match &*self.storage {
                     Memory::Host(_) => cpu::write_after(self, new).map(|()| self.storage.clone()),
-                    #[cfg(feature = "cube")]
+                    #[cfg(feature = "__cube")]
                     Memory::Device(_) => super::cube::write_after(self, new),
                 }
             };

@@ -2,7 +2,7 @@
 
 mod array;
 mod cpu;
-#[cfg(feature = "cube")]
+#[cfg(feature = "__cube")]
 mod cube;
 mod device;
 mod display;
@@ -17,14 +17,14 @@ pub(crate) mod world;
 pub(crate) use array::{Array, Arrays};
 pub(crate) use cpu::{Small, uniform_runs};
 pub use device::Device;
-#[cfg(all(test, feature = "cube"))]
+#[cfg(all(test, feature = "__cube"))]
 use executable::Executable;
 pub(crate) use routine::{Late, Runnable, Stop};
 
 /// Frees the memory that every device keeps for reuse.
 pub(crate) fn release_memory() {
     cpu::release_memory();
-    #[cfg(feature = "cube")]
+    #[cfg(feature = "__cube")]
     cube::release_memory();
 }
 

@@ -16,7 +16,7 @@ pub(crate) struct Plan {
     /// The number of slots in the arena. A slot is as large as the largest of its buffers.
     pub slots: usize,
     /// A device may not capture its launches.
-    #[cfg_attr(not(feature = "cube"), expect(dead_code))]
+    #[cfg_attr(not(feature = "__cube"), expect(dead_code))]
     pub is_never_replayed: bool,
 }
 

@@ -1,7 +1,7 @@
 //! Images and labels in MNIST's IDX format.
 
 use super::Dataset;
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::tensor::operation_with;
 use crate::{DType, Tensor};
 use std::io::Read;
@@ -71,7 +71,7 @@ pub fn mnist_files(images: impl AsRef<Path>, labels: impl AsRef<Path>) -> Result
 }
 
 fn read<const RANK: usize>(path: &Path) -> Result<([usize; RANK], Vec<u8>)> {
-    let (shown, unread) = (path.display(), |cause| error!(Io, "cannot read {}: {cause}", path.display()));
+    let (shown, unread) = (path.display(), |cause| Error::io(format_args!("cannot read {}", path.display()), cause));
     let file = std::fs::File::open(path).map_err(unread)?;
     let is_packed = path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gz"));
     let mut reader: Box<dyn Read> =

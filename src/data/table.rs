@@ -87,7 +87,7 @@ impl Table {
     pub fn read(path: impl AsRef<Path>, options: &CsvOptions) -> Result<Self> {
         let file = path.as_ref().display().to_string();
         operation_with("Table::read", &[], || {
-            let bytes = std::fs::read(&path).map_err(|cause| error!(Io, "cannot read {file}: {cause}"))?;
+            let bytes = std::fs::read(&path).map_err(|cause| Error::io(format_args!("cannot read {file}"), cause))?;
             let text = str::from_utf8(&bytes).map_err(|cause| {
                 let line = bytes[..cause.valid_up_to()].split(|&byte| byte == b'\n').count();
                 error!(Format, "{file}, line {line}: the text is not UTF-8; save it as \"CSV UTF-8\"")

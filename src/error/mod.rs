@@ -29,7 +29,7 @@ pub enum ErrorKind {
     Gradient,
     /// A value was used where compiled code cannot follow it.
     Compile,
-    /// The operating system refused to read or write a file.
+    /// The operating system refused to read or write a file. Its [`std::io::Error`] is the `source`.
     Io,
     /// A file is damaged, or does not hold what was asked for.
     Format,
@@ -48,11 +48,24 @@ struct Details {
     kind: ErrorKind,
     message: String,
     context: Option<(Origin, String)>,
+    source: Option<Arc<dyn std::error::Error + Send + Sync>>,
 }
+
+// Nothing changes an error.
+impl std::panic::RefUnwindSafe for Details {}
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
-        Self(Arc::new(Details { kind, message: message.into(), context: None }))
+        Self(Arc::new(Details { kind, message: message.into(), context: None, source: None }))
+    }
+
+    /// What could not be done, and the operating system's reason.
+    pub(crate) fn io(failure: impl fmt::Display, cause: std::io::Error) -> Self {
+        Self::caused(ErrorKind::Io, format!("{failure}: {cause}"), cause.into())
+    }
+
+    fn caused(kind: ErrorKind, message: String, cause: Box<dyn std::error::Error + Send + Sync>) -> Self {
+        Self(Arc::new(Details { kind, message, context: None, source: Some(cause.into()) }))
     }
 
     /// Says where the error arose, unless it already does.
@@ -75,9 +88,10 @@ impl Error {
         self.at(|| (Origin::current(), String::new()))
     }
 
-    /// An error of your own, to give from a function that the library calls.
-    pub fn other(cause: impl fmt::Display) -> Self {
-        Self::new(ErrorKind::Other, cause.to_string())
+    /// An error of your own, or a message, to give from a function that the library calls. It comes back as the `source`.
+    pub fn other(cause: impl Into<Box<dyn std::error::Error + Send + Sync>>) -> Self {
+        let cause = cause.into();
+        Self::caused(ErrorKind::Other, cause.to_string(), cause)
     }
 
     /// The broad cause.
@@ -126,7 +140,11 @@ impl fmt::Debug for Error {
     }
 }
 
-impl std::error::Error for Error {}
+impl std::error::Error for Error {
+    fn source(&self) -> Option<&(dyn std::error::Error + 'static)> {
+        self.0.source.as_deref().map(|source| source as _)
+    }
+}
 
 /// Warns through `log`, or on standard error if the program has set up no logger.
 pub(crate) fn warn(message: &str) {

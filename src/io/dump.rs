@@ -3,7 +3,7 @@
 use super::save_tensors;
 use crate::cell::Cell;
 use crate::cell::settings::Place;
-use crate::error::{Result, error};
+use crate::error::{Error, Result};
 use crate::jit::Dispatch;
 use crate::tensor::watch::{Event, Watch, Watcher};
 use crate::tensor::{Tensor, operation_with};
@@ -36,7 +36,7 @@ pub fn set_dump(cell: &(impl Cell + Dispatch + ?Sized), folder: impl AsRef<Path>
     let folder = folder.as_ref().to_owned();
     operation_with("set_dump", &[], || {
         let (place, path) = (Place::of(&cell)?, folder.join("index.tsv"));
-        let unwritten = move |path: &Path, cause| error!(Io, "cannot write {}: {cause}", path.display());
+        let unwritten = move |path: &Path, cause| Error::io(format_args!("cannot write {}", path.display()), cause);
         let index = std::fs::create_dir_all(&folder).and_then(|()| std::fs::File::create_new(&path));
         let index = index.and_then(|mut index| writeln!(index, "file\toperation\tcell\tline").map(|()| index));
         let index = Mutex::new((index.map_err(|cause| unwritten(&path, cause))?, 0));

@@ -49,7 +49,7 @@ pub(super) fn about<T>(path: &Path, work: impl FnOnce() -> Result<T>) -> Result<
 }
 
 pub(super) fn map(path: &Path) -> Result<Bytes> {
-    let unread = |cause| error!(Io, "cannot read it: {cause}");
+    let unread = |cause| Error::io("cannot read it", cause);
     // Opening a pipe would wait for ever.
     ensure!(path.metadata().map_err(unread)?.is_file(), Io, "cannot read it: it is not a file");
     let file = std::fs::File::open(path).map_err(unread)?;
@@ -114,7 +114,7 @@ pub(super) fn write(path: &Path, bytes: Vec<u8>, options: &Options) -> Result<()
 }
 
 pub(super) fn write_plain(path: &Path, bytes: &[u8]) -> Result<()> {
-    replace(path, bytes).map_err(|cause| error!(Io, "cannot write it: {cause}"))
+    replace(path, bytes).map_err(|cause| Error::io("cannot write it", cause))
 }
 
 /// A link keeps pointing at the file, and the file keeps its permissions.
@@ -138,7 +138,8 @@ pub(super) fn beside(file: &Path, name: &str) -> Result<PathBuf> {
     let outside = || error!(Format, "it names the file `{name}`, which is outside its folder");
     stays.then_some(()).ok_or_else(outside)?;
     let path = file.with_file_name(name);
-    let real = path.canonicalize().map_err(|cause| error!(Io, "cannot read `{name}`, which it names: {cause}"))?;
+    let real =
+        path.canonicalize().map_err(|cause| Error::io(format_args!("cannot read `{name}`, which it names"), cause))?;
     let folders =
         [file.with_file_name(".").canonicalize().ok(), file.canonicalize().ok().map(|own| own.with_file_name(""))];
     folders.iter().flatten().any(|folder| real.starts_with(folder)).then_some(path).ok_or_else(outside)

@@ -3,7 +3,7 @@
 use super::trace::{Bound, specialised};
 use crate::cell::Return;
 use crate::compiler::Cost;
-use crate::error::{Result, error};
+use crate::error::{Error, Result};
 use crate::ir::Graph;
 use std::cell::RefCell;
 use std::fmt;
@@ -161,7 +161,9 @@ impl Inspection {
         let mut graphs = [("traced", &self.traced)].into_iter().chain(passes).enumerate();
         match std::fs::create_dir_all(folder).and_then(|()| graphs.try_for_each(write)) {
             Ok(()) => Ok(()),
-            Err(cause) => Err(error!(Io, "cannot write to {}: {cause}", folder.display()).during("Inspection::save")),
+            Err(cause) => {
+                Err(Error::io(format_args!("cannot write to {}", folder.display()), cause).during("Inspection::save"))
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The profiler: where the time of compiled graphs goes, kernel by kernel.
 
 use crate::backend::timeline::{Run, Timeline};
-use crate::error::{Result, error};
+use crate::error::{Error, Result};
 use crate::shape::Size;
 use rustc_hash::FxHashMap;
 use std::fmt;
@@ -117,7 +117,9 @@ impl Profile {
         let (path, trace) = (path.as_ref(), serde_json::json!({"traceEvents": events.collect::<Vec<_>>()}));
         match std::fs::write(path, trace.to_string()) {
             Ok(()) => Ok(()),
-            Err(cause) => Err(error!(Io, "cannot write {}: {cause}", path.display()).during("save_chrome_trace")),
+            Err(cause) => {
+                Err(Error::io(format_args!("cannot write {}", path.display()), cause).during("save_chrome_trace"))
+            }
         }
     }
 }

@@ -72,6 +72,7 @@ pub enum Extent {
 /// The axes of a declared shape: an array, a `Vec` or a tuple of what converts to an [`Extent`].
 pub trait Extents {
     /// One for each axis.
+    #[doc(hidden)]
     fn extents(self) -> Vec<Extent>;
 }
 

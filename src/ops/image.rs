@@ -20,6 +20,7 @@ const MOST_TAPS: usize = 1 << 22;
 /// One number for both the height and the width, or a tuple or array with one for each.
 pub trait Pair {
     /// The height's and the width's.
+    #[doc(hidden)]
     fn pair(self) -> [usize; 2];
 }
 

@@ -10,6 +10,7 @@ use crate::tensor::{Tensor, apply, operation};
 
 /// The direction of a sort. NaN counts as the largest number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Order {
     /// The smallest first.
     Ascending,

@@ -15,6 +15,7 @@ const LONGEST_STEP: i64 = 1 << 36;
 /// `a..b`, `a..=b`, `a..`, `..b`, `..=b` or `..`, of integers or of [`Dim`]s.
 pub trait SliceRange {
     /// The start and the end, where they are given.
+    #[doc(hidden)]
     fn bounds(self) -> (Option<Dim>, Option<Dim>);
 }
 

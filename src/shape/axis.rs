@@ -9,12 +9,14 @@ pub(crate) type AxisList = SmallVec<[usize; 4]>;
 /// An integer that names an axis. A negative one counts from the end.
 pub trait Axis: Copy {
     /// The integer.
+    #[doc(hidden)]
     fn index(self) -> i64;
 }
 
 /// One [`Axis`], or an array, slice or `Vec` of them.
 pub trait Axes {
     /// The integers.
+    #[doc(hidden)]
     fn indices(self) -> Vec<i64>;
 }
 

@@ -7,6 +7,8 @@ use std::fmt;
 
 /// The sizes of a tensor's axes. It dereferences to a slice of [`Dim`]s. A failed tensor's shape has no axes, and
 /// carries the error into the operation that uses it, as does any size taken from it by index.
+///
+/// An index beyond the last axis panics, as with any slice. [`Tensor::dim`](crate::Tensor::dim) gives a failed size instead.
 #[derive(Clone)]
 pub struct Shape {
     dims: SmallVec<[Dim; 4]>,

@@ -1,7 +1,7 @@
 //! The callbacks that save and stop a run. They go by its history, so a resumed run decides as an unbroken one does.
 
 use super::{Callback, Goal, RunContext};
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure};
 use std::path::PathBuf;
 
 /// Saves the model after each epoch, over the last checkpoint. A kill at any moment leaves a whole file.
@@ -54,7 +54,7 @@ impl Callback for ModelCheckpoint {
 
 pub(super) fn make_folder_of(file: &std::path::Path) -> Result<()> {
     let made = file.parent().map_or(Ok(()), std::fs::create_dir_all);
-    made.map_err(|cause| error!(Io, "cannot make the folder of {}: {cause}", file.display()))
+    made.map_err(|cause| Error::io(format_args!("cannot make the folder of {}", file.display()), cause))
 }
 
 /// Stops when a figure has not improved for some epochs. To keep the best one, add a [`ModelCheckpoint::best`].

@@ -2,7 +2,7 @@
 
 use super::callbacks::make_folder_of;
 use super::{Callback, RunContext};
-use crate::error::{Result, error};
+use crate::error::{Error, Result};
 use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
@@ -43,7 +43,7 @@ impl Callback for CsvLogger {
             table.flush()?;
             crate::io::replace(&self.path, table.get_ref())
         };
-        write().map_err(|cause| error!(Io, "cannot write {}: {cause}", self.path.display()))
+        write().map_err(|cause| Error::io(format_args!("cannot write {}", self.path.display()), cause))
     }
 }
 
@@ -84,11 +84,11 @@ impl TensorBoard {
             [bytes, &CHECKSUM.checksum(bytes).rotate_right(15).wrapping_add(0xa282_ead8).to_le_bytes()].concat()
         };
         let record = [checked(&(event.len() as u64).to_le_bytes()), checked(&event)].concat();
-        self.file.iter_mut().try_for_each(|file| file.write_all(&record)).map_err(|cause| self.unwritten(&cause))
+        self.file.iter_mut().try_for_each(|file| file.write_all(&record)).map_err(|cause| self.unwritten(cause))
     }
 
-    fn unwritten(&self, cause: &std::io::Error) -> crate::Error {
-        error!(Io, "cannot write to {}: {cause}", self.folder.display())
+    fn unwritten(&self, cause: std::io::Error) -> Error {
+        Error::io(format_args!("cannot write to {}", self.folder.display()), cause)
     }
 }
 
@@ -119,7 +119,7 @@ impl Callback for TensorBoard {
             std::process::id()
         ));
         make_folder_of(&path)?;
-        self.file = Some(File::create_new(path).map_err(|cause| self.unwritten(&cause))?);
+        self.file = Some(File::create_new(path).map_err(|cause| self.unwritten(cause))?);
         self.event(0, &field(3, b"brain.Event:2"))
     }
 

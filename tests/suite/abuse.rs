@@ -1,11 +1,11 @@
 //! Wrong shapes, axes, types and indices, and absurd sizes, thrown at every public operation and layer. Each must give a
-//! value or an error, and the same one eager and compiled.
+//! value or an error, and an operation the same one eager and compiled.
 
 use crate::support::*;
 use sporecast::nn::{Init, Reduction};
 use sporecast::ops::{AttentionOptions, Conv2dOptions, Interpolation, Order, PadMode, Padding, Pool2dOptions};
 use sporecast::prelude::*;
-use sporecast::{COOTensor, CSRTensor, ErrorKind, RowTensor};
+use sporecast::{COOTensor, CSRTensor, ErrorKind, RowTensor, set_rng_state};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 /// Choices that follow from a seed. Most are harmless, so that a call gets as far as the one that is not.
@@ -287,6 +287,13 @@ const OTHERS: &[Case] = cases! { |a, b, c, d|
     stepped(a, b, |own| Box::new(optim::Adam::new(own, d.number()).betas(d.number(), d.number()).weight_decay(d.number())));
     stepped(a, b, |own| Box::new(optim::Accumulate::new(optim::SGD::new(own, 0.1).momentum(d.number()), d.size())));
     stepped(a, b, |own| Box::new(optim::RMSProp::new(own, 0.1).schedule(optim::Schedule::milestones(&d.shape(), d.number()))));
+    stepped(a, b, |own| Box::new(optim::Momentum::new(own, d.number(), d.number())));
+    stepped(a, b, |own| Box::new(optim::Adagrad::new(own, d.number()))); set_rng_state(&a.flatten(0, -1).cast(DType::U32)).map(|()| b.rand_like());
+    { let own = Parameter::new(a.clone()); amp::LossScaler::new().initial_scale(d.number()).window(d.size()).value_and_grad(&own, || own.value() * b).map(|own| own.0) };
+    { let own = nn::Dropout::new(d.number()); own.set_train(true); own.call(a) };
+    first(data::Dataset::from_tensors(a.clone()).shuffle_buffer(1, d.size()).batch(d.size()));
+    first(data::Dataset::from_vec(vec![a.clone(), b.clone()]).bucket_by_length(&d.shape(), d.size(), &d.list(Dice::number)));
+    { let own = Parameter::new(a.clone()); optim::SGD::new(own.clone(), 0.1).step_if(c, &Gradients::from_iter([(own.clone(), b.clone())])).map(|()| own.value()) };
     Gradients::from_iter([(Parameter::new(a.clone()), b.clone())]).clip_by_global_norm(c).clip_by_value(d.number()).global_norm();
     first(data::Dataset::from_tensors(a.clone()).shuffle(1).shard(d.size() % 2, d.size()).batch(d.size()));
     first(data::Dataset::from_vec(vec![a.clone(), b.clone()]).padded_batch(d.size(), &d.list(Dice::number)).prefetch(d.size()));

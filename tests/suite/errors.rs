@@ -183,3 +183,13 @@ fn an_unknown_device_is_an_error_from_every_constructor() {
         }
     });
 }
+
+#[test]
+fn the_cause_of_an_error_can_be_had_as_its_source() {
+    use std::error::Error as _;
+    let missing = sporecast::io::Weights::open("missing.safetensors").unwrap_err();
+    let kind = missing.source().and_then(|own| own.downcast_ref()).map(std::io::Error::kind);
+    assert_eq!(kind, Some(std::io::ErrorKind::NotFound));
+    let own = Tensor::from(Err(sporecast::Error::other(std::fmt::Error))).exp().check().unwrap_err();
+    assert!(own.source().is_some_and(|own| own.is::<std::fmt::Error>()));
+}

@@ -9,7 +9,7 @@ use super::schedule::{Launch, Schedule};
 use super::view::View;
 use crate::compiler::Plan;
 use crate::dtype::DType;
-use crate::error::{Result, error};
+use crate::error::{Error, Result, error};
 use crate::ir::Op;
 use cubecl::ir::nvidia::SmArch;
 use cubecl::prelude::KernelMetadata;
@@ -61,7 +61,7 @@ fn export(folder: &Path, launches: &[Launch]) -> Result<()> {
         if !path.exists() {
             let ptx = compile(&generated.kernel)?;
             let written = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&path, ptx));
-            written.map_err(|cause| error!(Io, "cannot write {}: {cause}", path.display()))?;
+            written.map_err(|cause| Error::io(format_args!("cannot write {}", path.display()), cause))?;
         }
     }
     Ok(())
