@@ -1,4 +1,5 @@
-"""Writes the folder `mindir` with MindSpore 2.10 and NumPy 1: graphs with branches, external weights and many operators."""
+"""Writes the folder `mindir` with MindSpore 2.10 and NumPy 1: graphs with branches, external weights and many
+operators, and a checkpoint in slices."""
 
 import os
 import pathlib
@@ -57,3 +58,7 @@ for name, net in [("branches", Branches()), ("operators", Operators()), ("types"
         for at, output in enumerate(outputs if isinstance(outputs, tuple) else [outputs]):
             results[f"{name} {case} {at}"] = np.ascontiguousarray(output.asnumpy())
 save_file(results, "results.safetensors")
+
+# Above this many kilobytes, a tensor of a checkpoint is cut into slices.
+ms.train.serialization.SLICE_SIZE = 1
+ms.save_checkpoint([{"name": "counting", "data": Tensor(np.arange(700, dtype=np.float32).reshape(20, 35))}], "sliced.ckpt")

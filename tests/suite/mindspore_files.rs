@@ -52,6 +52,17 @@ fn every_form_of_checkpoint_is_read_and_written() -> Result<()> {
 }
 
 #[test]
+fn the_slices_of_a_tensor_are_joined() -> Result<()> {
+    assert_close(
+        &io::load_checkpoint("tests/data/mindir/sliced.ckpt")?["counting"],
+        &counting([20, 35]),
+        0.0,
+        "sliced",
+    );
+    Ok(())
+}
+
+#[test]
 fn a_checkpoint_keeps_every_type_and_its_extra_values() -> Result<()> {
     let (folder, read) = (tempfile::tempdir().unwrap(), io::Weights::open("tests/data/mlp_dtypes.ckpt")?);
     read.save(folder.path().join("net.ckpt"))?;
