@@ -1,0 +1,5 @@
+//! Saving and loading weights.
+
+use crate::cost::Case;
+
+pub const CASES: &[Case] = &[];

@@ -1,0 +1,5 @@
+//! Running and training models.
+
+use crate::cost::Case;
+
+pub const CASES: &[Case] = &[];

@@ -1,0 +1,5 @@
+//! Reading CSV files.
+
+use crate::cost::Case;
+
+pub const CASES: &[Case] = &[];
