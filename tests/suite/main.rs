@@ -38,6 +38,7 @@ mod shapes;
 mod signatures;
 mod sparse;
 mod support;
+mod tables;
 mod trainer;
 mod transforms;
 mod versions;
