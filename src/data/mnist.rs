@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 /// MNIST has 47 million, and the largest of its kin 640 million.
-const MOST_BYTES: u64 = 1 << 33;
+const MAX_BYTES: u64 = 1 << 33;
 
 /// A part of a dataset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,7 +88,7 @@ fn read<const RANK: usize>(path: &Path) -> Result<([usize; RANK], Vec<u8>)> {
         .ok_or_else(|| error!(Format, "{shown} is not an IDX file of bytes with {RANK} axes"))?
         .map(u32::from_be_bytes);
     let promised = sizes.iter().fold(1u64, |len, &size| len.saturating_mul(size.into()));
-    ensure!(promised <= MOST_BYTES, Memory, "the header of {shown} promises the shape {sizes:?}, which is over 8 GiB");
+    ensure!(promised <= MAX_BYTES, Memory, "the header of {shown} promises the shape {sizes:?}, which is over 8 GiB");
     let bytes = next(promised + 1)?;
     let found = if bytes.len() as u64 > promised { "more".into() } else { bytes.len().to_string() };
     ensure!(

@@ -10,6 +10,7 @@
 //! ```
 
 mod batch;
+mod column;
 mod csv;
 mod dataset;
 mod mnist;
@@ -17,6 +18,7 @@ mod prefetch;
 mod table;
 
 pub use self::csv::CsvOptions;
+pub use column::Column;
 pub use dataset::{Dataset, Epoch};
 pub use mnist::{Usage, mnist, mnist_files};
-pub use table::{Column, Table};
+pub use table::Table;

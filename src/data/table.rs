@@ -1,13 +1,26 @@
 //! The columns of a table as tensors.
 
-use super::CsvOptions;
-use super::csv::Row;
+use super::column::Names;
+use super::csv::{Layout, Source, is_missing};
+use super::{Column, CsvOptions};
+use crate::backend::{Array, Device};
+use crate::dtype::DType;
 use crate::error::{Error, Result, ensure, error};
+use crate::ir::{Op, Span, Type};
+use crate::shape::guards::current_trace;
 use crate::tensor::{Tensor, operation_with};
-use std::collections::BTreeSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::path::Path;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// The cells of a CSV file, in memory. A cell that is not what is asked for is an error that names its line and column.
+/// After so many passes for the text of one column each, the next takes all, so that time does not grow as their square.
+const MAX_SINGLE_PASSES: usize = 4;
+
+/// The cells of a CSV file. A cell that is not what is asked for is an error that names its line and column.
+///
+/// It holds an `f32` for each cell, and the text of a column once that is asked for. A file of more than 4 MiB stays open
+/// for that.
 ///
 /// ```
 /// # use sporecast::prelude::*;
@@ -18,82 +31,60 @@ use std::path::Path;
 /// # Ok::<(), sporecast::Error>(())
 /// ```
 pub struct Table {
-    file: String,
-    names: Vec<String>,
-    rows: Vec<Row>,
-    options: CsvOptions,
+    pub(super) source: Source,
+    pub(super) names: Names,
+    layout: Layout,
+    height: usize,
+    /// `f32 [height, width]` on the host. A cell that is no float has a 0.
+    numbers: Array,
+    columns: Vec<ColumnState>,
+    text_passes: AtomicUsize,
 }
 
-/// A column's name, in any letter case unless two differ only in that, or its position from 0.
-pub trait Column {
-    #[doc(hidden)]
-    fn position(&self, table: &Table) -> Result<usize>;
+#[derive(Default)]
+struct ColumnState {
+    /// The line and the text of the first cell that is no float.
+    first_non_float: Option<Box<(usize, String)>>,
+    /// Whether a cell is anything but a whole number that its `f32` holds exactly.
+    has_non_integer: bool,
+    texts: OnceLock<Box<Texts>>,
 }
 
-impl Column for usize {
-    fn position(&self, table: &Table) -> Result<usize> {
-        ensure!(
-            *self < table.width(),
-            Index,
-            "{} has {} columns, so none at position {self}",
-            table.file,
-            table.width()
-        );
-        Ok(*self)
+/// The cells of a column, end to end.
+#[derive(Default)]
+struct Texts {
+    joined: String,
+    ends: Vec<usize>,
+}
+
+impl ColumnState {
+    #[inline]
+    fn note_float(&mut self, cell: &str, float: f32) {
+        // A longer cell may have a fraction that the float has lost, and so may one with an exponent.
+        let is_exact =
+            || float as i32 as f32 == float && float.abs() < 1e7 && cell.len() <= 8 && !cell.contains(['e', 'E']);
+        self.has_non_integer = self.has_non_integer || !is_exact();
     }
-}
 
-impl Column for str {
-    fn position(&self, Table { file, names, .. }: &Table) -> Result<usize> {
-        let find =
-            |test: &dyn Fn(&str) -> bool| Vec::from_iter((0..names.len()).filter(|&column| test(&names[column])));
-        let exact = find(&|name| name == self);
-        match if exact.is_empty() { find(&|name| name.to_lowercase() == self.to_lowercase()) } else { exact }[..] {
-            [only] => Ok(only),
-            [] if names.is_empty() => {
-                Err(error!(Format, "{file} has no header, so no column `{self}`; use positions, or set `header`"))
-            }
-            [] => Err(error!(Format, "{file} has no column `{self}`; its columns are {names:?}")),
-            [a, b, ..] => {
-                Err(error!(Format, "columns {} and {} of {file} are both named `{self}`; use a position", a + 1, b + 1))
-            }
-        }
+    /// The float that stands for the cell.
+    fn note_non_float(&mut self, line: usize, cell: &str, missing: Option<f32>) -> f32 {
+        self.has_non_integer = true;
+        missing.filter(|_| is_missing(cell)).unwrap_or_else(|| {
+            self.first_non_float.get_or_insert_with(|| (line, cell.to_owned()).into());
+            0.0
+        })
     }
-}
-
-impl Column for String {
-    fn position(&self, table: &Table) -> Result<usize> {
-        self.as_str().position(table)
-    }
-}
-
-impl<C: Column + ?Sized> Column for &C {
-    fn position(&self, table: &Table) -> Result<usize> {
-        C::position(self, table)
-    }
-}
-
-fn is_missing(cell: &str) -> bool {
-    ["", "na", "n/a", "nan", "null", "?"].iter().any(|word| cell.eq_ignore_ascii_case(word))
 }
 
 impl Table {
-    /// Reads a UTF-8 file. Any line ends, a byte-order mark, spaces around cells, blank rows and empty columns at the end
-    /// make no difference.
+    /// Reads a UTF-8 file. Any line ends, a byte-order mark, a title, spaces around cells, blank rows and empty columns at
+    /// the end make no difference. In a table of one column, a blank line between rows is a missing value.
     ///
     /// # Errors
     /// If the file cannot be read or has no rows, its rows differ in length, or it needs an option.
     #[track_caller]
     pub fn read(path: impl AsRef<Path>, options: &CsvOptions) -> Result<Self> {
-        let file = path.as_ref().display().to_string();
-        operation_with("Table::read", &[], || {
-            let bytes = std::fs::read(&path).map_err(|cause| Error::io(format_args!("cannot read {file}"), cause))?;
-            let text = str::from_utf8(&bytes).map_err(|cause| {
-                let line = bytes[..cause.valid_up_to()].split(|&byte| byte == b'\n').count();
-                error!(Format, "{file}, line {line}: the text is not UTF-8; save it as \"CSV UTF-8\"")
-            })?;
-            Self::new(file.clone(), text, options)
-        })
+        operation_with("Table::read", &[], || Self::new(Source::open(path.as_ref())?, options))
     }
 
     /// As [`read`](Self::read), from text.
@@ -102,28 +93,48 @@ impl Table {
     /// As for [`read`](Self::read).
     #[track_caller]
     pub fn parse(text: &str, options: &CsvOptions) -> Result<Self> {
-        operation_with("Table::parse", &[], || Self::new("the table".into(), text, options))
+        operation_with("Table::parse", &[], || Self::new(Source::of_text(text), options))
     }
 
-    fn new(file: String, text: &str, options: &CsvOptions) -> Result<Self> {
-        let (header, rows) = options.parse(text, &file)?;
-        let names = header.iter().flat_map(|header| &header.cells).map(str::to_owned).collect();
-        Ok(Self { file, names, rows, options: options.clone() })
+    fn new(source: Source, options: &CsvOptions) -> Result<Self> {
+        let (layout, names) = Layout::detect(&source, options)?;
+        let mut columns = Vec::from_iter((0..layout.width).map(|_| ColumnState::default()));
+        let mut floats = Vec::<f32>::new();
+        layout.for_each_row(&source, |line, cells| {
+            let reserved = floats.try_reserve(layout.width);
+            reserved.map_err(|_| error!(Memory, "{}, line {line}: there is no memory for more rows", source.name))?;
+            floats.extend(columns.iter_mut().zip(cells).map(
+                |(column, cell)| match layout.notation.parse::<f32>(cell) {
+                    Some(float) if float.is_finite() => {
+                        column.note_float(cell, float);
+                        float
+                    }
+                    _ if column.first_non_float.is_some() => 0.0,
+                    _ => column.note_non_float(line, cell.trim(), options.missing),
+                },
+            ));
+            Ok(())
+        })?;
+        let height = floats.len() / layout.width;
+        ensure!(height > 0, Format, "{} has a header and no rows", source.name);
+        let ty = Type::new(DType::F32, &[height.into(), layout.width.into()]);
+        let numbers = Array::from_bytes(Device::CPU, ty, bytemuck::cast_slice(&floats))?;
+        Ok(Self { source, names: Names::new(names), layout, height, numbers, columns, text_passes: 0.into() })
     }
 
     /// The names of the columns, or none without a header.
     pub fn names(&self) -> &[String] {
-        &self.names
+        &self.names.list
     }
 
     /// The number of rows, without the header.
     pub fn height(&self) -> usize {
-        self.rows.len()
+        self.height
     }
 
     /// The number of columns.
     pub fn width(&self) -> usize {
-        self.rows[0].cells.len()
+        self.layout.width
     }
 
     /// These columns as `f32 [rows, columns]`.
@@ -134,50 +145,67 @@ impl Table {
     pub fn floats(&self, columns: impl IntoIterator<Item = impl Column>) -> Result<Tensor> {
         operation_with("Table::floats", &[], || {
             let columns = columns.into_iter().map(|column| column.position(self)).collect::<Result<Vec<_>>>()?;
-            let float =
-                |row: &Row, column: usize| {
-                    match (
-                &row.cells[column],
-                self.options.number::<f32>(&row.cells[column]),
-            ) {
-                (_, Some(number)) if number.is_finite() => Ok(number),
-                (cell, _) if is_missing(cell) => {
-                    self.options.missing.ok_or_else(|| self.blame(row, column, "marks a missing value; set `missing`"))
-                }
-                (_, Some(_)) => Err(self.blame(row, column, "is too large for an f32")),
-                (cell, None) if cell.contains(',') => Err(self.blame(
-                    row,
-                    column,
-                    "is not a number; set `decimal_comma` for a decimal comma, and save without thousands separators",
-                )),
-                (_, None) => Err(self.blame(row, column, "is not a number")),
+            let faults =
+                columns.iter().filter_map(|&column| Some((self.columns[column].first_non_float.as_ref()?, column)));
+            if let Some((fault, column)) = faults.min_by_key(|(fault, _)| fault.0) {
+                return Err(self.cell_error(fault.0, column, &fault.1, self.why_no_float(&fault.1)));
             }
-                };
-            let floats = self.rows.iter().flat_map(|row| columns.iter().map(move |&column| float(row, column)));
-            tensor(floats.collect::<Result<_>>()?, &[self.height(), columns.len()])
+            let (array, device) = (self.select(&columns)?, Device::default_device()?);
+            match current_trace() {
+                Some(_) => array.read(|bytes| Tensor::from_bytes(array.ty().clone(), bytes)),
+                None => array.to(device).map(Tensor::stored),
+            }
         })
+    }
+
+    /// Most of the table's columns, side by side, share its memory. Fewer are copied, so as not to keep it all alive.
+    fn select(&self, columns: &[usize]) -> Result<Array> {
+        let are_adjacent = columns.windows(2).all(|pair| pair[0] + 1 == pair[1]);
+        if are_adjacent && 2 * columns.len() > self.width() {
+            let span = Span { axis: 1, start: columns[0].into(), step: 1, len: columns.len().into() };
+            return self.numbers.view(&Op::Slice(span), self.numbers.ty().resized(1, columns.len().into()));
+        }
+        let positions = Vec::from_iter(columns.iter().map(|&column| column as i64));
+        let ty = Type::new(DType::I64, &[columns.len().into()]);
+        let positions = Array::from_bytes(Device::CPU, ty, bytemuck::cast_slice(&positions))?;
+        Ok(Device::CPU.apply(&Op::IndexSelect(1), &[&self.numbers, &positions])?.remove(0))
+    }
+
+    fn why_no_float(&self, cell: &str) -> &'static str {
+        match self.layout.notation.parse::<f32>(cell) {
+            _ if cell.is_empty() && self.width() == 1 => {
+                "marks a missing value; set `missing`, or remove the blank line"
+            }
+            _ if is_missing(cell) => "marks a missing value; set `missing`",
+            Some(_) => "is too large for an f32",
+            None if !cell.chars().all(|symbol| symbol.is_ascii_digit() || "+-.,".contains(symbol)) => "is not a number",
+            None if self.layout.notation.decimal_comma => {
+                "is not a number with a decimal comma; set `decimal_comma(false)` for a decimal point, and save without \
+                 thousands separators"
+            }
+            None if cell.contains(',') => {
+                "is not a number; set `decimal_comma` for a decimal comma, and save without thousands separators"
+            }
+            None => "is not a number",
+        }
     }
 
     /// A column as `i64 [rows]`.
     ///
     /// # Errors
-    /// If it is not there, or a cell is not a whole number.
+    /// If it is not there, or a cell is not a whole number. Also as for [`texts`](Self::texts).
     #[track_caller]
     pub fn integers(&self, column: impl Column) -> Result<Tensor> {
         operation_with("Table::integers", &[], || {
-            let column = column.position(self)?;
-            let integer = |row: &Row| {
-                let whole = || {
-                    self.options
-                        .number::<f64>(&row.cells[column])
-                        .filter(|own| own.fract() == 0.0 && own.abs() < 2f64.powi(53))
-                };
-                let integer = row.cells[column].parse().ok().or_else(|| Some(whole()? as i64));
-                integer.ok_or_else(|| {
-                    self.blame(row, column, "is not a whole number; `classes` numbers a column of names")
-                })
-            };
-            tensor::<i64>(self.rows.iter().map(integer).collect::<Result<_>>()?, &[self.height()])
+            let (column, notation) = (column.position(self)?, self.layout.notation);
+            if !self.columns[column].has_non_integer {
+                let floats = self.select(&[column])?.to_vec::<f32>()?;
+                return vector(floats.into_iter().map(|float| float as i64).collect());
+            }
+            let is_whole = |float: &f64| float.fract() == 0.0 && float.abs() < 2f64.powi(53);
+            self.map_texts(column, "is not a whole number; `classes` numbers a column of names", |cell| {
+                notation.parse(cell).or_else(|| Some(notation.parse(cell).filter(is_whole)? as i64))
+            })
         })
     }
 
@@ -185,12 +213,16 @@ impl Table {
     /// For a second file, give these texts to [`classes_among`](Self::classes_among).
     ///
     /// # Errors
-    /// If the column is not there, or a cell is empty.
+    /// If a cell is empty. Also as for [`texts`](Self::texts).
     #[track_caller]
     pub fn classes(&self, column: impl Column) -> Result<(Tensor, Vec<String>)> {
         operation_with("Table::classes", &[], || {
-            let names = BTreeSet::from_iter(self.texts(&column)?.into_iter().filter(|text| !text.is_empty()));
-            let names = Vec::from_iter(names.into_iter().map(str::to_owned));
+            let mut distinct = FxHashSet::default();
+            self.cells(column.position(self)?)?
+                .filter(|cell| !cell.is_empty())
+                .for_each(|cell| _ = distinct.insert(cell));
+            let mut names = Vec::from_iter(distinct.into_iter().map(str::to_owned));
+            names.sort_unstable();
             Ok((self.classes_among(column, &names)?, names))
         })
     }
@@ -198,49 +230,71 @@ impl Table {
     /// For each row, the position of its text among `names`, as `i64 [rows]`.
     ///
     /// # Errors
-    /// If the column is not there, or a cell is none of them.
+    /// If a cell is none of them. Also as for [`texts`](Self::texts).
     #[track_caller]
     pub fn classes_among(&self, column: impl Column, names: &[impl AsRef<str>]) -> Result<Tensor> {
         operation_with("Table::classes_among", &[], || {
-            let column = column.position(self)?;
-            let places: rustc_hash::FxHashMap<_, i64> = names.iter().map(AsRef::as_ref).zip(0..).collect();
-            let class = |row: &Row| {
-                places
-                    .get(&row.cells[column])
-                    .copied()
-                    .ok_or_else(|| self.blame(row, column, "is not the name of a class"))
-            };
-            tensor(self.rows.iter().map(class).collect::<Result<_>>()?, &[self.height()])
+            let classes: FxHashMap<_, i64> = names.iter().map(AsRef::as_ref).zip(0..).collect();
+            self.map_texts(column.position(self)?, "is not the name of a class", |cell| classes.get(cell).copied())
         })
     }
 
     /// The cells of a column.
     ///
     /// # Errors
-    /// If it is not there.
+    /// If it is not there, or its text is in a large file that has been written over since it was read.
     pub fn texts(&self, column: impl Column) -> Result<Vec<&str>> {
-        column.position(self).map(|column| self.rows.iter().map(|row| &row.cells[column]).collect())
+        Ok(self.cells(column.position(self)?)?.collect())
     }
 
-    fn blame(&self, row: &Row, column: usize, cause: &str) -> Error {
-        let name = self.names.get(column).map(|name| format!(" (`{name}`)")).unwrap_or_default();
-        error!(
-            Format,
-            "{}, line {}, column {}{name}: \"{:.60}\" {cause}",
-            self.file,
-            row.line,
-            column + 1,
-            &row.cells[column]
-        )
+    fn cells(&self, column: usize) -> Result<impl Iterator<Item = &str>> {
+        if self.columns[column].texts.get().is_none() {
+            let is_single = self.text_passes.fetch_add(1, Relaxed) < MAX_SINGLE_PASSES;
+            let wanted = if is_single { column..column + 1 } else { 0..self.width() };
+            let mut all = Vec::from_iter(wanted.clone().map(|_| Box::<Texts>::default()));
+            self.layout.for_each_row(&self.source, |_, cells| {
+                for (texts, column) in all.iter_mut().zip(wanted.clone()) {
+                    texts.joined.push_str(cells[column].trim());
+                    texts.ends.push(texts.joined.len());
+                }
+                Ok(())
+            })?;
+            self.columns[wanted].iter().zip(all).for_each(|(column, texts)| _ = column.texts.set(texts));
+        }
+        let Texts { joined, ends } = &**self.columns[column].texts.wait();
+        Ok(ends.iter().scan(0, |start, &end| Some(&joined[std::mem::replace(start, end)..end])))
+    }
+
+    /// `cause` is for a cell that gives no integer.
+    fn map_texts(&self, column: usize, cause: &str, integer: impl Fn(&str) -> Option<i64>) -> Result<Tensor> {
+        let integers = self.cells(column)?.enumerate().map(|(row, cell)| match integer(cell) {
+            Some(integer) => Ok(integer),
+            None => Err(self.cell_error(self.line_of(row)?, column, cell, cause)),
+        });
+        vector(integers.collect::<Result<_>>()?)
+    }
+
+    fn line_of(&self, row: usize) -> Result<usize> {
+        let (mut rows, mut found) = (0.., 0);
+        self.layout.for_each_row(&self.source, |line, _| {
+            found = if rows.next() == Some(row) { line } else { found };
+            Ok(())
+        })?;
+        Ok(found)
+    }
+
+    fn cell_error(&self, line: usize, column: usize, cell: &str, cause: &str) -> Error {
+        let name = self.names().get(column).map(|name| format!(" (`{name}`)")).unwrap_or_default();
+        error!(Format, "{}, line {line}, column {}{name}: \"{cell:.60}\" {cause}", self.source.name, column + 1)
     }
 }
 
-fn tensor<T: crate::Element>(elements: Vec<T>, shape: &[usize]) -> Result<Tensor> {
-    Tensor::from_vec(elements, shape).into_checked()
+fn vector(integers: Vec<i64>) -> Result<Tensor> {
+    Tensor::from_slice(&integers, [integers.len()]).into_checked()
 }
 
 impl std::fmt::Debug for Table {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Table({} x {}, {:?})", self.height(), self.width(), self.names)
+        write!(f, "Table({} x {}, {:?})", self.height(), self.width(), self.names())
     }
 }
