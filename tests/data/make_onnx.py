@@ -1,38 +1,47 @@
-"""Writes the folder `onnx`: a graph of unusual settings with ONNX Runtime's results, and files that must be refused."""
+"""Writes the folder `onnx`: a graph of unusual settings with ONNX Runtime's results, one of corner cases with those of
+ONNX's reference evaluator, and files that must be refused."""
 
 import pathlib
+from collections.abc import Sequence
+from typing import Any
 
+import ml_dtypes
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import TensorProto, helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
 from safetensors.numpy import save_file
 
 folder = pathlib.Path(__file__).with_name("onnx")
 folder.mkdir(exist_ok=True)
 random = np.random.default_rng(0)
-nodes, weights, outputs = [], [], []
+nodes: list[onnx.NodeProto] = []
+weights: list[TensorProto] = []
+outputs: list[str] = []
 
 
-def normal(*shape):
+def normal(*shape: int) -> np.ndarray:
     return random.normal(size=shape).astype(np.float32)
 
 
-def operand(value):
+def operand(value: Any) -> str:
     if isinstance(value, str):
         return value
     weights.append(numpy_helper.from_array(np.asarray(value), f"w{len(weights)}"))
     return weights[-1].name
 
 
-def node(kind, *operands, results=1, **settings):
+def node(kind: str, *operands: Any, results: int = 1, **settings: Any) -> str:
     names = [f"{kind}{len(nodes)}.{at}" for at in range(results)]
     nodes.append(helper.make_node(kind, [operand(own) for own in operands], names, **settings))
     outputs.extend(names)
     return names[0]
 
 
-def model(nodes, outputs, weights=(), opset=19):
+def model(
+    nodes: list[onnx.NodeProto], outputs: list[str], weights: Sequence[TensorProto] = (), opset: int = 19
+) -> onnx.ModelProto:
     x = helper.make_tensor_value_info("x", TensorProto.FLOAT, ["batch", 2, "depth", "height", "width"])
     graph = helper.make_graph(nodes, "net", [x], [onnx.ValueInfoProto(name=name) for name in outputs], weights)
     return helper.make_model(graph, ir_version=9, opset_imports=[helper.make_opsetid("", opset)])
@@ -84,17 +93,73 @@ good.graph.node.reverse()
 onnx.save(good, folder / "settings.onnx", save_as_external_data=True, location="settings.data", size_threshold=64)
 
 
-def weighted(**fields):
+nodes, weights, outputs = [], [], []
+f16, bf16, f32, f64 = np.float16, ml_dtypes.bfloat16, np.float32, np.float64
+node("Range", f16(0.1), f16(300), f16(0.1))
+node("Range", f16(-6e4), f16(6e4), f16(2e4))
+node("Cast", node("Range", bf16(3), bf16(1000), bf16(3)), to=TensorProto.FLOAT)
+node("Pow", f16([1.001, 9, 0.5]), f32([2050.9, 4.9017, 1e5]))
+node("Pow", f16([-1, -1.001]), np.int32([2049, 4097]))
+node("Pow", f32([-1, -1, -2, 0]), np.int64([2**24 + 1, 2**40, -3, 2]))
+node("Pow", f32([2, 1e30]), f64([126.700003, 1.20000005]))
+node("Pow", f32([1e30]), f64(1.20000005))
+node("Pow", np.int32([0, 1, -1]), np.int64([2**32, 2**32, 2**32 + 1]))
+for mode in ("SAME_UPPER", "SAME_LOWER"):
+    for size in (7, 8, 9):
+        node("ConvTranspose", f32([[[1, 2, 3]]]), f32([[[1, 10]]]), f32([0.5]), strides=[2], auto_pad=mode, output_shape=[size])
+    node("ConvTranspose", f32([[[[1, 2], [3, 4]]]]), f32([[[[1, 10]]]]), strides=[3, 5], auto_pad=mode)
+node("ConvTranspose", f32([[[1, 2, 3]]]), f32([[[1, 10]]]), strides=[2], output_shape=[7])
+for pads in ([0, -3, 0, 0], [0, -3, 0, 2], [0, -5, 1, 4], [0, 4, 0, -5], [-2, 0, 0, 1]):
+    node("Pad", f32([[1, 2, 3], [4, 5, 6]]), pads, f32(9))
+places = [0, 1, 0, 1, -2, 1]
+node("ScatterElements", f32([1, 2, 3, 4]), places, f32([1, 2, 3, 4, 5, 6]), reduction="mean")
+node("ScatterElements", f32([[1, 2], [3, 4]]), [[1], [1], [0]], f32([[5], [7], [9]]), reduction="mean")
+for dtype, large in ((f16, 6e4), (f32, 3e38), (np.int8, -127), (np.int64, 2**63 - 1), (np.uint64, 2**64 - 1)):
+    node("ScatterElements", dtype([large, 2, 3, 4]), places, dtype([large, large, 1, large, 2, 0]), reduction="mean")
+node("ScatterElements", f32([[1, 2, 3], [4, 5, 6]]), random.integers(-3, 3, (2, 11)), normal(2, 11), axis=1, reduction="mul")
+node("Gemm", normal(2, 3, 4), normal(5, 3), normal(5), transA=1, transB=1, alpha=0.5)
+node("Gemm", normal(3), normal(3, 2), transA=1)
+node("Gemm", np.int64([[2**40 + 1]]), np.int64([[3]]), alpha=2.0)
+node("Mod", f32([4, -4, 0, -0.0, 5, -5]), f32([-2, 2, -3, 3, -np.inf, -np.inf]))
+node("ReduceMean", np.int64([[2**51 + 1, 2**51 + 3], [-7, 4]]), [1])
+# The reference evaluator would overflow in half precision, so it gets these in f32.
+np.seterr(over="ignore")
+twins = {}
+for kind, operands, settings in [
+    ("Gemm", [[[300, 300]], [[200], [200]], [[-2e4]]], {"alpha": 0.5}),
+    ("Sum", [[6e4], [6e4], [-6e4]], {}),
+    ("Einsum", [[300], [300], [0.01]], {"equation": "i,i,i->i"}),
+    ("Conv", [[[[300, 300]]], [[[200, 200]]], [-6e4]], {}),
+    ("ConvTranspose", [[[[300]]], [[[300]]], [-6e4]], {}),
+    ("LayerNormalization", [[[9, 0, 0, 0]], [6e4] * 4, [-6e4, 0, 0, 0]], {}),
+    ("HardSigmoid", [[1001]], {"alpha": 3.0, "beta": -3002.5}),
+]:
+    half = node(kind, *map(f16, operands), **settings)
+    twins[half] = node(kind, *[f32(f16(values)) for values in operands], **settings)
+    outputs.pop()
+# With the first import, `Softmax` would be over both of the last axes.
+node("Softmax", normal(2, 2, 3), axis=1)
+corners = model(nodes, outputs, weights, opset=29)
+del corners.graph.input[:]
+results = ReferenceEvaluator(corners).run([twins.get(name, name) for name in outputs], {})
+tensors = {name: np.array(value, f16 if name in twins else None) for name, value in zip(outputs, results)}
+save_file(tensors, folder / "corners.safetensors")
+corners.opset_import.insert(0, helper.make_opsetid("ai.onnx", 11))
+corners.opset_import.append(helper.make_opsetid("", 12))
+onnx.save(corners, folder / "corners.onnx")
+
+
+def weighted(**fields: Any) -> onnx.ModelProto:
     weight = TensorProto(name="y", data_type=TensorProto.FLOAT, **fields)
     return model([], ["y"], [weight])
 
 
-def external(**entries):
-    entries = [onnx.StringStringEntryProto(key=key, value=value) for key, value in entries.items()]
-    return weighted(dims=[4], data_location=TensorProto.EXTERNAL, external_data=entries)
+def external(**entries: str) -> onnx.ModelProto:
+    pairs = [onnx.StringStringEntryProto(key=key, value=value) for key, value in entries.items()]
+    return weighted(dims=[4], data_location=TensorProto.EXTERNAL, external_data=pairs)
 
 
-def branching(inner):
+def branching(inner: onnx.NodeProto) -> onnx.NodeProto:
     return helper.make_node("If", ["x"], ["y"], then_branch=helper.make_graph([inner], "branch", [], []))
 
 
@@ -103,6 +168,7 @@ bad = {
     "cycle": model([make("Relu", ["z"], ["y"]), make("Add", ["x", "y"], ["z"])], ["y"]),
     "missing": model([branching(make("Det", ["x"], ["z"])), make("Relu", ["y"], ["z"], domain="own")], ["z"]),
     "old": model([make("Relu", ["x"], ["y"])], ["y"], opset=9),
+    "new": model([make("Relu", ["x"], ["z"]), make("Abs", ["z"], ["y"])], ["y"], opset=30),
     "huge": weighted(dims=[1 << 30], raw_data=b"1234"),
     "outside": external(location="../mlp.ckpt"),
     "beyond": external(location="settings.data", offset="99999", length="16"),

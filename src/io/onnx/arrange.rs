@@ -6,7 +6,7 @@ use super::ratio;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::io::stored::Stored;
-use crate::ops::{self, Operand, Order, where_};
+use crate::ops::{self, Operand, where_};
 use crate::shape::{Dim, IntoShape};
 use crate::tensor::Tensor;
 use bytes::Bytes;
@@ -55,7 +55,8 @@ fn range(call: &Call) -> Result<Tensor> {
     } else {
         -((call.dim(0, "start")? - call.dim(1, "limit")?) / call.dim(2, "delta")?)
     };
-    Ok(start.counting(len.max(0)).cast(start.dtype()) * step + start)
+    let first = call.widened(&start);
+    Ok((start.counting(len.max(0)).cast(first.dtype()) * call.widened(&step) + first).cast(start.dtype()))
 }
 
 fn shape(call: &Call) -> Result<Value> {
@@ -120,6 +121,13 @@ fn pad(call: &Call) -> Result<Tensor> {
         let (axis, both) = (position(axis, x.rank())?, [amounts[at], amounts[at + axes.len()]]);
         let ([before, after], [front, back]) = (both.map(|own| own.max(0)), both.map(|own| (-own).max(0)));
         let len = x.dim(axis) - front - back;
+        if len <= 0 {
+            let total = before + len + after;
+            ensure!(total >= 0, Shape, "the pads {both:?} take more than the {} elements of axis {axis}", x.dim(axis));
+            ensure!(mode == "constant" || total == 0, Shape, "axis {axis} has no elements left for the mode `{mode}`");
+            x = padded(&x.narrow(axis, 0, 0), axis, [total, 0.into()], &value);
+            continue;
+        }
         x = x.narrow(axis, front, len);
         let sources = || x.counting(before + len + after) - before;
         x = match mode {
@@ -134,7 +142,7 @@ fn pad(call: &Call) -> Result<Tensor> {
 }
 
 /// The data, the axis, and the indices, with negative ones counted from the end.
-fn indexed(call: &Call) -> Result<(Tensor, usize, Tensor)> {
+pub(super) fn indexed(call: &Call) -> Result<(Tensor, usize, Tensor)> {
     let (x, indices) = (call.x(0)?, ops::positions(&call.x(1)?)?);
     let axis = call.axis(0, x.rank())?;
     let len = x.dim(axis);
@@ -146,32 +154,6 @@ fn gather(call: &Call) -> Result<Tensor> {
     Ok(match call.value(1) {
         Some(Value::Known(own)) if own.shape.is_empty() => x.select(axis, own.items[0]),
         _ => x.index_select(axis, &indices),
-    })
-}
-
-fn scatter(call: &Call) -> Result<Tensor> {
-    let ((x, axis, indices), updates) = (indexed(call)?, call.x(2)?);
-    // Of the updates for one place the last stays, so the winner is put last.
-    let winners = |keys: &Tensor, order| {
-        let order = keys.argsort(axis, order);
-        x.scatter(axis, &indices.gather(axis, &order), &updates.gather(axis, &order))
-    };
-    Ok(match call.choice("reduction", &["none", "add", "mul", "max", "min"])? {
-        "none" => x.scatter(axis, &indices, &updates),
-        "add" => x.scatter_add(axis, &indices, &updates),
-        "max" => x.maximum(winners(&updates, Order::Ascending)),
-        "min" => x.minimum(winners(
-            &updates.masked_fill(&updates.is_nan(), super::math::extreme(&x, false)),
-            Order::Descending,
-        )),
-        _ => {
-            let factors = where_(&indices.one_hot(x.dim(axis)).ne(0), updates.unsqueeze(-1), 1)
-                .prod_keepdim(axis)
-                .transpose(axis, -1)
-                .squeeze(-1);
-            let amounts = Vec::from_iter((0..x.rank()).map(|axis| (Dim::from(0), x.dim(axis) - factors.dim(axis))));
-            &x * factors.cast(x.dtype()).pad(&amounts, 1)
-        }
     })
 }
 
@@ -207,7 +189,7 @@ operators! {
         "Pad" => pad(c)?,
         "Range" => range(c)?,
         "Reshape" => reshape(c)?,
-        "ScatterElements" => scatter(c)?,
+        "ScatterElements" => super::scatter::scatter_elements(c)?,
         "Slice" => slice(c)?,
         "Squeeze" => reshape(c)?,
         "Tile" => c.x(0)?.tile(c.needed_dims(1, "repeats")?),

@@ -1,22 +1,33 @@
 //! Writes the nodes of an ONNX graph, and those that compute sizes.
 
 use super::schema::{self, Attribute, Dimension, ShapeProto, TensorProto, TensorType, TypeProto, ValueInfo};
-use crate::dtype::DType;
+use crate::dtype::{Convert, DType, Number, with_element};
 use crate::error::{Result, error};
 use crate::io::protobuf::{DTYPES, encode};
-use crate::io::stored::Stored;
 use crate::shape::{Formula, Size};
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
 
+/// Writes the nodes of an expression such as `(Add x (Exp y))`, where a number in brackets has the type `dtype`.
+macro_rules! nodes {
+    ($file:ident $dtype:ident ($op:ident $($operand:tt)*)) => {{
+        let operands = [$(nodes!($file $dtype $operand)),*];
+        $file.node(stringify!($op), &operands.each_ref().map(String::as_str))
+    }};
+    ($file:ident $dtype:ident [$number:expr]) => { $file.number($number, $dtype) };
+    ($file:ident $dtype:ident $name:ident) => { String::clone(&$name) };
+}
+pub(super) use nodes;
+
 #[derive(Default)]
 pub(super) struct Builder {
-    pub initializers: Vec<Bytes>,
     /// Of the innermost graph, as is what follows.
     nodes: Vec<Bytes>,
     pub symbols: FxHashMap<usize, String>,
     /// The nodes that depend on nothing but their operands, by their encoding without a name.
     written: FxHashMap<Bytes, String>,
+    /// The values of the constants without axes.
+    scalars: FxHashMap<String, Number>,
     count: usize,
 }
 
@@ -47,15 +58,10 @@ pub(super) fn value_info(name: &str, dtype: DType, shape: impl Iterator<Item = R
     encode(&ValueInfo { name: name.into(), ty: Some(TypeProto { tensor }) })
 }
 
-fn tensor(name: &str, dtype: DType, shape: &[usize], bytes: Bytes) -> Bytes {
-    let dims = shape.iter().map(|&own| own as i64).collect();
-    encode(&TensorProto {
-        name: name.into(),
-        dims,
-        data_type: code(dtype),
-        raw_data: Some(bytes),
-        ..Default::default()
-    })
+/// Without its elements.
+pub(super) fn tensor(name: &str, dtype: DType, shape: &[usize]) -> TensorProto {
+    let dims = shape.iter().map(|&size| size as i64).collect();
+    TensorProto { name: name.into(), dims, data_type: code(dtype), ..Default::default() }
 }
 
 impl Builder {
@@ -98,15 +104,15 @@ impl Builder {
     }
 
     pub fn cast(&mut self, x: &str, dtype: DType) -> String {
-        self.with("Cast", &[x], &[int("to", code(dtype))])
-    }
-
-    pub fn initializer(&mut self, name: &str, value: &Stored) {
-        self.initializers.push(tensor(name, value.ty.dtype, &value.shape(), value.bytes.clone()));
+        match self.known(x) {
+            Some(value) => self.scalar(value, dtype),
+            None => self.with("Cast", &[x], &[int("to", code(dtype))]),
+        }
     }
 
     pub fn constant(&mut self, dtype: DType, shape: &[usize], bytes: &[u8]) -> String {
-        let t = Some(tensor("", dtype, shape, Bytes::copy_from_slice(bytes)));
+        let t =
+            Some(encode(&TensorProto { raw_data: Some(Bytes::copy_from_slice(bytes)), ..tensor("", dtype, shape) }));
         self.with("Constant", &[], &[Attribute { name: "value".into(), kind: 4, t, ..Default::default() }])
     }
 
@@ -118,18 +124,22 @@ impl Builder {
         self.constant(DType::I64, &[values.len()], bytemuck::cast_slice(values))
     }
 
-    pub fn number(&mut self, value: f64, dtype: DType) -> String {
-        match dtype {
-            DType::F64 => self.constant(dtype, &[], &value.to_le_bytes()),
-            DType::F32 => self.constant(dtype, &[], &(value as f32).to_le_bytes()),
-            _ => {
-                let wide = self.number(value, DType::F64);
-                self.cast(&wide, dtype)
-            }
-        }
+    pub fn scalar(&mut self, value: Number, dtype: DType) -> String {
+        let name = with_element!(dtype, T => self.constant(dtype, &[], bytemuck::bytes_of(&T::from_number(value))));
+        self.scalars.insert(name.clone(), value.cast(dtype));
+        name
     }
 
-    pub fn floor_divide(&mut self, a: &str, b: &str) -> String {
+    /// Its value, if it is a `scalar`.
+    pub fn known(&self, name: &str) -> Option<Number> {
+        self.scalars.get(name).copied()
+    }
+
+    pub fn number(&mut self, value: f64, dtype: DType) -> String {
+        self.scalar(Number::Float(value), dtype)
+    }
+
+    fn floor_divide(&mut self, a: &str, b: &str) -> String {
         let rest = self.node("Mod", &[a, b]);
         let multiple = self.node("Sub", &[a, &rest]);
         self.node("Div", &[&multiple, b])
@@ -179,7 +189,12 @@ impl Builder {
         self.sizes(shape).map(|shape| self.with("Reshape", &[x, &shape], &[int("allowzero", 1)]))
     }
 
-    pub fn expand(&mut self, x: &str, shape: &[Size]) -> Result<String> {
+    pub fn expand(&mut self, x: &str, shape: &[Size], dtype: DType) -> Result<String> {
+        if dtype == DType::BF16 {
+            // ONNX Runtime cannot repeat these.
+            let wide = self.cast(x, DType::F32);
+            return self.expand(&wide, shape, DType::F32).map(|wide| self.cast(&wide, dtype));
+        }
         self.sizes(shape).map(|shape| self.node("Expand", &[x, &shape]))
     }
 

@@ -6,7 +6,7 @@ use super::ratio::Ratio;
 use crate::backend::Device;
 use crate::dtype::{DType, Number};
 use crate::error::{Result, ensure, error};
-use crate::io::protobuf::MOST_ENTRIES;
+use crate::io::protobuf::{self, MOST_ENTRIES};
 use crate::io::stored::Stored;
 use crate::ir::Type;
 use crate::ops::filled;
@@ -113,6 +113,31 @@ impl Call<'_> {
         (0..self.operands.len().max(1)).map(|at| self.x(at)).collect()
     }
 
+    /// The type in which the operator computes with elements of `dtype`: no half precision, and at least its `stash_type`.
+    fn inner_dtype(&self, dtype: DType) -> DType {
+        let stashes_f64 = protobuf::dtype(self.int("stash_type", 1)).is_ok_and(|stash| stash == DType::F64);
+        match dtype {
+            _ if dtype.is_float() && stashes_f64 => DType::F64,
+            _ if dtype.is_half() => DType::F32,
+            _ => dtype,
+        }
+    }
+
+    pub fn widened(&self, x: &Tensor) -> Tensor {
+        x.cast(self.inner_dtype(x.dtype()))
+    }
+
+    /// Runs an operator of several steps on widened operands, and rounds its result once, to the type of the first.
+    pub fn in_full_precision(&self, operator: impl FnOnce(&Call) -> Result<Tensor>) -> Result<Tensor> {
+        let first = self.x(0)?;
+        if self.inner_dtype(first.dtype()) == first.dtype() {
+            return operator(self);
+        }
+        let widened = |at| Ok(self.optional(at)?.map(|x| Value::Tensor(self.widened(&x))));
+        let values = (0..self.operands.len()).map(widened).collect::<Result<Vec<_>>>()?;
+        Ok(operator(&Call { operands: values.iter().map(Option::as_ref).collect(), ..*self })?.cast(first.dtype()))
+    }
+
     pub fn wants(&self, output: usize) -> bool {
         self.node.outputs.iter().skip(output).any(|name| !name.is_empty())
     }
@@ -168,12 +193,13 @@ impl Call<'_> {
     }
 
     pub fn float(&self, name: &str, default: f32) -> f64 {
-        if let Some(Setting::Floats(own)) = self.node.settings.get(name) {
-            own.first().map_or(default, |own| *own)
-        } else {
-            default
-        }
-        .into()
+        let given = match self.node.settings.get(name) {
+            Some(Setting::Floats(floats)) => floats.first().copied(),
+            // What ONNX's helpers write for `alpha=2`.
+            Some(Setting::Integers(integers)) => integers.first().map(|&integer| integer as f32),
+            _ => None,
+        };
+        given.unwrap_or(default).into()
     }
 
     pub fn text(&self, name: &str) -> Option<&str> {

@@ -1,26 +1,30 @@
 //! From a traced graph to an ONNX file: its inputs and outputs, constraints and control flow.
 
-use super::builder::{Builder, int, value_info};
+use super::builder::{Builder, int, tensor, value_info};
 use super::lower;
 use super::schema::{self, Attribute, Opset};
-use crate::dtype::{DType, Number};
+use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::io::graph::Captured;
 use crate::io::protobuf;
 use crate::ir::{Cond, Graph, Loop, Op, Trips, Type};
+use crate::shape::Size;
 use crate::shape::guards::Sign;
-use crate::shape::{Size, Sizes};
 use bytes::Bytes;
-use prost::Message;
+use prost::encoding::{WireType, encode_key, encode_varint};
 
 const OPSET: i64 = 18;
 const IR_VERSION: i64 = 8;
+/// The fields from a model down to the elements of a weight.
+const GRAPH_FIELD: u32 = 7;
+const INITIALIZER_FIELD: u32 = 5;
+const RAW_DATA_FIELD: u32 = 9;
 
 /// A value of the file. ONNX's elementwise operators broadcast by themselves, so it may still have to be repeated.
 #[derive(Clone)]
 struct Value {
     name: String,
-    repeated_to: Option<Sizes>,
+    repeated_to: Option<Type>,
 }
 
 impl From<String> for Value {
@@ -32,7 +36,10 @@ impl From<String> for Value {
 struct Writer<'a>(&'a Captured);
 
 fn whole(file: &mut Builder, value: &Value) -> Result<String> {
-    value.repeated_to.as_ref().map_or_else(|| Ok(value.name.clone()), |shape| file.expand(&value.name, shape))
+    value
+        .repeated_to
+        .as_ref()
+        .map_or_else(|| Ok(value.name.clone()), |ty| file.expand(&value.name, &ty.shape, ty.dtype))
 }
 
 fn declared(name: &str, ty: &Type) -> Bytes {
@@ -69,11 +76,33 @@ pub(in crate::io) fn encode(captured: &Captured) -> Result<Vec<u8>> {
         ir_version: IR_VERSION,
         producer_name: "sporecast".into(),
         producer_version: env!("CARGO_PKG_VERSION").into(),
-        graph: Some(protobuf::encode(&schema::Graph { initializers: file.initializers, ..graph })),
+        graph: None,
         opsets: vec![protobuf::encode(&Opset { domain: String::new(), version: OPSET })],
     };
-    ensure!(model.encoded_len() < 1 << 31, Format, "one ONNX file holds at most 2 GiB; export it as `.sporecast`");
-    Ok(model.encode_to_vec())
+    let mut graph = vec![protobuf::encode(&graph)];
+    for source in &captured.sources {
+        if let Some((name, _)) = &source.parameter {
+            let header = protobuf::encode(&tensor(name, source.value.ty.dtype, &source.value.shape()));
+            let elements = field(RAW_DATA_FIELD, vec![source.value.bytes.clone()]);
+            graph.extend(field(INITIALIZER_FIELD, [vec![header], elements].concat()));
+        }
+    }
+    let pieces = [vec![protobuf::encode(&model)], field(GRAPH_FIELD, graph)].concat();
+    ensure!(total_len(&pieces) < 1 << 31, Format, "one ONNX file holds at most 2 GiB; export it as `.sporecast`");
+    Ok(pieces.concat())
+}
+
+fn total_len(pieces: &[Bytes]) -> usize {
+    pieces.iter().map(Bytes::len).sum()
+}
+
+/// The pieces as a field that can follow a message's others. Encoding each message would copy all the weights in it.
+fn field(tag: u32, mut pieces: Vec<Bytes>) -> Vec<Bytes> {
+    let mut header = Vec::new();
+    encode_key(tag, WireType::LengthDelimited, &mut header);
+    encode_varint(total_len(&pieces) as u64, &mut header);
+    pieces.insert(0, header.into());
+    pieces
 }
 
 impl Writer<'_> {
@@ -101,10 +130,7 @@ impl Writer<'_> {
         }
         for source in sources {
             values.push(match &source.parameter {
-                Some((name, _)) => {
-                    file.initializer(name, &source.value);
-                    name.clone()
-                }
+                Some((name, _)) => name.clone(),
                 None => file.constant(source.value.ty.dtype, &source.value.shape(), &source.value.bytes),
             });
         }
@@ -154,15 +180,10 @@ impl Writer<'_> {
     fn body(&self, file: &mut Builder, graph: &Graph, inputs: &[String], count: usize) -> Result<Vec<String>> {
         let inputs = Vec::from_iter(inputs.iter().cloned().map(Value::from));
         let outputs = graph.interpret(&inputs, |node, operands| {
-            let repeated =
-                |name, shape: &Sizes| Value { name, repeated_to: Some(shape.clone()).filter(|own| !own.is_empty()) };
+            let repeated = |name| Value { name, repeated_to: Some(node.types[0].clone()).filter(|ty| ty.rank() > 0) };
             let results = match &node.op {
-                Op::Broadcast(shape) => vec![repeated(operands[0].name.clone(), shape)],
-                Op::Fill(Number::Int(integer), ty) => {
-                    let wide = file.integer(*integer as i64);
-                    vec![repeated(file.cast(&wide, ty.dtype), &ty.shape)]
-                }
-                Op::Fill(number, ty) => vec![repeated(file.number(number.to_f64(), ty.dtype), &ty.shape)],
+                Op::Broadcast(_) => vec![repeated(operands[0].name.clone())],
+                Op::Fill(number, ty) => vec![repeated(file.scalar(*number, ty.dtype))],
                 Op::StopGradient | Op::Barrier | Op::Copy | Op::Print(_) | Op::Observe(_) | Op::Custom(..) => {
                     operands.iter().take(node.types.len()).copied().cloned().collect()
                 }
@@ -177,10 +198,7 @@ impl Writer<'_> {
                         _ => vec![node.origin.run(|| lower::operation(file, op, &names, &types, &node.types[0]))?],
                     };
                     let is_repeated = op.is_pointwise() && operands.iter().all(|own| own.repeated_to.is_some());
-                    results
-                        .into_iter()
-                        .map(|name| if is_repeated { repeated(name, &node.types[0].shape) } else { name.into() })
-                        .collect()
+                    results.into_iter().map(|name| if is_repeated { repeated(name) } else { name.into() }).collect()
                 }
             };
             Ok(results.into_iter().collect())

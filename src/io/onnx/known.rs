@@ -11,7 +11,7 @@ use crate::ops;
 use crate::shape::Dim;
 use crate::tensor::Tensor;
 
-const MOST_ITEMS: usize = 64;
+const MAX_ITEMS: usize = 64;
 
 #[derive(Clone)]
 pub(super) struct Known {
@@ -30,7 +30,7 @@ impl Known {
             .shape()
             .iter()
             .try_fold(1usize, |count, &size| count.checked_mul(size.max(1)))
-            .is_some_and(|own| own <= MOST_ITEMS);
+            .is_some_and(|own| own <= MAX_ITEMS);
         matches!(stored.ty.dtype, DType::I64 | DType::I32 | DType::Bool) && is_small
     }
 
@@ -70,7 +70,7 @@ impl Known {
             _ => false,
         };
         let count = |least| self.shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(least)));
-        let is_whole = count(0)? == self.items.len() && count(1)? <= MOST_ITEMS && self.shape.len() <= 2;
+        let is_whole = count(0)? == self.items.len() && count(1)? <= MAX_ITEMS && self.shape.len() <= 2;
         (is_whole && self.items.iter().all(fits)).then_some(self)
     }
 
@@ -215,7 +215,7 @@ fn one(call: &Call) -> Option<Known> {
         "Clip" if pair => same(|own| own[0].min(own[1])),
         "Expand" if pair && first.items.len() == 1 && first.shape.len() <= 1 => {
             let [len] = operands[1].items[..] else { return None };
-            let len = usize::try_from(constant(len)?).ok().filter(|len| *len <= MOST_ITEMS)?;
+            let len = usize::try_from(constant(len)?).ok().filter(|len| *len <= MAX_ITEMS)?;
             Some(Known { dtype: first.dtype, shape: vec![len], items: first.items.repeat(len) })
         }
         "ConstantOfShape" => {
@@ -223,7 +223,7 @@ fn one(call: &Call) -> Option<Known> {
                 return None;
             };
             let (value, len) =
-                (Known::of(value)?, usize::try_from(constant(*len)?).ok().filter(|len| *len <= MOST_ITEMS)?);
+                (Known::of(value)?, usize::try_from(constant(*len)?).ok().filter(|len| *len <= MAX_ITEMS)?);
             Some(Known { dtype: value.dtype, shape: vec![len], items: value.items.repeat(len) })
         }
         _ => None,

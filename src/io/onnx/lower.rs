@@ -1,74 +1,21 @@
 //! Each primitive as ONNX's operators.
 
-use super::builder::{Builder, float, int, ints, text};
+use super::builder::{Builder, float, int, ints, nodes, text};
 use super::schema::Attribute;
+use super::{lower_pointwise as pointwise, lower_reduce as reduce};
 use crate::dtype::DType;
 use crate::error::{Error, Result, error};
-use crate::ir::{Attention, Binary, Compare, Composite, Extreme, Op, Reduction, Span, Type, Unary, Window};
+use crate::ir::{Attention, Binary, Compare, Composite, Op, Reduction, Span, Type, Window};
 use crate::shape::Size;
-use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
-
-/// Writes the nodes of an expression such as `(Add x (Exp y))`, where a number in brackets has the type `dtype`.
-macro_rules! nodes {
-    ($file:ident $dtype:ident ($op:ident $($operand:tt)*)) => {{
-        let operands = [$(nodes!($file $dtype $operand)),*];
-        $file.node(stringify!($op), &operands.each_ref().map(String::as_str))
-    }};
-    ($file:ident $dtype:ident [$number:expr]) => { $file.number($number, $dtype) };
-    ($file:ident $dtype:ident $name:ident) => { String::clone(&$name) };
-}
 
 fn unwritten(op: &Op) -> Error {
     error!(Format, "ONNX cannot hold the operation `{}`; export it as `.sporecast`", op.name())
 }
 
-fn unary(f: &mut Builder, unary: Unary, x: &String, t: DType) -> Result<String> {
-    use Unary::*;
-    Ok(match unary {
-        Neg | Abs | Sign | Sqrt | Exp | Log | Sin | Cos | Tan | Asin | Acos | Atan | Sinh | Asinh | Cosh | Tanh
-        | Sigmoid | Erf | Floor | Ceil | Round => f.node(&format!("{unary:?}"), &[x]),
-        Relu if t.is_float() => nodes!(f t (Relu x)),
-        Relu => nodes!(f t (Max x [0.0])),
-        Not if t == DType::Bool => nodes!(f t (Not x)),
-        Not => nodes!(f t (BitwiseNot x)),
-        Recip => nodes!(f t (Reciprocal x)),
-        Rsqrt => nodes!(f t (Reciprocal (Sqrt x))),
-        // These two forms stay accurate near 0.
-        Expm1 => nodes!(f t (Mul (Tanh (Mul x [0.5])) (Add (Exp x) [1.0]))),
-        Log1p => {
-            let sum = nodes!(f t (Add x [1.0]));
-            nodes!(f t (Where (Less (Abs x) [0.5]) (Add (Log sum) (Div (Sub x (Sub sum [1.0])) sum)) (Log sum)))
-        }
-        Trunc => nodes!(f t (Where (Less x [0.0]) (Ceil x) (Floor x))),
-        Gelu => nodes!(f t (Mul (Mul x (Add (Erf (Mul x [FRAC_1_SQRT_2])) [1.0])) [0.5])),
-        GeluTanh => {
-            nodes!(f t (Mul x (Sigmoid (Mul (Add x (Mul (Mul (Mul x x) x) [0.044715])) [2.0 * FRAC_2_SQRT_PI * FRAC_1_SQRT_2]))))
-        }
-        GeluSlope | GeluTanhSlope => return Err(unwritten(&Op::Unary(unary))),
-    })
-}
-
-fn binary(f: &mut Builder, binary: Binary, a: &String, b: &String, t: DType) -> String {
-    use Binary::*;
-    match binary {
-        Max | Or if t == DType::Bool => nodes!(f t (Or a b)),
-        Min | And if t == DType::Bool => nodes!(f t (And a b)),
-        Xor if t == DType::Bool => nodes!(f t (Xor a b)),
-        And | Or | Xor => f.node(&format!("Bitwise{binary:?}"), &[a, b]),
-        Add | Sub | Mul | Div | Pow | Max | Min => f.node(&format!("{binary:?}"), &[a, b]),
-        Rem if !t.is_float() => nodes!(f t (Mod a b)),
-        FloorDiv if !t.is_float() => f.floor_divide(a, b),
-        Rem | FloorDiv => {
-            let rest = f.with("Mod", &[a, b], &[int("fmod", 1)]);
-            let differs = nodes!(f t (Less (Mul (Sign rest) b) [0.0]));
-            if binary == Rem {
-                return nodes!(f t (Where differs (Add rest b) rest));
-            }
-            nodes!(f t (Sub (Round (Div (Sub a rest) b)) (Where differs [1.0] [0.0])))
-        }
-        Chain => nodes!(f t (Where (Equal a [0.0]) [0.0] (Mul a b))),
-        Gate => nodes!(f t (Where (Greater b [0.0]) a [0.0])),
-    }
+/// ONNX counts a negative index from the end. It is an error with us, so it becomes one that no axis has.
+fn checked_indices(f: &mut Builder, indices: &String) -> String {
+    let t = DType::I64;
+    nodes!(f t (Where (Less indices [0.0]) [f64::INFINITY] indices))
 }
 
 fn counting(f: &mut Builder, len: &Size) -> Result<String> {
@@ -109,7 +56,7 @@ fn index_add(f: &mut Builder, [x, indices, updates]: [&str; 3], axis: usize, ty:
         ty.shape[axis..].iter().enumerate().map(|(at, size)| if at == 0 { size.clone() } else { Size::ONE }),
     );
     let column = f.reshape(indices, &column)?;
-    f.expand(&column, &ty.shape).map(|indices| scatter_add(f, [x, &indices, updates], axis))
+    f.expand(&column, &ty.shape, DType::I64).map(|indices| scatter_add(f, [x, &indices, updates], axis))
 }
 
 /// The images and the attributes for a window. Padding that depends on sizes is added beforehand.
@@ -166,11 +113,11 @@ fn composite(f: &mut Builder, own: &Composite, operands: &[String], types: &[&Ty
         Composite::LogSoftmax => nodes!(f t (LogSoftmax x)),
         Composite::Normalize(epsilon) => {
             let one = f.number(1.0, t);
-            let ones = f.expand(&one, &result.shape[result.rank() - 1..])?;
+            let ones = f.expand(&one, &result.shape[result.rank() - 1..], t)?;
             f.with("LayerNormalization", &[x, &ones], &[float("epsilon", epsilon.to_f64())])
         }
         Composite::CrossEntropy => {
-            let (last, labels) = (f.integers(&[1]), &operands[1]);
+            let (last, labels) = (f.integers(&[1]), checked_indices(f, &operands[1]));
             let [logs, labels] = [nodes!(f t (LogSoftmax x)), nodes!(f t (Unsqueeze labels last))];
             let picked = f.with("GatherElements", &[&logs, &labels], &[int("axis", 1)]);
             nodes!(f t (Neg (Squeeze picked last)))
@@ -201,9 +148,8 @@ fn composite(f: &mut Builder, own: &Composite, operands: &[String], types: &[&Ty
                 )
             })?
         }
-        Composite::MaxPool { window, .. } => {
-            windowed(f, x, window, f64::NEG_INFINITY, t).map(|(x, attributes)| f.with("MaxPool", &[&x], &attributes))?
-        }
+        Composite::MaxPool { window, .. } => windowed(f, x, window, f64::NEG_INFINITY, t)
+            .map(|(x, attributes)| reduce::max_pool(f, &x, &attributes, t))?,
         Composite::SumPool(window) => {
             let (x, attributes) = windowed(f, x, window, 0.0, t)?;
             let means = f.with("AveragePool", &[&x], &[attributes, vec![int("count_include_pad", 1)]].concat());
@@ -211,6 +157,28 @@ fn composite(f: &mut Builder, own: &Composite, operands: &[String], types: &[&Ty
         }
         other => return Err(unwritten(&Op::Composite(other.clone()))),
     })
+}
+
+fn compares_along_axis(op: &Op) -> bool {
+    matches!(op, Op::Reduce(Reduction::Max | Reduction::Min, _) | Op::ArgReduce(..) | Op::ArgSort(..))
+}
+
+/// The type in which the file computes with elements of `dtype`. ONNX or ONNX Runtime lacks most operators for half
+/// precision, which our kernels widen too, and many for integers other than `i32` and `i64`.
+fn inner_dtype(op: &Op, dtype: DType) -> DType {
+    use Op::*;
+    let only_moves =
+        matches!(op, Reshape(_) | Permute(_) | Slice(_) | Concat(_) | Append | IndexSelect(_) | Gather(_) | Nonzero(_));
+    match (op, dtype) {
+        _ if only_moves || matches!(op, Constant(_) | Random { .. }) => dtype,
+        (_, DType::F16 | DType::BF16) => DType::F32,
+        (_, DType::F32 | DType::F64 | DType::I32 | DType::I64) => dtype,
+        (Compare(self::Compare::Lt | self::Compare::Le), DType::Bool) => DType::I32,
+        (Binary(self::Binary::Max | self::Binary::Min), DType::I16 | DType::U16) => DType::I32,
+        (Unary(_) | Binary(_) | Compare(_) | Cast(_), _) => dtype,
+        (_, DType::U32 | DType::U64) => DType::I64,
+        _ => DType::I32,
+    }
 }
 
 /// A primitive with one result.
@@ -221,12 +189,42 @@ pub(super) fn operation(
     types: &[&Type],
     result: &Type,
 ) -> Result<String> {
-    let t = types.last().map_or(result.dtype, |ty| ty.dtype);
-    let orders = matches!(op, Op::Compare(Compare::Lt | Compare::Le) | Op::Reduce(..) | Op::ArgReduce(..));
-    let operands = &Vec::from_iter(
-        operands.iter().map(|own| if orders && t == DType::Bool { f.cast(own, DType::I32) } else { own.clone() }),
-    )[..];
-    let extreme = |own: &Extreme| *own == Extreme::Max;
+    // The other operands are indices or a condition.
+    let is_data = |at: usize| match op {
+        Op::Select => at > 0,
+        Op::IndexAdd(_) | Op::ScatterAdd(_) => at != 1,
+        _ => true,
+    };
+    let dtype = types.last().map_or(result.dtype, |ty| ty.dtype);
+    let inner = inner_dtype(op, dtype);
+    if inner == dtype {
+        return primitive(f, op, operands, types, result, dtype);
+    }
+    let keep_order = |f: &mut Builder, x: String| {
+        if dtype == DType::U64 && compares_along_axis(op) { reduce::flip_sign_bit(f, &x) } else { x }
+    };
+    let mut operands = operands.to_vec();
+    for (_, operand) in operands.iter_mut().enumerate().filter(|(at, _)| is_data(*at)) {
+        let wide = f.cast(operand, inner);
+        *operand = keep_order(f, wide);
+    }
+    let wide = primitive(f, op, &operands, types, result, inner)?;
+    if matches!(op, Op::Compare(_) | Op::Cast(_) | Op::ArgReduce(..) | Op::ArgSort(..)) {
+        return Ok(wide);
+    }
+    let wide = keep_order(f, wide);
+    Ok(f.cast(&wide, dtype))
+}
+
+/// The elements have the type `t`, whatever `types` and `result` say.
+fn primitive(
+    f: &mut Builder,
+    op: &Op,
+    operands: &[String],
+    types: &[&Type],
+    result: &Type,
+    t: DType,
+) -> Result<String> {
     Ok(match (op, operands) {
         (Op::Constant(literal), []) => {
             let shape = Vec::from_iter(literal.ty.shape.iter().map(|own| own.constant().unwrap_or(0) as usize));
@@ -236,17 +234,17 @@ pub(super) fn operation(
         (Op::Iota(len), []) => counting(f, len)?,
         (Op::Random { shape, .. }, _) => {
             let zero = f.number(0.0, DType::F32);
-            f.expand(&zero, shape).map(|zeros| f.several("RandomUniformLike", &[&zeros], 1, &[]).remove(0))?
+            f.expand(&zero, shape, DType::F32)
+                .map(|zeros| f.several("RandomUniformLike", &[&zeros], 1, &[]).remove(0))?
         }
-        (Op::Unary(own), [x]) => unary(f, *own, x, t)?,
-        (Op::Binary(own), [a, b]) => binary(f, *own, a, b, t),
+        (Op::Unary(unary), [x]) => pointwise::unary(f, *unary, x, t).ok_or_else(|| unwritten(op))?,
+        (Op::Binary(binary), [a, b]) => pointwise::binary(f, *binary, a, b, t),
         (Op::Compare(Compare::Eq), [a, b]) => nodes!(f t (Equal a b)),
         (Op::Compare(Compare::Ne), [a, b]) => nodes!(f t (Not (Equal a b))),
         (Op::Compare(Compare::Lt), [a, b]) => nodes!(f t (Less a b)),
         (Op::Compare(Compare::Le), [a, b]) => nodes!(f t (LessOrEqual a b)),
-        (Op::Select, [test, a, b]) if t == DType::Bool => nodes!(f t (Or (And test a) (And (Not test) b))),
         (Op::Select, [test, a, b]) => nodes!(f t (Where test a b)),
-        (Op::Cast(dtype), [x]) => f.cast(x, *dtype),
+        (Op::Cast(dtype), [x]) => pointwise::cast(f, x, t, *dtype),
         (Op::Reshape(shape), [x]) => f.reshape(x, shape)?,
         (Op::Permute(axes), [x]) if axes.is_empty() => x.clone(),
         (Op::Permute(axes), [x]) => f.with("Transpose", &[x], &[ints("perm", axes)]),
@@ -261,37 +259,36 @@ pub(super) fn operation(
         )?,
         (Op::Unslice(span), [x]) => {
             let zero = f.number(0.0, t);
-            let [zeros, at] = [f.expand(&zero, &result.shape)?, positions(f, span, &types[0].shape[span.axis])?];
+            let [zeros, at] = [f.expand(&zero, &result.shape, t)?, positions(f, span, &types[0].shape[span.axis])?];
             index_add(f, [&zeros, &at, x], span.axis, types[0])?
         }
         (Op::Concat(axis), _) => {
             f.with("Concat", &Vec::from_iter(operands.iter().map(String::as_str)), &[int("axis", *axis)])
         }
         (Op::Append, [old, new]) => f.with("Concat", &[old, new], &[int("axis", 0)]),
-        (Op::Reduce(reduction, axes), [x]) => {
-            let axes = f.integers(&Vec::from_iter(axes.iter().map(|&own| own as i64)));
-            let reduced = f.with(&format!("Reduce{reduction:?}"), &[x, &axes], &[int("noop_with_empty_axes", 1)]);
-            if t == DType::Bool && matches!(reduction, Reduction::Max | Reduction::Min) {
-                f.cast(&reduced, t)
-            } else {
-                reduced
-            }
-        }
-        (Op::ArgReduce(own, axis), [x]) => {
-            f.with(if extreme(own) { "ArgMax" } else { "ArgMin" }, &[x], &[int("axis", *axis)])
-        }
+        (Op::Reduce(reduction, axes), [x]) => reduce::reduce(f, *reduction, x, axes, types[0], t),
+        (Op::ArgReduce(extreme, axis), [x]) => reduce::arg_reduce(f, *extreme, x, *axis, t),
         (Op::CumulativeSum, [x]) => {
             let last = f.integer(-1);
             nodes!(f t (CumSum x last))
         }
-        (Op::ArgSort(own, len), [x]) => f
-            .sizes(std::slice::from_ref(len))
-            .map(|len| f.several("TopK", &[x, &len], 2, &[int("largest", extreme(own))]).remove(1))?,
+        (Op::ArgSort(extreme, len), [x]) => {
+            f.sizes(std::slice::from_ref(len)).map(|count| reduce::arg_sort(f, *extreme, x, &count, t))?
+        }
         (Op::MatMul(_), [a, b]) => nodes!(f t (MatMul a b)),
-        (Op::IndexSelect(axis), [x, indices]) => f.with("Gather", &[x, indices], &[int("axis", *axis)]),
-        (Op::IndexAdd(axis), [x, indices, updates]) => index_add(f, [x, indices, updates], *axis, types[2])?,
-        (Op::Gather(axis), [x, indices]) => f.with("GatherElements", &[x, indices], &[int("axis", *axis)]),
-        (Op::ScatterAdd(axis), [x, indices, updates]) => scatter_add(f, [x, indices, updates], *axis),
+        (Op::IndexSelect(axis) | Op::Gather(axis), [x, indices]) => {
+            let op_type = if matches!(op, Op::Gather(_)) { "GatherElements" } else { "Gather" };
+            let indices = checked_indices(f, indices);
+            f.with(op_type, &[x, &indices], &[int("axis", *axis)])
+        }
+        (Op::IndexAdd(axis), [x, indices, updates]) => {
+            let indices = checked_indices(f, indices);
+            index_add(f, [x, &indices, updates], *axis, types[2])?
+        }
+        (Op::ScatterAdd(axis), [x, indices, updates]) => {
+            let indices = checked_indices(f, indices);
+            scatter_add(f, [x, &indices, updates], *axis)
+        }
         (Op::Nonzero(_), [mask]) => {
             let first = f.integers(&[0]);
             nodes!(f t (Squeeze (NonZero mask) first))

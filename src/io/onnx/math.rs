@@ -8,11 +8,27 @@ use crate::shape::Dim;
 use crate::tensor::Tensor;
 
 fn gemm(call: &Call) -> Result<Tensor> {
-    let matrix = |at, name| call.x(at).map(|own| own.permute(if call.flag(name) { [1, 0] } else { [0, 1] }));
-    let scaled = |x: Tensor, name| if call.float(name, 1.0) == 1.0 { x } else { x * call.float(name, 1.0) };
-    let product = scaled(matrix(0, "transA")?.matmul(&matrix(1, "transB")?), "alpha");
-    let addend = call.optional(2)?.filter(|_| call.float("beta", 1.0) != 0.0);
-    Ok(addend.into_iter().fold(product, |product, addend| product + scaled(addend, "beta")).cast(call.x(0)?.dtype()))
+    let (a, b) = (call.x(0)?, call.x(1)?);
+    ensure!(b.rank() == 2, Shape, "its B must be a matrix, not {}", b.shape());
+    ensure!(a.rank() == 2 || call.opset >= 29, Shape, "before opset 29 its A must be a matrix, not {}", a.shape());
+    let oriented = |x: &Tensor, name| if call.flag(name) && x.rank() > 1 { x.transpose(-2, -1) } else { x.clone() };
+    let scaled = |x: Tensor, name| match call.float(name, 1.0) {
+        1.0 => x,
+        factor if x.dtype().is_float() => x * factor,
+        factor if factor.fract() == 0.0 => x * factor as i64,
+        factor => real(&x) * factor,
+    };
+    let product = scaled(oriented(&a, "transA").matmul(&oriented(&b, "transB")), "alpha");
+    Ok(match call.optional(2)?.filter(|_| call.float("beta", 1.0) != 0.0) {
+        Some(addend) => product + scaled(addend, "beta"),
+        None => product,
+    }
+    .cast(a.dtype()))
+}
+
+fn einsum(call: &Call) -> Result<Tensor> {
+    let equation = call.text("equation").ok_or_else(|| error!(Format, "it lacks its `equation`"))?;
+    Ok(ops::einsum(equation, &call.all()?).cast(call.x(0)?.dtype()))
 }
 
 fn reduce(call: &Call, function: fn(&Tensor, &[i64]) -> Tensor) -> Result<Tensor> {
@@ -26,6 +42,22 @@ fn reduce(call: &Call, function: fn(&Tensor, &[i64]) -> Tensor) -> Result<Tensor
 /// Integers as floats that hold them.
 fn real(x: &Tensor) -> Tensor {
     if x.dtype().is_float() { x.clone() } else { x.cast(DType::F64) }
+}
+
+/// Integers in a type in which remainders can be added up.
+pub(super) fn as_64_bits(x: &Tensor) -> Tensor {
+    if x.dtype() == DType::U64 { x.clone() } else { x.cast(DType::I64) }
+}
+
+/// That of integers is exact, and rounded towards zero. Dividing them first keeps their sum from overflowing.
+fn mean(x: &Tensor, axes: &[i64]) -> Tensor {
+    if x.dtype().is_float() {
+        return x.mean_keepdim(axes);
+    }
+    let (x, count) = (as_64_bits(x), axes.iter().fold(Dim::from(1), |count, &axis| count * x.dim(axis)).max(1));
+    let rests = x.remainder(count).sum_keepdim(axes);
+    let floor = x.floor_divide(count).sum_keepdim(axes) + rests.floor_divide(count);
+    &floor + (floor.lt(0) & rests.remainder(count).ne(0)).cast(x.dtype())
 }
 
 /// The smallest or the largest element that the type of `x` has.
@@ -91,21 +123,25 @@ fn epsilon(call: &Call) -> f64 {
 fn layer_norm(call: &Call) -> Result<Vec<Tensor>> {
     let x = call.x(0)?;
     let axis = call.axis(-1, x.rank())?;
-    let scaled = x.flatten(axis, -1).normalized(epsilon(call))?.reshape(x.shape()) * call.x(1)?;
-    let mut results = vec![call.optional(2)?.iter().fold(scaled, |scaled, bias| scaled + bias)];
+    let normalized = call.in_full_precision(|call| {
+        let scaled = call.x(0)?.flatten(axis, -1).normalized(epsilon(call))?.reshape(x.shape()) * call.x(1)?;
+        Ok(call.optional(2)?.iter().fold(scaled, |scaled, bias| scaled + bias))
+    });
+    let mut results = vec![normalized?];
     if call.wants(1) {
-        let (stashed, axes) =
-            (x.cast(crate::io::protobuf::dtype(call.int("stash_type", 1))?), Vec::from_iter(axis..x.rank()));
-        results.extend([stashed.mean_keepdim(&axes), (stashed.var_keepdim(&axes, 0) + epsilon(call)).rsqrt()]);
+        let (wide, axes) = (call.widened(&x), Vec::from_iter(axis..x.rank()));
+        let statistics = [wide.mean_keepdim(&axes), (wide.var_keepdim(&axes, 0) + epsilon(call)).rsqrt()];
+        let stash_type = crate::io::protobuf::dtype(call.int("stash_type", 1))?;
+        results.extend(statistics.map(|statistic| statistic.cast(stash_type)));
     }
     Ok(results)
 }
 
 fn rms_norm(call: &Call) -> Result<Tensor> {
-    let (x, scale) = (call.x(0)?, call.x(1)?);
+    let (x, scale) = (call.widened(&call.x(0)?), call.x(1)?);
     let axes = Vec::from_iter(call.axis(-1, x.rank())?..x.rank());
-    Ok(x.in_full_precision(|x| Ok(x * (x.square().mean_keepdim(&axes) + epsilon(call)).rsqrt()))?.cast(scale.dtype())
-        * scale)
+    let normalized = &x * (x.square().mean_keepdim(&axes) + epsilon(call)).rsqrt();
+    Ok((normalized * call.widened(&scale)).cast(scale.dtype()))
 }
 
 /// Before opset 21 the scale and the bias have one element for each group.
@@ -132,10 +168,12 @@ fn batch_norm(call: &Call) -> Result<Vec<Tensor>> {
         return Ok(vec![normalized(&old)?]);
     }
     let (axes, momentum) = (Vec::from_iter((0..x.rank()).filter(|&axis| axis != 1)), call.float("momentum", 0.9));
-    let wide = if x.dtype().is_half() { x.cast(DType::F32) } else { x.clone() };
-    let own = [wide.mean(&axes), wide.var(&axes, 0)];
-    let running = old.iter().zip(&own).map(|(old, own)| old * momentum + own.cast(old.dtype()) * (1.0 - momentum));
-    Ok([normalized(&own)?].into_iter().chain(running).collect())
+    let wide = call.widened(&x);
+    let current = [wide.mean(&axes), wide.var(&axes, 0)];
+    let running = |(old, current): (&Tensor, &Tensor)| {
+        (call.widened(old) * momentum + current * (1.0 - momentum)).cast(old.dtype())
+    };
+    Ok([normalized(&current)?].into_iter().chain(old.iter().zip(&current).map(running)).collect())
 }
 
 operators! {
@@ -143,11 +181,11 @@ operators! {
         "ArgMax" => arg(c, |x, axis| x.argmax(axis))?,
         "ArgMin" => arg(c, |x, axis| x.argmin(axis))?,
         "CumSum" => cumsum(c)?,
-        "Einsum" => ops::einsum(c.text("equation").ok_or_else(|| error!(Format, "it lacks its `equation`"))?, &c.all()?).cast(c.x(0)?.dtype()),
-        "Gemm" => gemm(c)?,
+        "Einsum" => c.in_full_precision(einsum)?,
+        "Gemm" => c.in_full_precision(gemm)?,
         "GlobalAveragePool" => c.x(0).map(|x| x.mean_keepdim(Vec::from_iter(2..x.rank())))?,
         "GlobalMaxPool" => c.x(0).map(|x| x.max_keepdim(Vec::from_iter(2..x.rank())))?,
-        "GroupNormalization" => group_norm(c, c.int("num_groups", 0).into())?,
+        "GroupNormalization" => c.in_full_precision(|c| group_norm(c, c.int("num_groups", 0).into()))?,
         "InstanceNormalization" => group_norm(c, c.x(0)?.dim(1))?,
         "LogSoftmax" => softmax(c, |x, axis| x.log_softmax(axis))?,
         "MatMul" => c.x(0)?.matmul(&c.x(1)?),
@@ -155,7 +193,7 @@ operators! {
         "ReduceL2" => reduce(c, |x, axes| real(x).norm_keepdim(axes))?,
         "ReduceLogSumExp" => reduce(c, |x, axes| real(x).logsumexp_keepdim(axes))?,
         "ReduceMax" => reduce(c, |x, axes| extremum(x, axes, true))?,
-        "ReduceMean" => reduce(c, |x, axes| real(x).mean_keepdim(axes))?,
+        "ReduceMean" => reduce(c, mean)?,
         "ReduceMin" => reduce(c, |x, axes| extremum(x, axes, false))?,
         "ReduceProd" => reduce(c, |x, axes| x.prod_keepdim(axes))?,
         "ReduceSum" => reduce(c, |x, axes| x.sum_keepdim(axes))?,

@@ -6,10 +6,13 @@ mod call;
 mod export;
 mod known;
 mod lower;
+mod lower_pointwise;
+mod lower_reduce;
 mod math;
 mod model;
 mod pointwise;
 mod ratio;
+mod scatter;
 mod schema;
 mod windows;
 

@@ -18,6 +18,8 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 const OLDEST_OPSET: i64 = 11;
+/// Raising it means comparing each imported operator with its new versions.
+const NEWEST_OPSET: i64 = 29;
 
 pub(super) struct Node {
     pub name: String,
@@ -35,6 +37,8 @@ struct Model {
     weights: Vec<String>,
     constants: Vec<(String, Stored)>,
     nodes: Vec<Node>,
+    /// For each node, the values that nothing needs after it.
+    last_uses: Vec<Vec<String>>,
     outputs: Vec<String>,
 }
 
@@ -164,6 +168,29 @@ fn sorted<'a>(nodes: Vec<Node>, given: impl Iterator<Item = &'a String>, outputs
         .map_or(Ok(order), |node| Err(error!(Format, "it has a cycle, at or before the node `{}`", node.name)))
 }
 
+/// The version of the standard operators. Of several imports, the specification takes the highest.
+fn opset(imports: &[Bytes], nodes: &[Node]) -> Result<i64> {
+    let imports = each::<Opset>(imports).collect::<Result<Vec<_>>>()?;
+    let versions = imports.iter().filter(|import| is_standard(&import.domain)).map(|import| import.version);
+    let opset = versions.max().ok_or_else(|| error!(Format, "it names no opset, so it is not a whole ONNX file"))?;
+    ensure!(opset >= OLDEST_OPSET, Format, "it has opset {opset}; convert it to {OLDEST_OPSET} or later");
+    ensure!(
+        opset <= NEWEST_OPSET || nodes.is_empty(),
+        Format,
+        "it has opset {opset}, in which {} may have changed; convert it to {NEWEST_OPSET}, the newest that is supported",
+        Vec::from_iter(BTreeSet::from_iter(nodes.iter().map(|node| node.op_type.as_str()))).join(", ")
+    );
+    Ok(opset)
+}
+
+fn last_uses(nodes: &[Node], outputs: &[String]) -> Vec<Vec<String>> {
+    let (mut needed, mut uses) = (FxHashSet::from_iter(outputs), vec![Vec::new(); nodes.len()]);
+    for (node, uses) in nodes.iter().zip(&mut uses).rev() {
+        uses.extend(node.inputs.iter().chain(&node.outputs).filter(|name| needed.insert(name)).cloned());
+    }
+    uses
+}
+
 /// The values that batch norms take as their statistics, and those of which these are copies.
 fn statistics(nodes: &[Node]) -> FxHashSet<&String> {
     let of = |kinds: &'static [&str]| nodes.iter().filter(move |node| kinds.contains(&&*node.op_type));
@@ -182,9 +209,6 @@ pub(in crate::io) fn load(bytes: Bytes, path: &Path) -> Result<GraphCell> {
     let (mut neighbours, mut missing) = (Neighbours::new(path), BTreeSet::new());
     find_missing(&graph, &mut missing, 0)?;
     protobuf::check_supported(missing)?;
-    let opset = each::<Opset>(&file.opsets).find(|own| own.as_ref().map_or(true, |own| is_standard(&own.domain)));
-    let opset = opset.ok_or_else(|| error!(Format, "it names no opset, so it is not a whole ONNX file"))??.version;
-    ensure!(opset >= OLDEST_OPSET, Format, "it has opset {opset}; convert it to {OLDEST_OPSET} or later");
     ensure!(graph.sparse_initializers.is_empty(), Format, "it has sparse initializers, which are not supported");
 
     let node = |node: Result<schema::Node>| {
@@ -195,6 +219,7 @@ pub(in crate::io) fn load(bytes: Bytes, path: &Path) -> Result<GraphCell> {
         Ok(Node { name, op_type: node.op_type, operator, settings, inputs: node.inputs, outputs: node.outputs })
     };
     let nodes = each(&graph.nodes).map(node).collect::<Result<Vec<_>>>()?;
+    let opset = opset(&file.opsets, &nodes)?;
     let (statistics, mut constants, mut parameters) = (statistics(&nodes), Vec::new(), Vec::new());
     for initializer in each::<TensorProto>(&graph.initializers) {
         let initializer = initializer?;
@@ -217,8 +242,9 @@ pub(in crate::io) fn load(bytes: Bytes, path: &Path) -> Result<GraphCell> {
     let outputs = each::<ValueInfo>(&graph.outputs).map(|own| Ok(own?.name)).collect::<Result<Vec<_>>>()?;
     let names = Vec::from_iter(inputs.iter().map(|own| own.name.clone()));
     let nodes = sorted(nodes, initialized().chain(&names), &outputs)?;
+    let last_uses = last_uses(&nodes, &outputs);
     GraphCell::new(
-        Model { opset, inputs: names, weights, constants, nodes, outputs: outputs.clone() },
+        Model { opset, inputs: names, weights, constants, nodes, last_uses, outputs: outputs.clone() },
         parameters,
         inputs,
         outputs,
@@ -234,7 +260,7 @@ impl Program for Model {
         for (name, constant) in &self.constants {
             values.insert(name, Value::of(constant, device)?);
         }
-        for node in &self.nodes {
+        for (node, last_uses) in self.nodes.iter().zip(&self.last_uses) {
             let call = Call {
                 node,
                 opset: self.opset,
@@ -250,6 +276,7 @@ impl Program for Model {
             let results =
                 results().map_err(|error| error.prefixed(&format_args!("node `{}` ({})", node.name, node.op_type)))?;
             values.extend(node.outputs.iter().map(String::as_str).zip(results).filter(|(name, _)| !name.is_empty()));
+            last_uses.iter().for_each(|name| _ = values.remove(name.as_str()));
         }
         self.outputs
             .iter()

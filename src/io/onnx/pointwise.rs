@@ -9,7 +9,7 @@ use crate::tensor::Tensor;
 
 fn fold(call: &Call, function: fn(&Tensor, &Tensor) -> Tensor) -> Result<Tensor> {
     let all = call.all()?;
-    Ok(all[1..].iter().fold(all[0].clone(), |result, own| function(&result, own)))
+    Ok(all[1..].iter().fold(all[0].clone(), |result, next| function(&result, next)))
 }
 
 /// Where the remainder of rounding down differs from that of rounding towards zero.
@@ -30,13 +30,34 @@ fn fmod(a: &Tensor, b: &Tensor) -> Tensor {
     }
 }
 
+/// The remainder with the sign of the divisor, which a float's zero has too.
+fn floor_mod(a: &Tensor, b: &Tensor) -> Tensor {
+    let rest = a.remainder(b);
+    if !a.dtype().is_float() {
+        return rest;
+    }
+    // Adding 0 turns -0 into 0, and changes nothing else.
+    where_(&b.lt(0), -(-&rest + 0.0), &rest + 0.0)
+}
+
+/// The exponent may be of a wider type than the base, and is not rounded to that.
 fn pow(call: &Call) -> Result<Tensor> {
     let (base, exponent) = (call.x(0)?, call.x(1)?);
-    Ok(match call.value(1) {
-        Some(Value::Float(exponent, _)) if base.dtype().is_float() => base.pow(*exponent),
-        _ if base.dtype().is_float() || !exponent.dtype().is_float() => base.pow(exponent.cast(base.dtype())),
-        _ => base.cast(DType::F64).pow(exponent.cast(DType::F64)).cast(base.dtype()),
-    })
+    let power_in = |dtype| base.cast(dtype).pow(exponent.cast(dtype));
+    let inner = if base.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
+    let power = match (base.dtype().is_float(), exponent.dtype(), call.value(1)) {
+        (true, _, Some(&Value::Float(number, _))) if f64::from(number as f32) == number => return Ok(base.pow(number)),
+        (_, dtype, _) if dtype == base.dtype() => return Ok(base.pow(&exponent)),
+        (true, dtype, _) if dtype.is_integer() => {
+            // A float rounds a large odd exponent to an even one, which would lose the sign.
+            let power = power_in(inner);
+            where_(&(base.lt(0) & exponent.remainder(2).ne(0) & power.gt(0)), -&power, &power)
+        }
+        (true, dtype, _) if dtype != DType::F64 => power_in(inner),
+        (_, dtype, _) if dtype.is_float() => power_in(DType::F64),
+        _ => power_in(DType::I64),
+    };
+    Ok(power.cast(base.dtype()))
 }
 
 fn clip(call: &Call) -> Result<Tensor> {
@@ -58,8 +79,11 @@ fn dropout(call: &Call) -> Result<[Tensor; 2]> {
         0.0
     };
     ensure!((0.0..1.0).contains(&ratio), Value, "the ratio must be at least 0 and below 1, not {ratio}");
-    let kept = if ratio == 0.0 { x.ones_like() } else { ops::dropout(&x.ones_like(), ratio) };
-    Ok([if ratio == 0.0 { x } else { x * &kept }, kept.cast(DType::Bool)])
+    if ratio == 0.0 {
+        return Ok([x.clone(), x.ones_like().cast(DType::Bool)]);
+    }
+    let scales = ops::dropout(&call.widened(&x).ones_like(), ratio);
+    Ok([(call.widened(&x) * &scales).cast(x.dtype()), scales.cast(DType::Bool)])
 }
 
 operators! {
@@ -81,7 +105,7 @@ operators! {
         "Gelu" => if c.choice("approximate", &["none", "tanh"])? == "none" { c.x(0)?.gelu_erf() } else { c.x(0)?.gelu() },
         "Greater" => c.x(0)?.gt(c.x(1)?),
         "GreaterOrEqual" => c.x(0)?.ge(c.x(1)?),
-        "HardSigmoid" => (c.x(0)? * c.float("alpha", 0.2) + c.float("beta", 0.5)).clamp(0, 1),
+        "HardSigmoid" => c.in_full_precision(|c| Ok((c.x(0)? * c.float("alpha", 0.2) + c.float("beta", 0.5)).clamp(0, 1)))?,
         "HardSwish" => c.x(0)?.hardswish(),
         "IsInf" => is_inf(c)?,
         "IsNaN" => c.x(0)?.is_nan(),
@@ -91,7 +115,7 @@ operators! {
         "Log" => c.x(0)?.log(),
         "Max" => fold(c, |a, b| a.maximum(b))?,
         "Min" => fold(c, |a, b| a.minimum(b))?,
-        "Mod" => if c.flag("fmod") { fmod(&c.x(0)?, &c.x(1)?) } else { c.x(0)?.remainder(c.x(1)?) },
+        "Mod" => if c.flag("fmod") { fmod(&c.x(0)?, &c.x(1)?) } else { floor_mod(&c.x(0)?, &c.x(1)?) },
         "Mul" => c.x(0)? * c.x(1)?,
         "Neg" => -c.x(0)?,
         "Not" => c.x(0)?.logical_not(),
@@ -107,7 +131,7 @@ operators! {
         "Softplus" => c.x(0)?.softplus(),
         "Sqrt" => c.x(0)?.sqrt(),
         "Sub" => c.x(0)? - c.x(1)?,
-        "Sum" => fold(c, |a, b| a + b)?,
+        "Sum" => c.in_full_precision(|c| fold(c, |a, b| a + b))?,
         "Tanh" => c.x(0)?.tanh(),
         "Where" => where_(&c.x(0)?, c.x(1)?, c.x(2)?),
         "Xor" => c.x(0)?.logical_xor(c.x(1)?),

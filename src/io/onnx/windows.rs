@@ -10,9 +10,9 @@ use crate::shape::Dim;
 use crate::tensor::{Tensor, apply};
 
 /// Of a stride, a dilation, a kernel or a padding.
-const MOST: i64 = 1 << 20;
+const MAX_SETTING: i64 = 1 << 20;
 /// Of the taps along all axes but the last two, each of which is a convolution.
-const MOST_PLANES: usize = 1 << 12;
+const MAX_PLANES: usize = 1 << 12;
 
 /// How a window moves along one axis.
 #[derive(Clone, Copy)]
@@ -44,7 +44,7 @@ impl Walk {
 
 fn numbers(call: &Call, name: &str, count: usize, least: i64) -> Result<Vec<usize>> {
     let given = call.list(name).filter(|own| !own.is_empty()).map_or_else(|| vec![least; count], <[_]>::to_vec);
-    let fits = given.len() == count && given.iter().all(|own| (least..=MOST).contains(own));
+    let fits = given.len() == count && given.iter().all(|own| (least..=MAX_SETTING).contains(own));
     ensure!(fits, Value, "its `{name}` must be {count} numbers from {least} to 2^20, not {given:?}");
     Ok(given.into_iter().map(|own| own as usize).collect())
 }
@@ -70,12 +70,12 @@ fn walks(call: &Call, x: &Tensor, weight: Option<&Tensor>) -> Result<Vec<Walk>> 
         |own| dims(own)[2..].iter().map(|own| own.try_get()).collect(),
     )?;
     ensure!(
-        kernel.iter().all(|own| (1..=MOST as usize).contains(own)),
+        kernel.iter().all(|own| (1..=MAX_SETTING as usize).contains(own)),
         Shape,
         "the kernel {kernel:?} must have sizes from 1 to 2^20"
     );
     let planes = kernel.iter().rev().skip(2).fold(1usize, |planes, own| planes.saturating_mul(*own));
-    ensure!(planes <= MOST_PLANES, Shape, "the kernel {kernel:?} has more than {MOST_PLANES} planes");
+    ensure!(planes <= MAX_PLANES, Shape, "the kernel {kernel:?} has more than {MAX_PLANES} planes");
     let (strides, dilations, pads) = (
         numbers(call, "strides", count, 1)?,
         numbers(call, "dilations", count, 1)?,
@@ -174,9 +174,11 @@ fn conv_transpose(call: &Call) -> Result<Tensor> {
         let len = wanted
             .map(|own| Dim::from(own[at]))
             .or_else(|| mode.starts_with("SAME").then(|| x.dim(axis) * walk.stride));
-        let start = len.map_or(walk.pads[0], |len| halves((whole - len).max(0), mode == "SAME_UPPER")[0]);
+        let start = len.map_or(walk.pads[0], |len| halves(whole - len, mode == "SAME_UPPER")[0]);
         let len = len.unwrap_or(whole - start - walk.pads[1]);
-        result = padded(&result, axis, [0.into(), (start + len - result.dim(axis)).max(0)], 0).narrow(axis, start, len);
+        // A negative padding adds zeros.
+        let zeros = [-start, start + len - result.dim(axis)].map(|count| count.max(0));
+        result = padded(&result, axis, zeros, 0).narrow(axis, start.max(0), len);
     }
     with_bias(call, result)
 }
@@ -209,8 +211,11 @@ fn pool(x: &Tensor, walks: &[Walk], is_max: bool) -> Result<Tensor> {
     match *walks {
         [rows, columns] if is_plain() => sweep([rows, columns], 1).pool(x, [rows.kernel, columns.kernel], is_max),
         [only] if is_plain() => Ok(pool(&x.unsqueeze(2), &[Walk::still(), only], is_max)?.squeeze(2)),
-        _ if is_max => Ok(taps(x, walks, extreme(x, false)).max(-1)),
-        _ => Ok(taps(x, walks, 0).sum(-1)),
+        // One axis at a time, so that only a line of each window is ever laid out.
+        _ => Ok((0..walks.len()).fold(x.clone(), |x, at| {
+            let line = [&vec![Walk::still(); at], &walks[at..=at]].concat();
+            if is_max { taps(&x, &line, extreme(&x, false)).max(-1) } else { taps(&x, &line, 0).sum(-1) }
+        })),
     }
 }
 
@@ -250,8 +255,8 @@ fn average_pool(call: &Call) -> Result<Tensor> {
 operators! {
     |c| one {
         "AveragePool" => average_pool(c)?,
-        "Conv" => conv(c)?,
-        "ConvTranspose" => conv_transpose(c)?,
+        "Conv" => c.in_full_precision(conv)?,
+        "ConvTranspose" => c.in_full_precision(conv_transpose)?,
     }
     many {
         "MaxPool" => max_pool(c)?,
