@@ -93,6 +93,33 @@ fn every_type_and_empty_tensors_travel() {
     });
 }
 
+/// `len` bytes that differ from rank to rank, with a period that no piece's length is a multiple of.
+fn pattern(rank: usize, len: usize) -> Vec<u8> {
+    let mut bytes = Vec::from_iter((0..251).map(|at| ((at + 7 * rank) % 251) as u8)).repeat(len.div_ceil(251));
+    bytes.truncate(len);
+    bytes
+}
+
+/// Under `SPORECAST_TEST_STRESS` the gather has more than 2^31 elements, and takes 6 GB on each rank.
+#[test]
+fn long_collectives_arrive_whole() {
+    on_ranks(&[2], |rank, size| {
+        let len = if stress() { 1 << 30 } else { 1 << 24 } + 6;
+        let gathered = all_gather(&Tensor::from_vec(pattern(rank, len), [len]));
+        for other in 0..size {
+            assert!(gathered.narrow(0, other * len, len).to_vec::<u8>()? == pattern(other, len), "from rank {other}");
+        }
+        let len = (1 << 24) + 6;
+        let floats = |rank| Vec::from_iter(pattern(rank, len).into_iter().map(f32::from));
+        let (x, second) = (Tensor::from_vec(floats(rank), [len]), floats(1));
+        let sums = Vec::from_iter(floats(0).iter().zip(&second).map(|(a, b)| a + b));
+        assert!(broadcast(&x, 1).to_vec::<f32>()? == second);
+        assert!(all_reduce(&x, ReduceOp::Sum).to_vec::<f32>()? == sums);
+        assert!(reduce_scatter(&x, ReduceOp::Sum).to_vec::<f32>()? == sums[rank * len / 2..][..len / 2]);
+        barrier()
+    });
+}
+
 fn total(x: &Tensor) -> Tensor {
     all_reduce(&x.sum_all(), ReduceOp::Sum)
 }

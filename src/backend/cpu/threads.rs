@@ -10,24 +10,30 @@ use std::time::{Duration, Instant};
 
 /// Long enough to bridge the gap between two kernels or two calls.
 const SPIN: Duration = Duration::from_micros(200);
-const MOST_THREADS: usize = 256;
+const MAX_THREADS: usize = 256;
 
-static OWN_CORES: AtomicUsize = AtomicUsize::new(usize::MAX);
+static CORE_LIMIT: AtomicUsize = AtomicUsize::new(usize::MAX);
+
+fn asked_count() -> Option<NonZero<usize>> {
+    std::env::var("SPORECAST_THREADS").ok()?.parse().ok()
+}
 
 /// The number of threads that share a kernel: `SPORECAST_THREADS`, or else one for each core.
 pub(crate) fn count() -> usize {
     static COUNT: LazyLock<usize> = LazyLock::new(|| {
-        let asked = std::env::var("SPORECAST_THREADS").ok().and_then(|text| text.parse().ok());
-        let cores = || thread::available_parallelism().map_or(1, usize::from).min(OWN_CORES.load(Relaxed));
-        asked.map_or_else(cores, NonZero::get).clamp(1, MOST_THREADS)
+        let cores = || thread::available_parallelism().map_or(1, usize::from).min(CORE_LIMIT.load(Relaxed));
+        asked_count().map_or_else(cores, NonZero::get).min(MAX_THREADS)
     });
     *COUNT
 }
 
-/// Says that other processes need all of the machine's cores but so many. It is too late once a kernel has run.
+/// Says that other processes need all of the machine's cores but so many. If a kernel has run before, kernels keep their
+/// tasks, and fewer threads run them.
 #[cfg(feature = "mpi")]
 pub(crate) fn limit_threads(cores: usize) {
-    OWN_CORES.store(cores, Relaxed);
+    if asked_count().is_none() {
+        CORE_LIMIT.store(cores.max(1), Relaxed);
+    }
 }
 
 /// How many tasks to cut a kernel into, when less than `grain` of its `work` is not worth handing to another thread.
@@ -47,10 +53,10 @@ pub(crate) fn share(len: usize, task: usize, tasks: usize) -> std::ops::Range<us
 /// then helps the others. While the pool serves another caller, this one runs its tasks itself; results must
 /// therefore depend on `tasks` alone, never on which thread ran what.
 pub(crate) fn run(tasks: usize, task: &(dyn Fn(usize) + Sync)) {
-    if tasks <= 1 || count() == 1 || POOL.taken.swap(true, Acquire) {
+    let threads = if tasks <= 1 { 1 } else { count().min(tasks).min(CORE_LIMIT.load(Relaxed)) };
+    if threads == 1 || POOL.taken.swap(true, Acquire) {
         return (0..tasks).for_each(task);
     }
-    let threads = count().min(tasks);
     let job = Job { task, tasks, threads, panicked: AtomicBool::new(false) };
     for (thread, cursor) in POOL.cursors[..threads].iter().enumerate() {
         cursor.0.store(share(tasks, thread, threads).start, Relaxed);
@@ -93,7 +99,7 @@ struct Pool {
     /// The workers that may be looking at the job.
     inside: Line,
     /// For each thread, the next task of its share.
-    cursors: [Line; MOST_THREADS],
+    cursors: [Line; MAX_THREADS],
 }
 
 static POOL: Pool = Pool {
@@ -101,7 +107,7 @@ static POOL: Pool = Pool {
     job: AtomicPtr::new(std::ptr::null_mut()),
     round: AtomicUsize::new(0),
     inside: Line(AtomicUsize::new(0)),
-    cursors: [const { Line(AtomicUsize::new(0)) }; MOST_THREADS],
+    cursors: [const { Line(AtomicUsize::new(0)) }; MAX_THREADS],
 };
 
 struct Job<'a> {

@@ -15,7 +15,7 @@ thread_local! {
 #[derive(Default)]
 struct Journal {
     attempts: usize,
-    pretenders: usize,
+    dry_runs: usize,
     /// Each collective since the outermost attempt began, with the type of its operand and its result.
     entries: Vec<(Collective, Type, Array)>,
     next: usize,
@@ -40,7 +40,7 @@ impl Attempt {
     fn new(pretends: bool) -> Self {
         JOURNAL.with_borrow_mut(|journal| {
             journal.attempts += 1;
-            journal.pretenders += usize::from(pretends);
+            journal.dry_runs += usize::from(pretends);
             Self { first: journal.next, pretends }
         })
     }
@@ -55,7 +55,7 @@ impl Drop for Attempt {
     fn drop(&mut self) {
         JOURNAL.with_borrow_mut(|journal| {
             journal.attempts -= 1;
-            journal.pretenders -= usize::from(self.pretends);
+            journal.dry_runs -= usize::from(self.pretends);
             if journal.attempts == 0 {
                 *journal = Journal::default();
             }
@@ -64,7 +64,7 @@ impl Drop for Attempt {
 }
 
 pub(super) fn is_pretending() -> bool {
-    JOURNAL.with_borrow(|journal| journal.pretenders > 0)
+    JOURNAL.with_borrow(|journal| journal.dry_runs > 0)
 }
 
 /// What `exchange` gives, or has given in this place before.

@@ -5,7 +5,7 @@
 use super::wire::{self, Header, Wire};
 use super::{Array, Device, World};
 use crate::dtype::Number;
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Result, error};
 use crate::ir::{Collective, Type};
 use mpi::Threading;
 use parking_lot::Mutex;
@@ -131,7 +131,6 @@ fn serve(greeting: &Sender<Result<World>>, queue: &Receiver<Option<Job>>) {
 /// Starts a collective. `sent` is row-major and on the host, and stands for an operand of the type `ty`.
 pub(super) fn post(collective: Collective, ty: &Type, sent: Array) -> Result<Ticket> {
     DISAGREEMENT.get().or(TIMEOUT.get()).cloned().map_or(Ok(()), Err)?;
-    ensure!(sent.len() <= i32::MAX as usize, Memory, "MPI carries at most 2^31 - 1 elements at once, and this is {ty}");
     let received = Array::filled(Device::CPU, Number::Int(0), collective.exchange.infer(&sent.ty)?)?.copied()?;
     let (answer, reply) = channel();
     let job = Job { collective, header: Header::of(collective, ty), sent, received, reply: answer };

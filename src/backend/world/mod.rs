@@ -1,5 +1,7 @@
 //! The processes that a launcher has started together, and the running of collectives among them.
 
+#[cfg(feature = "mpi")]
+mod cores;
 mod journal;
 #[cfg(feature = "mpi")]
 mod link;

@@ -25,6 +25,10 @@ const NAPS: [Duration; 2] = [Duration::from_micros(200), Duration::from_millis(1
 /// MPI moves data only while it is being called, and a little each time.
 const TESTS_BETWEEN_NAPS: usize = 16;
 
+/// Of one call, among all ranks. MPI's counts are 32-bit, and so are the offsets and numbers of bytes that it derives
+/// from them, so a longer collective goes in pieces.
+const MAX_ELEMENTS: usize = 1 << 24;
+
 const HEADER_BYTES: usize = 128;
 const CHECKSUM_BYTES: usize = 4;
 
@@ -57,9 +61,7 @@ impl Wire {
         let all = SimpleCommunicator::world().duplicate();
         let (machine, mut seed) = (all.split_shared(all.rank()), RandomState::new().hash_one(0));
         all.process_at_rank(0).broadcast_into(&mut seed);
-        // SAFETY: it only reads a setting of the system.
-        let cores = unsafe { libc::sysconf(libc::_SC_NPROCESSORS_ONLN) };
-        cpu::limit_threads(usize::try_from(cores).unwrap_or(usize::MAX) / machine.size() as usize);
+        cpu::limit_threads(super::cores::share(&machine));
         let [rank, size, local_rank] = [all.rank(), all.size(), machine.rank()].map(|own| own as usize);
         (Self(ManuallyDrop::new(all)), World { rank, size, local_rank, seed: Some(seed) })
     }
@@ -98,6 +100,40 @@ impl Wire {
 
     fn transfer_as<T: Equivalence + bytemuck::Pod>(&self, exchange: Exchange, sent: &[u8], received: &mut [u8]) {
         let (sent, received) = (bytemuck::cast_slice::<u8, T>(sent), bytemuck::cast_slice_mut::<u8, T>(received));
+        let ranks = self.0.size() as usize;
+        if sent.len().max(received.len()) <= MAX_ELEMENTS {
+            return self.transfer_piece(exchange, sent, received);
+        }
+        // A gather and a scatter have a row for each rank on one side. A piece has the same columns of each.
+        let (columns, mut staged) = ((MAX_ELEMENTS / ranks).max(1), Vec::new());
+        match exchange {
+            Exchange::Gather(_) => {
+                let width = sent.len();
+                for (start, sent) in (0..).step_by(columns).zip(sent.chunks(columns)) {
+                    staged.resize(ranks * sent.len(), T::zeroed());
+                    self.transfer_piece(exchange, sent, &mut staged);
+                    for (row, piece) in received.chunks_mut(width).zip(staged.chunks(sent.len())) {
+                        row[start..][..piece.len()].copy_from_slice(piece);
+                    }
+                }
+            }
+            Exchange::Scatter => {
+                let width = received.len();
+                for (start, received) in (0..).step_by(columns).zip(received.chunks_mut(columns)) {
+                    staged.clear();
+                    sent.chunks(width).for_each(|row| staged.extend_from_slice(&row[start..][..received.len()]));
+                    self.transfer_piece(exchange, &staged, received);
+                }
+            }
+            Exchange::Sum | Exchange::Begin(_) | Exchange::End(_) | Exchange::Broadcast(_) => {
+                for (sent, received) in sent.chunks(MAX_ELEMENTS).zip(received.chunks_mut(MAX_ELEMENTS)) {
+                    self.transfer_piece(exchange, sent, received);
+                }
+            }
+        }
+    }
+
+    fn transfer_piece<T: Equivalence + Copy>(&self, exchange: Exchange, sent: &[T], received: &mut [T]) {
         let (all, sum) = (&*self.0, SystemOperation::sum());
         scope(|scope| match exchange {
             Exchange::Sum | Exchange::Begin(_) | Exchange::End(_) => {
