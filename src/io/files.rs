@@ -1,18 +1,28 @@
-//! Between paths and bytes: mapping, replacing, encryption, and what a file is when it is not what was expected.
+//! Between paths and bytes: the format of a name, encryption, and what a file is when it is not what was expected.
 
 use super::Options;
+use super::extent::{Extent, Sink};
+use super::replacement::Replacement;
 use crate::error::{Error, Result, ensure, error};
-use bytes::Bytes;
 use std::path::{Component, Path, PathBuf};
 
 /// The start of a file that we have encrypted.
 pub(super) const SEALED: &[u8] = b"SPORECAST-AES-GCM";
-/// The starts of the blocks that MindSpore encrypts with AES-GCM and with AES-CBC.
-pub(super) const BLOCKS: [[u8; 4]; 2] = [0x7F3A_5ED8u32.to_le_bytes(), 0x7F3A_5ED9u32.to_le_bytes()];
+/// The starts of the blocks that MindSpore encrypts with each of its ciphers.
+pub(super) const GCM_BLOCK: [u8; 4] = 0x7F3A_5ED8u32.to_le_bytes();
+pub(super) const CBC_BLOCK: [u8; 4] = 0x7F3A_5ED9u32.to_le_bytes();
+const SM4_BLOCK: [u8; 4] = 0x7F3A_5EDAu32.to_le_bytes();
+
+/// So many of a file's first bytes tell what it is.
+const SIGNATURE_LEN: u64 = 32;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Format {
     Safetensors,
+    /// A safetensors file with a graph of our own.
+    Sporecast,
+    /// The index of several safetensors files.
+    Index,
     Checkpoint,
     MindIr,
     Onnx,
@@ -20,11 +30,14 @@ pub(super) enum Format {
 
 impl Format {
     pub fn of(path: &Path) -> Self {
-        let has = |ending| path.extension().is_some_and(|own| own.eq_ignore_ascii_case(ending));
-        let known = [("ckpt", Self::Checkpoint), ("mindir", Self::MindIr), ("onnx", Self::Onnx)]
-            .into_iter()
-            .find(|own| has(own.0));
-        known.map_or(Self::Safetensors, |own| own.1)
+        match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+            Some("sporecast") => Self::Sporecast,
+            Some("json") => Self::Index,
+            Some("ckpt") => Self::Checkpoint,
+            Some("mindir") => Self::MindIr,
+            Some("onnx") => Self::Onnx,
+            _ => Self::Safetensors,
+        }
     }
 
     /// The error for a file of a format that cannot be used here.
@@ -38,6 +51,9 @@ impl Format {
                 error!(Format, "MindIR can only be read; end the name in `.sporecast` or `.onnx`")
             }
             (Self::Checkpoint, _) => error!(Format, "a `.ckpt` holds weights and no graph; use `io::Weights`"),
+            (Self::Index, _) => {
+                error!(Format, "the name is that of an index of shards, which only `io::Weights::open` reads")
+            }
             _ => error!(Format, "the name is that of a graph, not of weights; use `io::load` or `io::export`"),
         }
     }
@@ -48,34 +64,56 @@ pub(super) fn about<T>(path: &Path, work: impl FnOnce() -> Result<T>) -> Result<
     work().map_err(|error| error.prefixed(&path.display()))
 }
 
-pub(super) fn map(path: &Path) -> Result<Bytes> {
-    let unread = |cause| Error::io("cannot read it", cause);
-    // Opening a pipe would wait for ever.
-    ensure!(path.metadata().map_err(unread)?.is_file(), Io, "cannot read it: it is not a file");
-    let file = std::fs::File::open(path).map_err(unread)?;
-    // SAFETY: the library replaces files and never changes one, and `Weights` asks the same of its users.
-    unsafe { memmap2::Mmap::map(&file) }.map(Bytes::from_owner).map_err(unread)
+/// The contents of a file, decrypted if there is a key.
+pub(super) fn open(path: &Path, options: &Options) -> Result<Extent> {
+    let file = Extent::open(path)?;
+    let start = file.slice(0, SIGNATURE_LEN).to_vec()?;
+    ensure!(
+        !start.starts_with(&SM4_BLOCK),
+        Format,
+        "it is encrypted with SM4-CBC, which is not supported; save it with AES-GCM or AES-CBC"
+    );
+    let is_encrypted = [SEALED, &GCM_BLOCK, &CBC_BLOCK].iter().any(|signature| start.starts_with(signature));
+    match (&options.key, is_encrypted) {
+        (None, false) => wrong_content(&start).map_or(Ok(file), Err),
+        (None, true) => Err(error!(Format, "it is encrypted; give its key with `io::Options::key`")),
+        (Some(_), false) => {
+            Err(wrong_content(&start)
+                .unwrap_or_else(|| error!(Format, "a key was given, but the file is not encrypted")))
+        }
+        (Some(key), true) => decrypt(file, start.starts_with(SEALED), key),
+    }
 }
 
-/// The contents of a file, decrypted if there is a key.
-pub(super) fn read(path: &Path, options: &Options) -> Result<Bytes> {
-    let bytes = map(path)?;
-    let is_encrypted = bytes.starts_with(SEALED) || BLOCKS.iter().any(|start| bytes.starts_with(start));
-    let Some(key) = &options.key else {
-        ensure!(!is_encrypted, Format, "it is encrypted; give its key with `io::Options::key`");
-        return impostor(&bytes).map_or(Ok(bytes), Err);
+/// As [`open`], for the external data of a graph. That has no header, and its elements may start with any few bytes.
+#[cfg(any(feature = "mindspore", feature = "onnx"))]
+pub(super) fn open_external(path: &Path, options: &Options) -> Result<Extent> {
+    if options.key.is_some() {
+        return open(path, options);
+    }
+    let file = Extent::open(path)?;
+    let start = file.slice(0, SIGNATURE_LEN).to_vec()?;
+    let is_block = |(signature, iv_len_at): ([u8; 4], usize)| {
+        start.starts_with(&signature) && start.get(iv_len_at..iv_len_at + 4) == Some(&16u32.to_le_bytes())
     };
-    ensure!(is_encrypted, Format, "a key was given, but the file is not encrypted");
-    decrypt(&bytes, key).map(Bytes::from)
+    let is_encrypted =
+        start.starts_with(SEALED) || [(GCM_BLOCK, 24), (CBC_BLOCK, 8), (SM4_BLOCK, 8)].into_iter().any(is_block);
+    ensure!(!is_encrypted, Format, "it is encrypted, and cannot be decrypted for this graph");
+    failed_download(&start).map_or(Ok(file), Err)
+}
+
+/// As [`open`], and reads it all.
+pub(super) fn read(path: &Path, options: &Options) -> Result<bytes::Bytes> {
+    open(path, options)?.to_vec().map(Into::into)
 }
 
 #[cfg_attr(not(feature = "encryption"), expect(unused_variables))]
-fn decrypt(bytes: &[u8], key: &[u8]) -> Result<Vec<u8>> {
-    match bytes.starts_with(SEALED) {
+fn decrypt(file: Extent, is_sealed: bool, key: &[u8]) -> Result<Extent> {
+    match is_sealed {
         #[cfg(feature = "encryption")]
-        true => super::cipher::unseal(bytes, key),
+        true => super::cipher::unseal(file, key),
         #[cfg(feature = "mindspore")]
-        false => super::mindspore::decrypt(bytes, key),
+        false => super::mindspore::decrypt(file, key),
         #[cfg(not(feature = "mindspore"))]
         is_ours => {
             Err(error!(Format, "it needs sporecast's feature `{}`", if is_ours { "encryption" } else { "mindspore" }))
@@ -83,64 +121,68 @@ fn decrypt(bytes: &[u8], key: &[u8]) -> Result<Vec<u8>> {
     }
 }
 
+/// What people get in the place of any file.
+fn failed_download(start: &[u8]) -> Option<Error> {
+    let starts_with = |text: &str| start.to_ascii_lowercase().starts_with(text.as_bytes());
+    if starts_with("version https://git-lfs") {
+        return Some(error!(Format, "it is a Git LFS pointer, not the file itself; run `git lfs pull`"));
+    }
+    let is_page = ["<!doctype ", "<html>", "<html lang", "<?xml version"].into_iter().any(starts_with);
+    is_page.then(|| error!(Format, "it is a web page, as a failed download leaves"))
+}
+
 /// What people get in the place of a model.
-fn impostor(bytes: &[u8]) -> Option<Error> {
-    let cause = match bytes {
+fn wrong_content(start: &[u8]) -> Option<Error> {
+    let cause = match start {
         [] => "it is empty",
-        _ if bytes.starts_with(b"version https://git-lfs") => {
-            "it is a Git LFS pointer, not the file itself; run `git lfs pull`"
-        }
-        // A safetensors file can start so too, with the length of its header.
+        // A safetensors file can start like the others, with the length of its header.
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => return None,
         [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => {
             "it is a pickle or a zip archive, as PyTorch saves; convert it to safetensors"
         }
         [b'<', b'!' | b'h' | b'?', ..] => "it is a web page, as a failed download leaves",
-        _ => return None,
+        _ => return failed_download(start),
     };
     Some(error!(Format, "{cause}"))
 }
 
-/// Writes a file of our own, encrypted if there is a key.
-pub(super) fn write(path: &Path, bytes: Vec<u8>, options: &Options) -> Result<()> {
+/// Writes a file of our own with what `produce` hands on, encrypted if there is a key.
+pub(super) fn write(path: &Path, options: &Options, produce: impl FnOnce(Sink) -> Result<()>) -> Result<()> {
     ensure!(!options.is_cbc && !options.has_crc, Value, "the options `cbc` and `crc` are only for a `.ckpt`");
     match &options.key {
-        None => write_plain(path, &bytes),
+        None => write_plain(path, produce),
         #[cfg(feature = "encryption")]
-        Some(key) => write_plain(path, &super::cipher::seal(bytes, key)?),
+        Some(key) => write_plain(path, |sink| super::cipher::seal(key, produce, sink)),
         #[cfg(not(feature = "encryption"))]
         Some(_) => Err(error!(Format, "a key needs sporecast's feature `encryption`")),
     }
 }
 
-pub(super) fn write_plain(path: &Path, bytes: &[u8]) -> Result<()> {
-    replace(path, bytes).map_err(|cause| Error::io("cannot write it", cause))
+/// Replaces a file by what `produce` hands on, if that succeeds.
+pub(super) fn write_plain(path: &Path, produce: impl FnOnce(Sink) -> Result<()>) -> Result<()> {
+    let unwritten = |cause| Error::io("cannot write it", cause);
+    let mut replacement = Replacement::begin(path).map_err(unwritten)?;
+    produce(&mut |bytes| replacement.write(bytes).map_err(unwritten))?;
+    replacement.commit().map_err(unwritten)
 }
 
-/// A link keeps pointing at the file, and the file keeps its permissions.
-pub(crate) fn replace(path: &Path, bytes: &[u8]) -> std::io::Result<()> {
-    let path = path.canonicalize().or_else(|_| std::path::absolute(path))?;
-    let mut file =
-        tempfile::Builder::new().make_in(path.parent().unwrap_or(&path), |path| std::fs::File::create_new(path))?;
-    std::io::Write::write_all(&mut file, bytes)?;
-    if let Ok(old) = path.metadata() {
-        file.as_file().set_permissions(old.permissions())?;
-    }
-    file.as_file().sync_all()?;
-    file.persist(&path)?;
-    Ok(())
-}
-
-/// The file that another names, which must lie in that one's folder. Where the first is a link, as in a model hub's cache,
-/// the second may be one to the same folder.
+/// The path of a file that another names, which must be within that one's folder. It may be a link to anywhere.
 pub(super) fn beside(file: &Path, name: &str) -> Result<PathBuf> {
     let stays = Path::new(name).components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
-    let outside = || error!(Format, "it names the file `{name}`, which is outside its folder");
-    stays.then_some(()).ok_or_else(outside)?;
-    let path = file.with_file_name(name);
-    let real =
-        path.canonicalize().map_err(|cause| Error::io(format_args!("cannot read `{name}`, which it names"), cause))?;
-    let folders =
-        [file.with_file_name(".").canonicalize().ok(), file.canonicalize().ok().map(|own| own.with_file_name(""))];
-    folders.iter().flatten().any(|folder| real.starts_with(folder)).then_some(path).ok_or_else(outside)
+    ensure!(stays, Format, "it names the file `{name}`, which is outside its folder");
+    Ok(file.with_file_name(name))
+}
+
+/// As [`beside`], with links resolved. Any file would pass for external data, so a link must not lead out of the graph's
+/// folder, but for one into the `blobs` of a model hub's cache.
+#[cfg(any(feature = "mindspore", feature = "onnx"))]
+pub(super) fn external_path(graph: &Path, name: &str) -> Result<PathBuf> {
+    let real = beside(graph, name)?.canonicalize();
+    let real = real.map_err(|cause| Error::io(format_args!("cannot read `{name}`, which it names"), cause))?;
+    let folders = [graph.with_file_name(".").canonicalize(), graph.canonicalize().map(|real| real.with_file_name(""))];
+    let is_inside = folders.iter().flatten().any(|folder| real.starts_with(folder));
+    // A cache may spread its blobs over folders named after the start of their hashes.
+    let is_blob = real.ancestors().skip(1).take(3).any(|folder| folder.ends_with("blobs"));
+    ensure!(is_inside || is_blob, Format, "it names the file `{name}`, which is a link to one outside its folder");
+    Ok(real)
 }

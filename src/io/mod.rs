@@ -11,29 +11,36 @@
 //! # Ok::<(), sporecast::Error>(())
 //! ```
 
+mod assignment;
 #[cfg(feature = "burn")]
 mod burn;
 #[cfg(feature = "encryption")]
 mod cipher;
+mod conversion;
 mod dump;
+mod extent;
 mod files;
 mod graph;
+mod json;
 #[cfg(feature = "mindspore")]
 mod mindspore;
 #[cfg(feature = "onnx")]
 mod onnx;
+mod open_file;
 mod options;
 mod parameters;
 #[cfg(any(feature = "mindspore", feature = "onnx"))]
 mod protobuf;
+mod replacement;
 mod safetensors;
+mod shards;
 mod stored;
 mod weights;
 
 pub use dump::{Dump, set_dump};
-pub(crate) use files::replace;
 pub use graph::{GraphCell, GraphInput, export, export_with, load, load_with};
 pub use options::Options;
 pub use parameters::{LoadReport, load_param_into_net, restore, save_checkpoint};
 pub(crate) use parameters::{restore_from, save_with_extras};
+pub(crate) use replacement::{check_replaceable, replace};
 pub use weights::{Weights, load_checkpoint, save_tensors};

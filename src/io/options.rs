@@ -23,12 +23,14 @@ impl Options {
         Self { key: Some(key.as_ref().to_vec()), ..self }
     }
 
-    /// Encrypts a `.ckpt` with AES-CBC instead, which does not notice changes. Reading needs no such setting.
+    /// Encrypts a `.ckpt` with AES-CBC instead, for a reader that wants it. Unlike AES-GCM, that is no proof against
+    /// tampering. Reading needs no such setting.
     pub fn cbc(self, is_cbc: bool) -> Self {
         Self { is_cbc, ..self }
     }
 
-    /// Ends a `.ckpt` that is not encrypted with a CRC. One that a file has is always checked.
+    /// Ends a `.ckpt` that is not encrypted with the CRC that MindSpore's `crc_check` looks for. One that a file has is always
+    /// checked, as is the checksum that this library puts into every `.ckpt`.
     pub fn crc(self, has_crc: bool) -> Self {
         Self { has_crc, ..self }
     }

@@ -1,9 +1,9 @@
 //! Between a cell's parameters and tensors with names.
 
-use super::Weights;
+use super::assignment::{Assignment, assign_all};
+use super::{Weights, conversion};
 use crate::backend::world::World;
-use crate::cell::state::Transaction;
-use crate::cell::{Cell, Parameter, paths};
+use crate::cell::{Cell, paths};
 use crate::error::{Result, ensure, error};
 use crate::ops::collective::gather_value;
 use crate::tensor::{Tensor, operation_with};
@@ -59,11 +59,14 @@ pub struct LoadReport {
     pub mismatched: Vec<(String, Vec<usize>, Vec<usize>)>,
 }
 
-/// Gives each parameter of the cell the tensor of its name, cast to the parameter's type. Tied parameters stay tied,
-/// and take the first of their names that is there. A tensor `[1]` is accepted for a parameter without axes.
+/// Gives each parameter of the cell the tensor of its name. Tied parameters stay tied, and need only one of their names to
+/// be there. A tensor `[1]` is accepted for a parameter without axes.
+///
+/// Floats are rounded to the parameter's type. A parameter of integers or bools takes the numbers that it holds exactly.
 ///
 /// # Errors
-/// If a tensor has another shape or carries an error. Then no parameter changes.
+/// If a tensor has another shape, carries an error, is out of the range of its parameter's type, or has integers for a
+/// parameter of floats; or if the tensors for one tied parameter differ. Then no parameter changes.
 #[must_use = "parameters that were not found keep their old values; check `not_loaded`, or use `io::restore`"]
 #[track_caller]
 pub fn load_param_into_net(cell: &(impl Cell + ?Sized), tensors: &BTreeMap<String, Tensor>) -> Result<LoadReport> {
@@ -87,43 +90,70 @@ pub(crate) fn restore_from(cell: &dyn Cell, tensors: &BTreeMap<String, Tensor>, 
 
 /// The first few of a list.
 fn some(items: impl ExactSizeIterator<Item = String>) -> String {
-    const MOST: usize = 8;
-    let more = (items.len() > MOST).then(|| format!(" and {} more", items.len() - MOST));
-    Vec::from_iter(items.take(MOST)).join(", ") + &more.unwrap_or_default()
+    const MAX_SHOWN: usize = 8;
+    let more = (items.len() > MAX_SHOWN).then(|| format!(" and {} more", items.len() - MAX_SHOWN));
+    Vec::from_iter(items.take(MAX_SHOWN)).join(", ") + &more.unwrap_or_default()
+}
+
+/// Whether two tensors have one shape and the same elements, in a type that holds both.
+fn are_equal(a: &Tensor, b: &Tensor) -> Result<bool> {
+    if a.identity() == b.identity() {
+        return Ok(true);
+    }
+    let (a_type, b_type) = (a.ty()?, b.ty()?);
+    let fit = a.shape() == b.shape() || a.numel() == 1 && b.numel() == 1;
+    let common = a_type.dtype.promote(b_type.dtype);
+    let Some(dtype) = common.filter(|_| fit && a_type.dtype.is_float() == b_type.dtype.is_float()) else {
+        return Ok(false);
+    };
+    let [a, b] = [a.uncached()?, b.uncached()?].map(|tensor| tensor.cast(dtype));
+    a.elements()?.read(|a| b.elements()?.read(|b| Ok(a == b)))
 }
 
 /// Which tensor is for which parameter.
 pub(super) struct Matching<'a> {
-    pairs: Vec<(Parameter, &'a Tensor)>,
+    assignments: Vec<Assignment<'a>>,
     report: LoadReport,
 }
 
 impl<'a> Matching<'a> {
     pub fn new(cell: &dyn Cell, tensors: &'a BTreeMap<String, Tensor>) -> Result<Self> {
-        let (paths, mut found, mut owners) = (paths(&cell), FxHashSet::default(), FxHashMap::default());
-        let (mut pairs, mut mismatched) = (Vec::new(), Vec::new());
+        let (paths, mut sources, mut owners) = (paths(&cell), FxHashMap::default(), FxHashMap::default());
+        let (mut assignments, mut mismatched) = (Vec::new(), Vec::new());
         for (name, parameter) in &paths {
             ensure!(*owners.entry(name).or_insert(parameter) == parameter, Value, "two parameters are named `{name}`");
-            let Some(tensor) = tensors.get(name).filter(|_| found.insert(parameter.identity())) else { continue };
-            let (own, given) = (parameter.whole_shape()?, tensor.clone().into_checked()?.shape().to_vec());
-            if given == own || own.is_empty() && given == [1] {
-                pairs.push((parameter.clone(), tensor));
+            let Some((name, tensor)) = tensors.get_key_value(name) else { continue };
+            if let Some(&(first_name, first)) = sources.get(&parameter.identity()) {
+                ensure!(
+                    are_equal(first, tensor)?,
+                    Value,
+                    "`{first_name}` and `{name}` are one tied parameter, but their tensors differ; untie them, or remove one \
+                     of the tensors"
+                );
+                continue;
+            }
+            sources.insert(parameter.identity(), (name, tensor));
+            let (wanted, given) = (parameter.whole_shape()?, tensor.clone().into_checked()?.shape().to_vec());
+            if given == wanted || wanted.is_empty() && given == [1] {
+                conversion::check_types(name, tensor.dtype(), parameter.value().dtype())?;
+                assignments.push(Assignment { name, parameter: parameter.clone(), tensor });
             } else {
-                mismatched.push((name.clone(), own, given));
+                mismatched.push((name.clone(), wanted, given));
             }
         }
+        let mut found = FxHashSet::from_iter(sources.into_keys());
         let not_loaded = paths
             .iter()
             .filter(|(_, parameter)| found.insert(parameter.identity()))
             .map(|(name, _)| name.clone())
             .collect();
         let unused = tensors.keys().filter(|name| !owners.contains_key(name)).cloned().collect();
-        Ok(Self { pairs, report: LoadReport { not_loaded, unused, mismatched } })
+        Ok(Self { assignments, report: LoadReport { not_loaded, unused, mismatched } })
     }
 
     fn misfits(&self, source: &str) -> String {
-        let misfit = |(name, own, given): &(_, _, _)| {
-            format!("`{name}` has the shape {own:?} in the cell, but {given:?} in {source}")
+        let misfit = |(name, wanted, given): &(_, _, _)| {
+            format!("`{name}` has the shape {wanted:?} in the cell, but {given:?} in {source}")
         };
         some(self.report.mismatched.iter().map(misfit))
     }
@@ -147,8 +177,6 @@ impl<'a> Matching<'a> {
     }
 
     pub fn assign(self) -> Result<LoadReport> {
-        let transaction = Transaction::open();
-        self.pairs.iter().try_for_each(|(parameter, tensor)| parameter.assign_whole(tensor))?;
-        transaction.commit().map(|()| self.report)
+        assign_all(&self.assignments).map(|()| self.report)
     }
 }

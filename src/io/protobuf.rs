@@ -3,14 +3,15 @@
 //! The schemas keep a list of messages as a list of bytes, whose length is checked as it grows, and which is decoded later.
 //! Otherwise two bytes of a file could take hundreds of memory.
 
-use super::files;
+use super::extent::Extent;
+use super::{Options, files, open_file};
 use crate::dtype::DType;
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use bytes::Bytes;
 use prost::Message;
 use prost::encoding::{DecodeContext, WireType, decode_key};
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 /// Of nodes, weights or anything else in one list.
 pub(super) const MOST_ENTRIES: usize = 1 << 20;
@@ -63,6 +64,7 @@ pub(super) fn each<M: Message + Default>(list: &[Bytes]) -> impl Iterator<Item =
     list.iter().map(decode)
 }
 
+#[cfg(feature = "onnx")]
 pub(super) fn encode(message: &impl Message) -> Bytes {
     message.encode_to_vec().into()
 }
@@ -77,35 +79,58 @@ pub(super) fn check_supported(missing: BTreeSet<String>) -> Result<()> {
     Ok(())
 }
 
-/// The files beside a model, each with the bytes that have been taken from it.
+/// A model can have a file for each weight, and a process only so many open.
+const MAX_OPEN_FILES: usize = 32;
+
+/// The files beside a model that hold its weights.
 pub(super) struct Neighbours<'a> {
     model: &'a Path,
-    files: BTreeMap<std::path::PathBuf, (Bytes, usize)>,
+    options: Options,
+    open: BTreeMap<PathBuf, Extent>,
+    /// What each was like at its first use, and the number of bytes that have been taken from it.
+    used: BTreeMap<PathBuf, (std::fs::Metadata, u64)>,
 }
 
 impl<'a> Neighbours<'a> {
     pub fn new(model: &'a Path) -> Self {
-        Self { model, files: BTreeMap::new() }
+        Self { model, options: Options::new(), open: BTreeMap::new(), used: BTreeMap::new() }
+    }
+
+    /// With a key they must be encrypted, and offsets count in the plaintext.
+    #[cfg(feature = "mindspore")]
+    pub fn with_options(self, options: &Options) -> Self {
+        Self { options: options.clone(), ..self }
     }
 
     /// Without a length, up to the end.
     pub fn read(&mut self, name: &str, offset: i64, len: Option<i64>) -> Result<Bytes> {
-        let path = files::beside(self.model, name)?;
-        let (bytes, taken) = match self.files.entry(path.canonicalize().unwrap_or(path)) {
-            std::collections::btree_map::Entry::Occupied(known) => known.into_mut(),
-            std::collections::btree_map::Entry::Vacant(new) => {
-                let bytes = files::about(Path::new(name), || files::map(new.key()))?;
-                new.insert((bytes, 0))
-            }
-        };
-        let (size, end) = (bytes.len(), len.map_or(bytes.len() as i64, |len| offset.saturating_add(len)));
+        let path = files::external_path(self.model, name)?;
+        let (file, taken) = files::about(Path::new(name), || self.open(path))?;
+        let (size, end) = (file.len(), len.map_or(file.len() as i64, |len| offset.saturating_add(len)));
         ensure!(
             0 <= offset && offset <= end && end <= size as i64,
             Format,
             "it wants the bytes {offset}..{end} of `{name}`, which has {size}"
         );
-        *taken += (end - offset) as usize;
+        *taken += (end - offset) as u64;
         ensure!(*taken / 16 <= size, Format, "it reads the bytes of `{name}` more than 16 times over");
-        Ok(bytes.slice(offset as usize..end as usize))
+        files::about(Path::new(name), || file.slice(offset as u64, (end - offset) as u64).to_vec()).map(Bytes::from)
+    }
+
+    fn open(&mut self, path: PathBuf) -> Result<(Extent, &mut u64)> {
+        let metadata = || path.metadata().map_err(|cause| Error::io("cannot read it", cause));
+        let (first_seen, taken) = self.used.entry(path.clone()).or_insert((metadata()?, 0));
+        if let Some(file) = self.open.get(&path) {
+            return Ok((file.clone(), taken));
+        }
+        let file = files::open_external(&path, &self.options)?;
+        if !open_file::is_same_version(first_seen, &metadata()?) {
+            return Err(open_file::changed());
+        }
+        if self.open.len() == MAX_OPEN_FILES {
+            self.open.clear();
+        }
+        self.open.insert(path, file.clone());
+        Ok((file, taken))
     }
 }

@@ -1,15 +1,20 @@
 //! The safetensors format. Files that we write carry `sporecast_version` in their metadata.
 
-use super::stored::Stored;
+use super::extent::{Extent, Sink};
+use super::json::UniqueMap;
+use super::stored::{Contents, Elements, Unread, Unwritten};
 use crate::dtype::DType;
-use crate::error::{Result, ensure, error};
-use bytes::Bytes;
-use safetensors::tensor::{Dtype, SafeTensors, TensorView};
+use crate::error::{Error, Result, ensure, error};
+use safetensors::tensor::{Dtype, Metadata, TensorInfo};
+use serde::de::IgnoredAny;
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 const VERSION: (&str, &str) = ("sporecast_version", "1");
 /// The format keeps this name for its own use.
 const RESERVED: &str = "__metadata__";
+/// Other readers refuse more.
+const MAX_HEADER_LEN: u64 = 100_000_000;
 
 const DTYPES: [(DType, Dtype); 13] = [
     (DType::F64, Dtype::F64),
@@ -27,38 +32,61 @@ const DTYPES: [(DType, Dtype); 13] = [
     (DType::Bool, Dtype::BOOL),
 ];
 
-/// What a file of weights holds.
-#[derive(Default)]
-pub(super) struct Contents {
-    pub tensors: BTreeMap<String, Stored>,
-    pub texts: BTreeMap<String, String>,
-}
-
-pub(super) fn encode(Contents { tensors, texts }: &Contents) -> Result<Vec<u8>> {
-    let unwritten = |cause| error!(Io, "cannot write it: {cause}");
-    let mut views = Vec::new();
-    for (name, stored) in tensors {
-        ensure!(name != RESERVED, Value, "a tensor cannot be named `{RESERVED}`");
-        let dtype = DTYPES.iter().find(|(own, _)| *own == stored.ty.dtype).map_or(Dtype::U8, |(_, theirs)| *theirs);
-        views.push((name, TensorView::new(dtype, stored.shape(), &stored.bytes).map_err(unwritten)?));
+pub(super) fn write(Contents { tensors, texts }: &Contents<Unwritten>, sink: Sink) -> Result<()> {
+    ensure!(!tensors.contains_key(RESERVED), Value, "a tensor cannot be named `{RESERVED}`");
+    let (key, version) = VERSION;
+    ensure!(texts.get(key).is_none_or(|text| text == version), Value, "a text cannot be named `{key}`");
+    let dtype_of = |tensor: &Unwritten| {
+        DTYPES.iter().find(|(ours, _)| *ours == tensor.ty().dtype).map_or(Dtype::U8, |(_, theirs)| *theirs)
+    };
+    // With the widest elements first, every tensor is aligned.
+    let mut ordered = Vec::from_iter(tensors);
+    ordered.sort_by_key(|(_, tensor)| Reverse(dtype_of(tensor)));
+    let (mut entries, mut end) = (Vec::new(), 0);
+    for &(name, tensor) in &ordered {
+        let data_offsets = (end, end + tensor.byte_len());
+        entries.push((name.clone(), TensorInfo { dtype: dtype_of(tensor), shape: tensor.shape(), data_offsets }));
+        end = data_offsets.1;
     }
-    let metadata = texts.clone().into_iter().chain([(VERSION.0.to_owned(), VERSION.1.to_owned())]).collect();
-    safetensors::serialize(views, Some(metadata)).map_err(unwritten)
+    let metadata = texts.clone().into_iter().chain([(key.to_owned(), version.to_owned())]).collect();
+    let header = Metadata::new(Some(metadata), entries).map_err(Error::other)?;
+    let mut header = serde_json::to_vec(&header).map_err(Error::other)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    ensure!(header.len() as u64 <= MAX_HEADER_LEN, Value, "its names and texts take more than the limit of 100 MB");
+    sink(&(header.len() as u64).to_le_bytes())?;
+    sink(&header)?;
+    ordered.into_iter().try_for_each(|(_, tensor)| tensor.stream(sink))
 }
 
-pub(super) fn decode(bytes: &Bytes) -> Result<Contents> {
-    let (len, header) = SafeTensors::read_metadata(bytes)
-        .map_err(|cause| error!(Format, "it is not a whole safetensors file: {cause}"))?;
+fn damaged(cause: impl std::fmt::Display) -> Error {
+    error!(Format, "it is not a whole safetensors file: {cause}")
+}
+
+pub(super) fn read(mut file: Extent) -> Result<Contents<Unread>> {
+    let header_len = u64::from_le_bytes(file.take_array()?.ok_or_else(|| damaged("it is too short"))?);
+    if header_len > MAX_HEADER_LEN {
+        return Err(damaged("its header would take more than the limit of 100 MB"));
+    }
+    let text = file.take(header_len).ok_or_else(|| damaged("it ends within its header"))?.to_vec()?;
+    serde_json::from_slice::<UniqueMap<IgnoredAny>>(&text).map_err(damaged)?;
+    // This checks that the tensors follow one another without a gap.
+    let header: Metadata = serde_json::from_slice(&text).map_err(damaged)?;
+    let entries = BTreeMap::from_iter(header.tensors());
+    let len = entries.values().map(|info| info.data_offsets.1 as u64).max().unwrap_or(0);
+    if len != file.len() {
+        return Err(damaged(format_args!("its tensors take {len} bytes, but it has {} for them", file.len())));
+    }
     let mut texts = BTreeMap::from_iter(header.metadata().clone().into_iter().flatten());
     if let Some(version) = texts.remove(VERSION.0) {
         ensure!(version == VERSION.1, Format, "it has format version {version}; update sporecast to read it");
     }
-    let tensor = |(name, info): (String, &safetensors::tensor::TensorInfo)| {
+    let tensor = |(name, info): (String, &TensorInfo)| {
         let known = DTYPES.iter().find(|(_, theirs)| *theirs == info.dtype);
         let (dtype, _) =
             known.ok_or_else(|| error!(Format, "`{name}` has {} elements, which tensors cannot hold", info.dtype))?;
         let (start, end) = info.data_offsets;
-        Stored::new(&name, *dtype, &info.shape, bytes.slice(8 + len..).slice(start..end)).map(|stored| (name, stored))
+        let extent = file.slice(start as u64, (end - start) as u64);
+        Unread::new(&name, *dtype, &info.shape, extent).map(|tensor| (name, tensor))
     };
-    Ok(Contents { tensors: header.tensors().into_iter().map(tensor).collect::<Result<_>>()?, texts })
+    Ok(Contents { tensors: entries.into_iter().map(tensor).collect::<Result<_>>()?, texts })
 }

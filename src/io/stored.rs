@@ -1,15 +1,62 @@
-//! A tensor as a file holds it.
+//! A tensor as a file holds it: in memory, still in the file, or on its way there.
 
-use crate::backend::Device;
+use super::extent::{self, Extent, Sink};
+use super::files::about;
+use crate::backend::{Array, Device};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::ir::Type;
 use crate::shape::Shard;
-use crate::shape::guards::example;
+use crate::shape::guards::{self, current_trace, example};
 use crate::tensor::Tensor;
+use crate::tensor::lazy::Backing;
 use bytes::Bytes;
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
 
 const _: () = assert!(cfg!(target_endian = "little"), "elements are written as they lie in memory");
+
+/// What a file of weights holds.
+pub(super) struct Contents<T> {
+    pub tensors: BTreeMap<String, T>,
+    pub texts: BTreeMap<String, String>,
+}
+
+impl<T> Default for Contents<T> {
+    fn default() -> Self {
+        Self { tensors: BTreeMap::new(), texts: BTreeMap::new() }
+    }
+}
+
+fn shape_of(ty: &Type) -> Vec<usize> {
+    ty.shape.iter().map(|size| example(size) as usize).collect()
+}
+
+fn byte_len(ty: &Type) -> u64 {
+    example(&ty.len()) as u64 * ty.dtype.size() as u64
+}
+
+/// The type that a file declares, if so many bytes suit it.
+fn checked_type<S: Copy>(name: &str, dtype: DType, shape: &[S], len: u64) -> Result<Type>
+where
+    i64: TryFrom<S>,
+{
+    let size = |size: &S| i64::try_from(*size).ok().filter(|size| *size >= 0).map(Into::into);
+    let sizes = shape.iter().map(size).collect::<Option<_>>();
+    let ty =
+        Type { dtype, shape: sizes.ok_or_else(|| error!(Format, "`{name}` has an impossible size in its shape"))? };
+    ty.check_limits().map_err(|error| error.prefixed(&format_args!("`{name}`")))?;
+    let wanted = byte_len(&ty);
+    ensure!(len == wanted, Format, "`{name}` is {ty}, which takes {wanted} bytes, but the file has {len}");
+    Ok(ty)
+}
+
+fn check_elements(name: &str, dtype: DType, bytes: &[u8]) -> Result<()> {
+    let is_valid = dtype != DType::Bool || bytes.iter().all(|&byte| byte <= 1);
+    ensure!(is_valid, Format, "`{name}` has bools that are neither 0 nor 1");
+    Ok(())
+}
 
 /// The bytes are exactly the valid elements of the type.
 #[derive(Clone)]
@@ -18,57 +65,147 @@ pub(super) struct Stored {
     pub bytes: Bytes,
 }
 
+#[cfg(any(feature = "mindspore", feature = "onnx"))]
 impl Stored {
     pub fn new<S: Copy>(name: &str, dtype: DType, shape: &[S], bytes: Bytes) -> Result<Self>
     where
         i64: TryFrom<S>,
     {
-        let size = |size: &S| i64::try_from(*size).ok().filter(|size| *size >= 0).map(Into::into);
-        let sizes = shape.iter().map(size).collect::<Option<_>>();
-        let ty =
-            Type { dtype, shape: sizes.ok_or_else(|| error!(Format, "`{name}` has an impossible size in its shape"))? };
-        ty.check_limits().map_err(|error| error.prefixed(&format_args!("`{name}`")))?;
-        let wanted = example(&ty.len()) as usize * dtype.size();
-        ensure!(
-            bytes.len() == wanted,
-            Format,
-            "`{name}` is {ty}, which takes {wanted} bytes, but the file has {}",
-            bytes.len()
-        );
-        let is_valid = dtype != DType::Bool || bytes.iter().all(|&byte| byte <= 1);
-        ensure!(is_valid, Format, "`{name}` has bools that are neither 0 nor 1");
-        Ok(Self { ty, bytes })
+        let ty = checked_type(name, dtype, shape, bytes.len() as u64)?;
+        check_elements(name, dtype, &bytes).map(|()| Self { ty, bytes })
     }
 
+    /// With bytes of its own, so that it does not keep those of a whole file.
+    pub fn detached(self) -> Self {
+        Self { bytes: Bytes::copy_from_slice(&self.bytes), ..self }
+    }
+}
+
+impl Stored {
+    #[cfg(feature = "onnx")]
     pub fn of(tensor: &Tensor) -> Result<Self> {
         tensor.elements()?.to_literal().map(|literal| Self { ty: literal.ty, bytes: literal.bytes.into() })
     }
 
+    #[cfg(feature = "onnx")]
     pub fn shape(&self) -> Vec<usize> {
-        self.ty.shape.iter().map(|size| example(size) as usize).collect()
+        shape_of(&self.ty)
     }
 
     /// A copy on the default device.
     pub fn tensor(&self) -> Result<Tensor> {
         Tensor::from_bytes(self.ty.clone(), &self.bytes)
     }
+}
 
-    /// One that is copied when it is first used.
-    pub fn lazy(self) -> Result<Tensor> {
-        Ok(Tensor::lazy(self.ty.clone(), Device::default_device()?, move |part| match part {
-            None => self.tensor().into(),
-            Some(part) => self.part(part).into(),
+/// A tensor whose bytes are not held, but handed on when they are asked for.
+pub(super) trait Elements {
+    fn ty(&self) -> &Type;
+
+    fn stream(&self, sink: Sink) -> Result<()>;
+
+    fn shape(&self) -> Vec<usize> {
+        shape_of(self.ty())
+    }
+
+    fn byte_len(&self) -> usize {
+        byte_len(self.ty()) as usize
+    }
+}
+
+/// A tensor that is still in its file.
+pub(super) struct Unread {
+    name: String,
+    ty: Type,
+    extent: Extent,
+}
+
+impl Unread {
+    pub fn new<S: Copy>(name: &str, dtype: DType, shape: &[S], extent: Extent) -> Result<Self>
+    where
+        i64: TryFrom<S>,
+    {
+        let ty = checked_type(name, dtype, shape, extent.len())?;
+        if dtype == DType::Bool {
+            extent.stream(&mut |bytes| check_elements(name, dtype, bytes))?;
+        }
+        Ok(Self { name: name.into(), ty, extent })
+    }
+
+    pub fn read(&self) -> Result<Stored> {
+        self.checked(self.ty.clone(), self.extent.to_vec()?)
+    }
+
+    fn read_part(&self, shard: &Shard) -> Result<Stored> {
+        let (ty, size) = (self.ty.resized(shard.axis, shard.range.len().into()), self.ty.dtype.size());
+        let (mut bytes, mut filled) = (extent::zeroed(byte_len(&ty))?, 0);
+        for run in shard.runs() {
+            self.extent.read_at((run.start * size) as u64, &mut bytes[filled..][..run.len() * size])?;
+            filled += run.len() * size;
+        }
+        self.checked(ty, bytes)
+    }
+
+    /// Kernels rely on valid bools, so those are checked as they are read, whatever the file held before.
+    fn checked(&self, ty: Type, bytes: Vec<u8>) -> Result<Stored> {
+        check_elements(&self.name, ty.dtype, &bytes).map(|()| Stored { ty, bytes: bytes.into() })
+    }
+
+    /// A tensor on the default device that is read from the file at `path` when it is first used.
+    pub fn lazy(self, path: Arc<Path>) -> Result<Tensor> {
+        let files = Vec::from_iter(self.extent.file().map(|file| file.clone() as Arc<dyn Backing>));
+        let (ty, device) = (self.ty.clone(), Device::default_device()?);
+        Ok(Tensor::lazy_from_files(ty, device, files, move |part| {
+            let stored = about(&path, || part.map_or_else(|| self.read(), |part| self.read_part(part)));
+            stored.and_then(|stored| Array::from_bytes(device, stored.ty, &stored.bytes)).map(Tensor::stored).into()
         }))
     }
+}
 
-    fn part(&self, shard: &Shard) -> Result<Tensor> {
-        let size = self.ty.dtype.size();
-        let runs = Vec::from_iter(shard.runs().map(|run| &self.bytes[run.start * size..run.end * size]));
-        Tensor::from_bytes(self.ty.resized(shard.axis, shard.range.len().into()), &runs.concat())
+impl Elements for Unread {
+    fn ty(&self) -> &Type {
+        &self.ty
     }
 
-    /// With bytes of its own, so that it keeps no file mapped.
-    pub fn detached(self) -> Self {
-        Self { bytes: Bytes::copy_from_slice(&self.bytes), ..self }
+    fn stream(&self, sink: Sink) -> Result<()> {
+        self.extent.stream(sink)
+    }
+}
+
+/// A tensor that is to be written. One that has not been computed or read yet is so only for as long as that takes.
+#[derive(Clone)]
+pub(super) struct Unwritten {
+    ty: Type,
+    /// It is no part of a trace.
+    tensor: Tensor,
+}
+
+impl Unwritten {
+    pub fn of(tensor: &Tensor) -> Result<Self> {
+        if tensor.is_lazy() && current_trace().is_none() {
+            return Ok(Self { ty: tensor.ty()?.into_owned(), tensor: tensor.clone() });
+        }
+        Ok(tensor.elements()?.into_owned().into())
+    }
+
+    /// Shows `reader` all its bytes at once.
+    pub fn read(&self, reader: impl FnOnce(&[u8]) -> Result<()>) -> Result<()> {
+        guards::paused(|| self.tensor.uncached()?.array()?.read(reader))
+    }
+}
+
+impl From<Array> for Unwritten {
+    fn from(array: Array) -> Self {
+        Self { ty: array.ty().clone(), tensor: Tensor::stored(array) }
+    }
+}
+
+impl Elements for Unwritten {
+    fn ty(&self) -> &Type {
+        &self.ty
+    }
+
+    fn stream(&self, sink: Sink) -> Result<()> {
+        self.read(sink)
     }
 }

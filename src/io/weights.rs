@@ -1,23 +1,25 @@
 //! Tensors with names, on their way from or to a file of any format.
 
-use super::Options;
 use super::files::{self, Format, about};
 use super::parameters::{LoadReport, Matching};
-use super::safetensors::{self, Contents};
-use super::stored::Stored;
+use super::stored::{Contents, Unread, Unwritten};
+use super::{Options, graph, safetensors, shards};
 use crate::backend::Device;
-use crate::cell::Cell;
 use crate::cell::state::read_together;
+use crate::cell::{Cell, Parameter};
 use crate::error::{Result, ensure, error};
+use crate::ir::{Op, Type};
 use crate::tensor::{Tensor, operation, operation_with, trace};
 use std::borrow::Borrow;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::Path;
+use std::sync::Arc;
 
 /// Tensors with names, to be arranged and then loaded into a cell or saved.
 ///
-/// A file that is opened is mapped into memory, and each tensor is read when it is first used. Saving over that file with
-/// this library is safe. Nothing else may change it until the weights and their unread tensors have been dropped.
+/// Each tensor of a file is read when it is first used, and has the values that the file had when it was opened. The file may
+/// be saved over, renamed or removed meanwhile. If another program writes into it, as `cp` does, a tensor that can no longer
+/// be read carries an error.
 ///
 /// ```
 /// # use sporecast::prelude::*;
@@ -40,8 +42,8 @@ pub struct Weights {
 }
 
 impl Weights {
-    /// Opens a safetensors file, the JSON index of several, a folder with `model.safetensors` or its index, or MindSpore's
-    /// `.ckpt`. The tensors are on the default device.
+    /// Opens a safetensors file, the JSON index of several, a folder with `model.safetensors` or else its index, or
+    /// MindSpore's `.ckpt`. The tensors are on the default device.
     ///
     /// # Errors
     /// If a file cannot be read, is damaged, or has an element type that tensors do not.
@@ -56,13 +58,14 @@ impl Weights {
     /// As for [`open`](Self::open), or if the key is wrong.
     #[track_caller]
     pub fn open_with(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
-        operation_with("Weights::open", &[], || {
-            let Contents { tensors, texts } = read(path.as_ref(), options)?;
-            Ok(Self {
-                tensors: tensors.into_iter().map(|(name, own)| Ok((name, own.lazy()?))).collect::<Result<_>>()?,
-                texts,
-            })
-        })
+        operation_with("Weights::open", &[], || open_path(path.as_ref(), options))
+    }
+
+    /// The contents of the file at `path`.
+    pub(super) fn lazy(Contents { tensors, texts }: Contents<Unread>, path: &Path) -> Result<Self> {
+        let path = Arc::<Path>::from(path);
+        let tensors = tensors.into_iter().map(|(name, tensor)| Ok((name, tensor.lazy(path.clone())?)));
+        Ok(Self { tensors: tensors.collect::<Result<_>>()?, texts })
     }
 
     /// The present values of a cell's parameters. If some are split, every rank must ask, and gets them whole.
@@ -73,13 +76,15 @@ impl Weights {
     /// A rank that does not keep them only helps the others to get theirs.
     pub(super) fn kept(cell: &(impl Cell + ?Sized), keeps: bool) -> Self {
         let parameters = cell.get_parameters();
-        let values = parameters.iter().zip(read_together(&parameters)).map(|(own, value)| match own.layout() {
-            Some(_) => own.gathered(value).to(Device::CPU),
+        let whole = |(parameter, value): (&Parameter, _)| match parameter.layout() {
+            Some(_) => parameter.gathered(value).to(Device::CPU),
             None => value,
-        });
-        let mut tensors = BTreeMap::new();
-        for (name, value) in parameters.names().iter().zip(values).filter(|(_, own)| keeps || own.error().is_some()) {
-            let clash = |own: &mut Tensor| *own = Tensor::failed(error!(Value, "two parameters are named `{name}`"));
+        };
+        let (values, mut tensors) = (parameters.iter().zip(read_together(&parameters)).map(whole), BTreeMap::new());
+        for (name, value) in parameters.names().iter().zip(values).filter(|(_, value)| keeps || value.error().is_some())
+        {
+            let clash =
+                |first: &mut Tensor| *first = Tensor::failed(error!(Value, "two parameters are named `{name}`"));
             tensors.entry(name.clone()).and_modify(clash).or_insert(value);
         }
         Self { tensors, texts: BTreeMap::new() }
@@ -108,9 +113,7 @@ impl Weights {
     #[track_caller]
     pub fn transpose(mut self, mut test: impl FnMut(&str) -> bool) -> Self {
         for (name, tensor) in self.tensors.iter_mut().filter(|(name, _)| test(name)) {
-            *tensor = operation("Weights::transpose", &[], || {
-                tensor.t().into_checked().map_err(|error| error.prefixed(name))
-            });
+            *tensor = operation("Weights::transpose", &[], || transposed(tensor).map_err(|error| error.prefixed(name)));
         }
         self
     }
@@ -119,20 +122,21 @@ impl Weights {
     /// `whole` there: separate queries, keys and values become one projection.
     ///
     /// # Errors
-    /// If a set is not complete, or its shapes do not fit.
+    /// If a set is not complete, its shapes do not fit, it has both floats and integers, or its new name is taken.
     #[track_caller]
     pub fn join(mut self, parts: &[&str], whole: &str) -> Result<Self> {
         operation_with("Weights::join", &[], || {
             let first = *parts.first().ok_or_else(|| error!(Value, "there must be a part to join"))?;
+            let mut wholes = Vec::new();
             for name in Vec::from_iter(self.tensors.keys().filter(|name| name.contains(first)).cloned()) {
                 let take = |part: &&str| {
-                    let own = name.replace(first, part);
-                    self.tensors.remove(&own).ok_or_else(|| error!(Format, "there is `{name}`, but no `{own}`"))
+                    let other = name.replace(first, part);
+                    self.tensors.remove(&other).ok_or_else(|| error!(Format, "there is `{name}`, but no `{other}`"))
                 };
-                let joined = crate::ops::concat(&parts.iter().map(take).collect::<Result<Vec<_>>>()?, 0).into_checked();
-                self.tensors.insert(name.replace(first, whole), joined.map_err(|error| error.prefixed(&name))?);
+                let set = parts.iter().map(take).collect::<Result<_>>()?;
+                wholes.push((name.replace(first, whole), joined(set).map_err(|error| error.prefixed(&name))?));
             }
-            Ok(self)
+            Ok(Self { tensors: by_name(self.tensors.into_iter().chain(wholes))?, texts: self.texts })
         })
     }
 
@@ -140,7 +144,7 @@ impl Weights {
     /// does. The report has the tensors that were not used.
     ///
     /// # Errors
-    /// If any parameter has no tensor or one of another shape; the error lists them. Then none changes.
+    /// As for that, or if any parameter has no tensor; the error lists those. Then none changes.
     #[track_caller]
     pub fn load_into(&self, cell: &(impl Cell + ?Sized)) -> Result<LoadReport> {
         operation_with("Weights::load_into", &[], || {
@@ -151,17 +155,18 @@ impl Weights {
     /// Loads those that fit and reports the rest, as is wanted for a model with a new head.
     ///
     /// # Errors
-    /// If a tensor carries one. Then no parameter changes.
+    /// As for [`load_param_into_net`](super::load_param_into_net), but for shapes. Then no parameter changes.
     #[track_caller]
     pub fn load_matching(&self, cell: &(impl Cell + ?Sized)) -> Result<LoadReport> {
         operation_with("Weights::load_matching", &[], || Matching::new(&cell, &self.tensors)?.assign())
     }
 
     /// Saves them as safetensors, or as MindSpore's checkpoint if the name ends in `.ckpt`. The file is written beside
-    /// `path` and then renamed, so whatever happens, `path` holds either what it held before or the whole new file.
+    /// `path` and then renamed, so whatever happens, `path` holds either what it held before or the whole new file. A link
+    /// at `path` is replaced, and the file that it led to stays as it was.
     ///
     /// # Errors
-    /// If a tensor carries an error, or the file cannot be written.
+    /// If a tensor carries an error, the file cannot be written, or `path` is a pipe, a device or a dangling link.
     #[track_caller]
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         self.save_with(path, &Options::new())
@@ -180,13 +185,14 @@ impl Weights {
             if trace::is_in_body() {
                 return Ok(());
             }
-            let tensors = self.tensors.iter().map(|(name, tensor)| Ok((name.clone(), Stored::of(tensor)?)));
+            let tensors = self.tensors.iter().map(|(name, tensor)| Ok((name.clone(), Unwritten::of(tensor)?)));
             let contents = Contents { tensors: tensors.collect::<Result<_>>()?, texts: self.texts.clone() };
             about(path, || match Format::of(path) {
-                Format::Safetensors => files::write(path, safetensors::encode(&contents)?, options),
+                Format::Safetensors => files::write(path, options, |sink| safetensors::write(&contents, sink)),
+                Format::Sporecast if graph::is_among(&contents) => graph::write_file(contents, path, options),
                 #[cfg(feature = "mindspore")]
                 Format::Checkpoint => {
-                    files::write_plain(path, &super::mindspore::encode_checkpoint(&contents, options)?)
+                    files::write_plain(path, |sink| super::mindspore::write_checkpoint(&contents, options, sink))
                 }
                 other => Err(other.refusal("weights")),
             })
@@ -205,7 +211,7 @@ impl std::fmt::Debug for Weights {
     }
 }
 
-fn by_name<T>(entries: impl IntoIterator<Item = (String, T)>) -> Result<BTreeMap<String, T>> {
+pub(super) fn by_name<T>(entries: impl IntoIterator<Item = (String, T)>) -> Result<BTreeMap<String, T>> {
     let mut map = BTreeMap::new();
     for (name, value) in entries {
         ensure!(!map.contains_key(&name), Value, "two tensors are named `{name}`");
@@ -214,48 +220,53 @@ fn by_name<T>(entries: impl IntoIterator<Item = (String, T)>) -> Result<BTreeMap
     Ok(map)
 }
 
-fn read(path: &Path, options: &Options) -> Result<Contents> {
+fn transposed(tensor: &Tensor) -> Result<Tensor> {
+    let mut ty = tensor.ty()?.into_owned();
+    let Some(first) = ty.rank().checked_sub(2) else { return tensor.t().into_checked() };
+    ty.shape.swap(first, first + 1);
+    Tensor::deferred(vec![tensor.clone()], ty, tensor.device(), |tensors| tensors[0].t()).into_checked()
+}
+
+fn joined(parts: Vec<Tensor>) -> Result<Tensor> {
+    let types = parts.iter().map(|part| Ok(part.ty()?.into_owned())).collect::<Result<Vec<Type>>>()?;
+    let (first, device) = (&types[0], parts[0].device());
+    if let Some(other) = types.iter().find(|ty| ty.dtype.is_float() != first.dtype.is_float()) {
+        return Err(error!(
+            DType,
+            "its parts have {} and {} elements; dequantize or `cast` them", first.dtype, other.dtype
+        ));
+    }
+    let concat = |parts: &[Tensor]| crate::ops::concat(parts, 0);
+    let is_uniform = parts.iter().all(|part| part.device() == device && part.dtype() == first.dtype && part.rank() > 0);
+    if !is_uniform {
+        return concat(&parts).into_checked();
+    }
+    let ty = Op::Concat(0).infer(&Vec::from_iter(&types))?.remove(0);
+    Tensor::deferred(parts, ty, device, concat).into_checked()
+}
+
+fn open_path(path: &Path, options: &Options) -> Result<Weights> {
     trace::break_here("it reads a file");
-    if path.is_dir() {
-        let index = path.join("model.safetensors.index.json");
-        return read_file(&if index.is_file() { index } else { path.join("model.safetensors") }, options);
+    if !path.is_dir() {
+        return open_file(path, options);
     }
-    read_file(path, options)
+    // Saving a model that once had shards can leave their index behind. Transformers takes the single file too.
+    let [single, index] = ["model.safetensors", "model.safetensors.index.json"].map(|name| path.join(name));
+    open_file(if single.symlink_metadata().is_err() && index.is_file() { &index } else { &single }, options)
 }
 
-fn read_file(path: &Path, options: &Options) -> Result<Contents> {
-    about(path, || match Format::of(path) {
-        _ if path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json")) => read_shards(path, options),
-        Format::Safetensors => safetensors::decode(&files::read(path, options)?),
-        #[cfg(feature = "mindspore")]
-        Format::Checkpoint => super::mindspore::decode_checkpoint(files::read(path, options)?),
-        other => files::read(path, options).and(Err(other.refusal("weights"))),
+fn open_file(path: &Path, options: &Options) -> Result<Weights> {
+    about(path, || {
+        let contents = match Format::of(path) {
+            Format::Index => return shards::open(path, options),
+            Format::Safetensors => safetensors::read(files::open(path, options)?)?,
+            Format::Sporecast => graph::read_file(path, options)?,
+            #[cfg(feature = "mindspore")]
+            Format::Checkpoint => super::mindspore::read_checkpoint(files::open(path, options)?)?,
+            other => return files::open(path, options).and(Err(other.refusal("weights"))),
+        };
+        Weights::lazy(contents, path)
     })
-}
-
-fn read_shards(index: &Path, options: &Options) -> Result<Contents> {
-    #[derive(serde::Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
-    let text = files::read(index, &Options::new())?;
-    let parsed = serde_json::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&text));
-    let Index { weight_map } =
-        parsed.map_err(|cause| error!(Format, "it is not an index of safetensors files: {cause}"))?;
-    let mut shards = BTreeMap::new();
-    for name in BTreeSet::from_iter(weight_map.values()) {
-        let path = files::beside(index, name)?;
-        shards.insert(name, about(Path::new(name), || safetensors::decode(&files::read(&path, options)?))?);
-    }
-    let tensor = |(name, shard): (&String, &String)| {
-        let stored = shards[shard]
-            .tensors
-            .get(name)
-            .ok_or_else(|| error!(Format, "it puts `{name}` in {shard}, which lacks it"))?;
-        Ok((name.clone(), stored.clone()))
-    };
-    let tensors = weight_map.iter().map(tensor).collect::<Result<_>>()?;
-    Ok(Contents { tensors, texts: shards.into_values().flat_map(|shard| shard.texts).collect() })
 }
 
 /// Saves tensors under their names, as [`Weights::save`] does.
@@ -279,6 +290,7 @@ pub fn save_tensors(
 #[track_caller]
 pub fn load_checkpoint(path: impl AsRef<Path>) -> Result<BTreeMap<String, Tensor>> {
     operation_with("load_checkpoint", &[], || {
-        read(path.as_ref(), &Options::new())?.tensors.into_iter().map(|(name, own)| Ok((name, own.tensor()?))).collect()
+        let tensors = open_path(path.as_ref(), &Options::new())?.tensors;
+        tensors.into_iter().map(|(name, tensor)| Ok((name, tensor.uncached()?))).collect()
     })
 }

@@ -4,7 +4,7 @@
 mod apply;
 pub(crate) mod body;
 mod display;
-mod lazy;
+pub(crate) mod lazy;
 mod read;
 pub(crate) mod replay;
 pub(crate) mod section;

@@ -19,11 +19,19 @@ impl CsvLogger {
     pub fn new(path: impl Into<PathBuf>) -> Self {
         Self { path: path.into() }
     }
+
+    fn unwritten(&self, cause: std::io::Error) -> Error {
+        Error::io(format_args!("cannot write {}", self.path.display()), cause)
+    }
 }
 
 impl Callback for CsvLogger {
     fn on_train_begin(&mut self, context: &mut RunContext) -> Result<()> {
-        if context.is_silent() { Ok(()) } else { make_folder_of(&self.path) }
+        if context.is_silent() {
+            return Ok(());
+        }
+        make_folder_of(&self.path)?;
+        crate::io::check_replaceable(&self.path).map_err(|cause| self.unwritten(cause))
     }
 
     fn on_epoch_end(&mut self, context: &mut RunContext) -> Result<()> {
@@ -43,7 +51,7 @@ impl Callback for CsvLogger {
             table.flush()?;
             crate::io::replace(&self.path, table.get_ref())
         };
-        write().map_err(|cause| Error::io(format_args!("cannot write {}", self.path.display()), cause))
+        write().map_err(|cause| self.unwritten(cause))
     }
 }
 

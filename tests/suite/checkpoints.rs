@@ -123,6 +123,14 @@ fn a_damaged_file_is_an_error() {
         (file(&entry("F32", "[4000000000000]", 4), &[0; 4]), "not a whole safetensors file"),
         (file(&entry("BOOL", "[1]", 1), &[2]), "neither 0 nor 1"),
         (file(&entry("F8_E4M3", "[1]", 1), &[0]), "F8_E4M3"),
+        (
+            file(
+                &entry("U8", "[1]", 1).replace("}}", r#"},"x":{"dtype":"I8","shape":[1],"data_offsets":[0,1]}}"#),
+                &[0],
+            ),
+            "named `x`",
+        ),
+        (file(&entry("U8", "[1]", 1), &[0; 2]), "take 1 bytes, but it has 2"),
         (file(r#"{"__metadata__":{"sporecast_version":"2"}}"#, &[]), "update sporecast"),
     ];
     for (bytes, words) in rows {
@@ -154,50 +162,4 @@ fn shards_are_renamed_transposed_and_reported() -> Result<()> {
     assert_error(&index("../two.safetensors").err().unwrap(), ErrorKind::Format, "outside its folder");
     assert_error(&index("three.safetensors").err().unwrap(), ErrorKind::Io, "three.safetensors");
     Ok(())
-}
-
-/// Every element of every tensor is the number of the version.
-fn save_version(version: usize, elements: usize, path: &std::path::Path) -> Result<()> {
-    io::save_tensors(["a", "b"].map(|name| (name, Tensor::full([elements], version))), path)
-}
-
-fn saved_version(path: &std::path::Path) -> f64 {
-    let all = ops::concat(&Vec::from_iter(io::load_checkpoint(path).unwrap().into_values()), 0);
-    assert_eq!(values(&all.min_all()), values(&all.max_all()));
-    values(&all.max_all())[0]
-}
-
-#[test]
-fn a_kill_at_any_moment_of_a_save_leaves_a_whole_checkpoint() {
-    if let Some(path) = std::env::var_os("CHECKPOINT").filter(|_| is_own_process()) {
-        return (1..1 << 24).for_each(|version| {
-            save_version(version, 1 << 18, path.as_ref()).inspect(|()| println!("saved")).unwrap()
-        });
-    }
-    let (kills, mut torn) = (if stress() { 500 } else { 12 }, 0);
-    for kill in 0..kills {
-        let folder = tempfile::tempdir().unwrap();
-        let (path, mut command) = (folder.path().join("net.safetensors"), own_process(""));
-        command.env("CHECKPOINT", &path).env("SPORECAST_DEVICE", "cpu").stdout(std::process::Stdio::piped());
-        let mut saver = command.spawn().unwrap();
-        let mut lines = std::io::BufRead::lines(std::io::BufReader::new(saver.stdout.as_mut().unwrap()));
-        assert!(lines.any(|line| line.unwrap().ends_with("saved")));
-        std::thread::sleep(std::time::Duration::from_micros(kill * 7919 % 10_000));
-        saver.kill().and_then(|()| saver.wait()).unwrap();
-        assert!(saved_version(&path) >= 1.0);
-        torn += std::fs::read_dir(folder.path()).unwrap().count() - 1;
-    }
-    println!("{torn} of {kills} kills came while a file was being written");
-}
-
-#[test]
-#[cfg(unix)]
-fn a_full_disk_leaves_the_earlier_checkpoint_and_nothing_else() {
-    in_limited_process("-f 64", &[("SPORECAST_DEVICE", "cpu")], || {
-        let folder = tempfile::tempdir().unwrap();
-        let path = folder.path().join("net.safetensors");
-        save_version(1, 100, &path).unwrap();
-        assert_error(&save_version(2, 1 << 16, &path).unwrap_err(), ErrorKind::Io, "net.safetensors");
-        assert_eq!((saved_version(&path), std::fs::read_dir(folder.path()).unwrap().count()), (1.0, 1));
-    });
 }

@@ -245,3 +245,27 @@ fn a_graph_exported_in_training_goes_on_updating_its_statistics() -> Result<()> 
     );
     Ok(())
 }
+
+#[test]
+fn a_parameter_may_be_named_like_a_constant_of_the_file() -> Result<()> {
+    #[derive(Cell)]
+    struct Affine {
+        slope: Parameter,
+        shift: Tensor,
+    }
+    impl Construct for Affine {
+        fn construct(&self, x: &Tensor) -> Tensor {
+            x * self.slope.value() + &self.shift
+        }
+    }
+    let (folder, x) = (tempfile::tempdir().unwrap(), floats(&[1.0, 2.0]));
+    let path = folder.path().join("net.sporecast");
+    io::export(&Affine { slope: Parameter::new(floats(&[3.0, 5.0])), shift: floats(&[10.0, 20.0]) }, &x, &path)?;
+    let mut weights = io::Weights::open(&path)?.rename(&[("#1", "#9"), ("slope", "#1")])?;
+    let graph = weights.texts["sporecast_graph"].replace("#1", "#9").replace("slope", "#1");
+    weights.texts.insert("sporecast_graph".into(), graph);
+    weights.save(&path)?;
+    io::export(&io::load(&path)?, &x, &path)?;
+    assert_values(&io::load(&path)?.call(&x), &[13.0, 30.0]);
+    Ok(())
+}

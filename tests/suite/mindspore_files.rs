@@ -12,9 +12,9 @@ fn keyed() -> io::Options {
 #[track_caller]
 fn assert_same(actual: &io::Weights, expected: &io::Weights) {
     assert!(actual.tensors.keys().eq(expected.tensors.keys()));
-    for (own, other) in actual.tensors.values().zip(expected.tensors.values()) {
-        assert_eq!(own.dtype(), other.dtype());
-        assert_close(own, other, 0.0, "a tensor");
+    for (tensor, other) in actual.tensors.values().zip(expected.tensors.values()) {
+        assert_eq!(tensor.dtype(), other.dtype());
+        assert_close(tensor, other, 0.0, "a tensor");
     }
 }
 
@@ -91,6 +91,88 @@ fn branches_external_weights_and_further_operators_give_mindspores_results() -> 
             for (at, output) in outputs.iter().enumerate() {
                 assert_close(output, &wanted[&format!("{name} {case} {at}")], 1e-5, name);
             }
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn encrypted_external_weights_are_decrypted_or_refused() -> Result<()> {
+    let (folder, wanted) =
+        (tempfile::tempdir().unwrap(), io::load_checkpoint("tests/data/mindir/results.safetensors")?);
+    for mode in ["gcm", "cbc"] {
+        let graph = io::load_with(format!("tests/data/mindir/{mode}_graph.mindir"), &keyed())?;
+        assert_close(&graph.call(&wanted["input 0"]), &wanted["external_graph 0 0"], 1e-5, mode);
+    }
+    let mixtures = [
+        ("external", "gcm", io::Options::new(), "it is encrypted"),
+        ("external", "cbc", io::Options::new(), "it is encrypted"),
+        ("gcm", "external", keyed(), "not encrypted"),
+    ];
+    for (graph, data, options, words) in mixtures {
+        let (path, variables) = (folder.path().join("net.mindir"), folder.path().join(format!("{graph}_variables")));
+        let copy = |from: String, to| std::fs::write(to, std::fs::read(format!("tests/data/mindir/{from}")).unwrap());
+        std::fs::create_dir_all(&variables).unwrap();
+        copy(format!("{graph}_graph.mindir"), path.clone()).unwrap();
+        copy(format!("{data}_variables/data_0"), variables.join("data_0")).unwrap();
+        assert_error(&io::load_with(&path, &options).unwrap_err(), ErrorKind::Format, words);
+    }
+    Ok(())
+}
+
+#[test]
+fn masks_on_an_axis_that_a_slice_shrinks_choose_mindspores_element() -> Result<()> {
+    let wanted = io::load_checkpoint("tests/data/mindir/slices.safetensors")?;
+    let outputs = io::load("tests/data/mindir/slices.mindir")?.run(&[&wanted["input"]])?;
+    assert_eq!(outputs.len(), 6);
+    for (at, output) in outputs.iter().enumerate() {
+        assert_close(output, &wanted[&at.to_string()], 0.0, &format!("slice {at}"));
+    }
+    Ok(())
+}
+
+#[test]
+fn sm4_is_named() {
+    for options in [io::Options::new(), keyed()] {
+        assert_error(&io::load_with("tests/data/mindir/sm4.mindir", &options).unwrap_err(), ErrorKind::Format, "SM4");
+    }
+}
+
+#[test]
+fn our_checkpoint_is_refused_wherever_it_is_cut() -> Result<()> {
+    let (folder, mut weights) = (tempfile::tempdir().unwrap(), io::Weights::default());
+    let path = folder.path().join("net.ckpt");
+    weights.tensors.extend(["a", "b", "c"].map(|name| (name.into(), counting([3]))));
+    weights.texts.insert("note".into(), "text".into());
+    weights.save(&path)?;
+    let bytes = std::fs::read(&path).unwrap();
+    // Each entry is the byte 0A, a length below 128, and so many bytes.
+    let ends = std::iter::successors(Some(0), |&start| bytes.get(start + 1).map(|&len| start + 2 + usize::from(len)));
+    let ends = Vec::from_iter(ends.skip(1));
+    assert_eq!((ends.len(), ends[3]), (4, bytes.len()));
+    for len in 0..bytes.len() {
+        std::fs::write(&path, &bytes[..len]).unwrap();
+        let words = ends.iter().position(|&end| end == len).map(|entry| format!("has {} of 4 values", entry + 1));
+        assert_error(&io::Weights::open(&path).unwrap_err(), ErrorKind::Format, &words.unwrap_or_default());
+    }
+    Ok(())
+}
+
+#[test]
+fn our_encrypted_checkpoint_is_refused_if_a_block_is_dropped_or_moved() -> Result<()> {
+    let (folder, mut weights) = (tempfile::tempdir().unwrap(), io::Weights::default());
+    let path = folder.path().join("net.ckpt");
+    weights.tensors.insert("w".into(), counting([800_000]));
+    for (options, len_at) in [(keyed(), 20), (keyed().cbc(true), 4)] {
+        weights.save_with(&path, &options)?;
+        assert_same(&io::Weights::open_with(&path, &options)?, &weights);
+        let bytes = std::fs::read(&path).unwrap();
+        let rest = u32::from_le_bytes(bytes[len_at..][..4].try_into().unwrap());
+        let blocks = Vec::from_iter(bytes.chunks(len_at + 4 + rest as usize));
+        assert_eq!(blocks.len(), 4);
+        for (order, words) in [(&[0, 1, 2][..], "cut short"), (&[0, 2, 1, 3], "CRC")] {
+            std::fs::write(&path, Vec::from_iter(order.iter().map(|&at| blocks[at])).concat()).unwrap();
+            assert_error(&io::Weights::open_with(&path, &options).unwrap_err(), ErrorKind::Format, words);
         }
     }
     Ok(())

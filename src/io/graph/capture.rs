@@ -19,10 +19,10 @@ use crate::tensor::trace::{self, Tracing};
 
 /// The graph takes `inputs`, whose axes are the first symbols, and then `sources`. It gives `outputs`, the new values of the
 /// sources that are `updated`, and then the values whose errors and effects count.
-pub(in crate::io) struct Captured {
+pub(in crate::io) struct Captured<T = Stored> {
     pub graph: Graph,
     pub inputs: Vec<GraphInput>,
-    pub sources: Vec<Source>,
+    pub sources: Vec<Source<T>>,
     pub outputs: Vec<String>,
     pub updated: Vec<usize>,
     pub guards: Vec<Guard>,
@@ -30,9 +30,20 @@ pub(in crate::io) struct Captured {
 }
 
 /// A parameter with its name and whether it is trained, or else a tensor that the cell holds.
-pub(in crate::io) struct Source {
+pub(in crate::io) struct Source<T = Stored> {
     pub parameter: Option<(String, bool)>,
-    pub value: Stored,
+    pub value: T,
+}
+
+#[cfg(feature = "onnx")]
+impl Captured<Tensor> {
+    /// With a copy of each source's bytes.
+    pub(super) fn stored(self) -> Result<Captured> {
+        let Self { graph, inputs, sources, outputs, updated, guards, symbol_names } = self;
+        let source = |Source { parameter, value }| Ok(Source { parameter, value: Stored::of(&value)? });
+        let sources = sources.into_iter().map(source).collect::<Result<_>>()?;
+        Ok(Captured { graph, inputs, sources, outputs, updated, guards, symbol_names })
+    }
 }
 
 fn named(what: &str, given: Option<&Vec<String>>, own: Vec<String>) -> Result<Vec<String>> {
@@ -52,7 +63,7 @@ pub(super) fn capture<In: Argument + Output + 'static, Out: Output>(
     cell: &(impl Construct<In, Out> + ?Sized),
     example: &In,
     options: &Options,
-) -> Result<Captured> {
+) -> Result<Captured<Tensor>> {
     // A trace knows its inputs by their handles, and an example may have one tensor twice.
     let example = Parts::of(example);
     let example: In = example.with(example.tensors().map(Tensor::stop_gradient)).build();
@@ -65,7 +76,7 @@ fn capture_call(
     example: &dyn Argument,
     options: &Options,
     call: &dyn Fn() -> Parts,
-) -> Result<Captured> {
+) -> Result<Captured<Tensor>> {
     let (parameters, mut snapshot, mut held) = (cell.get_parameters(), Snapshot::default(), Vec::new());
     let (mut names, mut tensors) = (Vec::new(), Vec::new());
     walk_with_paths(example, &mut |item, path| {
@@ -124,7 +135,7 @@ fn capture_call(
         symbol_names.extend((1..=symbols.examples.len() - symbol_names.len()).map(|number| format!("found{number}")));
         let source = |(at, value): (usize, &Tensor)| {
             let parameter = parameters.get(at).map(|own| (parameters.names()[at].clone(), own.requires_grad()));
-            Ok(Source { parameter, value: Stored::of(value)? })
+            Source { parameter, value: value.clone() }
         };
         let own_names =
             (0..results.len()).map(|at| if results.len() == 1 { "output".into() } else { format!("output.{at}") });
@@ -132,7 +143,7 @@ fn capture_call(
         Ok(Captured {
             graph: Level::O0.passes().take(1).fold(graph, |graph, pruning| pruning.run(&graph, &Device::CPU)),
             inputs,
-            sources: recorded.inputs[tensors.len()..].iter().enumerate().map(source).collect::<Result<_>>()?,
+            sources: recorded.inputs[tensors.len()..].iter().enumerate().map(source).collect(),
             outputs: named("output", options.output_names.as_ref(), own_names.collect())?,
             updated: writes
                 .iter()

@@ -2,7 +2,7 @@
 
 use crate::dtype::DType;
 use crate::error::{Result, error};
-use crate::io::safetensors::Contents;
+use crate::io::stored::{Contents, Elements};
 use crate::ir::{Binary, Compare, Op, Unary};
 use crate::shape::Formula;
 use serde::{Deserialize, Serialize};
@@ -205,12 +205,15 @@ pub(super) fn dtype(name: &str) -> Result<DType> {
 }
 
 /// Of the graph's text, and then of each tensor's name, type, sizes and elements.
-pub(super) fn checksum(graph: &str, contents: &Contents) -> String {
+pub(super) fn checksum(contents: &Contents<impl Elements>) -> Result<String> {
     let mut sum = crc32fast::Hasher::new();
-    sum.update(graph.as_bytes());
-    for (name, stored) in &contents.tensors {
-        sum.update(format!("{name} {} {:?}", stored.ty.dtype, stored.shape()).as_bytes());
-        sum.update(&stored.bytes);
+    sum.update(contents.texts.get(GRAPH).map_or(&[], String::as_bytes));
+    for (name, tensor) in &contents.tensors {
+        sum.update(format!("{name} {} {:?}", tensor.ty().dtype, tensor.shape()).as_bytes());
+        tensor.stream(&mut |bytes| {
+            sum.update(bytes);
+            Ok(())
+        })?;
     }
-    format!("{:08x}", sum.finalize())
+    Ok(format!("{:08x}", sum.finalize()))
 }

@@ -2,12 +2,14 @@
 //! checked, traced, differentiated and run like code.
 
 mod capture;
+mod file;
 mod format;
 mod run;
 mod write;
 
 #[cfg(feature = "onnx")]
 pub(super) use capture::Captured;
+pub(super) use file::{is_among, read_file, write_file};
 
 use super::Options;
 use super::files::{self, Format, about};
@@ -199,13 +201,13 @@ pub fn load_with(path: impl AsRef<Path>, options: &Options) -> Result<GraphCell>
     let path = path.as_ref();
     operation_with("load", &[], || {
         trace::break_here("it reads a file");
-        about(path, || match (Format::of(path), files::read(path, options)?) {
-            (Format::Safetensors, bytes) => run::load(&bytes),
+        about(path, || match Format::of(path) {
+            Format::Safetensors | Format::Sporecast => run::load(read_file(path, options)?),
             #[cfg(feature = "mindspore")]
-            (Format::MindIr, bytes) => super::mindspore::load(bytes, path),
+            Format::MindIr => super::mindspore::load(files::read(path, options)?, path, options),
             #[cfg(feature = "onnx")]
-            (Format::Onnx, bytes) => super::onnx::load(bytes, path),
-            (other, _) => Err(other.refusal("a graph")),
+            Format::Onnx => super::onnx::load(files::read(path, options)?, path),
+            other => files::open(path, options).and(Err(other.refusal("a graph"))),
         })
     })
 }
@@ -252,9 +254,12 @@ pub fn export_with<In: Argument + Output + 'static, Out: Output>(
     let captured = capture::capture(&origin, cell, example, options)?;
     origin.run(|| {
         about(path, || match Format::of(path) {
-            Format::Safetensors => files::write(path, write::encode(&captured)?, options),
+            Format::Safetensors | Format::Sporecast => write_file(write::encode(&captured)?, path, options),
             #[cfg(feature = "onnx")]
-            Format::Onnx => files::write(path, super::onnx::encode(&captured)?, options),
+            Format::Onnx => {
+                let bytes = super::onnx::encode(&captured.stored()?)?;
+                files::write(path, options, |sink| sink(&bytes))
+            }
             other => Err(other.refusal("an export")),
         })
     })

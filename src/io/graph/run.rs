@@ -7,14 +7,12 @@ use crate::backend::Device;
 use crate::cell::Parameter;
 use crate::dtype::{DType, Number};
 use crate::error::{Result, ensure, error};
-use crate::io::safetensors;
-use crate::io::stored::Stored;
+use crate::io::stored::{Contents, Stored, Unread};
 use crate::ir::{Extreme, Op, Span, Type};
 use crate::ops::{self, AttentionOptions, Sweep, filled};
 use crate::shape::{Dim, Formula, IntoShape, Sizes};
 use crate::tensor::{Tensor, apply, make};
 use crate::transform::{bprop, cond, scan, while_loop};
-use bytes::Bytes;
 use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 
@@ -23,28 +21,15 @@ struct Loaded {
     constants: BTreeMap<String, Stored>,
 }
 
-pub(super) fn load(bytes: &Bytes) -> Result<GraphCell> {
-    let contents = safetensors::decode(bytes)?;
-    let text = |key: &str| contents.texts.get(key).map_or("", String::as_str);
-    ensure!(!text(format::GRAPH).is_empty(), Format, "it holds weights and no graph; use `io::Weights`");
-    let version = text(format::GRAPH_VERSION);
-    ensure!(
-        version == format::VERSION.to_string(),
-        Format,
-        "it has graph format version {version}; update sporecast to read it"
-    );
-    ensure!(
-        text(format::CHECKSUM) == format::checksum(text(format::GRAPH), &contents),
-        Format,
-        "it is damaged: its checksum does not match"
-    );
-    let model: Model = serde_json::from_str(text(format::GRAPH))
+pub(super) fn load(contents: Contents<Unread>) -> Result<GraphCell> {
+    ensure!(super::is_among(&contents), Format, "it holds weights and no graph; use `io::Weights`");
+    let model: Model = serde_json::from_str(&contents.texts[format::GRAPH])
         .map_err(|cause| error!(Format, "its graph cannot be read: {cause}"))?;
     let (mut tensors, mut parameters) = (contents.tensors, Vec::new());
     for weight in &model.parameters {
-        let stored =
+        let tensor =
             tensors.remove(&weight.name).ok_or_else(|| error!(Format, "it lacks the parameter `{}`", weight.name))?;
-        let parameter = Parameter::new(stored.tensor()?);
+        let parameter = Parameter::new(tensor.read()?.tensor()?);
         parameter.set_requires_grad(weight.trainable);
         parameters.push((weight.name.clone(), parameter));
     }
@@ -52,7 +37,7 @@ pub(super) fn load(bytes: &Bytes) -> Result<GraphCell> {
         Ok(GraphInput { name: own.name.clone(), dtype: format::dtype(&own.dtype)?, shape: Some(own.shape.clone()) })
     };
     let (inputs, outputs) = (model.inputs.iter().map(input).collect::<Result<_>>()?, model.outputs.clone());
-    let constants = tensors.into_iter().map(|(name, stored)| (name, stored.detached())).collect();
+    let constants = tensors.into_iter().map(|(name, tensor)| Ok((name, tensor.read()?))).collect::<Result<_>>()?;
     GraphCell::new(Loaded { model, constants }, parameters, inputs, outputs)
 }
 

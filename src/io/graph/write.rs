@@ -2,24 +2,25 @@
 
 use super::capture::Captured;
 use super::format::{self, Body, Constraint, Input, Model, Operation, Relation, Weight, Window};
+use crate::backend::{Array, Device};
 use crate::dtype::Number;
 use crate::error::{Result, ensure, error};
-use crate::io::safetensors::{self, Contents};
-use crate::io::stored::Stored;
+use crate::io::stored::{Contents, Unwritten};
 use crate::ir::{self, Composite, Extreme, Graph, Op, Reduction, Span, Trips};
 use crate::shape::guards::Sign;
 use crate::shape::{Size, Sizes};
+use crate::tensor::Tensor;
 
-pub(super) fn encode(captured: &Captured) -> Result<Vec<u8>> {
+pub(super) fn encode(captured: &Captured<Tensor>) -> Result<Contents<Unwritten>> {
     let Captured { graph, inputs, sources, outputs, updated, guards, symbol_names } = captured;
     let (mut writer, mut parameters, mut steps) = (Writer(Contents::default()), Vec::new(), Vec::new());
     for source in sources {
         match source.parameter.clone() {
             Some((name, trainable)) => {
-                writer.0.tensors.insert(name.clone(), source.value.clone());
+                writer.0.tensors.insert(name.clone(), Unwritten::of(&source.value)?);
                 parameters.push(Weight { name, trainable });
             }
-            None => steps.push((writer.constant(source.value.clone()), Vec::new())),
+            None => steps.push((writer.constant(Unwritten::of(&source.value)?), Vec::new())),
         }
     }
     let input = |own: &super::GraphInput| Input {
@@ -47,15 +48,11 @@ pub(super) fn encode(captured: &Captured) -> Result<Vec<u8>> {
         Format,
         "its control flow or its sizes nest too deeply to be read again"
     );
-    let sum = format::checksum(&text, &contents);
-    contents.texts =
-        [(format::CHECKSUM, sum), (format::GRAPH, text), (format::GRAPH_VERSION, format::VERSION.to_string())]
-            .map(|(key, own)| (key.into(), own))
-            .into();
-    safetensors::encode(&contents)
+    contents.texts = [(format::GRAPH.into(), text), (format::GRAPH_VERSION.into(), format::VERSION.to_string())].into();
+    Ok(contents)
 }
 
-struct Writer(Contents);
+struct Writer(Contents<Unwritten>);
 
 fn number(number: Number) -> String {
     match number {
@@ -71,9 +68,11 @@ fn window(own: &ir::Window<Size>, groups: usize) -> Window {
 }
 
 impl Writer {
-    fn constant(&mut self, stored: Stored) -> Operation {
-        let name = format!("#{}", self.0.tensors.len());
-        self.0.tensors.insert(name.clone(), stored);
+    /// The parameters come first, and one may have a name like a constant's.
+    fn constant(&mut self, tensor: Unwritten) -> Operation {
+        let mut names = (self.0.tensors.len()..).map(|number| format!("#{number}"));
+        let name = names.find(|name| !self.0.tensors.contains_key(name)).unwrap_or_default();
+        self.0.tensors.insert(name.clone(), tensor);
         Operation::Constant(name)
     }
 
@@ -101,7 +100,7 @@ impl Writer {
         let unwritten = || error!(Format, "a file cannot hold the operation `{}`", op.name());
         Ok(match op {
             Op::Constant(literal) => {
-                self.constant(Stored { ty: literal.ty.clone(), bytes: literal.bytes.clone().into() })
+                self.constant(Array::from_bytes(Device::CPU, literal.ty.clone(), &literal.bytes)?.into())
             }
             Op::Fill(value, ty) => {
                 O::Fill { value: number(*value), dtype: ty.dtype.to_string(), shape: sizes(&ty.shape) }

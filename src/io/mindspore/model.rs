@@ -6,6 +6,7 @@ use super::schema::{self, Attribute, TensorProto, ValueInfo};
 use crate::cell::Parameter;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
+use crate::io::Options;
 use crate::io::graph::{GraphCell, GraphInput};
 use crate::io::protobuf::{self, MOST_DEPTH, Neighbours, decode, each};
 use crate::io::stored::Stored;
@@ -74,6 +75,7 @@ fn dtype(code: i32) -> Result<DType> {
 
 fn stored(tensor: &TensorProto, neighbours: &mut Neighbours) -> Result<Stored> {
     ensure!(tensor.compression == 0, Format, "`{}` is compressed, which is not supported", tensor.name);
+    ensure!(tensor.quantization.is_empty(), Format, "`{}` is quantized, which is not supported", tensor.name);
     let external =
         tensor.external_data.as_ref().map(|own| neighbours.read(&own.location, own.offset, Some(own.length)));
     Stored::new(
@@ -93,7 +95,9 @@ fn literal(own: &Attribute, neighbours: &mut Neighbours, depth: usize) -> Result
         2..=7 | 9 | 12 | 13 => Literal::Integer(own.ints.first().copied().unwrap_or(own.i)),
         8 => Literal::Text(String::from_utf8_lossy(own.strings.first().unwrap_or(&own.s)).into()),
         19 => match own.tensors.first().map(decode::<TensorProto>).transpose()? {
-            Some(tensor) if !tensor.raw_data.is_empty() || tensor.dims.contains(&0) => {
+            Some(tensor)
+                if !tensor.raw_data.is_empty() || tensor.external_data.is_some() || tensor.dims.contains(&0) =>
+            {
                 Literal::Tensor(stored(&tensor, neighbours)?.detached())
             }
             // A type alone is written as a tensor without elements.
@@ -160,13 +164,17 @@ impl Reader<'_> {
     }
 }
 
-pub(in crate::io) fn load(bytes: Bytes, path: &Path) -> Result<GraphCell> {
+pub(in crate::io) fn load(bytes: Bytes, path: &Path, options: &Options) -> Result<GraphCell> {
     let file: schema::Model = decode(&bytes)?;
     let entry: schema::Graph =
         decode(&file.graph.ok_or_else(|| error!(Format, "it has no graph, so it is not a whole MindIR file"))?)?;
     ensure!(file.little_endian != Some(false), Format, "it was written on a big-endian machine");
     let (mut reader, mut missing) = (
-        Reader { neighbours: Neighbours::new(path), primitives: FxHashMap::default(), constants: FxHashMap::default() },
+        Reader {
+            neighbours: Neighbours::new(path).with_options(options),
+            primitives: FxHashMap::default(),
+            constants: FxHashMap::default(),
+        },
         BTreeSet::new(),
     );
     for primitive in each::<schema::Primitive>(&file.primitives) {

@@ -100,6 +100,11 @@ impl Call<'_> {
         self.integers(at, name)?.first().copied().ok_or_else(|| error!(Format, "it lacks the setting `{name}`"))
     }
 
+    fn only_axis(&self) -> Result<i64> {
+        ensure!(self.integers(1, "axis")?.len() <= 1, Format, "it has several axes, which is not supported");
+        self.integer(1, "axis")
+    }
+
     fn flag(&self, at: usize, name: &str) -> Result<bool> {
         Ok(self.integers(at, name)?.first().is_some_and(|own| *own != 0))
     }
@@ -245,8 +250,8 @@ pub(super) fn find(name: &str) -> Option<Operator> {
         "Identity" | "Contiguous" | "TensorMove" => c.x(0)?,
         "StopGradient" => c.x(0)?.stop_gradient(),
         "Cast" => c.x(0)?.cast(c.dtype(1, "dst_type")?.ok_or_else(|| error!(Format, "it names no type"))?),
-        "Softmax" => c.x(0)?.softmax(c.integer(1, "axis")?),
-        "LogSoftmax" => c.x(0)?.log_softmax(c.integer(1, "axis")?),
+        "Softmax" => c.x(0)?.softmax(c.only_axis()?),
+        "LogSoftmax" => c.x(0)?.log_softmax(c.only_axis()?),
         "MatMul" | "BatchMatMul" | "MatMulExt" | "BatchMatMulExt" => {
             let side = |at: usize, name| Ok::<_, crate::Error>(if c.flag(2 + at, name)? { c.x(at)?.t() } else { c.x(at)? });
             side(0, "transpose_a")?.matmul(&side(1, "transpose_b")?)
@@ -341,7 +346,8 @@ fn strided_slice(c: &Call) -> Result<Tensor> {
         } else if has(3, at) {
             (x, axis) = (x.unsqueeze(axis), axis + 1);
         } else if has(4, at) {
-            x = x.select(axis, begin[at]);
+            ensure!(step > 0, Format, "it shrinks an axis with the step {step}");
+            x = x.select(axis, if has(0, at) { 0.into() } else { begin[at] });
         } else {
             let [start, end] = [(0, begin[at]), (1, end[at])].map(|(mask, bound)| (!has(mask, at)).then_some(bound));
             (x, axis) = (x.python_slice(axis, start, end, step)?, axis + 1);

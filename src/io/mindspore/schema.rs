@@ -1,33 +1,7 @@
-//! The fields that we use of MindSpore's messages.
+//! The fields that we use of MindIR's messages.
 
 use bytes::Bytes;
 use prost::Message;
-
-#[derive(Clone, Message)]
-pub(super) struct Checkpoint {
-    #[prost(bytes = "bytes", repeated, tag = "1")]
-    pub entries: Vec<Bytes>,
-}
-
-#[derive(Clone, Message)]
-pub(super) struct Entry {
-    #[prost(string, optional, tag = "1")]
-    pub tag: Option<String>,
-    #[prost(message, optional, tag = "2")]
-    pub tensor: Option<Slice>,
-    #[prost(bytes = "bytes", optional, tag = "3")]
-    pub map_tensor: Option<Bytes>,
-}
-
-#[derive(Clone, Message)]
-pub(super) struct Slice {
-    #[prost(int64, repeated, packed = "false", tag = "1")]
-    pub dims: Vec<i64>,
-    #[prost(string, optional, tag = "2")]
-    pub dtype: Option<String>,
-    #[prost(bytes = "bytes", optional, tag = "3")]
-    pub content: Option<Bytes>,
-}
 
 #[derive(Clone, Message)]
 pub(super) struct Model {
@@ -121,6 +95,8 @@ pub(super) struct TensorProto {
     pub ref_key: String,
     #[prost(int32, tag = "16")]
     pub compression: i32,
+    #[prost(bytes = "bytes", repeated, tag = "17")]
+    pub quantization: Vec<Bytes>,
 }
 
 #[derive(Clone, Message)]
