@@ -3,9 +3,9 @@
 //! `cargo run --release --example embed -- "A fox." "A wolf." "A spreadsheet."`
 
 mod embedder;
-#[path = "../models/hub.rs"]
+#[path = "../hub.rs"]
 mod hub;
-#[path = "../models/minilm.rs"]
+#[path = "../../models/minilm.rs"]
 mod minilm;
 
 use clap::Parser;
@@ -18,10 +18,10 @@ use tokenizers::{Encoding, Tokenizer};
 struct Arguments {
     #[arg(default_values = ["Spores travel a long way on the wind.", "A breeze carries fungi far.", "The invoice is overdue."])]
     sentences: Vec<String>,
-    /// A name on huggingface.co, or a folder.
+    /// A name on the Hugging Face Hub, or a folder.
     #[arg(long)]
     model: Option<String>,
-    /// Imports `onnx/model.onnx` in the place of the weights. It needs the feature `onnx`.
+    /// Imports `onnx/model.onnx` in the place of the weights.
     #[arg(long)]
     onnx: bool,
     /// Also times so many more calls.

@@ -3,9 +3,9 @@
 //! `cargo run --release --example recognize -- photo.jpg`
 
 mod classifier;
-#[path = "../models/hub.rs"]
+#[path = "../hub.rs"]
 mod hub;
-#[path = "../models/resnet.rs"]
+#[path = "../../models/resnet.rs"]
 mod resnet;
 
 use clap::Parser;
@@ -17,7 +17,7 @@ use std::path::{Path, PathBuf};
 #[derive(Parser)]
 struct Arguments {
     image: PathBuf,
-    /// A name on huggingface.co, or a folder.
+    /// A name on the Hugging Face Hub, or a folder.
     #[arg(long, default_value = classifier::MODEL)]
     model: String,
     /// A file with the name of each class on a line. Without it, classes are shown by number.

@@ -1,26 +1,24 @@
 //! The examples' public models against PyTorch. They download 600 MB, so they run only when asked to:
 //! `cargo test --workspace --test pretrained -- --ignored`.
-#![cfg(feature = "onnx")]
 
-#[path = "../examples/recognize/classifier.rs"]
+#[path = "recognize/classifier.rs"]
 mod classifier;
-#[path = "../examples/embed/embedder.rs"]
+#[path = "embed/embedder.rs"]
 mod embedder;
-#[path = "suite/exports.rs"]
+#[path = "../../tests/suite/exports.rs"]
 mod exports;
-#[path = "../examples/models/gpt.rs"]
+#[path = "../models/gpt.rs"]
 mod gpt;
-#[path = "../examples/generate/gpt2.rs"]
+#[path = "generate/gpt2.rs"]
 mod gpt2;
-#[path = "../examples/models/hub.rs"]
 mod hub;
-#[path = "../examples/models/lenet.rs"]
+#[path = "../models/lenet.rs"]
 mod lenet;
-#[path = "../examples/models/minilm.rs"]
+#[path = "../models/minilm.rs"]
 mod minilm;
-#[path = "../examples/models/resnet.rs"]
+#[path = "../models/resnet.rs"]
 mod resnet;
-#[path = "suite/support.rs"]
+#[path = "../../tests/suite/support.rs"]
 #[expect(dead_code, reason = "the suite uses the rest")]
 mod support;
 
@@ -29,7 +27,7 @@ use sporecast::prelude::*;
 use support::{assert_close, report, values};
 
 fn expected(name: &str) -> Tensor {
-    io::load_checkpoint("tests/data/pretrained.safetensors").unwrap()[name].clone()
+    io::load_checkpoint("../../tests/data/pretrained.safetensors").unwrap()[name].clone()
 }
 
 #[test]

@@ -3,7 +3,7 @@
 //! `cargo run --release --example generate -- "The compiler reads the graph and"`
 
 mod gpt2;
-#[path = "../models/hub.rs"]
+#[path = "../hub.rs"]
 mod hub;
 
 use clap::Parser;
@@ -18,7 +18,7 @@ const END_OF_TEXT: u32 = 50256;
 struct Arguments {
     #[arg(default_value = "The compiler reads the graph and")]
     prompt: String,
-    /// A name on huggingface.co, or a folder.
+    /// A name on the Hugging Face Hub, or a folder.
     #[arg(long, default_value = gpt2::MODEL)]
     model: String,
     /// The most tokens to add. The model sees 1,024 in all.
