@@ -76,7 +76,7 @@ fn a_first_row_that_could_be_either_is_an_error_that_says_why() {
         ("setosa,\nvirginica,1.5\n", "may be a missing value"),
         ("setosa,#DIV/0!,-,<0.1,inf\nvirginica,1,2,3,4\n", "may be a missing value"),
         ("setosa,unknown\nsetosa,1.5\n", "also in a row below"),
-        ("a,b\nc,d\n", "no column has numbers"),
+        ("a,b\nc,d\n", "nor the row below has a number"),
     ] {
         let error = parse(text).expect_err(text);
         assert_error(&error, ErrorKind::Format, "could be names or data; set `header`");

@@ -38,7 +38,7 @@ pub(super) fn classify(rows: &[StringRecord]) -> FirstRow {
         (Some(_), Some(column)) => FirstRow::Ambiguous(column, "this text is also in a row below"),
         (None, Some(_)) if !numbers.is_empty() || !over_numbers.is_empty() => FirstRow::Data,
         (None, _) if !over_numbers.is_empty() => FirstRow::Ambiguous(over_numbers[0], "this may be a missing value"),
-        (None, _) if numbers.is_empty() => FirstRow::Ambiguous(0, "no column has numbers to tell by"),
+        (None, _) if numbers.is_empty() => FirstRow::Ambiguous(0, "neither it nor the row below has a number"),
         (None, _) => match label_pattern(rows, &numbers, texts.iter().any(|&column| !first[column].is_empty())) {
             Some(pattern) => FirstRow::Ambiguous(numbers[0], pattern),
             None => FirstRow::Data,

@@ -2,7 +2,7 @@
 
 use super::builder::{Builder, int, tensor, value_info};
 use super::lower;
-use super::schema::{self, Attribute, Opset};
+use super::schema::{self, Attribute, GRAPH_FIELD, INITIALIZER_FIELD, Opset, RAW_DATA_FIELD};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::io::graph::Captured;
@@ -15,10 +15,6 @@ use prost::encoding::{WireType, encode_key, encode_varint};
 
 const OPSET: i64 = 18;
 const IR_VERSION: i64 = 8;
-/// The fields from a model down to the elements of a weight.
-const GRAPH_FIELD: u32 = 7;
-const INITIALIZER_FIELD: u32 = 5;
-const RAW_DATA_FIELD: u32 = 9;
 
 /// A value of the file. ONNX's elementwise operators broadcast by themselves, so it may still have to be repeated.
 #[derive(Clone)]

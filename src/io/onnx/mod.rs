@@ -4,6 +4,7 @@ mod arrange;
 mod builder;
 mod call;
 mod export;
+mod file;
 mod known;
 mod lower;
 mod lower_pointwise;

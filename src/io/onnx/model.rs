@@ -1,6 +1,7 @@
 //! Reads an ONNX file into nodes in the order in which they run, and runs them.
 
 use super::call::{Call, Operator, Setting, Value};
+use super::file::File;
 use super::known::{self, Known};
 use super::schema::{self, Attribute, Dimension, Entry, Opset, ShapeProto, TensorProto, ValueInfo};
 use super::{arrange, math, pointwise, windows};
@@ -8,6 +9,7 @@ use crate::backend::Device;
 use crate::cell::Parameter;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
+use crate::io::extent::Extent;
 use crate::io::graph::{GraphCell, GraphInput, Program};
 use crate::io::protobuf::{self, Neighbours, decode, each};
 use crate::io::stored::Stored;
@@ -202,10 +204,8 @@ fn statistics(nodes: &[Node]) -> FxHashSet<&String> {
     found
 }
 
-pub(in crate::io) fn load(bytes: Bytes, path: &Path) -> Result<GraphCell> {
-    let file: schema::Model = decode(&bytes)?;
-    let graph: schema::Graph =
-        decode(&file.graph.ok_or_else(|| error!(Format, "it has no graph, so it is not a whole ONNX file"))?)?;
+pub(in crate::io) fn load(file: impl Into<Extent>, path: &Path) -> Result<GraphCell> {
+    let File { opsets, graph, initializers } = File::open(file.into())?;
     let (mut neighbours, mut missing) = (Neighbours::new(path), BTreeSet::new());
     find_missing(&graph, &mut missing, 0)?;
     protobuf::check_supported(missing)?;
@@ -219,10 +219,10 @@ pub(in crate::io) fn load(bytes: Bytes, path: &Path) -> Result<GraphCell> {
         Ok(Node { name, op_type: node.op_type, operator, settings, inputs: node.inputs, outputs: node.outputs })
     };
     let nodes = each(&graph.nodes).map(node).collect::<Result<Vec<_>>>()?;
-    let opset = opset(&file.opsets, &nodes)?;
+    let opset = opset(&opsets, &nodes)?;
     let (statistics, mut constants, mut parameters) = (statistics(&nodes), Vec::new(), Vec::new());
-    for initializer in each::<TensorProto>(&graph.initializers) {
-        let initializer = initializer?;
+    for initializer in initializers {
+        let initializer: TensorProto = decode(&initializer.to_vec()?.into())?;
         match (stored(&initializer, &mut neighbours)?, initializer.name) {
             (value, name) if value.ty.rank() == 0 || Known::holds(&value) => constants.push((name, value.detached())),
             (value, name) if !value.ty.dtype.is_float() || statistics.contains(&name) => {

@@ -3,6 +3,11 @@
 use bytes::Bytes;
 use prost::Message;
 
+/// The fields from a model down to the elements of a weight.
+pub(super) const GRAPH_FIELD: u32 = 7;
+pub(super) const INITIALIZER_FIELD: u32 = 5;
+pub(super) const RAW_DATA_FIELD: u32 = 9;
+
 #[derive(Clone, Message)]
 pub(super) struct Model {
     #[prost(int64, tag = "1")]
