@@ -26,13 +26,17 @@ impl<T: Send + 'static> Dataset<T> {
             return Dataset::refused("batch", error!(Value, "a batch must have at least one item"));
         }
         let (len, bucket) = (self.len.zip(divisor).map(|(len, size)| len.div_ceil(size)), Arc::new(bucket));
-        self.clone().stage(len, move |epoch| {
-            let (mut items, bucket) = (self.epoch(epoch).fuse(), bucket.clone());
+        self.clone().stage(len, move |pass| {
+            let items: Items<_> = match divisor {
+                Some(_) => Box::new(self.open(pass).map(|item| Ok((item?, None)))),
+                None => self.with_originals(pass),
+            };
+            let (mut items, bucket) = (items.fuse(), bucket.clone());
             let mut waiting = std::collections::BTreeMap::<usize, Vec<T>>::new();
             let mut next = move || {
                 for item in &mut items {
-                    let item = item?;
-                    let key = bucket(&item)?;
+                    let (item, original) = item?;
+                    let key = bucket(original.as_ref().unwrap_or(&item))?;
                     let group = waiting.entry(key).or_default();
                     group.push(item);
                     if group.len() == size {
@@ -53,8 +57,8 @@ impl<T: Output + Send + 'static> Dataset<T> {
         let (Source::Indexed { order, gather: Some(gather), .. }, 1..) = (self.clone().source, size) else {
             return joined("batch", self.group(size), None);
         };
-        self.stage(self.len.map(|len| len.div_ceil(size)), move |epoch| {
-            order(epoch).map_or_else(failing, |order| -> Items<T> {
+        self.stage(self.len.map(|len| len.div_ceil(size)), move |pass| {
+            order(pass.order).map_or_else(failing, |order| -> Items<T> {
                 let (gather, len) = (gather.clone(), order.len());
                 Box::new(
                     (0..len).step_by(size).map(move |start| gather(&order[start..len.min(start.saturating_add(size))])),

@@ -1,8 +1,8 @@
 //! The sources of items, and the stages that keep them apart.
 
+use super::seeds::{Draws, Pass, mixed};
 use crate::cell::{Output, Parts, Return};
 use crate::error::{Error, Origin, Result, ensure, error};
-use crate::ops::drawing_from;
 use crate::{Device, Tensor};
 use std::ops::Range;
 use std::sync::Arc;
@@ -24,6 +24,8 @@ pub struct Dataset<T> {
     pub(super) len: Option<usize>,
     /// Of the random numbers of the next stage.
     seed: u64,
+    /// Those of the stages so far that make items.
+    draws: Vec<Draws>,
 }
 
 pub(super) enum Source<T> {
@@ -36,7 +38,7 @@ pub(super) enum Source<T> {
         /// Reads several, stacked, if that is quicker.
         gather: Option<Gather<T>>,
     },
-    Stream(Shared<usize, Items<T>>),
+    Stream(Shared<Pass, Items<T>>),
 }
 
 /// One pass over a [`Dataset`].
@@ -48,21 +50,6 @@ impl<T> Iterator for Epoch<T> {
     fn next(&mut self) -> Option<Result<T>> {
         self.0.next()
     }
-}
-
-/// A number that looks unrelated to these. Resumed runs depend on it, so it is ours and never changes.
-fn mixed(seed: u64, words: [usize; 2]) -> u64 {
-    words.into_iter().chain([0]).fold(seed, |state, word| {
-        let state = (state ^ word as u64).wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let state = (state ^ state >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let state = (state ^ state >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
-        state ^ state >> 31
-    })
-}
-
-/// Runs the user's code with the random numbers of one item of one epoch.
-fn seeded<R>(seed: u64, place: [usize; 2], work: impl FnOnce() -> R) -> R {
-    drawing_from([mixed(seed, place), 0], work).0
 }
 
 pub(super) fn failing<T: 'static>(error: Error) -> Items<T> {
@@ -81,27 +68,46 @@ impl<T: Send + 'static> Dataset<T> {
             order.extend(0..len);
             Ok(order)
         };
-        Self { source: Source::Indexed { order: Arc::new(order), read, gather }, len: Some(len), seed: 0 }
+        Self {
+            source: Source::Indexed { order: Arc::new(order), read, gather },
+            len: Some(len),
+            seed: 0,
+            draws: Vec::new(),
+        }
     }
 
     /// A dataset that follows this one, whose epochs `open` starts.
     pub(super) fn stage<U>(
         &self,
         len: Option<usize>,
-        open: impl Fn(usize) -> Items<U> + Send + Sync + 'static,
+        open: impl Fn(Pass) -> Items<U> + Send + Sync + 'static,
     ) -> Dataset<U> {
-        Dataset { source: Source::Stream(Arc::new(open)), len, seed: mixed(self.seed, [0; 2]) }
+        Dataset {
+            source: Source::Stream(Arc::new(open)),
+            len,
+            seed: mixed(self.seed, [0; 2]),
+            draws: self.draws.clone(),
+        }
     }
 
     #[track_caller]
     pub(super) fn refused(name: &'static str, error: Error) -> Self {
         let error = error.during(name);
-        Self { source: Source::Stream(Arc::new(move |_| failing(error.clone()))), len: None, seed: 0 }
+        Self {
+            source: Source::Stream(Arc::new(move |_| failing(error.clone()))),
+            len: None,
+            seed: 0,
+            draws: Vec::new(),
+        }
     }
 
     /// So many items, each of which `read` makes of its index when it is needed.
     pub fn from_fn(len: usize, read: impl Fn(usize) -> Result<T> + Send + Sync + 'static) -> Self {
-        Self::indexed(len, Arc::new(move |place| seeded(!0, place, || read(place[1]))), None)
+        let draws = Draws::new(!0);
+        Self {
+            draws: vec![draws.clone()],
+            ..Self::indexed(len, Arc::new(move |place| draws.run(place, || read(place[1]))), None)
+        }
     }
 
     /// These items.
@@ -118,11 +124,13 @@ impl<T: Send + 'static> Dataset<T> {
     where
         I: IntoIterator<Item = Result<T>, IntoIter: Send + 'static>,
     {
-        let open = move |epoch| -> Items<T> {
-            let mut items = seeded(!0, [epoch, 0], || open(epoch).into_iter());
-            Box::new((1..).map_while(move |position| seeded(!0, [epoch, position], || items.next())))
+        let draws = Draws::new(!0);
+        let all = vec![draws.clone()];
+        let open = move |pass: Pass| -> Items<T> {
+            let (mut items, draws) = (draws.run([pass.order, 0], || open(pass.order).into_iter()), draws.clone());
+            Box::new((1..).map_while(move |position| draws.run([pass.epoch, position], || items.next())))
         };
-        Self { source: Source::Stream(Arc::new(open)), len: None, seed: 0 }
+        Self { source: Source::Stream(Arc::new(open)), len: None, seed: 0, draws: all }
     }
 
     /// The number of items in an epoch, if it is known without reading them.
@@ -132,13 +140,31 @@ impl<T: Send + 'static> Dataset<T> {
 
     /// The items of the epoch of this number.
     pub fn epoch(&self, number: usize) -> Epoch<T> {
-        Epoch(match &self.source {
-            Source::Stream(open) => open(number),
-            Source::Indexed { order, read, .. } => order(number).map_or_else(failing, |order| {
+        Epoch(self.open(Pass::of(number)))
+    }
+
+    pub(super) fn open(&self, pass: Pass) -> Items<T> {
+        match &self.source {
+            Source::Stream(open) => open(pass),
+            Source::Indexed { order, read, .. } => order(pass.order).map_or_else(failing, |order| {
                 let read = read.clone();
-                Box::new(order.into_iter().map(move |index| read([number, index])))
+                Box::new(order.into_iter().map(move |index| read([pass.epoch, index])))
             }),
-        })
+        }
+    }
+
+    /// For a stage that places items by what they hold. Each comes with its original, which is that item as the epoch of
+    /// the pass's order has it, if random numbers may have made it another. The stage must go by the original.
+    pub(super) fn with_originals(&self, pass: Pass) -> Items<(T, Option<T>)> {
+        let (source, mut originals, mut read) = (self.clone(), None, 0);
+        Box::new(self.open(pass).enumerate().map(move |(position, item)| {
+            if pass.order == pass.epoch || !source.draws.iter().any(Draws::has_drawn) {
+                return Ok((item?, None));
+            }
+            let skipped = position - std::mem::replace(&mut read, position + 1);
+            let original = originals.get_or_insert_with(|| source.open(Pass::of(pass.order))).nth(skipped);
+            Ok((item?, original.transpose()?))
+        }))
     }
 
     /// Another order in each epoch, which follows from the seed. A stream is read whole for it: see
@@ -156,20 +182,21 @@ impl<T: Send + 'static> Dataset<T> {
             source: Source::Indexed { order: Arc::new(shuffled), read, gather },
             len: self.len,
             seed: mixed(seed ^ self.seed, [!0; 2]),
+            draws: self.draws,
         }
     }
 
     /// Keeps so many items, and gives a random one of them each time that it has read another.
     pub fn shuffle_buffer(self, seed: u64, size: usize) -> Self {
         let later = mixed(seed ^ self.seed, [!0; 2]);
-        let shuffled = self.clone().stage(self.len, move |epoch| {
-            let (mut items, mut held) = (self.epoch(epoch).fuse(), Vec::new());
+        let shuffled = self.clone().stage(self.len, move |pass| {
+            let (mut items, mut held) = (self.open(pass).fuse(), Vec::new());
             Box::new((0..).map_while(move |position| {
                 while let Some(item) = (held.len() < size.max(1)).then(|| items.next()).flatten() {
                     let Ok(item) = item else { return Some(item) };
                     held.push(item);
                 }
-                let chosen = mixed(seed, [epoch, position]).checked_rem(held.len() as u64)?;
+                let chosen = mixed(seed, [pass.order, position]).checked_rem(held.len() as u64)?;
                 Some(Ok(held.swap_remove(chosen as usize)))
             }))
         });
@@ -177,49 +204,57 @@ impl<T: Send + 'static> Dataset<T> {
     }
 
     /// What `change` makes of each item: tensors, or a `Result` of them.
-    pub fn map<R>(self, change: impl Fn(T) -> R + Send + Sync + 'static) -> Dataset<R::Value>
+    pub fn map<R>(mut self, change: impl Fn(T) -> R + Send + Sync + 'static) -> Dataset<R::Value>
     where
         R: Return<Error = Error, Value: Send + 'static>,
     {
-        let seed = self.seed;
-        let change = Arc::new(move |place, item: Result<T>| seeded(seed, place, || change(item?).into_result()));
+        let draws = Draws::new(self.seed);
+        self.draws.push(draws.clone());
+        let change = Arc::new(move |place, item: Result<T>| draws.run(place, || change(item?).into_result()));
         let Source::Indexed { order, read, .. } = self.source else {
-            return self.clone().stage(self.len, move |epoch| {
+            return self.clone().stage(self.len, move |pass| {
                 let change = change.clone();
-                Box::new(self.epoch(epoch).enumerate().map(move |(position, item)| change([epoch, position], item)))
+                Box::new(self.open(pass).enumerate().map(move |(position, item)| change([pass.epoch, position], item)))
             });
         };
         let source = Source::Indexed { order, read: Arc::new(move |place| change(place, read(place))), gather: None };
-        Dataset { source, len: self.len, seed: mixed(seed, [0; 2]) }
+        Dataset { source, len: self.len, seed: mixed(self.seed, [0; 2]), draws: self.draws }
     }
 
     /// The items that pass a test.
     pub fn filter(self, test: impl Fn(&T) -> bool + Send + Sync + 'static) -> Self {
-        let (test, seed) = (Arc::new(test), self.seed);
-        self.clone().stage(None, move |epoch| {
-            let test = test.clone();
-            let passes = move |(position, item): &(_, Result<T>)| {
-                item.as_ref().map_or(true, |item| seeded(seed, [epoch, *position], || test(item)))
-            };
-            Box::new(self.epoch(epoch).enumerate().filter(passes).map(|(_, item)| item))
+        let (test, draws) = (Arc::new(test), Draws::new(self.seed));
+        self.clone().stage(None, move |pass| {
+            let (test, draws) = (test.clone(), draws.clone());
+            Box::new(self.with_originals(pass).enumerate().filter_map(move |(position, items)| {
+                let passes = |item: &T| draws.run([pass.order, position], || test(item));
+                let choose = |(item, original): (T, Option<T>)| match original {
+                    None => Some(item).filter(passes),
+                    Some(original) => passes(&original).then(|| Some(item).filter(passes).unwrap_or(original)),
+                };
+                items.map(choose).transpose()
+            }))
         })
     }
 
     /// The items at these positions of the *first* epoch's order, in every epoch. So slices of a shuffled dataset that do
     /// not overlap share no item, and each needs a shuffle of its own. The range stops at the end.
+    ///
+    /// The stages before it still draw new random numbers for those items. One that then fails a [`filter`](Self::filter)
+    /// comes as it was in the first epoch.
     pub fn slice(self, positions: Range<usize>) -> Self {
         let len = self.len.map(|len| (positions.start..positions.end.min(len)).len());
         let Source::Indexed { order, read, gather } = self.source else {
-            return self.clone().stage(len, move |_| {
+            return self.clone().stage(len, move |pass| {
                 let start = positions.start;
-                let items = self.epoch(0).take(positions.end).enumerate();
+                let items = self.open(Pass { order: 0, ..pass }).take(positions.end).enumerate();
                 Box::new(
                     items.filter(move |(position, item)| *position >= start || item.is_err()).map(|(_, item)| item),
                 )
             });
         };
         let part = move |_| Ok(order(0)?.into_iter().take(positions.end).skip(positions.start).collect());
-        Self { source: Source::Indexed { order: Arc::new(part), read, gather }, len, seed: self.seed }
+        Self { source: Source::Indexed { order: Arc::new(part), read, gather }, len, ..self }
     }
 
     /// Of each epoch's items, every `count`th from the one at `index` on: the share of one of several ranks. Before this
@@ -234,14 +269,14 @@ impl<T: Send + 'static> Dataset<T> {
         // Later stages draw by an item's position, which is the same on every rank.
         let seed = if count == 1 { self.seed } else { mixed(self.seed, [index, count]) };
         let Source::Indexed { order, read, gather } = self.source else {
-            let own = self.clone().stage(len, move |epoch| {
-                let items = self.epoch(epoch).enumerate();
+            let own = self.clone().stage(len, move |pass| {
+                let items = self.open(pass).enumerate();
                 Box::new(items.filter(move |(at, item)| at % count == index || item.is_err()).map(|(_, item)| item))
             });
             return Self { seed, ..own };
         };
         let part = move |epoch| Ok(order(epoch)?.into_iter().skip(index).step_by(count).collect());
-        Self { source: Source::Indexed { order: Arc::new(part), read, gather }, len, seed }
+        Self { source: Source::Indexed { order: Arc::new(part), read, gather }, len, seed, draws: self.draws }
     }
 }
 
@@ -288,7 +323,7 @@ impl<T> Clone for Dataset<T> {
             }
             Source::Stream(open) => Source::Stream(open.clone()),
         };
-        Self { source, len: self.len, seed: self.seed }
+        Self { source, len: self.len, seed: self.seed, draws: self.draws.clone() }
     }
 }
 

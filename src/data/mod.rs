@@ -15,6 +15,7 @@ mod csv;
 mod dataset;
 mod mnist;
 mod prefetch;
+mod seeds;
 mod table;
 
 pub use self::csv::CsvOptions;

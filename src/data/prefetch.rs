@@ -12,9 +12,9 @@ impl<T: Send + 'static> Dataset<T> {
     /// there comes out as an error. The thread ends when the epoch has been read or dropped.
     #[doc(alias = "dataset_sink_mode")]
     pub fn prefetch(self, depth: usize) -> Self {
-        self.clone().stage(self.len, move |epoch| {
+        self.clone().stage(self.len, move |pass| {
             let ((sender, ready), source) = (sync_channel(depth.min(MOST_WAITING)), self.clone());
-            let work = move || _ = source.epoch(epoch).map(|item| sender.send(item)).find(Result::is_err);
+            let work = move || _ = source.open(pass).map(|item| sender.send(item)).find(Result::is_err);
             let worker = std::thread::Builder::new().name("sporecast-data".into()).spawn(work);
             worker.map_err(|cause| error!(Memory, "cannot start a thread to prefetch: {cause}")).map_or_else(
                 failing,

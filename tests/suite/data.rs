@@ -42,6 +42,42 @@ fn an_epoch_follows_from_its_number_on_any_thread() {
 }
 
 #[test]
+fn each_seed_and_epoch_has_an_order_and_numbers_of_its_own() {
+    let distinct = |set: &dyn Fn(u64) -> Dataset<Tensor>| {
+        let epochs = (0..64).map(|pair| format!("{:?}", read(&set(pair / 8), pair as usize % 8)));
+        std::collections::BTreeSet::from_iter(epochs).len()
+    };
+    let numbers = Dataset::from_vec(Vec::from_iter(0..20i64));
+    let joined = |set: Dataset<i64>| set.group(20).map(Tensor::from);
+    assert_eq!(distinct(&|seed| joined(numbers.clone().shuffle(seed))), 64);
+    assert_eq!(distinct(&|seed| joined(numbers.clone().shuffle_buffer(seed, 10))), 64);
+    let noise = |set: Dataset<i64>| set.group(20).map(|_| Tensor::rand([2]));
+    assert_eq!(distinct(&|seed| noise(numbers.clone().shuffle(seed))), 64);
+    assert_eq!(distinct(&|rank| noise(numbers.clone().shard(rank as usize, 8))), 64);
+}
+
+#[test]
+fn a_slice_keeps_its_items_and_draws_anew() {
+    let wholes = |items: &[Vec<f64>]| Vec::from_iter(items.concat().into_iter().map(f64::floor));
+    for source in sources(12) {
+        let noisy = source.shuffle(2).map(|x| x.rand_like() + x);
+        let set = noisy.clone().filter(|x| values(x)[0] >= 2.0).slice(1..7);
+        let (first, second) = (read(&set, 0), read(&set, 1));
+        assert_eq!(wholes(&first), wholes(&second));
+        assert!(first.iter().zip(&second).all(|(a, b)| a != b) && second == read(&set.prefetch(1), 1));
+
+        // Which items pass depends on the noise. Slices must still not trade them.
+        let chosen = noisy.filter(|x| values(x)[0].fract() < 0.6);
+        for set in [0..3, 3..99].map(|range| chosen.clone().slice(range)) {
+            let epochs = [0, 1, 2].map(|epoch| read(&set, epoch));
+            assert!(epochs.iter().all(|items| wholes(items) == wholes(&epochs[0])));
+            assert!(epochs.concat().concat().iter().all(|x| x.fract() < 0.6));
+            assert!(epochs[0] != epochs[1] || epochs[0] != epochs[2]);
+        }
+    }
+}
+
+#[test]
 fn batches_are_padded_and_bucketed() {
     let set = Dataset::from_vec(vec![1, 3, 2, 4, 1]).map(|len: usize| (Tensor::ones(len), Tensor::arange(len)));
     let (ones, counts) = set.clone().padded_batch(2, &[0.0, -100.0]).epoch(0).next().unwrap().unwrap();
