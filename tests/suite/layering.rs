@@ -18,6 +18,7 @@ fn words(text: &str) -> impl Iterator<Item = &str> {
 /// The first name of each path that starts with `start`.
 fn heads<'a>(code: &'a str, start: &'a str) -> impl Iterator<Item = &'a str> {
     code.split(start).skip(1).flat_map(|rest| match rest.strip_prefix('{') {
+        None if rest.starts_with('*') => vec!["*"],
         None => Vec::from_iter(words(rest).next()),
         Some(list) => {
             let mut depth = 0;
@@ -30,33 +31,68 @@ fn heads<'a>(code: &'a str, start: &'a str) -> impl Iterator<Item = &'a str> {
     })
 }
 
-#[test]
-fn each_module_uses_only_those_before_it() {
-    // A packed suite has no sources.
-    let Ok(page) = std::fs::read_to_string("docs/architecture.md") else { return };
-    let table = page.split("| Folder in `src` |").nth(1).unwrap().split("\n\n").next().unwrap();
-    let order = Vec::from_iter(table.lines().skip(2).flat_map(|row| words(row.split('|').nth(1).unwrap())));
-    let root = std::fs::read_to_string("src/lib.rs").unwrap();
-    let exports = Vec::from_iter(root.split("\npub use ").skip(1).map(|item| item.split(';').next().unwrap()));
-    let layer = |name: &str| {
-        let exporter =
-            || exports.iter().find(|item| words(item).any(|word| word == name)).and_then(|item| words(item).next());
-        let position = |name: &str| order.iter().position(|&module| module == name);
-        position(name).or_else(|| position(exporter()?))
-    };
-    let mut uses = 0;
-    for file in sources(Path::new("src")).into_iter().filter(|file| !file.ends_with("lib.rs")) {
+/// The layers, and which of them has each name that the root exports.
+struct Layers {
+    page: String,
+    root: String,
+}
+
+impl Layers {
+    /// A packed suite has no sources.
+    fn read() -> Option<Self> {
+        let read = |path| std::fs::read_to_string(path).unwrap();
+        Path::new("src").exists().then(|| Self { page: read("docs/architecture.md"), root: read("src/lib.rs") })
+    }
+
+    fn of(&self, name: &str) -> Option<usize> {
+        let table = self.page.split("| Folder in `src` |").nth(1).unwrap().split("\n\n").next().unwrap();
+        let order = || table.lines().skip(2).flat_map(|row| words(row.split('|').nth(1).unwrap()));
+        let mut exports = self.root.split("\npub use ").skip(1).map(|item| item.split(';').next().unwrap());
+        let position = |name: &str| order().position(|module| module == name);
+        position(name).or_else(|| position(words(exports.find(|item| words(item).any(|word| word == name))?).next()?))
+    }
+
+    /// The number of paths from the root in a file, and the heads of those that lead to later layers.
+    fn check(&self, file: &Path, text: &str) -> (usize, Vec<String>) {
         let module = words(file.to_str().unwrap()).nth(1).unwrap();
-        let own = layer(module).unwrap_or_else(|| panic!("docs/architecture.md does not list `{module}`"));
-        let text = std::fs::read_to_string(&file).unwrap();
+        let layer = self.of(module).unwrap_or_else(|| panic!("docs/architecture.md does not list `{module}`"));
         let code = String::from_iter(text.lines().filter(|line| !line.trim_start().starts_with("//")));
         // So many steps up from the file lead to the root too.
         let upwards = "super::".repeat(file.components().count() - 1 - usize::from(file.ends_with("mod.rs")));
         let code = code.split("#[cfg(test)]mod tests {").next().unwrap();
-        for name in heads(code, "crate::").chain(heads(code, &upwards)) {
-            assert!(layer(name).is_none_or(|used| used <= own), "{} uses `{name}`, of a later layer", file.display());
-            uses += 1;
-        }
+        let names =
+            Vec::from_iter(["crate::", "sporecast::", &upwards].into_iter().flat_map(|start| heads(code, start)));
+        // All of the root, or its prelude, would bring in every layer.
+        let is_later = |name: &&str| ["*", "prelude"].contains(name) || self.of(name).is_some_and(|used| used > layer);
+        (names.len(), names.into_iter().filter(is_later).map(String::from).collect())
+    }
+}
+
+#[test]
+fn each_module_uses_only_those_before_it() {
+    let Some(layers) = Layers::read() else { return };
+    let mut uses = 0;
+    for file in sources(Path::new("src")).into_iter().filter(|file| !file.ends_with("lib.rs")) {
+        let (count, later) = layers.check(&file, &std::fs::read_to_string(&file).unwrap());
+        assert!(later.is_empty(), "{} uses {later:?}, of later layers", file.display());
+        uses += count;
     }
     assert!(uses > 500);
+}
+
+#[test]
+fn a_wrong_import_is_found_however_it_is_written() {
+    let Some(layers) = Layers::read() else { return };
+    for (code, expected) in [
+        ("use crate::nn::Dense;", &["nn"][..]),
+        ("use crate::{error::{Error, Result}, optim::Adam,\n    Parameter};", &["optim", "Parameter"]),
+        ("fn new() -> crate::train::History {}", &["train"]),
+        ("use super::super::jit::report;", &["jit"]),
+        ("use sporecast::Construct;", &["Construct"]),
+        ("use crate::*;", &["*"]),
+        ("use crate::prelude::*;", &["prelude"]),
+        ("use crate::{Tensor, ir::Op};\n// crate::nn", &[]),
+    ] {
+        assert_eq!(layers.check(Path::new("src/ops/new.rs"), code).1, expected, "{code}");
+    }
 }
