@@ -70,6 +70,11 @@ impl DType {
         matches!(self, Self::F16 | Self::BF16)
     }
 
+    /// The type in which its elements are added up: `f32` for half precision.
+    pub(crate) const fn widened(self) -> Self {
+        if self.is_half() { Self::F32 } else { self }
+    }
+
     /// Bool, integer or float, in the order in which they promote.
     pub(crate) const fn category(self) -> u8 {
         if self.is_float() { 2 } else { self.is_integer() as u8 }

@@ -1,11 +1,12 @@
 //! Dynamic loss scaling.
 
+use crate::cell::GradientCall;
 use crate::cell::state::Transaction;
 use crate::error::{Result, ensure};
 use crate::ops::where_;
 use crate::optim::Optimizer;
 use crate::tensor::{operation, operation_with};
-use crate::{Cell, DType, Gradients, Parameter, Tensor, value_and_grad};
+use crate::{Cell, Gradients, Parameter, Tensor};
 
 /// Keeps small `f16` gradients from becoming zero, by scaling the loss up. A step whose gradients overflow is skipped and
 /// lowers the scale; a window of good steps raises it. All of that is part of a compiled step, and waits for nothing.
@@ -72,26 +73,28 @@ impl LossScaler {
         self.scale.value()
     }
 
-    /// As [`value_and_grad`], with the loss scaled for the backward pass. The loss and the gradients that it gives have
-    /// their true size.
+    /// As [`value_and_grad`](crate::value_and_grad), with the loss scaled for the backward pass. The loss and the gradients
+    /// that it gives have their true size. If a gradient overflows, what `function` has assigned is undone, so running
+    /// statistics stay as they were.
     ///
     /// # Errors
-    /// As for [`value_and_grad`].
+    /// As for that.
     #[track_caller]
     pub fn value_and_grad<L: Into<Tensor>>(
         &self,
         cell: &(impl Cell + ?Sized),
         function: impl FnOnce() -> L,
     ) -> Result<(Tensor, Gradients)> {
-        let mut loss = None;
-        let (scaled, gradients) = value_and_grad(cell, || self.scaled(loss.insert(function().into())))?;
-        let gradients = self.unscaled(&gradients, &scaled);
-        Ok((loss.unwrap_or(scaled), gradients))
+        let mut call = GradientCall::start("value_and_grad", &cell, &[])?;
+        call.skips_overflow = true;
+        let loss = function().into();
+        let (_, gradients, _) = call.finish(self.scaled(&loss))?;
+        let gradients = self.unscaled(&gradients, &loss);
+        Ok((loss, gradients))
     }
 
     pub(crate) fn scaled(&self, loss: &Tensor) -> Tensor {
-        let wide = if loss.dtype().is_half() { DType::F32 } else { loss.dtype() };
-        operation("loss scaling", &[loss], || Ok(loss.cast(wide) * self.scale().to(loss.device())))
+        operation("loss scaling", &[loss], || Ok(loss.widened() * self.scale().to(loss.device())))
     }
 
     #[track_caller]

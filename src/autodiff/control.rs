@@ -3,13 +3,14 @@
 //! loop keeps only its carries.
 
 use super::rules::{Gradients, missing};
+use super::wide_zeros;
 use crate::backend::Device;
 use crate::error::{Result, ensure};
 use crate::ir::{Cond, Graph, Loop, Op, Trips};
 use crate::shape::guards::current_trace;
 use crate::tensor::body::{Branches, Steps, inline};
 use crate::tensor::replay::Replay;
-use crate::tensor::tape::Recording;
+use crate::tensor::tape::{CustomRule, Recording};
 use crate::tensor::{Tensor, apply, make, trace};
 
 /// One recorded primitive, and the gradients of those of its results that have one.
@@ -19,11 +20,6 @@ pub(super) struct Step<'a> {
     pub incoming: &'a [Option<Tensor>],
     pub wanted: &'a [bool],
 }
-
-type Backward = dyn Fn(&[Tensor], &[Tensor], &[Tensor]) -> Result<Vec<Tensor>> + Send + Sync;
-
-/// What the primitive `Custom` holds: from the inputs, the outputs and their gradients to those of the inputs.
-pub(crate) struct CustomRule(pub Box<Backward>);
 
 pub(super) fn pull_back(op: &Op, step: &Step) -> Result<Gradients> {
     let reads = trace::reads();
@@ -116,8 +112,8 @@ fn repeat(own: &Loop, step: &Step) -> Result<Gradients> {
     let seeded: Vec<_> = (own.carries..step.results.len()).filter(|&stack| step.incoming[stack].is_some()).collect();
     let wanted = [&carried[..], &shared, &scanned].concat();
 
-    let sums = shared.iter().map(|&operand| step.operands[operand].uniform_like(0.0));
-    let carries: Vec<_> = carried.iter().map(|&carry| step.gradient(carry)).chain(sums).collect();
+    let sums = shared.iter().map(|&operand| wide_zeros(&step.operands[operand]).into());
+    let carries: Vec<_> = carried.iter().map(|&carry| step.gradient(carry).widened()).chain(sums).collect();
     // What each step took, and then the gradients of what it stacked.
     let numbers = make(Op::Iota(own.trips.size()), device)?;
     let history = &step.results[step.results.len() - own.carries..];

@@ -4,11 +4,13 @@
 mod collective;
 mod composite;
 mod control;
+mod divisor;
 mod pointwise;
 mod rules;
+mod sum;
 
-pub(crate) use collective::{gather_parts, share, sum_parts};
-pub(crate) use control::CustomRule;
+pub(crate) use divisor::divisor;
+pub(crate) use sum::{Sum, wide_zeros};
 
 use crate::error::{Result, ensure};
 use crate::ir::Op;
@@ -39,7 +41,8 @@ pub fn grad<L: Into<Tensor>>(x: &Tensor, function: impl FnOnce(&Tensor) -> L) ->
     let x = variable("grad", x)?;
     let recording = Recording::start(vec![x.clone()]);
     let loss = function(&x).into();
-    Ok(differentiate("grad", recording.finish(), &loss, &mut ByRows::default(), None)?.remove(0))
+    let sum = differentiate("grad", recording.finish(), &loss, None)?.remove(0);
+    operation_with("grad", &[], || Ok(sum.total(&x)?.cast(x.dtype())))
 }
 
 /// A handle of its own for a tensor to be watched, so that other uses of the tensor stay constants.
@@ -62,9 +65,8 @@ pub(crate) fn differentiate(
     name: &'static str,
     tape: Tape,
     loss: &Tensor,
-    by_rows: &mut ByRows,
     on_final: Option<OnFinal>,
-) -> Result<Vec<Tensor>> {
+) -> Result<Vec<Sum>> {
     operation_with(name, &[loss], || {
         let ty = loss.ty()?;
         ensure!(ty.dtype.is_float(), Gradient, "the loss must be a float, not {}", ty.dtype);
@@ -77,18 +79,21 @@ pub(crate) fn differentiate(
         );
         tape.check_seen(loss)?;
         loss.keep()?;
-        pull_back_by_rows(tape, &[(loss.clone(), loss.uniform_like(1.0))], by_rows, on_final)
+        sums(tape, &[(loss.clone(), loss.uniform_like(1.0))], on_final)
     })
 }
 
 /// From the gradients of some tensors to those of what the tape watches, which are zeros where there is no path.
+/// Those of half-precision tensors are `f32`, as they may be parts of larger sums.
 pub(crate) fn pull_back(tape: Tape, seeds: &[(Tensor, Tensor)]) -> Result<Vec<Tensor>> {
-    pull_back_by_rows(tape, seeds, &mut ByRows::default(), None)
+    let watched = tape.watched.clone();
+    let sums = sums(tape, seeds, None)?;
+    backward(|| sums.into_iter().zip(&watched).map(|(sum, x)| Ok(sum.total(x)?.widened())).collect())
 }
 
-/// For some watched tensors, by identity: the indices of each look-up of their rows, with its gradient. These are left
-/// out of the dense gradient. A tensor that is used in any other way leaves the map, and its gradient is all dense.
-pub(crate) type ByRows = FxHashMap<usize, Vec<(Tensor, Tensor)>>;
+fn backward<R>(work: impl FnOnce() -> R) -> R {
+    watch::setting(&watch::IS_BACKWARD, true, work)
+}
 
 /// Is given the position and the dense gradient of each watched tensor, as soon as nothing more will be added to that.
 pub(crate) type OnFinal<'a> = &'a mut dyn FnMut(usize, Tensor) -> Result<()>;
@@ -104,66 +109,61 @@ fn first_uses(tape: &Tape) -> Vec<(usize, usize)> {
     order
 }
 
-fn pull_back_by_rows(
-    mut tape: Tape,
-    seeds: &[(Tensor, Tensor)],
-    by_rows: &mut ByRows,
-    on_final: Option<OnFinal>,
-) -> Result<Vec<Tensor>> {
-    fn accumulate(gradients: &mut FxHashMap<usize, Tensor>, of: &Tensor, gradient: Tensor) -> Result<()> {
-        let sum = gradients.remove(&of.identity()).map_or_else(|| gradient.clone(), |sum| sum + &gradient);
-        sum.ty()?;
-        gradients.insert(of.identity(), sum);
-        Ok(())
+/// The gradients so far, by the identity of their tensors.
+type Sums = FxHashMap<usize, Sum>;
+
+fn sums(mut tape: Tape, seeds: &[(Tensor, Tensor)], on_final: Option<OnFinal>) -> Result<Vec<Sum>> {
+    let mut sums = Sums::default();
+    for (x, gradient) in seeds.iter().filter(|(x, _)| tape.tracks(x)) {
+        backward(|| sums.entry(x.identity()).or_default().add(gradient.clone()))?;
     }
-    let mut gradients = FxHashMap::default();
-    for (of, gradient) in seeds.iter().filter(|(of, _)| tape.tracks(of)) {
-        accumulate(&mut gradients, of, gradient.clone())?;
-    }
+    let sum_of = |sums: &Sums, x: &Tensor| sums.get(&x.identity()).cloned().unwrap_or_default();
     let mut listener = on_final.map(|on_final| (on_final, first_uses(&tape)));
     loop {
         if let Some((on_final, waiting)) = &mut listener {
             while let Some((_, position)) = waiting.pop_if(|(before, _)| *before >= tape.entries.len()) {
-                let own = &tape.watched[position];
-                on_final(position, gradients.get(&own.identity()).cloned().unwrap_or_else(|| own.uniform_like(0.0)))?;
+                let x = &tape.watched[position];
+                on_final(position, sum_of(&sums, x).total(x)?.widened())?;
             }
         }
-        let Some(Entry { rule, operands, results, origin }) = tape.entries.pop() else { break };
-        let incoming: Vec<_> = results.iter().map(|result| gradients.remove(&result.identity())).collect();
-        if incoming.iter().all(Option::is_none) {
-            continue;
+        let Some(entry) = tape.entries.pop() else { break };
+        if entry.results.iter().any(|result| sums.contains_key(&result.identity())) {
+            let wanted = Vec::from_iter(entry.operands.iter().map(|operand| tape.tracks(operand)));
+            backward(|| entry.origin.run(|| pass_through(&entry, &wanted, &mut sums)))?;
         }
-        if let (Rule::Primitive(Op::IndexSelect(0)), Some(gradient)) = (&rule, &incoming[0])
-            && let Some(rows) = by_rows.get_mut(&operands[0].identity())
-        {
-            rows.push((operands[1].clone(), gradient.clone()));
-            continue;
-        }
-        let wanted: Vec<_> = operands.iter().map(|operand| tape.tracks(operand)).collect();
-        let step = || {
-            let outgoing = match (&rule, &incoming[0]) {
-                (Rule::Custom(pullback), _) => pullback(&incoming)?,
-                (Rule::Primitive(op @ (Op::Cond(_) | Op::Loop(_) | Op::Custom(..))), _) => control::pull_back(
-                    op,
-                    &control::Step { operands: &operands, results: &results, incoming: &incoming, wanted: &wanted },
-                )?,
-                (Rule::Primitive(op), Some(gradient)) => rules::pull_back(
-                    op,
-                    &rules::Step { operands: &operands, results: &results, gradient, wanted: &wanted },
-                )?,
-                (Rule::Primitive(op), None) => return Err(rules::missing(op)),
-            };
-            let mut outgoing = operands.iter().zip(outgoing).zip(&wanted).filter(|(_, wanted)| **wanted);
-            outgoing.try_for_each(|((operand, gradient), _)| {
-                gradient.map_or(Ok(()), |own| accumulate(&mut gradients, operand, own))
-            })
-        };
-        watch::setting(&watch::IS_BACKWARD, true, || origin.run(step))?;
     }
-    let gradient = |watched: &Tensor| {
-        let Some(dense) = gradients.get(&watched.identity()) else { return watched.uniform_like(0.0) };
-        let rows = by_rows.remove(&watched.identity()).unwrap_or_default();
-        rows.iter().fold(dense.clone(), |sum, (indices, rows)| sum.index_add(0, indices, rows))
+    Ok(tape.watched.iter().map(|x| sum_of(&sums, x)).collect())
+}
+
+/// Takes the gradients of an entry's results, and adds to those of its `wanted` operands.
+fn pass_through(Entry { rule, operands, results, .. }: &Entry, wanted: &[bool], sums: &mut Sums) -> Result<()> {
+    let rounds = !matches!(rule, Rule::Primitive(op) if rules::passes_any_type(op));
+    let take = |result: &Tensor| {
+        let total = sums.remove(&result.identity()).map(|sum| sum.total(result)).transpose()?;
+        Ok(total.map(|total| if rounds { total.cast(result.dtype()) } else { total }))
     };
-    Ok(tape.watched.iter().map(gradient).collect())
+    let incoming = results.iter().map(take).collect::<Result<Vec<_>>>()?;
+    let outgoing = match (rule, &incoming[0]) {
+        (Rule::Custom(pullback), _) => pullback(&incoming)?,
+        (Rule::Mean(_), _) => incoming,
+        (Rule::Primitive(op @ (Op::Cond(_) | Op::Loop(_) | Op::Custom(..))), _) => {
+            control::pull_back(op, &control::Step { operands, results, incoming: &incoming, wanted })?
+        }
+        (Rule::Primitive(Op::Slice(span)), Some(gradient)) => {
+            return sums.entry(operands[0].identity()).or_default().add_slice(&operands[0], span, gradient.clone());
+        }
+        (Rule::Primitive(op @ (Op::IndexSelect(axis) | Op::Gather(axis))), Some(gradient)) => {
+            let adds = if let Op::Gather(_) = op { Op::ScatterAdd(*axis) } else { Op::IndexAdd(*axis) };
+            sums.entry(operands[0].identity()).or_default().add_lookup(adds, operands[1].clone(), gradient);
+            return Ok(());
+        }
+        (Rule::Primitive(op), Some(gradient)) => {
+            rules::pull_back(op, &rules::Step { operands, results, gradient, wanted })?
+        }
+        (Rule::Primitive(op), None) => return Err(rules::missing(op)),
+    };
+    for ((operand, gradient), _) in operands.iter().zip(outgoing).zip(wanted).filter(|(_, wanted)| **wanted) {
+        gradient.map_or(Ok(()), |gradient| sums.entry(operand.identity()).or_default().add(gradient))?;
+    }
+    Ok(())
 }

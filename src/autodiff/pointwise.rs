@@ -31,7 +31,8 @@ pub(super) fn unary(unary: Unary, x: &Tensor, y: &Tensor, g: &Tensor) -> Result<
         Unary::Acos => -(1f64 - x.square()).rsqrt(),
         Unary::Atan => (x.square() + 1).recip(),
         Unary::Sinh => x.cosh(),
-        Unary::Asinh => (x.square() + 1).rsqrt(),
+        // Long before the square overflows, the 1 beside it is lost.
+        Unary::Asinh => where_(&x.abs().gt(1e9), x.abs().recip(), (x.square() + 1).rsqrt()),
         Unary::Cosh => x.sinh(),
         Unary::Tanh => 1.0 - y.square(),
         Unary::Sigmoid => y * (1.0 - y),

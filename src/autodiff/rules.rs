@@ -36,17 +36,25 @@ pub(super) fn missing(op: &Op) -> Error {
     error!(Gradient, "there is no gradient rule for {op:?}")
 }
 
+/// Whether the rule only moves or adds elements. The gradient of a half-precision result then stays in `f32`, so that it
+/// reaches a parameter unrounded. Other rules get it in the result's type.
+pub(super) fn passes_any_type(op: &Op) -> bool {
+    op.is_view()
+        || op.section().is_some()
+        || matches!(op, Op::Copy | Op::Select | Op::Unslice(_) | Op::Concat(_) | Op::Append)
+        || matches!(op, Op::IndexSelect(_) | Op::Gather(_) | Op::Cond(_) | Op::Loop(_))
+}
+
 pub(super) fn pull_back(op: &Op, step: &Step) -> Result<Gradients> {
     let Step { operands, gradient: g, .. } = *step;
     let (x, y) = (&operands[0], &step.results[0]);
     let shape = &x.ty()?.shape;
-    let resized = |span: &Span| Span { len: shape[span.axis].clone(), ..span.clone() };
     let only = match op {
         Op::Unary(_) | Op::Binary(_) if x.dtype().is_half() => return widened(op, step),
         Op::Unary(unary) => return Ok(vec![pointwise::unary(*unary, x, y, g)?]),
         Op::Binary(binary) => return pointwise::binary(*binary, step),
         Op::Select => return step.each(|side| Ok(if side == 1 { where_(x, g, 0) } else { where_(x, 0, g) })),
-        Op::Cast(_) => g.cast(x.dtype()),
+        Op::Cast(_) => g.cast(x.dtype().widened()),
         Op::Copy | Op::Barrier => g.clone(),
         Op::Collective(own) => collective::pull_back(*own, g)?,
         Op::Append => return split(0, step),
@@ -61,20 +69,17 @@ pub(super) fn pull_back(op: &Op, step: &Step) -> Result<Gradients> {
         Op::Broadcast(to) => {
             let repeated: AxisList =
                 (0..to.len()).filter(|&axis| shape[axis] == Size::ONE && to[axis] != Size::ONE).collect();
-            g.sum_keepdim(&repeated[..])
+            g.widened().sum_keepdim(&repeated[..])
         }
-        Op::Slice(span) => apply(Op::Unslice(resized(span)), &[g])?,
-        Op::Unslice(span) => apply(Op::Slice(resized(span)), &[g])?,
+        Op::Unslice(span) => apply(Op::Slice(Span { len: shape[span.axis].clone(), ..span.clone() }), &[g])?,
         Op::Concat(axis) => return split(*axis, step),
         Op::Reduce(Reduction::Sum, _) => apply(Op::Broadcast(shape.clone()), &[g])?,
         Op::Reduce(Reduction::Max | Reduction::Min, axes) => {
             let winners = x.eq(y) | x.is_nan();
             where_(&winners, g.in_full_precision(|g| Ok(g / winners.cast(g.dtype()).sum_keepdim(&axes[..])))?, 0)
         }
-        Op::Reduce(Reduction::Prod, axes) => g.chain(product_of_others(x, axes[0], step.is_nested())?),
+        Op::Reduce(Reduction::Prod, axes) => g.chain(product_of_others(&x.widened(), axes[0], step.is_nested())?),
         Op::MatMul(_) => return step.each(|side| Ok(matmul(side, x, &operands[1], g))),
-        Op::IndexSelect(axis) => apply(Op::IndexAdd(*axis), &[&x.uniform_like(0.0), &operands[1], g])?,
-        Op::Gather(axis) => apply(Op::ScatterAdd(*axis), &[&x.uniform_like(0.0), &operands[1], g])?,
         Op::IndexAdd(axis) | Op::ScatterAdd(axis) => {
             let read = if matches!(op, Op::IndexAdd(_)) { Op::IndexSelect(*axis) } else { Op::Gather(*axis) };
             return step.each(|side| if side == 0 { Ok(g.clone()) } else { apply(read.clone(), &[g, &operands[1]]) });
@@ -89,8 +94,7 @@ pub(super) fn pull_back(op: &Op, step: &Step) -> Result<Gradients> {
 fn widened(op: &Op, step: &Step) -> Result<Gradients> {
     let wide = |tensors: &[Tensor]| Vec::from_iter(tensors.iter().map(|x| x.cast(DType::F32)));
     let (operands, results, gradient) = (&wide(step.operands), &wide(step.results), &step.gradient.cast(DType::F32));
-    let gradients = pull_back(op, &Step { operands, results, gradient, ..*step })?;
-    Ok(gradients.into_iter().map(|own| Some(own?.cast(step.gradient.dtype()))).collect())
+    pull_back(op, &Step { operands, results, gradient, ..*step })
 }
 
 fn split(axis: usize, step: &Step) -> Result<Gradients> {
@@ -109,9 +113,7 @@ fn product_of_others(x: &Tensor, axis: usize, nested: bool) -> Result<Tensor> {
         let others = where_(&positions.unsqueeze(1).eq(&positions), 1, x.transpose(axis, -1).unsqueeze(-2));
         return Ok(others.prod(-1).transpose(axis, -1));
     }
-    let is_zero = x.eq(0);
-    let (rest, other_zeros) = (where_(&is_zero, 1, x), is_zero.sum_keepdim(axis) - &is_zero);
-    Ok(where_(&other_zeros.eq(0), rest.prod_keepdim(axis) / rest, 0))
+    crate::ops::product_of_others(x, axis)
 }
 
 fn matmul(side: usize, a: &Tensor, b: &Tensor, g: &Tensor) -> Tensor {

@@ -1,5 +1,6 @@
 //! Random numbers apart from the thread's.
 
+use super::parameter::Kind;
 use super::{Argument, Cell, Parameter, Parts, Return, Walk};
 use crate::backend::Device;
 use crate::dtype::DType;
@@ -7,9 +8,13 @@ use crate::error::{Origin, Result};
 use crate::ops::{self, drawing_from, drawing_from_tensor, state_of, words_of};
 use crate::shape::guards::current_trace;
 use crate::tensor::Tensor;
+use parking_lot::ReentrantMutex;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 /// A source of random numbers with a seed and an offset of its own. It is a cell whose one parameter, `state`, is
 /// frozen: compiled code takes it as an input, a checkpoint holds it, and a clone is the same generator.
+///
+/// In a cell that is trained [data-parallel](crate::distributed), it draws other numbers on each rank.
 ///
 /// ```
 /// # use sporecast::prelude::*;
@@ -22,27 +27,74 @@ pub struct Generator {
     state: Parameter,
 }
 
+/// What keeps apart the numbers that come from one state. None of it is in a checkpoint.
+#[derive(Default)]
+pub(super) struct Stream {
+    rank: AtomicU64,
+    /// Held by the thread that draws, with the number of its calls of `draw` that are under way.
+    depth: ReentrantMutex<std::cell::Cell<u64>>,
+}
+
+impl Stream {
+    /// What is added to the offset in a call of `draw` that starts now.
+    fn shift(&self) -> u64 {
+        let depth = if self.depth.is_owned_by_current_thread() { self.depth.lock().get() } else { 0 };
+        ops::far_offset(depth << 32 | self.rank.load(Relaxed))
+    }
+}
+
+impl Parameter {
+    fn stream(&self) -> Option<&Stream> {
+        if let Kind::Random(stream) = &self.0.kind { Some(stream) } else { None }
+    }
+
+    pub(crate) fn is_random_state(&self) -> bool {
+        self.stream().is_some()
+    }
+
+    /// Gives a generator the numbers of this rank, if this is its state.
+    pub(crate) fn draw_as_rank(&self, rank: usize) {
+        self.stream().into_iter().for_each(|stream| stream.rank.store(rank as u64, Relaxed));
+    }
+}
+
 impl Generator {
     /// One that gives the numbers that follow [`set_seed`](crate::set_seed) with this seed.
     #[track_caller]
     pub fn new(seed: u64) -> Self {
-        Self { state: Parameter::frozen(words_of([seed, 0], Device::CPU).into()) }
+        Self { state: Parameter::of_kind(words_of([seed, 0], Device::CPU).into(), None, Kind::Random(Box::default())) }
+    }
+
+    fn stream(&self) -> &Stream {
+        self.state.stream().expect("`new` made the state")
     }
 
     /// Runs `function` with all its random numbers, those of dropout and of new layers too, taken from this generator.
-    /// Threads that draw from one generator at once in eager code can get the same numbers.
+    /// Another thread that calls this waits until `function` has returned.
     #[track_caller]
     pub fn draw<R: Return>(&self, function: impl FnOnce() -> R) -> R {
-        let (origin, before) = (Origin::of("Generator::draw"), self.state.value());
+        struct Nested<'a>(&'a std::cell::Cell<u64>);
+        impl Drop for Nested<'_> {
+            fn drop(&mut self) {
+                self.0.update(|depth| depth - 1);
+            }
+        }
+        let (origin, depth) = (Origin::of("Generator::draw"), self.stream().depth.lock());
+        let (before, shift) = (self.state.value(), self.stream().shift());
+        depth.update(|depth| depth + 1);
+        let _nested = Nested(&depth);
+        // The state is read again at the end, as `function` may itself have called `draw`.
         let (result, after) = match current_trace() {
             Some(_) => {
-                let (result, draws) = drawing_from_tensor(before.clone(), function);
-                (result, origin.resume(|| advanced(&before, draws)))
+                let (result, draws) = drawing_from_tensor(origin.resume(|| advanced(&before, shift)), function);
+                (result, origin.resume(|| advanced(&self.state.value(), draws)))
             }
             None => match origin.run(|| state_of(&before)) {
-                Ok(state) => {
-                    let (result, after) = drawing_from(state, function);
-                    (result, words_of(after, Device::CPU).into())
+                Ok([seed, first]) => {
+                    let start = first.wrapping_add(shift);
+                    let (result, [_, end]) = drawing_from([seed, start], function);
+                    let advance = |[seed, offset]: [u64; 2]| [seed, offset.wrapping_add(end.wrapping_sub(start))];
+                    (result, origin.run(|| words_of(advance(state_of(&self.state.value())?), Device::CPU)).into())
                 }
                 Err(error) => (function(), Tensor::failed(error)),
             },
@@ -86,16 +138,20 @@ impl Generator {
 }
 
 fn advanced(state: &Tensor, draws: u64) -> Tensor {
+    if draws == 0 {
+        return state.clone();
+    }
     let (low, high) = (state.narrow(0, 2, 1), state.narrow(0, 3, 1));
     let sum = &low + draws as u32;
     let carry = sum.lt(&low).cast(DType::U32);
-    ops::concat(&[state.narrow(0, 0, 2), sum, high + carry], 0)
+    ops::concat(&[state.narrow(0, 0, 2), sum, high + (draws >> 32) as u32 + carry], 0)
 }
 
 impl Argument for Generator {
     fn walk(&self, walk: &mut Walk<'_>) {
         walk.own_cell(self);
         walk.field("state", &self.state);
+        walk.local(|walk| walk.key(&self.stream().shift()));
     }
 }
 

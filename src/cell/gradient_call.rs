@@ -1,12 +1,12 @@
 //! Gradient calls for a cell's parameters.
 
-use super::gradients::Gradient;
+use super::gradients::{BatchWeight, Gradient};
 use super::state::{Snapshot, Transaction, publish, read_together};
 use super::{Argument, Cell, Gradients, Item, Parameter, walk};
-use crate::autodiff::{ByRows, differentiate, variable};
+use crate::autodiff::{differentiate, divisor, variable, wide_zeros};
 use crate::backend::world::World;
 use crate::error::{Operation, Result};
-use crate::ops::{Buckets, concat, require};
+use crate::ops::{Buckets, require, where_};
 use crate::sparse::RowTensor;
 use crate::tensor::tape::Recording;
 use crate::tensor::{Tensor, operation_with};
@@ -14,7 +14,8 @@ use crate::tensor::{Tensor, operation_with};
 /// Runs `function`, which gives a single number, and returns it with its gradients for the trainable parameters of a
 /// cell, a parameter, or a tuple of them.
 ///
-/// `function` may return a `Tensor` or a `Result<Tensor>`. It must compute on the calling thread.
+/// `function` may return a `Tensor` or a `Result<Tensor>`. It must compute on the calling thread. The gradient of a
+/// half-precision parameter is `f32`.
 ///
 /// ```
 /// # use sporecast::prelude::*;
@@ -82,6 +83,8 @@ pub(crate) struct Call {
     name: &'static str,
     pub parameters: Vec<Parameter>,
     inputs: Vec<Tensor>,
+    /// Whether what the function assigns, such as running statistics, is dropped if a gradient is not finite.
+    pub skips_overflow: bool,
     /// Keeps the watched values in place while other threads update the parameters.
     transaction: Transaction,
     recording: Recording,
@@ -101,32 +104,36 @@ impl Call {
             }
             _ => {}
         });
+        operation_with(name, &[], || super::shards::check_ties(&parameters))?;
         let values = read_together(&parameters);
         let pinned = parameters.iter().map(Parameter::identity).zip(values.iter().cloned()).collect();
         let transaction = Transaction::over(Snapshot { values: pinned, ..Snapshot::default() });
         let recording = Recording::start(values.into_iter().chain(inputs.iter().cloned()).collect());
-        Ok(Self { name, parameters, inputs, transaction, recording })
+        Ok(Self { name, parameters, inputs, skips_overflow: false, transaction, recording })
     }
 
     #[track_caller]
-    fn finish(self, loss: Tensor) -> Result<(Tensor, Gradients, Vec<Tensor>)> {
+    pub fn finish(self, loss: Tensor) -> Result<(Tensor, Gradients, Vec<Tensor>)> {
         let tape = self.recording.finish();
-        let values = tape.watched[..self.parameters.len()].to_vec();
-        let sparse =
-            self.parameters.iter().zip(&values).filter(|(own, value)| own.has_sparse_grad() && value.rank() == 2);
-        let mut by_rows: ByRows = sparse.map(|(_, value)| (value.identity(), Vec::new())).collect();
-        let mut gradients = differentiate(self.name, tape, &loss, &mut by_rows, None)?;
-        let inputs = gradients.split_off(self.parameters.len());
-        let mut all = Gradients::default();
-        for ((parameter, value), dense) in self.parameters.into_iter().zip(values).zip(gradients) {
-            let gradient = match by_rows.remove(&value.identity()) {
-                Some(parts) => operation_with(self.name, &[], || joined(&value, parts))?,
-                None => Gradient::Dense(dense),
-            };
+        let (values, weight) =
+            (tape.watched.clone(), divisor(&tape, &loss).map_or(BatchWeight::Unknown, BatchWeight::Mean));
+        let mut sums = differentiate(self.name, tape, &loss, None)?.into_iter().zip(values);
+        let mut all = Gradients::default().with_batch_weight(weight);
+        for (parameter, (sum, value)) in self.parameters.into_iter().zip(&mut sums) {
+            let gradient = operation_with(self.name, &[], || {
+                match (parameter.has_sparse_grad() && value.rank() == 2).then(|| sum.rows(&value)).flatten() {
+                    Some((indices, rows)) => Ok(Gradient::rows(RowTensor::of(&value, indices, rows)?.merged())),
+                    None => Ok(Gradient::Dense(sum.total(&value)?.widened())),
+                }
+            })?;
             let hooked = parameter.run_hooks(&value, || gradient.dense().clone())?;
             all.add(parameter, hooked.map_or(gradient, Gradient::Dense));
         }
-        self.transaction.commit().map(|()| (loss, all, inputs))
+        operation_with(self.name, &[], || {
+            let inputs = sums.map(|(sum, input)| Ok(sum.total(&input)?.cast(input.dtype()))).collect::<Result<_>>()?;
+            commit(self.transaction, self.skips_overflow.then_some(&all)).map(|()| inputs)
+        })
+        .map(|inputs| (loss, all, inputs))
     }
 
     /// As [`finish`](Self::finish), with dense gradients that go through `buckets` and are summed over the ranks. What the
@@ -147,10 +154,11 @@ impl Call {
         let extras = statistics.iter().map(|(_, value)| value).chain([&loss]);
         let marked = mark.map(|mark| Tensor::scalar(mark as f32).to(loss.device()));
         let extras = Vec::from_iter(extras.map(|own| weighted(own).stop_gradient()).chain(marked));
-        let mut buckets = operation_with(self.name, &[&loss], || buckets(&[&values[..], &extras].concat()))?;
+        let samples = values.iter().map(wide_zeros).collect::<Result<Vec<_>>>()?;
+        let mut buckets = operation_with(self.name, &[&loss], || buckets(&[&samples[..], &extras].concat()))?;
         let mut offer = |position, tensor| buckets.offer(position, tensor);
         operation_with(self.name, &[], || (count..).zip(extras).try_for_each(|(at, extra)| offer(at, extra)))?;
-        differentiate(self.name, tape, &objective, &mut ByRows::default(), Some(&mut offer))?;
+        differentiate(self.name, tape, &objective, Some(&mut offer))?;
         let mut sums = operation_with(self.name, &[], || buckets.finish())?.into_iter();
 
         if let Some(mark) = mark
@@ -168,8 +176,22 @@ impl Call {
         statistics.iter().zip(&mut sums).try_for_each(|((parameter, _), sum)| parameter.assign(&sum))?;
         publish(others)?;
         let loss = sums.next().map_or(loss.clone(), |sum| sum.cast(loss.dtype()));
-        transaction.commit().map(|()| (loss, all))
+        operation_with(self.name, &[], || commit(transaction, self.skips_overflow.then_some(&all)))
+            .map(|()| (loss, all))
     }
+}
+
+/// Commits the writes, but only if all these `gradients` are finite. Generators move on either way, or the next batch would
+/// get the same random numbers.
+fn commit(transaction: Transaction, gradients: Option<&Gradients>) -> Result<()> {
+    let writes = transaction.into_writes();
+    let Some(gradients) = gradients else { return publish(writes) };
+    let (generators, others): (Vec<_>, _) = writes.into_iter().partition(|(parameter, _)| parameter.is_random_state());
+    let (transaction, is_finite) = (Transaction::open(), std::cell::LazyCell::new(|| gradients.all_finite()));
+    for (parameter, new) in others {
+        parameter.assign(&where_(&is_finite.to(new.device()), new, &parameter))?;
+    }
+    publish(generators).and_then(|()| transaction.commit())
 }
 
 /// Sorts writes by their parameters' places in the cell, as the ranks may have made them in different orders. If there are
@@ -186,11 +208,4 @@ fn put_in_order(cell: &dyn Argument, writes: &mut [(Parameter, Tensor)]) -> Opti
     let place = |(own, _): &(Parameter, Tensor)| places.get(&own.identity()).copied().unwrap_or(places.len());
     writes.sort_by_key(place);
     Some(crc32fast::hash(bytemuck::cast_slice(&Vec::from_iter(writes.iter().map(place)))) as usize)
-}
-
-fn joined(table: &Tensor, mut parts: Vec<(Tensor, Tensor)>) -> Result<Gradient> {
-    parts.extend(parts.is_empty().then(|| (table.counting(0), table.zeros_shaped((0, table.dim(1))))));
-    let (indices, rows): (Vec<_>, Vec<_>) = parts.into_iter().unzip();
-    let whole = |parts: Vec<Tensor>| if let [only] = &parts[..] { only.clone() } else { concat(&parts, 0) };
-    Ok(Gradient::rows(RowTensor::of(table, whole(indices), whole(rows))?.merged()))
 }

@@ -1,13 +1,14 @@
 //! The gradients of a cell's parameters.
 
 use super::{Argument, Output, Parameter, Parts, Walk};
-use crate::autodiff::sum_parts;
+use crate::backend::world::World;
 use crate::dtype::DType;
 use crate::error::ensure;
-use crate::ops::{Operand, stack, where_};
+use crate::ops::split::sum_parts;
+use crate::ops::{Operand, concat, largest_magnitude, range_factor, stack, where_};
 use crate::shape::guards::{TraceId, current_trace};
 use crate::sparse::RowTensor;
-use crate::tensor::{Tensor, operation};
+use crate::tensor::{Tensor, operation, operation_with};
 use rustc_hash::FxHashMap;
 use std::sync::OnceLock;
 
@@ -25,8 +26,22 @@ use std::sync::OnceLock;
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Gradients {
-    entries: Vec<(Parameter, Gradient)>,
+    /// A gradient with a condition, a `bool`, is zeros and counts as absent unless that is true.
+    entries: Vec<(Parameter, Gradient, Option<Tensor>)>,
     positions: FxHashMap<usize, usize>,
+    batch_weight: BatchWeight,
+}
+
+/// How much a batch counts among those whose gradients are accumulated.
+#[derive(Clone, Debug, Default, crate::Argument, crate::Output)]
+pub(crate) enum BatchWeight {
+    /// As much as each of the others.
+    #[default]
+    Unknown,
+    /// Its loss is a sum over this divisor.
+    Mean(Tensor),
+    /// Its loss is a sum, so the gradients are added.
+    Sum,
 }
 
 #[derive(Clone, Debug)]
@@ -91,7 +106,7 @@ impl Gradients {
 
     /// Each parameter with its dense gradient, in the order of the cell's fields.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&Parameter, &Tensor)> {
-        self.entries.iter().map(|(parameter, gradient)| (parameter, gradient.dense()))
+        self.entries.iter().map(|(parameter, gradient, _)| (parameter, gradient.dense()))
     }
 
     /// The number of parameters.
@@ -107,20 +122,22 @@ impl Gradients {
     /// The `f32` Euclidean norm of all their elements together. If parameters are split, every rank must ask.
     #[track_caller]
     pub fn global_norm(&self) -> Tensor {
-        operation("global_norm", &[], || Ok(self.total(|own| own.cast(DType::F32).square().sum_all())?.sqrt()))
+        operation("global_norm", &[], || self.scaled_norm().map(|(unit, norm)| (unit * norm).cast(DType::F32)))
     }
 
     /// Whether no element is NaN or infinite, as a `bool`.
     #[track_caller]
     pub fn all_finite(&self) -> Tensor {
-        operation("all_finite", &[], || Ok(self.total(|own| (!own.is_finite().all_all()).cast(DType::F32))?.eq(0)))
+        operation("all_finite", &[], || {
+            Ok(self.figures(|own| (!own.is_finite().all_all()).cast(DType::F32))?.sum(0).eq(0))
+        })
     }
 
-    /// Each times a number, or a tensor without axes.
+    /// Each times a number, or a tensor without axes. Half precision becomes `f32`.
     #[track_caller]
     #[must_use]
     pub fn scale(&self, factor: impl Operand) -> Self {
-        self.map("scale", |own| Ok(own * &factor))
+        self.map("scale", |own| Ok(own.widened() * &factor))
     }
 
     /// All scaled down alike, if their [`global_norm`](Self::global_norm) is above `max_norm`.
@@ -128,10 +145,16 @@ impl Gradients {
     #[track_caller]
     #[must_use]
     pub fn clip_by_global_norm(&self, max_norm: impl Operand) -> Self {
-        self.scale(operation("clip_by_global_norm", &[], || {
-            let norm = self.global_norm();
-            Ok(where_(&norm.gt(&max_norm), norm.recip() * check_bound(&max_norm)?, 1))
-        }))
+        // Neither the norm nor the one factor that would do need be within the type's range.
+        let factors = operation_with("clip_by_global_norm", &[], || {
+            let (unit, norm) = self.scaled_norm()?;
+            let clips = (&unit * &norm).gt(check_bound(&max_norm)?);
+            Ok([where_(&clips, unit.recip(), 1), where_(&clips, norm.recip() * &max_norm, 1)])
+        });
+        self.map("clip_by_global_norm", |gradient| {
+            let [first, second] = factors.clone()?;
+            Ok(gradient.widened() * first * second)
+        })
     }
 
     /// Each element brought within `-bound..=bound`.
@@ -141,51 +164,97 @@ impl Gradients {
         self.map("clip_by_value", |own| Ok(-(-own.clamp_max(check_bound(&bound)?)).clamp_max(&bound)))
     }
 
+    /// The same, of a batch that counts so much when [`Accumulate`](crate::optim::Accumulate) adds it to others.
+    ///
+    /// A gradient call finds that weight by itself if the loss is a mean: one of the library's, or any sum divided by a
+    /// count, scaled or with other terms added. Otherwise all batches count alike, as they do for a loss that comes out of
+    /// control flow or `recompute`, and for gradients that have been collected from pairs.
+    #[track_caller]
+    #[must_use]
+    pub fn weighted(self, weight: impl Operand) -> Self {
+        self.with_batch_weight(BatchWeight::Mean(Tensor::full([], weight)))
+    }
+
+    pub(crate) fn with_batch_weight(self, batch_weight: BatchWeight) -> Self {
+        Self { batch_weight, ..self }
+    }
+
+    pub(crate) fn batch_weight(&self) -> &BatchWeight {
+        &self.batch_weight
+    }
+
+    /// What must be true for the parameter's gradient to count, if that is not certain.
+    pub(crate) fn condition(&self, parameter: &Parameter) -> Option<&Tensor> {
+        self.entries[*self.positions.get(&parameter.identity())?].2.as_ref()
+    }
+
+    /// Adds the gradient of a parameter that has none yet.
+    pub(crate) fn add_if(&mut self, parameter: Parameter, gradient: Tensor, condition: Option<Tensor>) {
+        self.push((parameter, Gradient::Dense(gradient), condition));
+    }
+
+    fn push(&mut self, entry: (Parameter, Gradient, Option<Tensor>)) {
+        self.positions.insert(entry.0.identity(), self.entries.len());
+        self.entries.push(entry);
+    }
+
     pub(crate) fn contains(&self, parameter: &Parameter) -> bool {
         self.find(parameter).is_some()
     }
 
     pub(crate) fn has_rows(&self) -> bool {
-        self.entries.iter().any(|(_, gradient)| matches!(gradient, Gradient::Rows(..)))
+        self.entries.iter().any(|(_, gradient, _)| matches!(gradient, Gradient::Rows(..)))
     }
 
     pub(super) fn add(&mut self, parameter: Parameter, gradient: Gradient) {
-        let position = *self.positions.entry(parameter.identity()).or_insert(self.entries.len());
-        match self.entries.get_mut(position) {
-            Some((_, sum)) => *sum = Gradient::Dense(sum.dense() + gradient.dense()),
-            None => self.entries.push((parameter, gradient)),
-        }
+        let Some(&position) = self.positions.get(&parameter.identity()) else {
+            return self.push((parameter, gradient, None));
+        };
+        let sum = &mut self.entries[position].1;
+        *sum = Gradient::Dense(operation("Gradients", &[], || Ok(sum.dense().widened() + gradient.dense().widened())));
     }
 
     fn find(&self, parameter: &Parameter) -> Option<&Gradient> {
         self.positions.get(&parameter.identity()).map(|&position| &self.entries[position].1)
     }
 
-    /// The sum of an `f32` figure of each gradient, and of each rank's part of one that is split.
-    fn total(&self, figure: impl Fn(&Tensor) -> Tensor) -> crate::Result<Tensor> {
-        let Some((_, first)) = self.entries.first() else { return Ok(Tensor::scalar(0f32)) };
-        let figures = |are_split: bool| {
-            let chosen = self.entries.iter().filter(|(parameter, _)| parameter.layout().is_some() == are_split);
-            Vec::from_iter(chosen.map(|(_, own)| figure(own.elements()).to(first.elements().device())))
+    /// A power of two, and the global norm in units of that, which neither overflows nor vanishes.
+    fn scaled_norm(&self) -> crate::Result<(Tensor, Tensor)> {
+        let largest = self.figures(|gradient| largest_magnitude(&gradient.widened()))?.max(0);
+        let factor = range_factor(&largest, 0.0);
+        let squares =
+            self.figures(|gradient| (gradient.widened() * factor.to(gradient.device())).square().sum_all())?;
+        Ok((factor.recip(), squares.sum(0).sqrt()))
+    }
+
+    /// A vector of one figure of each gradient, and of each rank's part of one that is split.
+    fn figures(&self, figure: impl Fn(&Tensor) -> Tensor) -> crate::Result<Tensor> {
+        let Some((_, first, _)) = self.entries.first() else { return Ok(Tensor::zeros([1])) };
+        let vector = |are_split: bool| {
+            let chosen = self.entries.iter().filter(|(parameter, ..)| parameter.layout().is_some() == are_split);
+            let figures =
+                Vec::from_iter(chosen.map(|(_, own, _)| figure(own.elements()).to(first.elements().device())));
+            (!figures.is_empty()).then(|| stack(&figures, 0))
         };
-        let (mut whole, split) = (figures(false), figures(true));
-        if !split.is_empty() {
-            whole.push(sum_parts(&stack(&split, 0).sum(0))?);
-        }
-        Ok(stack(&whole, 0).sum(0))
+        let of_all_ranks = |split: Tensor| {
+            let (World { rank, size, .. }, len) = (World::get()?, split.dim(0));
+            sum_parts(&split.pad(&[(len * rank, len * (size - 1 - rank))], 0))
+        };
+        let split = vector(true).map(of_all_ranks).transpose()?;
+        Ok(concat(&Vec::from_iter(vector(false).into_iter().chain(split)), 0))
     }
 
     /// `change` keeps zeros.
     #[track_caller]
     fn map(&self, name: &'static str, change: impl Fn(&Tensor) -> crate::Result<Tensor>) -> Self {
-        let mut all = Self::default();
-        for (parameter, gradient) in &self.entries {
+        let mut all = Self::default().with_batch_weight(self.batch_weight.clone());
+        for (parameter, gradient, condition) in &self.entries {
             let values = operation(name, &[gradient.elements()], || change(gradient.elements()));
             let changed = match gradient {
                 Gradient::Dense(_) => Gradient::Dense(values),
                 Gradient::Rows(rows, _) => Gradient::rows(RowTensor { values, ..rows.clone() }),
             };
-            all.add(parameter.clone(), changed);
+            all.push((parameter.clone(), changed, condition.clone()));
         }
         all
     }
@@ -220,6 +289,7 @@ impl Argument for Gradient {
 impl Argument for Gradients {
     fn walk(&self, walk: &mut Walk<'_>) {
         self.entries.walk(walk);
+        self.batch_weight.walk(walk);
     }
 }
 
@@ -244,11 +314,12 @@ impl Output for Gradient {
 impl Output for Gradients {
     fn take_apart(&self, parts: &mut Parts) {
         self.entries.take_apart(parts);
+        self.batch_weight.take_apart(parts);
     }
 
     fn put_together(parts: &mut Parts) -> Self {
         let mut all = Self::default();
-        Vec::put_together(parts).into_iter().for_each(|(parameter, gradient)| all.add(parameter, gradient));
-        all
+        Vec::put_together(parts).into_iter().for_each(|entry| all.push(entry));
+        all.with_batch_weight(Output::put_together(parts))
     }
 }

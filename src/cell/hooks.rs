@@ -166,7 +166,7 @@ impl Parameter {
                     Gradient,
                     "it gives {own} for a parameter that is {wanted}"
                 );
-                Ok(Some(new.cast(wanted.dtype)))
+                Ok(Some(new.cast(wanted.dtype.widened())))
             })
         })
     }

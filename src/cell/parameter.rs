@@ -3,6 +3,7 @@
 use super::mode::{Flag, Holder};
 use super::shards::LastPart;
 use super::{Argument, Cell, Item, Walk, state};
+use crate::backend::world::World;
 use crate::error::{Operation, Result, ensure};
 use crate::ops::{Operand, Side};
 use crate::shape::Shard;
@@ -35,6 +36,16 @@ pub(crate) struct Shared {
     requires_grad: Flag,
     layout: Option<Box<Shard>>,
     pub(super) last_part: LastPart,
+    pub(super) kind: Kind,
+    is_half: bool,
+}
+
+pub(super) enum Kind {
+    Plain,
+    /// A checkpoint may lack it, and it is zeros then.
+    Optional,
+    /// The state of a generator.
+    Random(Box<super::generator::Stream>),
 }
 
 impl Parameter {
@@ -47,6 +58,11 @@ impl Parameter {
     /// `value` is the part that the layout names.
     #[track_caller]
     pub(crate) fn laid_out(value: Tensor, layout: Option<&Shard>) -> Self {
+        Self::of_kind(value, layout, Kind::Plain)
+    }
+
+    #[track_caller]
+    pub(super) fn of_kind(value: Tensor, layout: Option<&Shard>, kind: Kind) -> Self {
         // An update may write over the elements of a handle that nobody else has.
         let stays = value.is_lazy() && value.handles() == 1;
         let value = operation("Parameter::new", &[&value], || {
@@ -54,7 +70,8 @@ impl Parameter {
             Ok(if stays { value.clone() } else { Tensor::stored(value.elements()?.row_major()?.into_owned()) })
         });
         let (requires_grad, layout) = (Flag::new(value.dtype().is_float()), layout.cloned().map(Box::new));
-        Self(Arc::new(Shared { value: RwLock::new(value), requires_grad, layout, last_part: LastPart::default() }))
+        let (is_half, last_part) = (value.dtype().is_half(), LastPart::default());
+        Self(Arc::new(Shared { value: RwLock::new(value), requires_grad, layout, last_part, kind, is_half }))
     }
 
     /// A parameter that gets no gradients, such as a running statistic or a table of constants.
@@ -68,7 +85,7 @@ impl Parameter {
     /// The present value. Later updates leave it as it is.
     #[inline]
     pub fn value(&self) -> Tensor {
-        state::read(self)
+        state::read(self).split_if(self.0.layout.is_some() && World::get().is_ok_and(|world| world.size > 1))
     }
 
     /// Replaces the value by one of the same shape, cast to the parameter's type and moved to its device. No
@@ -118,6 +135,11 @@ impl Parameter {
     #[inline]
     pub fn layout(&self) -> Option<&Shard> {
         self.0.layout.as_deref()
+    }
+
+    #[inline]
+    pub(crate) fn is_half(&self) -> bool {
+        self.0.is_half
     }
 
     #[inline]

@@ -1,13 +1,14 @@
 //! Parameters that are split over the ranks.
 
 use super::Parameter;
-use super::parameter::Shared;
-use crate::autodiff::gather_parts;
+use super::parameter::{Kind, Shared};
 use crate::backend::world::World;
 use crate::error::{Result, ensure};
+use crate::ops::split::gather_parts;
 use crate::shape::{Axis, Shard};
 use crate::tensor::{Tensor, operation, operation_with};
 use parking_lot::Mutex;
+use rustc_hash::FxHashSet;
 use std::sync::{Arc, Weak};
 
 /// The part that was last split from a parameter, and the value that the parameter had then.
@@ -27,7 +28,7 @@ impl Parameter {
     /// Its [`value`](Self::value), its gradient and what it is assigned are parts. Checkpoints hold the whole.
     ///
     /// Tied weights stay tied if every layer splits its own along the same axis: they all get one part. Another axis is an
-    /// error, and a layer that does not split its weight keeps the whole, which is then no longer tied.
+    /// error, and so is a gradient call for a cell that has both the whole and the part.
     ///
     /// ```
     /// # use sporecast::prelude::*;
@@ -51,7 +52,8 @@ impl Parameter {
         let part = match (layout, earlier) {
             (Ok(_), Some(earlier)) => return earlier,
             (Ok(layout), None) => {
-                let part = Self::laid_out(own_part(&value, &layout).into(), Some(&layout));
+                let kind = if self.is_optional() { Kind::Optional } else { Kind::Plain };
+                let part = Self::of_kind(own_part(&value, &layout).into(), Some(&layout), kind);
                 *self.0.last_part.0.lock() = Some((Arc::downgrade(&part.0), value));
                 part
             }
@@ -90,6 +92,21 @@ impl Parameter {
             None => self.assign(&whole.reshape(self.value().shape())),
         }
     }
+}
+
+/// Refuses parameters among which a weight is both whole and split: the two would be trained apart.
+pub(super) fn check_ties(parameters: &[Parameter]) -> Result<()> {
+    let parts = parameters.iter().filter(|parameter| parameter.layout().is_some());
+    let parts = FxHashSet::from_iter(parts.map(Parameter::identity));
+    let has_part_here = |whole: &Parameter| {
+        whole.0.last_part.0.lock().as_ref().is_some_and(|(part, _)| parts.contains(&part.as_ptr().addr()))
+    };
+    ensure!(
+        parts.is_empty() || !parameters.iter().any(has_part_here),
+        Value,
+        "a tied weight is split in one layer and whole in another; split it along the same axis in both"
+    );
+    Ok(())
 }
 
 /// A view would keep the memory of the whole.

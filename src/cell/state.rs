@@ -117,8 +117,11 @@ pub(crate) fn with_strangers<R>(work: impl FnOnce() -> R) -> (R, Vec<Holder>) {
 pub(crate) fn write(parameter: &Parameter, value: &Tensor) -> Result<()> {
     let value = value.stop_gradient();
     value.keep()?;
-    let value =
-        if current_trace().is_some() { value } else { Tensor::stored(value.array()?.row_major()?.into_owned()) };
+    // A new handle, which is split only if the parameter is.
+    let value = match current_trace() {
+        Some(_) => trace::relabel(&value, value.device())?,
+        None => Tensor::stored(value.array()?.row_major()?.into_owned()),
+    };
     publish(vec![(parameter.clone(), succeeding(parameter, value)?)])
 }
 
@@ -173,6 +176,16 @@ impl<'a> Locked<'a> {
         self.0.iter_mut().zip(values).for_each(|(guard, value)| **guard = value);
         COMMITS.fetch_add(1, SeqCst);
     }
+}
+
+/// Packs a parameter's `value` in its place, unless it has changed meanwhile, and gives the new one.
+#[cold]
+pub(crate) fn pack(parameter: &Parameter, value: &Tensor) -> Option<Tensor> {
+    let locked = Locked::new(std::slice::from_ref(parameter));
+    let present = locked.values().find(|present| present.identity() == value.identity())?;
+    let packed = Tensor::stored(present.array().ok()?.packed()?);
+    locked.replace([packed.clone()]);
+    Some(packed)
 }
 
 /// If this is the same before and after reading several parameters, their values belong together.

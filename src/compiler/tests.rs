@@ -50,7 +50,7 @@ fn no_pass_changes_what_a_graph_computes() {
         for pass @ Pass { name, .. } in PASSES {
             graph = pass.run(&graph, &Device::CPU);
             let after = execute(&graph, &inputs, &symbols);
-            let scale = before.iter().fold(1.0, |scale, x| x.abs().max(scale));
+            let scale = before.iter().fold(0.0, |scale, x| x.abs().max(scale));
             let same = |(a, b): (&f64, &f64)| a == b || a.is_nan() && b.is_nan() || (a - b).abs() <= 1e-5 * scale;
             prop_assert!(
                 after.len() == before.len() && after.iter().zip(&before).all(same),

@@ -80,17 +80,32 @@ impl DataParallel {
         weight: impl Operand,
         function: impl FnOnce() -> L,
     ) -> Result<(Tensor, Gradients)> {
-        let step = self.start(&cell, &Tensor::full([], weight))?;
-        let loss = {
+        self.value_and_grad_of(&cell, &Tensor::full([], weight), || function().into(), |loss| loss)
+    }
+
+    /// The loss is what `conclude` makes of the function's result. Its collectives are not differentiated, so unlike those
+    /// of `function` they do not keep the buckets waiting.
+    #[track_caller]
+    pub(crate) fn value_and_grad_of<R>(
+        &self,
+        cell: &dyn Argument,
+        weight: &Tensor,
+        function: impl FnOnce() -> R,
+        conclude: impl FnOnce(R) -> Tensor,
+    ) -> Result<(Tensor, Gradients)> {
+        let step = self.start(cell, weight)?;
+        let result = {
             let _forked = step.fork.as_ref().map(|fork| fork.enter(step.world.rank as i64));
-            function().into()
+            function()
         };
-        self.finish(&cell, step, loss)
+        let met = collectives_met();
+        self.finish(cell, step, met, conclude(result))
     }
 
     #[track_caller]
     fn start(&self, cell: &dyn Argument, weight: &Tensor) -> Result<Step> {
-        let call = GradientCall::start(NAME, cell, &[])?;
+        let mut call = GradientCall::start(NAME, cell, &[])?;
+        call.skips_overflow = self.scaler.is_some();
         operation_with(NAME, &[weight], || {
             let (world, weight) = (World::get()?, weight.stop_gradient());
             let is_whole = call.parameters.iter().all(|own| own.layout().is_none());
@@ -107,9 +122,10 @@ impl DataParallel {
         &self,
         cell: &dyn Argument,
         Step { call, weights, collectives, .. }: Step,
+        met: Met,
         loss: Tensor,
     ) -> Result<(Tensor, Gradients)> {
-        let (origin, met) = (Origin::of(NAME), collectives_met());
+        let origin = Origin::of(NAME);
         // Those that are frozen, or outside the cell, show only by what they do.
         origin.run(|| check_whole(met.of_split_layers == collectives.of_split_layers))?;
         let weighted = |x: &Tensor| {
@@ -131,7 +147,7 @@ impl DataParallel {
             Some(scaler) => scaler.unscaled(&gradients, &loss),
             None => gradients,
         };
-        Ok((loss, gradients))
+        Ok((loss, gradients.weighted(&weights[1])))
     }
 
     /// The batches of this rank's epoch, each with its weight: the size of the first axis of its last tensor. They go on

@@ -23,7 +23,8 @@ pub fn synchronize(cell: &(impl Cell + ?Sized)) -> Result<()> {
     start(&cell, false)
 }
 
-/// As [`synchronize`]. Ranks that are data-parallel compare their settings too, and keep their random states.
+/// As [`synchronize`]. Ranks that are data-parallel compare their settings too, keep their random states, and each get
+/// numbers of their own from the generators in the cell.
 #[track_caller]
 pub(crate) fn start(cell: &dyn Cell, is_data_parallel: bool) -> Result<()> {
     operation_with(PURPOSE, &[], || {
@@ -33,6 +34,8 @@ pub(crate) fn start(cell: &dyn Cell, is_data_parallel: bool) -> Result<()> {
         compare(&description(cell)?)?;
         if is_data_parallel {
             compare_settings(cell)?;
+            let rank = World::get()?.rank;
+            cell.get_parameters().iter().for_each(|parameter| parameter.draw_as_rank(rank));
         }
         let (parameters, transaction) = (cell.get_parameters(), Transaction::open());
         let from_first = |x| collective(Exchange::Broadcast(0), PURPOSE, &x);

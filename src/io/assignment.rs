@@ -63,11 +63,13 @@ fn snapshot_files(assignments: &[&Assignment]) -> bool {
         && files.values().all(|file| file.snapshot())
 }
 
-pub(super) fn assign_all(assignments: &[Assignment]) -> Result<()> {
+/// The `resets` become zeros.
+pub(super) fn assign_all(assignments: &[Assignment], resets: &[Parameter]) -> Result<()> {
     let (later, now): (Vec<_>, Vec<_>) =
         assignments.iter().partition(|assignment| assignment.bytes_to_free().is_some());
     let is_deferred = !in_transaction() && snapshot_files(&later);
     let transaction = Transaction::open();
+    resets.iter().try_for_each(|state| state.assign(&state.value().uniform_like(0.0)))?;
     if !is_deferred {
         assignments.iter().try_for_each(Assignment::assign_now)?;
         return transaction.commit();

@@ -3,7 +3,7 @@
 use super::assignment::{Assignment, assign_all};
 use super::{Weights, conversion};
 use crate::backend::world::World;
-use crate::cell::{Cell, paths};
+use crate::cell::{Cell, Parameter, paths};
 use crate::error::{Result, ensure, error};
 use crate::ops::collective::gather_value;
 use crate::tensor::{Tensor, operation_with};
@@ -113,6 +113,8 @@ fn are_equal(a: &Tensor, b: &Tensor) -> Result<bool> {
 /// Which tensor is for which parameter.
 pub(super) struct Matching<'a> {
     assignments: Vec<Assignment<'a>>,
+    /// The optional state that an otherwise whole checkpoint lacks, and that starts again from zeros.
+    resets: Vec<Parameter>,
     report: LoadReport,
 }
 
@@ -142,13 +144,15 @@ impl<'a> Matching<'a> {
             }
         }
         let mut found = FxHashSet::from_iter(sources.into_keys());
-        let not_loaded = paths
-            .iter()
-            .filter(|(_, parameter)| found.insert(parameter.identity()))
-            .map(|(name, _)| name.clone())
-            .collect();
+        let absent = paths.iter().filter(|(_, parameter)| found.insert(parameter.identity()));
+        let (mut not_loaded, mut resets): (Vec<_>, Vec<_>) = absent.cloned().unzip();
+        if resets.iter().all(Parameter::is_optional) {
+            not_loaded.clear()
+        } else {
+            resets.clear()
+        }
         let unused = tensors.keys().filter(|name| !owners.contains_key(name)).cloned().collect();
-        Ok(Self { assignments, report: LoadReport { not_loaded, unused, mismatched } })
+        Ok(Self { assignments, resets, report: LoadReport { not_loaded, unused, mismatched } })
     }
 
     fn misfits(&self, source: &str) -> String {
@@ -177,6 +181,6 @@ impl<'a> Matching<'a> {
     }
 
     pub fn assign(self) -> Result<LoadReport> {
-        assign_all(&self.assignments).map(|()| self.report)
+        assign_all(&self.assignments, &self.resets).map(|()| self.report)
     }
 }

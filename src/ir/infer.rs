@@ -110,7 +110,7 @@ impl Composite {
                 let key_depth = &k.shape[3];
                 ensure!(equal(depth, key_depth), Shape, "queries have {depth} features but keys have {key_depth}");
                 ensure!(equal(keys, values), Shape, "there are {keys} keys but {values} values");
-                smallvec![q.resized(3, v.shape[3].clone()), Type::new(q.dtype, &q.shape[..3])]
+                smallvec![q.resized(3, v.shape[3].clone()), q.resized(3, Size::Const(2))]
             }
             (Self::AttentionGradient(_), [_, _, _, q, k, v, ..]) => {
                 [q, k, v].into_iter().map(|&ty| ty.clone()).collect()

@@ -15,7 +15,7 @@ pub(crate) use collective::{Collective, Exchange};
 pub(crate) use control::{Cond, Loop, Trips, Unique};
 pub(crate) use elementwise::{Binary, Compare, Extreme, Reduction, Unary};
 pub(crate) use graph::{Graph, Node, Value, Values};
-pub(crate) use op::{Attention, Composite, Conv, Epilogue, Op, Span};
+pub(crate) use op::{Attention, Composite, Conv, Dropout, Epilogue, Op, Span};
 pub(crate) use region::{Action, Instruction, Region};
 pub(crate) use types::{Literal, Type, Types};
 pub(crate) use window::Window;

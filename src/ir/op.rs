@@ -110,8 +110,9 @@ pub(crate) enum Composite {
     CrossEntropy,
     /// From the gradient, the logits and the labels.
     CrossEntropyGradient,
-    /// Queries, keys, values and perhaps an additive mask, each `[batch, heads, _, _]`, to the mixed values and the
-    /// log-sum-exp of each query's scores.
+    /// Queries, keys, values and perhaps an additive mask, each `[batch, heads, _, _]`, and with dropout a random
+    /// state. It gives the mixed values, and two numbers for each query: its largest score, and the reciprocal of the sum
+    /// of `exp(score - largest)`. Their log-sum-exp would lose the second to a large first.
     Attention(Attention),
     /// From the gradient, the two results of `Attention` and its operands, to those of queries, keys and values.
     AttentionGradient(Attention),
@@ -147,6 +148,32 @@ pub(crate) struct Attention {
     pub scale: Number,
     /// The last query sees every key, and each earlier one sees one fewer.
     pub causal: bool,
+    pub dropout: Option<Dropout>,
+}
+
+/// Zeroes each weight whose number in what [`Op::Random`] gives for `stream` is below the probability.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Dropout {
+    pub probability: Number,
+    pub stream: u64,
+}
+
+impl Attention {
+    /// The operands before the random state, and that state with the dropout if there is one.
+    pub fn split<'a, T>(&self, operands: &'a [T]) -> (&'a [T], Option<(Dropout, &'a T)>) {
+        match self.dropout.zip(operands.split_last()) {
+            Some((dropout, (state, rest))) => (rest, Some((dropout, state))),
+            None => (operands, None),
+        }
+    }
+}
+
+impl Dropout {
+    /// Of the elements that stay.
+    pub fn factor(self) -> f64 {
+        let probability = self.probability.to_f64();
+        if probability < 1.0 { 1.0 / (1.0 - probability) } else { 0.0 }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -5,7 +5,7 @@ use super::config::Options;
 use super::key::{Details, Key};
 use super::split::split_off;
 use super::trace::{Backward, Slot, Trace};
-use crate::autodiff::pull_back;
+use crate::autodiff::{divisor, pull_back};
 use crate::backend::Device;
 use crate::cell::state::{self, Transaction};
 use crate::cell::{Argument, Parameter, Parts, Piece};
@@ -45,6 +45,8 @@ struct Gradient {
     first_node: usize,
     /// The tensors of the result that have a seed.
     seeded: Vec<usize>,
+    /// Those that are means, each with its divisor.
+    means: Vec<(usize, Value)>,
     /// The gradients of the tracked inputs, and then values whose errors and effects count.
     outputs: Vec<Value>,
 }
@@ -103,9 +105,12 @@ fn trace_gradient(recording: Recording, parts: &Parts) -> Result<Gradient> {
     let progress = |own: &Recorded| (own.graph.nodes.len(), own.inputs.len(), own.checked.len(), own.draws);
     let (tape, (first_node, inputs, checked, draws)) =
         (recording.finish(), trace::with(|own| Ok(progress(&own.recorded)))?);
-    let (mut seeded, mut seeds) = (Vec::new(), Vec::new());
+    let (mut seeded, mut seeds, mut means) = (Vec::new(), Vec::new(), Vec::new());
     for (index, result) in parts.tensors().enumerate().filter(|(_, result)| tape.tracks(result)) {
         let ty = result.ty()?.into_owned();
+        if let Some(divisor) = (ty.len() == Size::ONE).then(|| divisor(&tape, result)).flatten() {
+            means.push((index, value_of(&divisor)?));
+        }
         let seed = trace::with(|own| Ok(own.placeholder(inputs + seeded.len(), ty, result.device())))?;
         seeds.push((result.clone(), seed));
         seeded.push(index);
@@ -121,7 +126,7 @@ fn trace_gradient(recording: Recording, parts: &Parts) -> Result<Gradient> {
             "a `bprop` draws random numbers, branches or loops; put the gradient call inside the function",
         );
     }
-    Ok(Gradient { first_node, seeded, outputs })
+    Ok(Gradient { first_node, seeded, means, outputs })
 }
 
 impl Captured {
@@ -145,10 +150,12 @@ impl Captured {
         }
         let needed = forward.needed_for(&forward.outputs);
         forward.outputs.extend(checked.iter().filter(|value| !needed[value.node]));
-        let backward = self.gradient.as_ref().map(|Gradient { first_node, seeded, outputs }| {
+        let backward = self.gradient.as_ref().map(|Gradient { first_node, seeded, means, outputs }| {
+            let (means, divisors): (_, Vec<_>) = means.iter().copied().unzip();
+            forward.outputs.extend(divisors);
             let before = forward.outputs.len();
             let graph = split_off(&mut forward, *first_node, outputs, inputs.len() + seeded.len());
-            Backward { graph, seeded: seeded.clone(), saved: forward.outputs.len() - before }
+            Backward { graph, seeded: seeded.clone(), means, saved: forward.outputs.len() - before }
         });
         let mut is_read = vec![false; inputs.len()];
         for (_, node) in forward.live_nodes().chain(backward.iter().flat_map(|own| own.graph.live_nodes())) {
@@ -160,7 +167,7 @@ impl Captured {
         }
         let mut sizes = self.sizes.iter().cloned();
         let slot = |piece: &Piece| match piece {
-            Piece::Tensor(tensor) => Some(Slot::Tensor(tensor.device())),
+            Piece::Tensor(tensor) => Some(Slot::Tensor(tensor.device(), tensor.is_split())),
             Piece::Dim(_) => sizes.next().map(Slot::Size),
             Piece::Parameter(parameter) => key.position(parameter).map(Slot::Parameter),
             Piece::Plain(_) => Some(Slot::Plain(piece.clone())),
@@ -197,7 +204,7 @@ impl Captured {
             match piece {
                 Piece::Tensor(tensor) => {
                     let result = results.next().map_or(Ok(tensor.clone()), |value| replay.value(graph, inputs, value));
-                    *tensor = result?.to(tensor.device());
+                    *tensor = result?.to(tensor.device()).split_if(tensor.is_split());
                 }
                 Piece::Dim(dim) => {
                     *dim = dims.next().and_then(|size| size.evaluate(&replay.symbols)).map_or(*dim, Dim::from)

@@ -42,7 +42,7 @@ pub(super) fn failed(trace: &Trace, key: &Key, error: Error) -> Parts {
 #[inline]
 fn result(trace: &Trace, key: &Key, mut tensors: impl Iterator<Item = Tensor>, failure: Option<Error>) -> Parts {
     let piece = |slot: &Slot| match slot {
-        Slot::Tensor(_) => tensors.next().map(Piece::Tensor),
+        Slot::Tensor(_, is_split) => tensors.next().map(|tensor| Piece::Tensor(tensor.split_if(*is_split))),
         Slot::Size(size) => {
             let symbols = if key.found.is_empty() { &key.sizes } else { &key.found };
             let value =
@@ -68,6 +68,21 @@ fn moved(array: Array, device: Device) -> Result<Tensor> {
     Ok(Tensor::stored(if array.device() == device { array } else { array.to(device)? }))
 }
 
+/// Lets weights that the kernels keep packing anew be replaced by their packed form. That is one at a time, so that a
+/// model is never held twice.
+#[inline]
+fn pack_weights(key: &mut Key) {
+    for index in 0..key.inputs.len() {
+        if let Input { tensor, parameter: Some(parameter) } = &key.inputs[index]
+            && tensor.array().is_ok_and(Array::wants_packing)
+            && !tape::is_tracked(tensor)
+            && let Some(packed) = state::pack(parameter, tensor)
+        {
+            key.substitute(index, packed);
+        }
+    }
+}
+
 fn run(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Result<Outputs, Stop> {
     let trace = bound.trace();
     let tracked: Vec<_> = key.tracked.iter().map(|&index| key.inputs[index].tensor.clone()).collect();
@@ -75,6 +90,7 @@ fn run(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Resul
         let tensor = random_state.map_or_else(|| next_draws(trace.draws, trace.device), Ok)?;
         key.inputs.push(Input { tensor, parameter: None });
     }
+    pack_weights(key);
     let updated: Vec<Parameter> =
         trace.updated.iter().filter_map(|&input| key.inputs[input].parameter.clone()).collect();
     let locked = (!updated.is_empty() && tracked.is_empty() && !state::in_transaction()).then(|| Locked::new(&updated));
@@ -104,7 +120,7 @@ fn run(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Resul
     let mut arrays = arrays.into_iter();
     let mut outputs = Outputs::new();
     for slot in &trace.result {
-        if let Slot::Tensor(device) = slot {
+        if let Slot::Tensor(device, _) = slot {
             outputs.extend(arrays.next().map(|array| moved(array, *device).into()));
         }
     }
@@ -128,8 +144,15 @@ fn run(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Resul
     }
     match &trace.backward {
         Some(backward) => {
-            let saved = arrays.len() - backward.saved;
-            record(bound, key, &tracked, &outputs, arrays.skip(saved).collect())?;
+            let others = arrays.len() - backward.means.len() - backward.saved;
+            let mut arrays = arrays.skip(others);
+            let divisors = Vec::from_iter(arrays.by_ref().take(backward.means.len()));
+            record(bound, key, &tracked, &outputs, arrays.collect())?;
+            for (&index, divisor) in backward.means.iter().zip(divisors) {
+                let mean = Tensor::stored(outputs[index].array()?.clone());
+                tape::record(|| Rule::Mean(Tensor::stored(divisor)), &[&outputs[index]], std::slice::from_ref(&mean))?;
+                outputs[index] = mean;
+            }
         }
         None if key.mark != 0 && tape::depth() == 0 => tape::pass_on(key.mark, &outputs),
         None => {}

@@ -114,8 +114,9 @@ impl Lists {
     fn input(&mut self, Input { tensor, parameter }: Input) {
         let Ok(array) = tensor.array() else { return self.is_sound = false };
         let ty = array.ty();
-        self.words
-            .push(ty.dtype as u64 | (ty.rank() as u64) << 8 | rustc_hash::FxBuildHasher.hash_one(array.device()) << 16);
+        let form =
+            ty.dtype as u64 | (ty.rank() as u64) << 8 | u64::from(parameter.is_none() && tensor.is_split()) << 15;
+        self.words.push(form | rustc_hash::FxBuildHasher.hash_one(array.device()) << 16);
         match parameter {
             Some(_) => {
                 self.words.extend(ty.shape.iter().map(|size| example(size) as u64));

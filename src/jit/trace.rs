@@ -14,8 +14,8 @@ use std::sync::Arc;
 
 /// One piece of the function's result.
 pub(super) enum Slot {
-    /// The graph's next output, on this device.
-    Tensor(Device),
+    /// The graph's next output, on this device, and whether it is split over the ranks.
+    Tensor(Device, bool),
     Size(Size),
     /// The parameter that is this input.
     Parameter(usize),
@@ -49,6 +49,8 @@ pub(super) struct Trace {
 pub(super) struct Backward {
     pub graph: Graph,
     pub seeded: Vec<usize>,
+    /// Those of them that are means. Their divisors are the forward graph's outputs before the `saved` ones.
+    pub means: Vec<usize>,
     pub saved: usize,
 }
 

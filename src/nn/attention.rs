@@ -94,7 +94,7 @@ impl MultiheadAttention {
                 (weight.chunk(0, 3), self.in_proj_bias.as_ref().map(|bias| bias.value().chunk(0, 3)));
             let project = |part: usize, x| project(x, &weights[part], biases.as_ref().map(|biases| &biases[part]));
             let parts = [project(0, query)?, project(1, key)?, project(2, value)?];
-            Ok(self.mix(self.placed(parts.map(|x| self.heads(&x, 1).select(-3, 0)), 0.into()), mask))
+            Ok(self.mix(self.placed(parts.map(|x| self.heads(&x, 1).select(-3, 0)), None), mask))
         })
     }
 
@@ -110,7 +110,7 @@ impl MultiheadAttention {
     #[track_caller]
     pub fn attend_cached(&self, x: &Tensor, cache: &KvCache) -> (Tensor, KvCache) {
         let attend = || {
-            let [query, key, value] = self.placed(self.projected(x)?, cache.len());
+            let [query, key, value] = self.placed(self.projected(x)?, Some(cache));
             let cache = cache.append(&key, &value);
             Ok((self.mix([query, cache.keys(), cache.values()], None), cache))
         };
@@ -127,10 +127,15 @@ impl MultiheadAttention {
         Ok([0, 1, 2].map(|part| joint.select(-3, part)))
     }
 
-    /// Those with the heads before the positions, the first of which is `offset`.
-    fn placed(&self, parts: [Tensor; 3], offset: Dim) -> [Tensor; 3] {
+    /// Those with the heads before the positions, which follow those of the cache.
+    fn placed(&self, parts: [Tensor; 3], cache: Option<&KvCache>) -> [Tensor; 3] {
         let [query, key, value] = parts.map(|x| x.transpose(-2, -3));
-        let turned = |x: Tensor| self.rotary.iter().fold(x, |x, rotary| rotary.apply(&x, offset));
+        let turned = |x: Tensor| {
+            self.rotary.iter().fold(x, |x, rotary| match cache {
+                Some(cache) => rotary.apply_at(&x, &cache.next_positions(x.dim(-2))),
+                None => rotary.apply(&x, 0),
+            })
+        };
         [turned(query), turned(key), value]
     }
 
@@ -158,6 +163,6 @@ impl Construct for MultiheadAttention {
     #[track_caller]
     fn construct(&self, x: &Tensor) -> Tensor {
         let weight = self.in_proj_weight.value();
-        operation("MultiheadAttention", &[x, &weight], || Ok(self.mix(self.placed(self.projected(x)?, 0.into()), None)))
+        operation("MultiheadAttention", &[x, &weight], || Ok(self.mix(self.placed(self.projected(x)?, None), None)))
     }
 }

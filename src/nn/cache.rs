@@ -30,6 +30,8 @@ pub struct KvCache {
     /// Both are `[positions, batch, heads, features]`.
     keys: Tensor,
     values: Tensor,
+    /// The position of the first, an `i64`, once the cache has been sliced.
+    start: Option<Tensor>,
 }
 
 impl KvCache {
@@ -37,12 +39,21 @@ impl KvCache {
     #[track_caller]
     pub fn new(batch: impl Into<Dim>, heads: impl Into<Dim>, features: impl Into<Dim>) -> Self {
         let shape = (0, batch.into(), heads.into(), features.into());
-        Self { keys: Tensor::zeros(shape), values: Tensor::zeros(shape) }
+        Self { keys: Tensor::zeros(shape), values: Tensor::zeros(shape), start: None }
     }
 
     /// The number of positions.
     pub fn len(&self) -> Dim {
         self.keys.dim(0)
+    }
+
+    /// The `i64` positions of the next `count` tokens, for [`Rotary::apply_at`](super::Rotary::apply_at). They follow those
+    /// in the cache, even if earlier ones have been [sliced](Self::slice) off.
+    #[track_caller]
+    pub fn next_positions(&self, count: impl Into<Dim>) -> Tensor {
+        operation("KvCache::next_positions", &[&self.keys], || {
+            Ok(self.start.iter().fold(self.keys.counting(count) + self.len(), |positions, start| positions + start))
+        })
     }
 
     /// `[batch, heads, positions, features]`, as [`ops::attention`](crate::ops::attention) takes them.
@@ -61,35 +72,47 @@ impl KvCache {
     #[track_caller]
     #[must_use]
     pub fn append(&self, keys: &Tensor, values: &Tensor) -> Self {
-        Self { keys: appended(&self.keys, keys), values: appended(&self.values, values) }
+        Self { keys: appended(&self.keys, keys), values: appended(&self.values, values), start: self.start.clone() }
     }
 
     /// The sequences of the batch at these indices, as a beam search needs.
     #[track_caller]
     #[must_use]
     pub fn index_select(&self, indices: &Tensor) -> Self {
-        Self { keys: self.keys.index_select(1, indices), values: self.values.index_select(1, indices) }
+        Self {
+            keys: self.keys.index_select(1, indices),
+            values: self.values.index_select(1, indices),
+            start: self.start.clone(),
+        }
     }
 
-    /// A range of the positions.
+    /// A range of the positions. They keep their numbers, and the next token follows the last that is kept.
     #[track_caller]
     #[must_use]
     pub fn slice(&self, range: impl crate::ops::SliceRange + Clone) -> Self {
-        Self { keys: self.keys.slice(0, range.clone()), values: self.values.slice(0, range) }
+        let dropped = range.clone().bounds().0.map(|first| {
+            operation("KvCache::slice", &[&self.keys], || {
+                let count = self.len() - self.keys.slice(0, first..).dim(0);
+                Ok(self.start.clone().unwrap_or_else(|| self.keys.counting(0).zeros_shaped(())) + count)
+            })
+        });
+        let (keys, values) = (self.keys.slice(0, range.clone()), self.values.slice(0, range));
+        Self { keys, values, start: dropped.or_else(|| self.start.clone()) }
     }
 
     /// The same in another type.
     #[track_caller]
     #[must_use]
     pub fn cast(&self, dtype: DType) -> Self {
-        Self { keys: self.keys.cast(dtype), values: self.values.cast(dtype) }
+        Self { keys: self.keys.cast(dtype), values: self.values.cast(dtype), start: self.start.clone() }
     }
 
     /// The same on `device`.
     #[track_caller]
     #[must_use]
     pub fn to(&self, device: Device) -> Self {
-        Self { keys: self.keys.to(device), values: self.values.to(device) }
+        let start = self.start.as_ref().map(|start| start.to(device));
+        Self { keys: self.keys.to(device), values: self.values.to(device), start }
     }
 }
 

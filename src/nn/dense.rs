@@ -1,9 +1,9 @@
 //! Layers that are one matrix.
 
 use super::{Construct, Init, by_fan_in, initialisers, parameter, restarted};
-use crate::autodiff::{gather_parts, share, sum_parts};
 use crate::error::{Error, Result, ensure};
 use crate::ops::precision::Operations;
+use crate::ops::split::{gather_parts, share, sum_parts};
 use crate::ops::where_;
 use crate::shape::guards::{equal, show};
 use crate::shape::{Axis, Shard};
@@ -62,8 +62,8 @@ impl Dense {
     }
 
     /// Whether split output channels are joined, as they are by default. Without that each rank gets its part, for
-    /// elementwise operations and then a layer with [split inputs](Self::shard_inputs), which saves two collectives. A
-    /// trained parameter between the two must be [split](Parameter::shard) alike: a whole one would learn from one part.
+    /// elementwise operations and then a layer with [split inputs](Self::shard_inputs), which saves two collectives.
+    /// Between the two, each rank draws a dropout mask of its own, and a whole parameter learns from all the parts.
     pub fn gather_output(self, gather_output: bool) -> Self {
         Self { gather_output, ..self }
     }

@@ -13,7 +13,8 @@ pub trait Loss: Send + Sync {
     fn loss(&self, prediction: &Tensor, target: &Tensor) -> Tensor;
 
     /// What the loss divides the sum of the items' losses by, or `None` if it is that sum. By this a
-    /// [`Model`](crate::train::Model) weighs batches and ranks. By default it is the size of the target's first axis.
+    /// [`Model`](crate::train::Model) weighs batches and ranks, unless it sees the division itself, as
+    /// [`Gradients::weighted`](crate::Gradients::weighted) describes. By default it is the size of the target's first axis.
     fn divisor(&self, target: &Tensor) -> Option<Tensor> {
         Reduction::Mean.divisor(target)
     }
@@ -244,7 +245,7 @@ impl CrossEntropyLoss {
         }
         let total = own_weights.sum_all();
         Ok(if self.reduction == Reduction::Mean {
-            losses.sum_all() / where_(&total.eq(0), 1, &total)
+            where_(&total.eq(0), 0, losses.sum_all() / &total)
         } else {
             self.reduction.apply(losses)
         })

@@ -2,10 +2,12 @@
 
 use super::Construct;
 use crate::cell::state::Transaction;
+use crate::cell::unrounded;
 use crate::error::ensure;
+use crate::jit::{Dispatch, Site};
 use crate::ops::precision::Operations;
 use crate::tensor::{Tensor, operation};
-use crate::{Cell, Mode, Parameter, ops};
+use crate::{Argument, Cell, Mode, Parameter, Walk, ops};
 
 /// Normalises the last axis: [`ops::layer_norm`] with its own parameters.
 #[derive(Cell, Clone, Debug)]
@@ -116,8 +118,9 @@ group_norms! {
 /// Normalises each channel, which is axis 1, over all the other axes.
 ///
 /// While training it uses the batch's mean and variance, and moves its own towards them. In evaluation it uses its
-/// own. A batch with fewer than two values for each channel has no variance to learn, and moves neither.
-#[derive(Cell, Clone, Debug)]
+/// own. A batch with fewer than two values for each channel has no variance to learn, and moves neither. Nor does a
+/// channel whose statistics are not finite.
+#[derive(Clone, Debug)]
 #[must_use]
 pub struct BatchNorm {
     /// The running mean, which is frozen and starts at 0.
@@ -131,6 +134,34 @@ pub struct BatchNorm {
     epsilon: f64,
     momentum: f64,
     mode: Mode,
+    /// The two statistics in `f32`, for when they have been given half precision.
+    masters: [Parameter; 2],
+}
+
+impl Argument for BatchNorm {
+    fn walk(&self, walk: &mut Walk<'_>) {
+        walk.own_cell(self);
+        let statistics = [("moving_mean", &self.moving_mean), ("moving_variance", &self.moving_variance)];
+        statistics.iter().for_each(|(name, statistic)| walk.field(name, *statistic));
+        walk.field("gamma", &self.gamma);
+        walk.field("beta", &self.beta);
+        walk.field("epsilon", &self.epsilon);
+        walk.field("momentum", &self.momentum);
+        walk.field("mode", &self.mode);
+        for ((name, _), master) in
+            statistics.iter().zip(&self.masters).filter(|((_, statistic), _)| statistic.is_half())
+        {
+            walk.field(format_args!("master_{name}"), master);
+        }
+    }
+}
+
+impl Cell for BatchNorm {}
+
+impl Dispatch for BatchNorm {
+    fn jit_site(&self) -> Option<&'static Site> {
+        None
+    }
 }
 
 /// [`BatchNorm`], which takes any rank from 2 up.
@@ -143,8 +174,10 @@ impl BatchNorm {
     #[track_caller]
     pub fn new(channels: usize) -> Self {
         let (zeros, ones) = (constant("BatchNorm::new", channels, 0), constant("BatchNorm::new", channels, 1));
+        let moving_mean = Parameter::frozen(zeros.clone());
         Self {
-            moving_mean: Parameter::frozen(zeros.clone()),
+            masters: [moving_mean.new_master(), moving_mean.new_master()],
+            moving_mean,
             moving_variance: Parameter::frozen(ones.clone()),
             gamma: Parameter::new(ones),
             beta: Parameter::new(zeros),
@@ -164,20 +197,30 @@ impl BatchNorm {
         Self { momentum, ..self }
     }
 
+    fn running(&self) -> [(&Parameter, Option<&Parameter>); 2] {
+        let ([mean, variance], masters) = ([&self.moving_mean, &self.moving_variance], &self.masters);
+        [(mean, &masters[0]), (variance, &masters[1])]
+            .map(|(moving, master)| (moving, moving.is_half().then_some(master)))
+    }
+
+    /// The running mean and variance.
+    fn statistics(&self) -> [Tensor; 2] {
+        self.running().map(|(moving, master)| {
+            master.iter().fold(moving.value(), |value, master| unrounded(&value, &master.value()))
+        })
+    }
+
     fn train(&self, x: &Tensor) -> crate::Result<Tensor> {
-        let axes: Vec<_> = (0..x.rank()).filter(|&axis| axis != 1).collect();
-        let (mean, variance) = (x.mean(&axes), x.var(&axes, 0));
-        let y = ops::batch_norm(x, &mean, &variance, &self.gamma.value(), &self.beta.value(), self.epsilon);
-        y.ty()?;
-        let count = axes.iter().fold(crate::Dim::from(1), |count, &axis| count * x.dim(axis));
-        let enough = mean.uniform_like(0.0).lt(count - 1);
-        let transaction = Transaction::open();
-        for (moving, batch) in [(&self.moving_mean, mean), (&self.moving_variance, variance * count / (count - 1))] {
-            moving.assign(&ops::where_(
-                &enough,
-                moving.value() * self.momentum + batch * (1.0 - self.momentum),
-                moving,
-            ))?;
+        let (y, [mean, variance]) = ops::normalize_batch(x, &self.gamma.value(), &self.beta.value(), self.epsilon)?;
+        let count =
+            (0..x.rank()).filter(|&axis| axis != 1).fold(crate::Dim::from(1), |count, axis| count * x.dim(axis));
+        // This is NaN for fewer than two values.
+        let variance = &variance * (variance.full_like(count) / (count - 1));
+        let (moves, transaction) = (mean.is_finite() & variance.is_finite(), Transaction::open());
+        for (((moving, master), old), batch) in self.running().into_iter().zip(self.statistics()).zip([mean, variance])
+        {
+            let new = ops::where_(&moves, &old * self.momentum + batch * (1.0 - self.momentum), &old);
+            master.into_iter().chain([moving]).try_for_each(|statistic| statistic.assign(&new))?;
         }
         transaction.commit().map(|()| y)
     }
@@ -198,9 +241,8 @@ impl Construct for BatchNorm {
             if self.mode.is_training() {
                 return x.in_full_precision(|x| self.train(x));
             }
-            let [mean, variance, gamma, beta] =
-                [&self.moving_mean, &self.moving_variance, &self.gamma, &self.beta].map(Parameter::value);
-            Ok(ops::batch_norm(x, &mean, &variance, &gamma, &beta, self.epsilon))
+            let [mean, variance] = self.statistics();
+            Ok(ops::batch_norm(x, &mean, &variance, &self.gamma.value(), &self.beta.value(), self.epsilon))
         })
     }
 }

@@ -1,14 +1,16 @@
 //! Scaled dot-product attention.
 
-use super::composite::{attention_weights, composite};
+use super::composite::{composite, decompose_checked};
 use super::operand::{broadcast, expand, promote};
 use super::precision::Operations;
-use super::{dropout, where_};
+use super::random::next_dropout;
+use super::split::beside;
+use super::where_;
 use crate::dtype::{DType, Number};
 use crate::error::{Result, ensure};
 use crate::ir::{Attention, Composite};
 use crate::shape::{Size, Sizes, product};
-use crate::tensor::{Tensor, operation};
+use crate::tensor::{Tensor, operation, tape};
 
 /// Settings for [`attention`]. By default every query sees every key.
 #[derive(Clone, Debug, Default)]
@@ -43,7 +45,7 @@ impl AttentionOptions {
         Self { scale: Some(scale), ..self }
     }
 
-    /// The probability of dropping each weight. Above 0, the whole matrix of weights is built.
+    /// The probability of dropping each weight.
     pub fn dropout(self, dropout: f64) -> Self {
         Self { dropout, ..self }
     }
@@ -82,7 +84,7 @@ fn attend([query, key, value]: [&Tensor; 3], batch: &[Size], options: &Attention
     let (heads, items) = batch.split_last().unwrap_or((&Size::ONE, &[]));
     let batched = |matrix: [Size; 2]| batch.iter().cloned().chain(matrix).collect::<Sizes>();
     let with_four_axes = |x: &Tensor, matrix: [Size; 2]| {
-        let x = expand(&x.cast(query.dtype()), &batched(matrix.clone()))?;
+        let x = expand(&beside(x, [query, key, value])?.cast(query.dtype()), &batched(matrix.clone()))?;
         x.reshaped([product(items), heads.clone()].into_iter().chain(matrix))
     };
     let own = |x: &Tensor| with_four_axes(x, [x.axis(-2)?.1, x.axis(-1)?.1]);
@@ -107,12 +109,15 @@ fn attend([query, key, value]: [&Tensor; 3], batch: &[Size], options: &Attention
             1.0
         }
     };
-    let (attention, operands) =
-        (Attention { scale: Number::Float(scale), causal: options.causal }, Vec::from_iter(&operands));
-    let mixed = if options.dropout == 0.0 {
-        composite(Composite::Attention(attention), &operands)?
+    let (dropout, state) = next_dropout(options.dropout, &operands[..3])?.unzip();
+    operands.extend(state);
+    let attention = Composite::Attention(Attention { scale: Number::Float(scale), causal: options.causal, dropout });
+    let operands = Vec::from_iter(&operands);
+    // No file format has an attention that draws.
+    let mixed = if dropout.is_some() && tape::is_exported() {
+        decompose_checked(&attention, &operands)?
     } else {
-        dropout(&attention_weights(attention, &operands)?, options.dropout).matmul(operands[2])
+        composite(attention, &operands)?
     };
     mixed.reshaped(batched([query.axis(-2)?.1, value.axis(-1)?.1]))
 }

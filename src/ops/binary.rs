@@ -2,6 +2,7 @@
 
 use super::operand::{Operand, Side, extent, result_type, shortcut, tensors};
 use super::precision::Operations;
+use super::split::shared_side;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::ir::{Binary, Compare, Op};
@@ -10,7 +11,9 @@ use crate::tensor::{Tensor, apply, operation};
 /// Applies a primitive to both operands in the type `dtype`.
 fn apply_as(op: Op, dtype: DType, sides: &[Side; 2]) -> Result<Tensor> {
     let (shape, device) = extent(sides)?;
-    apply(op, &[&*sides[0].expanded(dtype, &shape, device)?, &*sides[1].expanded(dtype, &shape, device)?])
+    let shared = [shared_side(sides, 0)?, shared_side(sides, 1)?];
+    let side = |index: usize| shared[index].as_ref().unwrap_or(&sides[index]).expanded(dtype, &shape, device);
+    apply(op, &[&*side(0)?, &*side(1)?])
 }
 
 #[track_caller]
@@ -69,7 +72,9 @@ fn choose(name: &'static str, sides: [Side; 3], dtype: Option<DType>) -> Tensor 
         let own = result_type(&sides[..1], true)?;
         ensure!(own == DType::Bool, DType, "the condition must be bool, not {own}; compare it first, as in `ne(0)`");
         let (dtype, (shape, device)) = (dtype.map_or_else(|| result_type(&sides[1..], false), Ok)?, extent(&sides)?);
-        let side = |index: usize, dtype| sides[index].expanded(dtype, &shape, device);
+        let shared = [None, shared_side(&sides, 1)?, shared_side(&sides, 2)?];
+        let side =
+            |index: usize, dtype| shared[index].as_ref().unwrap_or(&sides[index]).expanded(dtype, &shape, device);
         apply(Op::Select, &[&*side(0, DType::Bool)?, &*side(1, dtype)?, &*side(2, dtype)?])
     })
 }

@@ -1,6 +1,7 @@
 //! The heavy operations that a back end may run as one kernel, and what each means in terms of the others. The
 //! decompositions serve the types that have no kernel, and the gradients that the kernels do not give.
 
+use super::range::Centred;
 use super::reduce::shift;
 use super::{Operand, Side, where_};
 use crate::dtype::{DType, Number};
@@ -15,9 +16,14 @@ pub(super) fn composite(composite: Composite, operands: &[&Tensor]) -> Result<Te
     if device.implements_composites(dtype) {
         return Ok(apply_all(Op::Composite(composite), operands, device)?.swap_remove(0));
     }
+    decompose_checked(&composite, operands)
+}
+
+/// As [`decompose`], for operands that the composite's type rule has not seen.
+pub(super) fn decompose_checked(composite: &Composite, operands: &[&Tensor]) -> Result<Tensor> {
     let types = operands.iter().map(|operand| operand.ty()).collect::<Result<Vec<_>>>()?;
     composite.infer(&types.iter().map(|ty| &**ty).collect::<Vec<&Type>>())?;
-    decompose(&composite, operands)
+    decompose(composite, operands)
 }
 
 pub(crate) fn decompose(composite: &Composite, operands: &[&Tensor]) -> Result<Tensor> {
@@ -32,13 +38,22 @@ pub(crate) fn decompose(composite: &Composite, operands: &[&Tensor]) -> Result<T
             &shifted - shifted.exp().sum_keepdim(-1).log()
         }
         Composite::Normalize(epsilon) => {
-            let centred = x - x.mean_keepdim(-1);
-            &centred * (centred.square().mean_keepdim(-1) + epsilon.to_f64()).rsqrt()
+            let (axes, epsilon) = ([x.rank() - 1], epsilon.to_f64());
+            let centred = Centred::new(x, &axes, epsilon);
+            &centred.deviations * centred.scale(&centred.variance(&axes, 0), epsilon)
         }
         Composite::CrossEntropy => {
             -decompose(&Composite::LogSoftmax, &[x])?.gather(1, &operands[1].unsqueeze(1)).squeeze(1)
         }
-        Composite::Attention(attention) => attention_weights(*attention, operands)?.matmul(operands[2]),
+        Composite::Attention(attention) => {
+            let (operands, state) = attention.split(operands);
+            let mut weights = attention_weights(*attention, operands)?;
+            if let Some((dropout, state)) = state {
+                let draws = apply(Op::Random { stream: dropout.stream, shape: weights.ty()?.shape.clone() }, &[state])?;
+                weights = where_(&draws.ge(dropout.probability.to_f64()), weights * dropout.factor(), 0);
+            }
+            weights.matmul(operands[2])
+        }
         Composite::Conv(conv, _) => convolve(conv, x, operands[1])?,
         Composite::ConvInputGradient(conv, shape) => spread(conv, x, operands[1], shape)?,
         Composite::MaxPool { window, .. } => {
@@ -61,7 +76,7 @@ fn shifted(x: &Tensor) -> Result<Tensor> {
 }
 
 /// How much each query takes from each key. A query that sees no key takes nothing.
-pub(super) fn attention_weights(attention: Attention, operands: &[&Tensor]) -> Result<Tensor> {
+fn attention_weights(attention: Attention, operands: &[&Tensor]) -> Result<Tensor> {
     let (q, k) = (operands[0], operands[1]);
     let mut scores = q.matmul(&k.t()) * attention.scale.to_f64();
     if let Some(&mask) = operands.get(3) {

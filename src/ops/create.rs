@@ -14,6 +14,14 @@ pub(crate) fn filled(value: Number, ty: Type, device: Device) -> Result<Tensor> 
     make(Op::Fill(value.cast(ty.dtype), ty), device)
 }
 
+/// One that takes no memory until it is used, by when it may have been split or replaced.
+pub(crate) fn filled_lazily(value: f64, ty: Type, device: Device) -> Tensor {
+    Tensor::lazy(ty.clone(), device, move |part| {
+        let ty = part.map_or_else(|| ty.clone(), |part| ty.resized(part.axis, part.range.len().into()));
+        filled(Number::Float(value), ty, device).into()
+    })
+}
+
 /// Eager code gets memory for every element, so that a shape too large fails here and later uses copy nothing.
 fn full(value: &Side, ty: &Type, device: Device) -> Result<Tensor> {
     let repeated = value.expanded(ty.dtype, &ty.shape, device)?;

@@ -1,6 +1,7 @@
 //! Larger tensors from parts.
 
 use super::operand::promote;
+use super::split::beside;
 use super::{Operand, Side};
 use crate::dtype::Number;
 use crate::error::{Result, ensure, error};
@@ -28,7 +29,8 @@ pub fn concat(parts: &[impl Borrow<Tensor>], axis: impl Axis) -> Tensor {
     operation("concat", &parts, || {
         let (axis, _) = first(&parts)?.axis(axis)?;
         let dtype = parts.iter().try_fold(parts[0].dtype(), |dtype, part| promote(dtype, part.dtype()))?;
-        let parts: Vec<_> = parts.iter().map(|part| part.cast(dtype)).collect();
+        let split = parts.iter().copied().find(|part| part.is_split());
+        let parts = parts.iter().map(|part| Ok(beside(part, split)?.cast(dtype))).collect::<Result<Vec<_>>>()?;
         apply(Op::Concat(axis), &parts.iter().collect::<Vec<_>>())
     })
 }

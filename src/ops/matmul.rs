@@ -2,6 +2,7 @@
 
 use super::operand::{broadcast, expand, promote, unwatched};
 use super::precision::Operations;
+use super::split::beside;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::ir::{Epilogue, Op};
@@ -28,7 +29,7 @@ impl Tensor {
             } else {
                 DType::I64
             };
-            Ok(product(&a.cast(inner), &b.cast(inner))?.cast(dtype))
+            Ok(product(&beside(a, [b])?.cast(inner), &beside(b, [a])?.cast(inner))?.cast(dtype))
         })
     }
 }

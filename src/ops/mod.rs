@@ -23,12 +23,15 @@ mod operators;
 mod order;
 pub(crate) mod precision;
 mod print;
+mod product;
 mod random;
+mod range;
 mod reduce;
 mod require;
 mod resample;
 mod sample;
 mod slice;
+pub(crate) mod split;
 mod subscript;
 mod sweep;
 mod transposed;
@@ -39,12 +42,13 @@ pub use arrange::PadMode;
 pub use attention::{AttentionOptions, attention};
 pub use binary::where_;
 pub(crate) use buckets::Buckets;
-pub(crate) use create::filled;
+pub(crate) use create::{filled, filled_lazily};
 pub use einsum::einsum;
 pub use image::{Conv2dOptions, Padding, Pair, Pool2dOptions, avg_pool2d, conv2d, max_pool2d};
 pub(crate) use index::positions;
 pub use join::{concat, stack};
 pub use loss::{cross_entropy, cross_entropy_per_item, mse_loss};
+pub(crate) use norm::normalize_batch;
 pub use norm::{batch_norm, group_norm, layer_norm, rms_norm};
 pub use operand::Operand;
 #[cfg(feature = "onnx")]
@@ -52,11 +56,13 @@ pub(crate) use operand::broadcast;
 pub(crate) use operand::{Side, expand};
 pub use order::Order;
 pub use print::print;
+pub(crate) use product::product_of_others;
 pub(crate) use random::{
-    Fork, advance, drawing_from, drawing_from_tensor, give_back_draws, next_draws, normal_from, state_of, suggest_seed,
-    uniform_part, words_of,
+    Fork, advance, drawing_from, drawing_from_tensor, far_offset, give_back_draws, next_draws, normal_from, state_of,
+    suggest_seed, uniform_part, words_of,
 };
 pub use random::{dropout, get_rng_state, set_rng_state, set_seed};
+pub(crate) use range::{largest_magnitude, range_factor};
 pub(crate) use require::require;
 pub use resample::{Interpolation, adaptive_avg_pool, adaptive_max_pool, interpolate};
 pub use slice::SliceRange;

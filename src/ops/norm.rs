@@ -3,6 +3,7 @@
 use super::composite::composite;
 use super::operand::expand;
 use super::precision::Operations;
+use super::range::{Centred, inverse_root, largest_along, range_factor};
 use crate::dtype::Number;
 use crate::error::{Result, ensure};
 use crate::ir::Composite;
@@ -70,7 +71,12 @@ pub fn rms_norm(x: &Tensor, gamma: &Tensor, epsilon: f64) -> Tensor {
     let x = &*x.autocast(Operations::Norm);
     operation("rms_norm", &[x, gamma], || {
         check_epsilon(epsilon)?;
-        x.in_full_precision(|x| scaled(x, gamma, |rows| Ok(rows * (rows.square().mean_keepdim(-1) + epsilon).rsqrt())))
+        let normalize = |rows: &Tensor| {
+            let factor = range_factor(&largest_along(rows, &[rows.rank() - 1]), epsilon);
+            let rows = rows * &factor;
+            Ok(&rows * inverse_root(&(rows.square().sum_keepdim(-1) / rows.dim(-1)), &factor, epsilon))
+        };
+        x.in_full_precision(|x| scaled(x, gamma, normalize))
     })
 }
 
@@ -87,6 +93,23 @@ pub fn batch_norm(x: &Tensor, mean: &Tensor, variance: &Tensor, gamma: &Tensor, 
             Ok((x - spread(mean)) * (spread(gamma) * (spread(variance) + epsilon).rsqrt()) + spread(beta))
         })
     })
+}
+
+/// As [`batch_norm`] with the batch's own mean and variance, which it gives too. `x` is `f32` or `f64`.
+pub(crate) fn normalize_batch(
+    x: &Tensor,
+    gamma: &Tensor,
+    beta: &Tensor,
+    epsilon: f64,
+) -> Result<(Tensor, [Tensor; 2])> {
+    check_epsilon(epsilon)?;
+    check_channels(x, &[gamma, beta])?;
+    let axes = Vec::from_iter((0..x.rank()).filter(|&axis| axis != 1));
+    let centred = Centred::new(x, &axes, epsilon);
+    let variance = centred.variance(&axes, 0);
+    let y = &centred.deviations * (gamma.by_channel(x) * centred.scale(&variance, epsilon)) + beta.by_channel(x);
+    let statistics = [centred.mean, variance / &centred.factor / &centred.factor];
+    Ok((y.into_checked()?, statistics.map(|statistic| statistic.flatten(0, -1))))
 }
 
 /// As [`layer_norm`], over each of so many groups of channels of `[batch, channels, ..]` and all the axes after them.

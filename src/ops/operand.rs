@@ -7,7 +7,7 @@ use crate::error::{Result, ensure, error};
 use crate::ir::{Op, Type};
 use crate::shape::guards::{equal, example, show};
 use crate::shape::{Dim, Size, Sizes};
-use crate::tensor::{Tensor, apply, is_unobserved, make, tape};
+use crate::tensor::{Tensor, apply, is_unobserved, make};
 use smallvec::SmallVec;
 use std::borrow::Cow;
 
@@ -109,7 +109,7 @@ impl Side<'_> {
 #[inline]
 pub(super) fn shortcut(op: &Op, sides: [&Side; 2]) -> Option<Tensor> {
     let [a, b] = sides.map(|side| match side {
-        Side::Tensor(tensor) => tensor.array().ok().filter(|_| tape::mark(tensor) == 0).map(Small::Array),
+        Side::Tensor(tensor) => tensor.array().ok().filter(|_| tensor.is_unmarked()).map(Small::Array),
         Side::Number(number) => Some(Small::Number(f32::from_number(*number))),
         Side::Size(_) | Side::Live(_) => None,
     });
@@ -119,7 +119,7 @@ pub(super) fn shortcut(op: &Op, sides: [&Side; 2]) -> Option<Tensor> {
 /// The elements, if nothing needs to hear of what is computed from them.
 #[inline]
 pub(super) fn unwatched(x: &Tensor) -> Option<&Array> {
-    (is_unobserved() && tape::mark(x) == 0).then(|| x.array().ok())?
+    (is_unobserved() && x.is_unmarked()).then(|| x.array().ok())?
 }
 
 /// The tensors among the operands.

@@ -2,10 +2,11 @@
 //! and that offset alone: eager and compiled code get the same ones, on every device.
 
 use super::where_;
+use crate::backend::world::World;
 use crate::backend::{Array, Device, uniform_runs};
-use crate::dtype::DType;
+use crate::dtype::{DType, Number};
 use crate::error::{Operation, Result, ensure};
-use crate::ir::{Op, Type};
+use crate::ir::{Dropout, Op, Type};
 use crate::shape::guards::current_trace;
 use crate::shape::{IntoShape, Shard, Size, Sizes};
 use crate::tensor::{Tensor, apply, operation, operation_with, trace};
@@ -45,6 +46,12 @@ pub fn set_seed(seed: u64) {
     GENERATOR.set(Generator { seed, offset: 0, epoch: None });
     let mut shared = SHARED.lock();
     *shared = (seed, shared.1 + 1, 0);
+}
+
+/// An offset from which the draws of stream `number` meet those of no other in any real run. That of stream 0 is 0.
+pub(crate) fn far_offset(number: u64) -> u64 {
+    // The multiples of the golden ratio lie as far apart as any can.
+    number.wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
 /// Gives the threads this seed, unless one has been set.
@@ -136,7 +143,9 @@ pub(crate) fn give_back_draws(draws: u64) {
     GENERATOR.set(Generator { offset: generator.offset.wrapping_sub(draws), ..generator });
 }
 
-fn uniform(shape: &Sizes, device: Device) -> Result<Tensor> {
+/// Takes one draw, and gives its state and what is added to that one's offset. For a tensor that `is_split` over the ranks,
+/// each of them gets other numbers.
+fn next_draw(device: Device, is_split: bool) -> Result<(Tensor, u64)> {
     let forked = FORKS.with_borrow_mut(|forks| {
         let (state, draws) = forks.last_mut()?;
         *draws += 1;
@@ -150,7 +159,31 @@ fn uniform(shape: &Sizes, device: Device) -> Result<Tensor> {
         }
         (None, None) => (Tensor::stored(upload(advance(1), device)?), 0),
     };
+    let rank = if is_split { World::get()?.rank } else { 0 };
+    Ok((state, stream.wrapping_add(far_offset(rank as u64))))
+}
+
+fn uniform(shape: &Sizes, device: Device) -> Result<Tensor> {
+    let (state, stream) = next_draw(device, false)?;
     apply(Op::Random { stream, shape: shape.clone() }, &[&state])
+}
+
+fn uniform_like(x: &Tensor) -> Result<Tensor> {
+    let (state, stream) = next_draw(x.device(), x.is_split())?;
+    Ok(apply(Op::Random { stream, shape: x.ty()?.shape.clone() }, &[&state])?.split_if(x.is_split()))
+}
+
+/// The dropout for what is computed from these operands, and its random state. Nothing is drawn if nothing is dropped.
+pub(super) fn next_dropout(p: f64, operands: &[Tensor]) -> Result<Option<(Dropout, Tensor)>> {
+    check_probability(p)?;
+    let draw = || next_draw(operands[0].device(), operands.iter().any(Tensor::is_split));
+    let drawn = (p > 0.0).then(draw).transpose()?;
+    Ok(drawn.map(|(state, stream)| (Dropout { probability: Number::Float(p), stream }, state)))
+}
+
+fn check_probability(p: f64) -> Result<()> {
+    ensure!((0.0..=1.0).contains(&p), Value, "the probability of dropping must be from 0 to 1, not {p}");
+    Ok(())
 }
 
 /// A generator for the inside of a branch or a loop, seeded by one draw. The code around it therefore draws the same
@@ -277,13 +310,13 @@ impl Tensor {
     /// As [`rand`](Self::rand), with this tensor's shape and device.
     #[track_caller]
     pub fn rand_like(&self) -> Tensor {
-        operation("rand_like", &[self], || uniform(&self.ty()?.shape, self.device()))
+        operation("rand_like", &[self], || uniform_like(self))
     }
 
     /// As [`randn`](Self::randn), with this tensor's shape and device.
     #[track_caller]
     pub fn randn_like(&self) -> Tensor {
-        operation("randn_like", &[self], || normal(&self.ty()?.shape, self.device()))
+        operation("randn_like", &[self], || Ok(normal_from(|| uniform_like(self).into())))
     }
 }
 
@@ -291,7 +324,7 @@ impl Tensor {
 #[track_caller]
 pub fn dropout(x: &Tensor, p: f64) -> Tensor {
     operation("dropout", &[x], || {
-        ensure!((0.0..=1.0).contains(&p), Value, "the probability of dropping must be from 0 to 1, not {p}");
+        check_probability(p)?;
         let scale = if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 };
         Ok(if p == 0.0 { x.clone() } else { where_(&x.rand_like().ge(p), x * scale, 0) })
     })

@@ -3,11 +3,12 @@
 
 use super::operand::unwatched;
 use super::precision::{Operations, SCOPE};
+use super::range::{self, Centred};
 use super::where_;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::{Extreme, Op, Reduction};
-use crate::shape::{Axes, Axis, AxisList, Dim, Sizes, product, resolve_axes};
+use crate::shape::{Axes, Axis, AxisList, Dim, Size, Sizes, product, resolve_axes};
 use crate::tensor::{Tensor, apply, operation};
 
 /// Gives the result with the reduced axes still there. They are ascending.
@@ -71,11 +72,19 @@ fn sum(x: &Tensor, axes: &AxisList) -> Result<Tensor> {
     primitive(Reduction::Sum, &widened(x), axes)
 }
 
-/// One axis at a time, as its gradient rule needs.
+/// The gradient rule takes one axis, and products along one after another could overflow, so several are merged.
 fn prod(x: &Tensor, axes: &AxisList) -> Result<Tensor> {
-    let fold =
-        |x: &Tensor| axes.iter().try_fold(x.clone(), |x, &axis| primitive(Reduction::Prod, &x, &[axis][..].into()));
-    if x.dtype().is_float() { x.in_full_precision(fold) } else { fold(&widened(x)) }
+    match axes[..] {
+        _ if !x.dtype().is_float() => primitive(Reduction::Prod, &widened(x), axes),
+        [] => Ok(x.clone()),
+        [axis] => x.in_full_precision(|x| super::product::product(x, axis)),
+        _ => {
+            let (kept, ty) = ((0..x.rank()).filter(|axis| !axes.contains(axis)), x.ty()?);
+            let (order, first): (AxisList, _) = (kept.chain(axes.iter().copied()).collect(), x.rank() - axes.len());
+            let shape = axes.iter().fold(ty.into_owned(), |ty, &axis| ty.resized(axis, Size::ONE)).shape;
+            prod(&apply(Op::Permute(order), &[x])?.flatten(first, -1), &[first][..].into())?.reshaped(shape)
+        }
+    }
 }
 
 fn count(x: &Tensor, axes: &AxisList) -> Dim {
@@ -83,11 +92,22 @@ fn count(x: &Tensor, axes: &AxisList) -> Dim {
 }
 
 fn mean(x: &Tensor, axes: &AxisList) -> Result<Tensor> {
-    x.in_full_precision(|x| Ok(sum(x, axes)? / count(x, axes)))
+    x.in_full_precision(|x| range::mean(x, &axes[..], count(x, axes)))
 }
 
 fn variance(x: &Tensor, axes: &AxisList, ddof: usize) -> Result<Tensor> {
-    Ok(sum(&(x - mean(x, axes)?).square(), axes)? / (count(x, axes) - ddof).max(0))
+    x.in_full_precision(|x| {
+        let centred = Centred::new(x, axes, 0.0);
+        Ok(centred.variance(axes, ddof) / &centred.factor / &centred.factor)
+    })
+}
+
+fn deviation(x: &Tensor, axes: &AxisList, ddof: usize) -> Result<Tensor> {
+    x.in_full_precision(|x| {
+        let centred = Centred::new(x, axes, 0.0);
+        let variance = centred.variance(axes, ddof);
+        Ok(where_(&variance.eq(0), 0, variance.sqrt()) / centred.factor)
+    })
 }
 
 /// The squares are those of the elements over the largest, so that they neither overflow nor vanish.
@@ -165,9 +185,9 @@ reductions! {
     min min_keepdim min_all() Some(Reduction::Min), |x, axes| primitive(Reduction::Min, x, axes);
     /// The variance along the axes: the squared deviations over their number less `ddof`, which is 0 for a
     /// population and 1 for a sample.
-    var var_keepdim var_all(ddof: usize) None, |x, axes| x.in_full_precision(|x| variance(x, axes, ddof));
+    var var_keepdim var_all(ddof: usize) None, |x, axes| variance(x, axes, ddof);
     /// The square root of [`var`](Self::var). Where that is 0, so is the gradient.
-    std std_keepdim std_all(ddof: usize) None, |x, axes| x.in_full_precision(|x| variance(x, axes, ddof).map(|own| where_(&own.eq(0), 0, own.sqrt())));
+    std std_keepdim std_all(ddof: usize) None, |x, axes| deviation(x, axes, ddof);
     /// `log(sum(exp(x)))` along the axes, without overflow.
     logsumexp logsumexp_keepdim logsumexp_all() None, logsumexp;
     /// The Euclidean norm. Its gradient at 0 is 0.

@@ -113,6 +113,11 @@ impl Tensor {
         }
     }
 
+    /// In `f32` if it has half precision.
+    pub(crate) fn widened(&self) -> Tensor {
+        self.cast(self.dtype().widened())
+    }
+
     /// The elements in another type. Floats are truncated and saturate into integers, integers wrap into narrower
     /// ones, and anything but zero is true.
     #[track_caller]

@@ -21,7 +21,7 @@ impl Moments {
     /// Advances both moments, and gives `m` and `sqrt(v)`.
     fn advance(self, update: &mut Update, gradient: &Tensor) -> [Tensor; 2] {
         let mean = update.advance(0, |mean| mean * self.beta1 + gradient * (1.0 - self.beta1));
-        let power = update.advance(1, |power| power * self.beta2 + gradient.square() * (1.0 - self.beta2));
+        let power = update.advance(1, |power| power * self.beta2 + gradient * (1.0 - self.beta2) * gradient);
         [mean, power.sqrt()]
     }
 
@@ -33,7 +33,7 @@ impl Moments {
 }
 
 macro_rules! adam {
-    ($(#[$doc:meta])* $name:ident, $moments:expr, $epsilon:literal, $decay:literal) => {
+    ($(#[$doc:meta])* $name:ident, $moments:expr, $epsilon:literal, $decay:literal, corrects: $corrects:literal) => {
         $(#[$doc])*
         #[derive(Debug)]
         #[must_use]
@@ -48,7 +48,10 @@ macro_rules! adam {
             #[doc = concat!("With betas of 0.9 and 0.999, an epsilon of ", stringify!($epsilon), " and a weight decay of ", $decay, ".")]
             #[track_caller]
             pub fn new(parameters: impl Into<ParameterTuple>, learning_rate: impl Into<f64>) -> Self {
-                let core = Core::new(parameters.into(), learning_rate.into(), &$moments.map(|name| (name, 0.0)));
+                let mut core = Core::new(parameters.into(), learning_rate.into(), &$moments.map(|name| (name, 0.0)));
+                if $corrects {
+                    core.count_steps();
+                }
                 Self { core, moments: Moments { beta1: 0.9, beta2: 0.999, epsilon: $epsilon } }.weight_decay($decay)
             }
 
@@ -67,6 +70,7 @@ macro_rules! adam {
 
 adam! {
     /// `p -= lr * sqrt(1 - beta2^t) / (1 - beta1^t) * m / (sqrt(v) + epsilon)`. Weight decay is added to the gradient.
+    /// `t` counts the parameter's own steps, not those for which it was frozen or had no gradient.
     ///
     /// ```
     /// # use sporecast::prelude::*;
@@ -76,33 +80,33 @@ adam! {
     /// opt.step(&grads)?;
     /// # Ok::<(), sporecast::Error>(())
     /// ```
-    Adam, ["moment1", "moment2"], 1e-8, 0.0
+    Adam, ["moment1", "moment2"], 1e-8, 0.0, corrects: true
 }
 
 adam! {
     /// `p -= lr * (m / (sqrt(v) + epsilon) + weight_decay * p)`. As in MindSpore, there is no bias correction.
-    AdamWeightDecay, ["adam_m", "adam_v"], 1e-6, 0.0
+    AdamWeightDecay, ["adam_m", "adam_v"], 1e-6, 0.0, corrects: false
 }
 
 adam! {
     /// PyTorch's: `p -= lr * (m / (1 - beta1^t) / (sqrt(v / (1 - beta2^t)) + epsilon) + weight_decay * p)`.
-    AdamW, ["exp_avg", "exp_avg_sq"], 1e-8, 0.01
+    AdamW, ["exp_avg", "exp_avg_sq"], 1e-8, 0.01, corrects: true
 }
 
 impl Adam {
-    fn rule(&self, learning_rate: Tensor, step: Tensor) -> Result<impl Fn(&mut Update) -> Tensor> {
+    fn rule(&self, learning_rate: Tensor) -> Result<impl Fn(&mut Update) -> Tensor> {
         self.moments.check()?;
-        let [first, second] = self.moments.corrections(&step);
+        let [first, second] = self.moments.corrections(&self.core.steps());
         let rate = learning_rate * second / first;
         Ok(move |update: &mut Update| {
             let [mean, spread] = self.moments.advance(update, &update.decayed(&update.gradient));
-            mean / (spread + self.moments.epsilon) * &rate
+            mean / (spread + self.moments.epsilon) * update.element(&rate)
         })
     }
 }
 
 impl AdamWeightDecay {
-    fn rule(&self, learning_rate: Tensor, _: Tensor) -> Result<impl Fn(&mut Update) -> Tensor> {
+    fn rule(&self, learning_rate: Tensor) -> Result<impl Fn(&mut Update) -> Tensor> {
         self.moments.check()?;
         Ok(move |update: &mut Update| {
             let [mean, spread] = self.moments.advance(update, &update.gradient.clone());
@@ -112,13 +116,13 @@ impl AdamWeightDecay {
 }
 
 impl AdamW {
-    fn rule(&self, learning_rate: Tensor, step: Tensor) -> Result<impl Fn(&mut Update) -> Tensor> {
+    fn rule(&self, learning_rate: Tensor) -> Result<impl Fn(&mut Update) -> Tensor> {
         self.moments.check()?;
-        let [first, second] = self.moments.corrections(&step);
+        let [first, second] = self.moments.corrections(&self.core.steps());
         let (correction, epsilon) = (&second / first, second * self.moments.epsilon);
         Ok(move |update: &mut Update| {
             let [mean, spread] = self.moments.advance(update, &update.gradient.clone());
-            update.decayed(&(mean / (spread + &epsilon) * &correction)) * &learning_rate
+            update.decayed(&(mean / (spread + update.element(&epsilon)) * update.element(&correction))) * &learning_rate
         })
     }
 }

@@ -48,13 +48,13 @@ impl RMSProp {
         Self { centered, ..self }
     }
 
-    fn rule(&self, learning_rate: Tensor, _: Tensor) -> Result<impl Fn(&mut Update) -> Tensor> {
+    fn rule(&self, learning_rate: Tensor) -> Result<impl Fn(&mut Update) -> Tensor> {
         check_range("decay", self.decay, 0.0..1.0)?;
         check_range("momentum", self.momentum, NOT_NEGATIVE)?;
         check_range("epsilon", self.epsilon, NOT_NEGATIVE)?;
         Ok(move |update: &mut Update| {
             let gradient = update.decayed(&update.gradient);
-            let mut power = update.advance(0, |power| power * self.decay + gradient.square() * (1.0 - self.decay));
+            let mut power = update.advance(0, |power| power * self.decay + &gradient * (1.0 - self.decay) * &gradient);
             if self.centered {
                 let mean = update.advance(2, |mean| mean * self.decay + &gradient * (1.0 - self.decay));
                 // Rounding can leave a steady gradient a variance below 0.
@@ -88,7 +88,7 @@ impl Adagrad {
         Self { accum, ..self }
     }
 
-    fn rule(&self, learning_rate: Tensor, _: Tensor) -> Result<impl Fn(&mut Update) -> Tensor> {
+    fn rule(&self, learning_rate: Tensor) -> Result<impl Fn(&mut Update) -> Tensor> {
         check_range("first sum", self.accum, NOT_NEGATIVE)?;
         Ok(move |update: &mut Update| {
             let gradient = update.decayed(&update.gradient);

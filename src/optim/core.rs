@@ -1,14 +1,15 @@
 //! What every optimizer does around its rule: its state, its groups, and the writing of dense and sparse updates.
 
 use super::{Group, NOT_NEGATIVE, Schedule, check_range, rate};
+use crate::backend::Device;
 use crate::backend::world::World;
 use crate::cell::state::Transaction;
-use crate::cell::{Argument, Gradients, Parameter, ParameterTuple, Walk};
-use crate::dtype::{DType, Number};
+use crate::cell::{Argument, Gradients, Parameter, ParameterTuple, Walk, unrounded};
+use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::ir::{Op, Type};
 use crate::ops::collective::{Part, join_parts};
-use crate::ops::{filled, where_};
+use crate::ops::{filled_lazily, stack, where_};
 use crate::shape::Shard;
 use crate::tensor::{Tensor, apply, operation_with};
 
@@ -19,12 +20,16 @@ pub(super) struct Core {
     global_step: Parameter,
     /// For each kind of moment, one for each parameter.
     pub moments: Vec<ParameterTuple>,
+    /// For each parameter of half precision, its value in `f32`.
+    masters: Vec<Option<Parameter>>,
+    /// For each parameter, the steps that it has had no part in. It is empty if the rule does not count steps.
+    missed_steps: Vec<Parameter>,
     /// One for each parameter.
     settings: Vec<Setting>,
     pub weight_decay: f64,
     pub schedule: Option<Schedule>,
     /// Whether a group has named a parameter that is not here.
-    has_stranger: bool,
+    has_unknown_member: bool,
     /// Whether moments, those that are added later too, are split over the ranks.
     is_sharded: bool,
     /// Makes threads take their eager steps one after another.
@@ -40,6 +45,7 @@ struct Setting {
 
 /// One parameter's part of a step, or that of some of its rows. Half-precision parameters are updated in `f32`.
 pub(super) struct Update {
+    index: usize,
     value: Tensor,
     pub gradient: Tensor,
     moments: Vec<Tensor>,
@@ -49,13 +55,18 @@ pub(super) struct Update {
 /// Where an update is written.
 enum Reach {
     Whole,
-    /// The rows for which a column of `bool`s is true.
+    /// Where a `bool`, or a column with one for each row, is true.
     Masked(Tensor),
     /// The rows at these indices, but for negative ones.
     Rows(Tensor),
 }
 
 impl Update {
+    /// This parameter's element of a vector that has one for each.
+    pub fn element(&self, vector: &Tensor) -> Tensor {
+        vector.select(0, self.index)
+    }
+
     /// `direction`, plus the parameter's decay.
     pub fn decayed(&self, direction: &Tensor) -> Tensor {
         if self.weight_decay == 0.0 { direction.clone() } else { direction + &self.value * self.weight_decay }
@@ -85,20 +96,16 @@ impl Reach {
     }
 }
 
-pub(super) fn widened(x: &Tensor) -> Tensor {
-    if x.dtype().is_half() { x.cast(DType::F32) } else { x.clone() }
+/// One `i64` for each parameter, from 0.
+pub(super) fn counters(parameters: &ParameterTuple, device: Device) -> Vec<Parameter> {
+    parameters.iter().map(|_| Parameter::optional_state(DType::I64, &[], device)).collect()
 }
 
 /// Frozen parameters in the shapes of these, which start at a number.
 pub(super) fn state_like(parameters: &ParameterTuple, name: &str, first: f64) -> ParameterTuple {
-    // They take no memory until they are used, by when they may have been split or loaded.
     let lazy = |value: &Tensor| {
-        let (own, device) = (value.ty()?.into_owned(), value.device());
-        let ty = Type { dtype: if own.dtype.is_half() { DType::F32 } else { own.dtype }, ..own };
-        Ok(Tensor::lazy(ty.clone(), device, move |part| {
-            let ty = part.map_or_else(|| ty.clone(), |part| ty.resized(part.axis, part.range.len().into()));
-            filled(Number::Float(first).cast(ty.dtype), ty, device).into()
-        }))
+        let ty = value.ty()?;
+        Ok(filled_lazily(first, Type::new(ty.dtype.widened(), &ty.shape), value.device()))
     };
     let state = parameters.clone_with(name, |value| lazy(value).into());
     state.set_requires_grad(false);
@@ -108,29 +115,41 @@ pub(super) fn state_like(parameters: &ParameterTuple, name: &str, first: f64) ->
 impl Core {
     #[track_caller]
     pub fn new(parameters: ParameterTuple, learning_rate: f64, moments: &[(&str, f64)]) -> Self {
-        let device = parameters.first().map_or(crate::Device::CPU, |first| first.value().device());
+        let device = parameters.first().map_or(Device::CPU, |first| first.value().device());
         let setting = |name: &String| Setting {
             lr_factor: 1.0,
-            weight_decay: (name.contains("gamma") || name.contains("beta")).then_some(0.0),
+            weight_decay: matches!(name.rsplit('.').next(), Some("gamma" | "beta")).then_some(0.0),
         };
         Self {
             learning_rate: Parameter::frozen(rate(learning_rate).to(device)),
             global_step: Parameter::frozen(Tensor::scalar(0i64).to(device)),
             moments: moments.iter().map(|&(name, first)| state_like(&parameters, name, first)).collect(),
+            masters: parameters.iter().map(|parameter| parameter.is_half().then(|| parameter.new_master())).collect(),
+            missed_steps: Vec::new(),
             settings: parameters.names().iter().map(setting).collect(),
             parameters,
             weight_decay: 0.0,
             schedule: None,
-            has_stranger: false,
+            has_unknown_member: false,
             is_sharded: false,
             stepping: Default::default(),
         }
     }
 
+    /// Makes [`steps`](Self::steps) available.
+    pub fn count_steps(&mut self) {
+        self.missed_steps = counters(&self.parameters, self.global_step.value().device());
+    }
+
+    /// For each parameter, the number of the step under way among those that it has had a part in, from 1.
+    pub fn steps(&self) -> Tensor {
+        self.global_step.value() + 1 - stack(&Vec::from_iter(self.missed_steps.iter().map(Parameter::value)), 0)
+    }
+
     pub fn join(&mut self, group: &Group) {
         for member in &group.parameters {
             let Some(index) = self.parameters.iter().position(|own| own == member) else {
-                self.has_stranger |= member.requires_grad();
+                self.has_unknown_member |= member.requires_grad();
                 continue;
             };
             let Setting { lr_factor, weight_decay } = &mut self.settings[index];
@@ -142,6 +161,8 @@ impl Core {
     pub fn shard(&mut self) {
         self.is_sharded = true;
         self.moments = Vec::from_iter(self.moments.iter().map(|moments| self.laid_out(moments)));
+        let masters = self.masters.iter().zip(&self.parameters);
+        self.masters = masters.map(|(master, parameter)| Some(self.split(master.as_ref()?, parameter))).collect();
     }
 
     /// One for each parameter, which start at a number.
@@ -149,21 +170,25 @@ impl Core {
         self.laid_out(&state_like(&self.parameters, name, first))
     }
 
-    /// Splits those moments that should be, along their first axis that is long enough.
     #[track_caller]
     fn laid_out(&self, moments: &ParameterTuple) -> ParameterTuple {
+        let split = moments.iter().zip(&self.parameters).map(|(moment, parameter)| self.split(moment, parameter));
+        ParameterTuple::unchecked(moments.names().iter().cloned().zip(split))
+    }
+
+    /// Splits a parameter's state if it should be, along its first axis that is long enough.
+    #[track_caller]
+    fn split(&self, state: &Parameter, parameter: &Parameter) -> Parameter {
         let ranks = if self.is_sharded { World::get().map_or(1, |world| world.size) } else { 1 };
-        let split = |(moment, parameter): (&Parameter, &Parameter)| {
-            let axis = moment.value().shape().iter().position(|&size| size >= ranks);
-            let axis = axis.filter(|_| ranks > 1 && moment.layout().is_none() && !parameter.has_sparse_grad());
-            axis.map_or_else(|| moment.clone(), |axis| moment.shard(axis))
-        };
-        ParameterTuple::unchecked(moments.names().iter().cloned().zip(moments.iter().zip(&self.parameters).map(split)))
+        let axis = state.value().shape().iter().position(|&size| size >= ranks);
+        let axis = axis.filter(|_| ranks > 1 && state.layout().is_none() && !parameter.has_sparse_grad());
+        axis.map_or_else(|| state.clone(), |axis| state.shard(axis))
     }
 
     /// The part of a whole parameter for which this rank has the moments, if that is not all.
     fn own_part(&self, index: usize) -> Option<&Shard> {
-        self.moments.first()?[index].layout().filter(|_| self.parameters[index].layout().is_none())
+        let state = self.moments.first().map(|moments| &moments[index]).or(self.masters[index].as_ref());
+        state?.layout().filter(|_| self.parameters[index].layout().is_none())
     }
 
     /// That of the next step.
@@ -172,28 +197,37 @@ impl Core {
         self.schedule.iter().fold(self.learning_rate.value(), scheduled)
     }
 
-    /// `prepare` gets the learning rate and the number of this step, from 1. It gives the rule for each parameter's
-    /// change, which is subtracted.
+    /// `prepare` gets the learning rate. It gives the rule for each parameter's change, which is subtracted.
     #[track_caller]
     pub fn step<F: Fn(&mut Update) -> Tensor>(
         &self,
         gradients: &Gradients,
-        prepare: impl FnOnce(Tensor, Tensor) -> Result<F>,
+        prepare: impl FnOnce(Tensor) -> Result<F>,
     ) -> Result<()> {
         operation_with("step", &[], || {
-            ensure!(!self.has_stranger, Value, "a group has a trainable parameter that the optimizer was not given");
+            ensure!(
+                !self.has_unknown_member,
+                Value,
+                "a group has a trainable parameter that the optimizer was not given"
+            );
             check_overlap(&self.parameters, gradients)?;
             let (_turn, transaction) = (self.stepping.lock(), Transaction::open());
             // Looking rows up can fail, so it all comes before what writes: compiled code then writes in place.
-            let stepped =
-                self.parameters.iter().enumerate().filter(|(_, own)| own.requires_grad() && gradients.contains(own));
-            let updates =
-                stepped.map(|(index, _)| Ok((index, self.read(index, gradients)?))).collect::<Result<Vec<_>>>()?;
-            let learning_rate = self.current_rate();
+            let is_stepped = |parameter: &Parameter| parameter.requires_grad() && gradients.contains(parameter);
+            let stepped = (0..self.parameters.len()).filter(|&index| is_stepped(&self.parameters[index]));
+            let updates = stepped.map(|index| self.read(index, gradients)).collect::<Result<Vec<_>>>()?;
+            let rule = prepare(self.current_rate())?;
             self.global_step.assign(&(self.global_step.value() + 1))?;
-            let rule = prepare(learning_rate, self.global_step.value())?;
+            for (parameter, missed) in self.parameters.iter().zip(&self.missed_steps) {
+                match gradients.condition(parameter) {
+                    _ if !is_stepped(parameter) => missed.assign(&(missed.value() + 1))?,
+                    Some(condition) => missed.assign(&(missed.value() + !condition))?,
+                    None => {}
+                }
+            }
             let mut parts = Vec::new();
-            for (index, (mut update, reach)) in updates {
+            for (mut update, reach) in updates {
+                let index = update.index;
                 let (change, factor) = (rule(&mut update), self.settings[index].lr_factor);
                 check_range("factor of a learning rate", factor, NOT_NEGATIVE)?;
                 self.moments
@@ -201,6 +235,7 @@ impl Core {
                     .zip(&update.moments)
                     .try_for_each(|(moment, new)| reach.write(&moment[index], new))?;
                 let new = update.value - if factor == 1.0 { change } else { change * factor };
+                self.masters[index].iter().try_for_each(|master| reach.write(master, &new))?;
                 match self.own_part(index) {
                     Some(part) => parts.push((&self.parameters[index], part, new)),
                     None => reach.write(&self.parameters[index], &new)?,
@@ -236,15 +271,15 @@ impl Core {
         let reach = match rows {
             Some(rows) => Reach::Rows(where_(&gradient.any(1), rows.indices(), -1)),
             None if parameter.has_sparse_grad() && own.len() == 2 => Reach::Masked(gradient.any_keepdim(1)),
-            None => Reach::Whole,
+            None => gradients.condition(parameter).cloned().map_or(Reach::Whole, Reach::Masked),
         };
-        let read = |own: &Parameter| {
-            widened(&rows.iter().fold(own.value(), |whole, rows| whole.index_select(0, rows.indices())))
-        };
-        let (value, moments) = (read(parameter), self.moments.iter().map(|moment| read(&moment[index])).collect());
-        let [gradient, value] =
-            [gradient.cast(value.dtype()), value].map(|own| part.iter().fold(own, |own, part| own.shard_of(part)));
-        Ok((Update { gradient, value, moments, weight_decay }, reach))
+        let read =
+            |state: &Parameter| rows.iter().fold(state.value(), |whole, rows| whole.index_select(0, rows.indices()));
+        let [gradient, value] = [gradient.clone(), read(parameter)]
+            .map(|whole| part.iter().fold(whole, |whole, part| whole.shard_of(part)));
+        let value = self.masters[index].iter().fold(value, |value, master| unrounded(&value, &read(master)));
+        let moments = self.moments.iter().map(|moment| read(&moment[index])).collect();
+        Ok((Update { index, gradient: gradient.cast(value.dtype()), value, moments, weight_decay }, reach))
     }
 }
 
@@ -276,10 +311,17 @@ impl Argument for Core {
     fn walk(&self, walk: &mut Walk<'_>) {
         walk.field("learning_rate", &self.learning_rate);
         walk.field("global_step", &self.global_step);
-        walk.key(&(self.moments.len(), self.settings.len(), self.has_stranger));
+        walk.key(&(self.moments.len(), self.missed_steps.len(), self.settings.len(), self.has_unknown_member));
         walk.field("schedule", &self.schedule);
         for setting in &self.settings {
             walk.key(&(setting.lr_factor.to_bits(), setting.weight_decay.unwrap_or(self.weight_decay).to_bits()));
+        }
+        for (index, name) in self.parameters.names().iter().enumerate() {
+            self.masters[index].iter().for_each(|master| walk.field(format_args!("master_weights.{name}"), master));
+            self.missed_steps
+                .get(index)
+                .into_iter()
+                .for_each(|missed| walk.field(format_args!("missed_steps.{name}"), missed));
         }
         for tuple in [&self.parameters].into_iter().chain(&self.moments) {
             tuple.names().iter().zip(tuple).for_each(|(name, parameter)| walk.field(name, parameter));

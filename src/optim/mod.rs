@@ -2,7 +2,9 @@
 //!
 //! An optimizer is a [`Cell`]: its learning rate, step count and moments are frozen parameters. So a compiled step
 //! never traces again for them, and a checkpoint of the optimizer holds them. Weight decay skips the parameters
-//! whose names contain `gamma` or `beta`, unless a [`Group`] says otherwise.
+//! whose own field is named `gamma` or `beta`, as those of norms are, unless a [`Group`] says otherwise.
+//!
+//! A half-precision parameter is updated in an `f32` copy that the optimizer keeps, and is that copy rounded.
 
 mod accumulate;
 mod adam;
@@ -34,6 +36,22 @@ pub trait Optimizer: Cell {
     #[track_caller]
     fn step(&self, gradients: &Gradients) -> Result<()>;
 
+    /// Takes a step with the gradients that it has [accumulated](Accumulate), if it has any. Call it after the last batch.
+    /// A [`Model`](crate::train::Model) does at the end of each epoch.
+    ///
+    /// # Errors
+    /// As for [`step`](Self::step).
+    #[track_caller]
+    fn flush(&self) -> Result<()> {
+        Ok(())
+    }
+
+    /// Offers to leave clipping by a global norm to the optimizer, and says whether it accepts. One that accumulates
+    /// does, because it must clip the gradient of a whole window and not that of each batch.
+    fn defer_clipping(&mut self, _max_norm: f64) -> bool {
+        false
+    }
+
     /// The parameters that it trains.
     fn parameters(&self) -> &ParameterTuple;
 
@@ -61,16 +79,28 @@ pub trait Optimizer: Cell {
     /// As for [`step`](Self::step), or if the condition is not one `bool`.
     #[track_caller]
     fn step_if(&self, condition: &Tensor, gradients: &Gradients) -> Result<()> {
-        let trial = Transaction::open();
-        self.step(gradients)?;
-        let (writes, transaction) = (trial.into_writes(), Transaction::open());
-        operation_with("step_if", &[condition], || {
-            for (parameter, new) in writes {
-                parameter.assign(&ops::where_(&condition.reshape(()).to(new.device()), new, &parameter))?;
-            }
-            transaction.commit()
-        })
+        keep_if(condition, || self.step(gradients), |parameter| gradients.condition(parameter))
     }
+}
+
+/// Keeps what `step` assigns only if `condition` is true, and for some parameters one more.
+#[track_caller]
+fn keep_if<'a>(
+    condition: &Tensor,
+    step: impl FnOnce() -> Result<()>,
+    further: impl Fn(&Parameter) -> Option<&'a Tensor>,
+) -> Result<()> {
+    operation_with("step_if", &[condition], || {
+        let trial = Transaction::open();
+        step()?;
+        let (writes, transaction) = (trial.into_writes(), Transaction::open());
+        for (parameter, new) in writes {
+            let holds =
+                further(&parameter).into_iter().fold(condition.reshape(()), |all, one| one.to(all.device()) & all);
+            parameter.assign(&ops::where_(&holds.to(new.device()), new, &parameter))?;
+        }
+        transaction.commit()
+    })
 }
 
 /// Some of an optimizer's parameters, with settings of their own. Of two groups, the later counts.
@@ -180,7 +210,7 @@ macro_rules! optimizer {
                 if $crate::optim::wants_compiling(gradients) {
                     return $crate::optim::sparse_step(self, gradients);
                 }
-                self.core.step(gradients, |learning_rate, step| self.rule(learning_rate, step))
+                self.core.step(gradients, |learning_rate| self.rule(learning_rate))
             }
 
             fn parameters(&self) -> &$crate::ParameterTuple {

@@ -6,7 +6,7 @@ use crate::{ParameterTuple, Tensor, ops};
 
 /// Stochastic gradient descent: `p -= lr * g`, where `g` includes the weight decay.
 ///
-/// With momentum, `m = momentum * m + (1 - dampening) * g` takes the place of `g`, and the first step sets `m = g`.
+/// With momentum, `m = momentum * m + (1 - dampening) * g` takes the place of `g`, and a parameter's first step sets `m = g`.
 #[derive(Debug)]
 #[must_use]
 pub struct SGD {
@@ -39,7 +39,8 @@ impl SGD {
     }
 
     /// How much less each new gradient counts.
-    pub fn dampening(self, dampening: f64) -> Self {
+    pub fn dampening(mut self, dampening: f64) -> Self {
+        self.core.count_steps();
         Self { dampening, ..self }
     }
 
@@ -48,16 +49,17 @@ impl SGD {
         Self { nesterov, ..self }
     }
 
-    fn rule(&self, learning_rate: Tensor, step: Tensor) -> Result<impl Fn(&mut Update) -> Tensor> {
+    fn rule(&self, learning_rate: Tensor) -> Result<impl Fn(&mut Update) -> Tensor> {
         check_range("momentum", self.momentum, NOT_NEGATIVE)?;
         check_range("dampening", self.dampening, NOT_NEGATIVE)?;
         let possible = !self.nesterov || self.momentum > 0.0 && self.dampening == 0.0;
         ensure!(possible, Value, "Nesterov's rule needs a momentum above 0 and no dampening");
-        let share = (self.dampening != 0.0).then(|| ops::where_(&step.eq(1), 1.0, 1.0 - self.dampening));
+        let share = (self.dampening != 0.0).then(|| ops::where_(&self.core.steps().eq(1), 1.0, 1.0 - self.dampening));
         Ok(move |update: &mut Update| {
             let direction = if self.momentum == 0.0 {
                 update.decayed(&update.gradient)
             } else {
+                let share = share.as_ref().map(|share| update.element(share));
                 heavy_ball(update, self.momentum, share.as_ref(), self.nesterov)
             };
             direction * &learning_rate
@@ -100,7 +102,7 @@ impl Momentum {
         Self { nesterov, ..self }
     }
 
-    fn rule(&self, learning_rate: Tensor, _: Tensor) -> Result<impl Fn(&mut Update) -> Tensor> {
+    fn rule(&self, learning_rate: Tensor) -> Result<impl Fn(&mut Update) -> Tensor> {
         check_range("momentum", self.momentum, NOT_NEGATIVE)?;
         Ok(move |update: &mut Update| heavy_ball(update, self.momentum, None, self.nesterov) * &learning_rate)
     }

@@ -20,7 +20,7 @@ pub(crate) fn apply(op: Op, operands: &[&Tensor]) -> Result<Tensor> {
     if let [x] = operands
         && op.is_view()
         && is_unobserved()
-        && tape::mark(x) == 0
+        && x.is_unmarked()
     {
         let array = x.array()?;
         return array.view(&op, op.infer(&[array.ty()])?.swap_remove(0)).map(Tensor::stored);
@@ -38,7 +38,7 @@ pub(crate) fn apply_all(op: Op, operands: &[&Tensor], device: Device) -> Result<
     for other in operands.iter().map(|operand| operand.device()) {
         ensure!(other == device, Device, "the operands are on {device} and on {other}; move one with `to`");
     }
-    let results = if current_trace().is_some() {
+    let mut results = if current_trace().is_some() {
         trace::record(&op, operands, device)?
     } else {
         let mut arrays = SmallVec::<[&Array; 4]>::new();
@@ -51,6 +51,15 @@ pub(crate) fn apply_all(op: Op, operands: &[&Tensor], device: Device) -> Result<
         }
         results.into_iter().map(Tensor::stored).collect()
     };
+    if operands.iter().any(|operand| operand.is_split()) {
+        let is_split = |result: usize| match op {
+            // Whoever has recorded a body knows better than its operands tell.
+            Op::Collective(_) | Op::Cond(_) | Op::Loop(_) => false,
+            Op::Custom(..) | Op::Observe(_) | Op::StopGradient => operands[result].is_split(),
+            _ => true,
+        };
+        results = results.into_iter().enumerate().map(|(index, result)| result.split_if(is_split(index))).collect();
+    }
     if op != Op::StopGradient || operands.len() > 1 {
         tape::record(|| Rule::Primitive(op), operands, &results)?;
     }

@@ -77,7 +77,9 @@ impl Inputs {
                 value = Some(recorder.recorded.graph.push(node));
             }
             self.values.extend(value);
-            Ok(recorder.tensor(self.values[self.values.len() - 1], device))
+            Ok(recorder
+                .tensor(self.values[self.values.len() - 1], device)
+                .split_if(operand.is_some_and(Tensor::is_split)))
         })
     }
 
@@ -99,27 +101,34 @@ impl Inputs {
         self.supply(Some(scanned), ops, scanned.device())
     }
 
-    /// Applies the primitive to these operands and those captured. Each result goes to the device named for it.
-    fn apply(&self, op: Op, operands: &[Tensor], device: Device, devices: &[Device]) -> Result<Vec<Tensor>> {
+    /// Applies the primitive to these operands and those captured. Each result gets its label.
+    fn apply(&self, op: Op, operands: &[Tensor], device: Device, labels: &[Label]) -> Result<Vec<Tensor>> {
         let must_run = self.must_run || op.binds().is_some();
         let operands: Vec<_> = operands.iter().chain(&self.captured).map(|operand| operand.to(device)).collect();
         let results = apply_all(op, &Vec::from_iter(&operands), device)?;
         if must_run {
             results[0].keep()?;
         }
-        Ok(results.iter().zip(devices).map(|(result, &device)| result.to(device)).collect())
+        Ok(results
+            .iter()
+            .zip(labels)
+            .map(|(result, &(device, is_split))| result.to(device).split_if(is_split))
+            .collect())
     }
 }
 
-fn devices(tensors: &[Tensor]) -> Vec<Device> {
-    tensors.iter().map(Tensor::device).collect()
+/// What a handle knows and a graph does not: its device, and whether it is split.
+type Label = (Device, bool);
+
+fn labels(tensors: &[Tensor]) -> Vec<Label> {
+    tensors.iter().map(|tensor| (tensor.device(), tensor.is_split())).collect()
 }
 
 /// Two recorded branches, which have not been applied yet.
 pub(crate) struct Branches {
     cond: Cond,
     inputs: Inputs,
-    devices: Vec<Device>,
+    labels: Vec<Label>,
 }
 
 impl Branches {
@@ -128,11 +137,11 @@ impl Branches {
         device: Device,
         mut branch: impl FnMut(bool) -> Result<Vec<Tensor>, E>,
     ) -> Result<Self, E> {
-        let (mut inputs, mut labels) = (Inputs::default(), Vec::new());
+        let (mut inputs, mut results) = (Inputs::default(), Vec::new());
         let mut record = |taken: bool| -> Result<_, E> {
             let open = Open::start()?;
             let mut outputs = branch(taken)?;
-            labels = devices(&outputs);
+            results = labels(&outputs);
             // A node needs a result.
             if outputs.is_empty() {
                 outputs.push(super::replay::zeros(Type::new(DType::Bool, &[]), device)?);
@@ -140,12 +149,12 @@ impl Branches {
             Ok(open.finish(&outputs, &mut inputs)?)
         };
         let branches = [record(true)?, record(false)?];
-        Ok(Self { cond: Cond { branches, results: labels.len().max(1) }, inputs, devices: labels })
+        Ok(Self { cond: Cond { branches, results: results.len().max(1) }, inputs, labels: results })
     }
 
     pub fn apply(self, predicate: &Tensor) -> Result<Vec<Tensor>> {
         let op = Op::Cond(self.cond.into());
-        self.inputs.apply(op, std::slice::from_ref(predicate), predicate.device(), &self.devices)
+        self.inputs.apply(op, std::slice::from_ref(predicate), predicate.device(), &self.labels)
     }
 }
 
@@ -157,7 +166,7 @@ pub(crate) struct Steps {
     carries: usize,
     inputs: Inputs,
     device: Device,
-    devices: Vec<Device>,
+    labels: Vec<Label>,
 }
 
 impl Steps {
@@ -174,12 +183,12 @@ impl Steps {
         let taken = carries.iter().map(|first| inputs.carry(first)).collect::<Result<Vec<_>>>()?;
         let rows = scanned.iter().map(|scanned| inputs.row(scanned)).collect::<Result<Vec<_>>>()?;
         let mut outputs = step(&number, &taken, &rows)?;
-        let devices = devices(&outputs);
+        let labels = labels(&outputs);
         // A node needs a result.
         outputs.extend(outputs.is_empty().then_some(number));
         outputs.extend(taken);
         let body = open.finish(&outputs, &mut inputs)?;
-        Ok(Self { body, operands: [carries, scanned].concat(), carries: carries.len(), inputs, device, devices })
+        Ok(Self { body, operands: [carries, scanned].concat(), carries: carries.len(), inputs, device, labels })
     }
 
     /// What the body reads from outside: its inputs after the rows.
@@ -189,9 +198,9 @@ impl Steps {
 
     /// Gives the last carries and the stacks.
     pub fn apply(self, trips: Trips) -> Result<Vec<Tensor>> {
-        let (carries, stacked) = (self.carries, self.devices.len().max(1));
+        let (carries, stacked) = (self.carries, self.labels.len().max(1));
         let own = Loop { body: self.body, trips, carries, scanned: self.operands.len() - carries, stacked };
-        self.inputs.apply(Op::Loop(own.into()), &self.operands, self.device, &self.devices)
+        self.inputs.apply(Op::Loop(own.into()), &self.operands, self.device, &self.labels)
     }
 }
 

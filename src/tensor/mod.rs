@@ -23,7 +23,7 @@ use smallvec::SmallVec;
 use std::borrow::Cow;
 use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 /// An immutable array of numbers. Its rank, element type and device are values, and a clone is a second handle on
 /// the same elements.
@@ -69,6 +69,8 @@ struct Inner {
     body: Body,
     /// The latest tape that this tensor was computed for, or 0.
     mark: AtomicU64,
+    /// Whether it comes from this rank's part of a split parameter, with no collective since. Ranks then differ in it.
+    is_split: AtomicBool,
 }
 
 enum Body {
@@ -86,7 +88,7 @@ enum Body {
 
 impl Tensor {
     fn new(body: Body) -> Self {
-        Self(Arc::new(Inner { body, mark: AtomicU64::new(0) }))
+        Self(Arc::new(Inner { body, mark: AtomicU64::new(0), is_split: AtomicBool::new(false) }))
     }
 
     pub(crate) fn stored(array: Array) -> Self {
@@ -101,6 +103,26 @@ impl Tensor {
     #[inline]
     pub(crate) fn identity(&self) -> usize {
         Arc::as_ptr(&self.0).addr()
+    }
+
+    #[inline]
+    pub(crate) fn is_split(&self) -> bool {
+        self.0.is_split.load(Relaxed)
+    }
+
+    /// Marks this handle and its clones as split.
+    #[inline]
+    pub(crate) fn split_if(self, is_split: bool) -> Self {
+        if is_split {
+            self.0.is_split.store(true, Relaxed);
+        }
+        self
+    }
+
+    /// Whether it bears no mark that results computed from it must get.
+    #[inline]
+    pub(crate) fn is_unmarked(&self) -> bool {
+        tape::mark(self) == 0 && !self.is_split()
     }
 
     pub(crate) fn remember(&self) -> Remembered {
@@ -209,7 +231,7 @@ impl Tensor {
             };
             let back = move |gradients: &[Option<Tensor>]| Ok(vec![gradients[0].as_ref().map(|own| own.to(from))]);
             tape::record(|| tape::Rule::Custom(Arc::new(back)), &[self], std::slice::from_ref(&moved))?;
-            Ok(moved)
+            Ok(moved.split_if(self.is_split()))
         })
     }
 }

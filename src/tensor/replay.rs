@@ -1,6 +1,6 @@
 //! Does what a graph records, one operation at a time and as eager code would, so that gradient calls see it.
 
-use super::tape::{self, Rule, Suspension};
+use super::tape::{Suspension, opaque};
 use super::trace::{self, Tracing};
 use super::{Tensor, Tensors, apply, apply_all, make};
 use crate::backend::Device;
@@ -10,7 +10,6 @@ use crate::ir::{Graph, Loop, Node, Op, Span, Trips, Type, Value};
 use crate::shape::Size;
 use crate::shape::guards::{current_trace, pin};
 use rustc_hash::FxHashMap;
-use std::sync::Arc;
 
 pub(crate) struct Replay {
     /// Late ones join as they are bound.
@@ -63,7 +62,7 @@ impl Replay {
             Op::Cond(cond) => {
                 let branch = &cond.branches[usize::from(!operands[0].item::<bool>()?)];
                 let inputs = Vec::from_iter(operands[1..].iter().copied().cloned());
-                self.body(branch, &inputs, cond.results).map(Tensors::from)
+                Ok(self.body(branch, &inputs, cond.results)?.iter().map(opaque).collect())
             }
             Op::Loop(own) => self.repeat(own, operands, &node.types[own.carries..]),
             Op::Bind(symbol) => {
@@ -106,7 +105,7 @@ impl Replay {
         for (ty, rows) in stacks.iter().zip(stacked) {
             state.push(if rows.is_empty() { zeros(self.ty(ty), self.device) } else { stack(&rows) }?);
         }
-        Ok(state.into())
+        Ok(state.iter().map(opaque).collect())
     }
 }
 
@@ -122,19 +121,9 @@ fn stack(rows: &[Tensor]) -> Result<Tensor> {
 
 /// The slices along the first axis, without that axis.
 pub(crate) fn rows(x: &Tensor) -> Result<Vec<Tensor>> {
-    let (ty, device) = (x.ty()?, x.device());
-    let (positions, ty) = (0..pin(&ty.shape[0]), ty.row());
-    if current_trace().is_some() {
-        let slice = |at: i64| apply(Op::Slice(Span { axis: 0, start: at.into(), step: 1, len: Size::ONE }), &[x]);
-        return positions.map(|at| apply(Op::Reshape(ty.shape.clone()), &[&slice(at)?])).collect();
-    }
-    let rows = positions.map(|at| x.array()?.row(at).map(Tensor::stored)).collect::<Result<Vec<_>>>()?;
-    // One rule for them all: that of a slice would make a whole tensor of zeros for each.
-    let pullback = move |gradients: &[Option<Tensor>]| {
-        let gradient = |own: &Option<Tensor>| own.clone().map_or_else(|| zeros(ty.clone(), device), Ok);
-        Ok(vec![Some(stack(&gradients.iter().map(gradient).collect::<Result<Vec<_>>>()?)?)])
-    };
-    tape::record(|| Rule::Custom(Arc::new(pullback)), &[x], &rows).map(|()| rows)
+    let ty = x.ty()?;
+    let slice = |at: i64| apply(Op::Slice(Span { axis: 0, start: at.into(), step: 1, len: Size::ONE }), &[x]);
+    (0..pin(&ty.shape[0])).map(|at| apply(Op::Reshape(ty.row().shape), &[&slice(at)?])).collect()
 }
 
 /// Runs `work`, which needs a trace and gives tensors. If the thread has none, it gets one that is then replayed.
@@ -154,6 +143,9 @@ pub(crate) fn traced<E: From<crate::Error>>(
     let mut replay = Replay::new(Vec::new(), device);
     let mut compute = |value: Value| replay.value(&recorded.graph, &recorded.inputs, value);
     recorded.checked.iter().try_for_each(|&value| compute(value)?.array()?.check_fault())?;
-    let results = results.iter().zip(values).map(|(result, value)| Ok(compute(value)?.to(result.device())));
+    let results = results
+        .iter()
+        .zip(values)
+        .map(|(result, value)| Ok(compute(value)?.to(result.device()).split_if(result.is_split())));
     Ok(results.collect::<Result<_>>()?)
 }

@@ -90,6 +90,10 @@ impl Section {
                 Ok(())
             })?;
         }
-        Ok(results.iter().zip(outputs).map(|(result, output)| result.to(output.device())).collect())
+        Ok(results
+            .iter()
+            .zip(outputs)
+            .map(|(result, output)| result.to(output.device()).split_if(output.is_split()))
+            .collect())
     }
 }

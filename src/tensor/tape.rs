@@ -12,16 +12,31 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 thread_local! {
     static TAPES: RefCell<Vec<Tape>> = const { RefCell::new(Vec::new()) };
-    static IS_AWAITED: Cell<bool> = const { Cell::new(false) };
+    static AWAITED: Cell<Awaited> = const { Cell::new(Awaited::No) };
+}
+
+/// Who may differentiate the graph that is being made, once it has been.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Awaited {
+    No,
+    ByHiddenTapes,
+    ByReadersOfFile,
 }
 
 /// From the gradients of the results to those of the operands.
 pub(crate) type Pullback = dyn Fn(&[Option<Tensor>]) -> Result<Vec<Option<Tensor>>>;
 
+type Backward = dyn Fn(&[Tensor], &[Tensor], &[Tensor]) -> Result<Vec<Tensor>> + Send + Sync;
+
+/// What the primitive `Custom` holds: from the inputs, the outputs and their gradients to those of the inputs.
+pub(crate) struct CustomRule(pub Box<Backward>);
+
 #[derive(Clone)]
 pub(crate) enum Rule {
     Primitive(Op),
     Custom(Arc<Pullback>),
+    /// The operand itself, which compiled code has computed as a sum over this divisor.
+    Mean(Tensor),
 }
 
 #[derive(Clone)]
@@ -96,25 +111,26 @@ impl Drop for Recording {
 /// Hides this thread's tapes until it is dropped.
 pub(crate) struct Suspension {
     tapes: Vec<Tape>,
-    was_awaited: bool,
+    was_awaited: Awaited,
 }
 
 impl Suspension {
     pub fn start() -> Self {
-        Self { tapes: TAPES.take(), was_awaited: IS_AWAITED.replace(false) }
+        Self { tapes: TAPES.take(), was_awaited: AWAITED.replace(Awaited::No) }
     }
 
     /// For the making of a graph that anyone may differentiate later.
     pub fn for_export() -> Self {
         let suspension = Self::start();
-        IS_AWAITED.set(true);
+        AWAITED.set(Awaited::ByReadersOfFile);
         suspension
     }
 
     /// For the making of a graph that those tapes will see later.
     pub fn for_graph() -> Self {
         let suspension = Self::start();
-        IS_AWAITED.set(suspension.was_awaited || !suspension.tapes.is_empty());
+        let own = if suspension.tapes.is_empty() { Awaited::No } else { Awaited::ByHiddenTapes };
+        AWAITED.set(own.max(suspension.was_awaited));
         suspension
     }
 }
@@ -122,23 +138,28 @@ impl Suspension {
 impl Drop for Suspension {
     fn drop(&mut self) {
         TAPES.set(std::mem::take(&mut self.tapes));
-        IS_AWAITED.set(self.was_awaited);
+        AWAITED.set(self.was_awaited);
     }
 }
 
 /// Whether what is computed from this tensor may be differentiated: by a tape that tracks it, or by a hidden one.
 pub(crate) fn may_be_differentiated(tensor: &Tensor) -> bool {
-    IS_AWAITED.get() && is_float(tensor) || is_tracked(tensor)
+    is_awaited() && is_float(tensor) || is_tracked(tensor)
 }
 
 /// Whether hidden tapes will see the graph that is being made.
 pub(crate) fn is_awaited() -> bool {
-    IS_AWAITED.get()
+    AWAITED.get() != Awaited::No
+}
+
+/// Whether the graph that is being made goes into a file.
+pub(crate) fn is_exported() -> bool {
+    AWAITED.get() == Awaited::ByReadersOfFile
 }
 
 /// Whether a gradient call is under way, or will see the graph that is being made.
 pub(crate) fn is_listening() -> bool {
-    IS_AWAITED.get() || depth() > 0
+    is_awaited() || depth() > 0
 }
 
 #[inline]
@@ -157,6 +178,11 @@ pub(crate) fn is_tracked(tensor: &Tensor) -> bool {
 
 pub(crate) fn check_seen(tensor: &Tensor) -> Result<()> {
     TAPES.with_borrow(|tapes| tapes.iter().try_for_each(|tape| tape.check_seen(tensor)))
+}
+
+/// A result of control flow, of which a tape cannot tell whether it is a mean. It cannot in a compiled graph either.
+pub(crate) fn opaque(x: &Tensor) -> Tensor {
+    if is_tracked(x) { super::apply(Op::StopGradient, &[x, x]).into() } else { x.clone() }
 }
 
 /// Gives float results the mark of their operands, so that a tape on another thread can tell where they came from.

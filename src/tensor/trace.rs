@@ -255,7 +255,7 @@ pub(super) fn is_permutation(value: Value) -> bool {
     with(|recorder| Ok(matches!(recorder.recorded.graph.node(value).op, Op::Permute(_)))).unwrap_or(false)
 }
 
-pub(super) fn relabel(tensor: &Tensor, device: Device) -> Result<Tensor> {
+pub(crate) fn relabel(tensor: &Tensor, device: Device) -> Result<Tensor> {
     with(|recorder| recorder.value(tensor).map(|value| recorder.tensor(value, device)))
 }
 

@@ -1,6 +1,6 @@
 //! The training loop.
 
-use super::run::Run;
+use super::run::{Run, no_totals};
 use super::steps::{Steps, eval_step, predict_step, train_step};
 use super::{Callback, History, Metric, RunContext};
 use crate::amp::{LossScaler, Policy};
@@ -52,9 +52,10 @@ impl<N: Cell, O: Optimizer> Model<N, O> {
         self
     }
 
-    /// Clips each batch's gradients by their [global norm](crate::Gradients::clip_by_global_norm).
+    /// Clips the gradients of each step by their [global norm](crate::Gradients::clip_by_global_norm): those of a batch, or
+    /// of a window that the optimizer accumulates.
     pub fn max_norm(mut self, max_norm: f64) -> Self {
-        self.steps.max_norm = Some(max_norm);
+        self.steps.max_norm = (!self.steps.optimizer.defer_clipping(max_norm)).then_some(max_norm);
         self
     }
 
@@ -133,7 +134,7 @@ impl<N: Cell, O: Optimizer> Model<N, O> {
         let origin = Origin::of("Model::eval");
         origin.run(|| self.check_layers())?;
         self.steps.net.set_train(false);
-        let mut total = (Tensor::zeros([]), Tensor::zeros([]));
+        let mut total = no_totals();
         let (mut items, mut sums) = (0, vec![Vec::new(); self.metrics.len()]);
         for batch in set.epoch(0) {
             let ((input, target), prediction);
@@ -232,13 +233,13 @@ impl<N: Cell, O: Optimizer> Model<N, O> {
                     latest = batch.or(latest);
                     let Some((input, target)) = latest.as_ref().filter(|_| step >= run.step) else { continue };
                     let weights = is_data_parallel.then(|| items.map(|items| Tensor::full([], items)));
-                    run.total = train_step(&self.steps, input, target, &run.total, &weights)?;
+                    run.totals = train_step(&self.steps, input, target, &run.totals, &weights)?;
                     (run.step, run.global_step, run.items) = (run.step + 1, run.global_step + 1, run.items + items[1]);
                     if tell(self, |own, context| own.on_step_end(context))? {
                         return tell(self, |own, context| own.on_train_end(context));
                     }
                 }
-                origin.run(|| check_items(self.run.items))?;
+                origin.run(|| check_items(self.run.items).and_then(|()| self.steps.optimizer.flush()))?;
                 let (loss, figures) = (self.run.mean_loss()?, valid.map(|valid| self.eval(valid)).transpose()?);
                 let figures = figures.into_iter().flatten().map(|(name, value)| (format!("eval_{name}"), value));
                 self.run.end_epoch(figures.chain([("loss".into(), loss)]));
@@ -249,8 +250,8 @@ impl<N: Cell, O: Optimizer> Model<N, O> {
         let mut outcome = train().map(drop);
         self.steps.net.set_train(false);
         // An error that a device found stays in the sum, and would fail every later step.
-        if let Err(error) = self.run.total.check() {
-            (self.run.total, self.run.items, self.run.step, outcome) = (Tensor::zeros([]), 0, 0, Err(error));
+        if let Err(error) = self.run.totals.0.check() {
+            (self.run.totals, self.run.items, self.run.step, outcome) = (no_totals(), 0, 0, Err(error));
         }
         outcome
     }

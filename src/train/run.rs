@@ -1,6 +1,7 @@
 //! How far training has come, and the checkpoint that holds that beside the parameters.
 
 use super::History;
+use super::steps::Totals;
 use crate::error::{Result, ensure, error};
 use crate::ops::collective::gather_value;
 use crate::ops::{get_rng_state, set_rng_state, state_of};
@@ -10,6 +11,7 @@ use std::path::Path;
 
 const POSITION: &str = "trainer.position";
 const TOTAL: &str = "trainer.total_loss";
+const WEIGHT: &str = "trainer.total_weight";
 const RANDOM: &str = "trainer.random_state";
 const HISTORY: &str = "trainer.history.";
 
@@ -18,12 +20,16 @@ pub(super) struct Run {
     pub first_epoch: usize,
     /// The epochs that have ended.
     pub epoch: usize,
-    /// The batches and the items of this epoch so far, and the sum of the items' losses.
+    /// The batches, the items and the loss of this epoch so far.
     pub step: usize,
     pub items: usize,
-    pub total: Tensor,
+    pub totals: Totals,
     pub global_step: usize,
     pub history: History,
+}
+
+pub(super) fn no_totals() -> Totals {
+    (Tensor::zeros([]), Tensor::zeros([]))
 }
 
 impl Run {
@@ -33,19 +39,20 @@ impl Run {
             epoch: 0,
             step: 0,
             items: 0,
-            total: Tensor::zeros([]),
+            totals: no_totals(),
             global_step: 0,
             history: History::default(),
         }
     }
 
     pub fn mean_loss(&self) -> Result<f64> {
-        Ok(f64::from(self.total.item::<f32>()?) / self.items as f64)
+        Ok(f64::from(self.totals.0.item::<f32>()?) / f64::from(self.totals.1.item::<f32>()?))
     }
 
     pub fn end_epoch(&mut self, figures: impl Iterator<Item = (String, f64)>) {
         self.history.push(figures);
-        (self.epoch, self.step, self.items, self.total) = (self.epoch + 1, 0, 0, self.total.zeros_like());
+        (self.epoch, self.step, self.items) = (self.epoch + 1, 0, 0);
+        self.totals = (self.totals.0.zeros_like(), self.totals.1.zeros_like());
     }
 
     fn position(&self) -> [usize; 5] {
@@ -67,8 +74,12 @@ impl Run {
     pub fn save(&self, cell: &dyn Cell, path: &Path, is_joint: bool) -> Result<()> {
         operation_with("save_checkpoint", &[], || {
             let position = self.position().map(|own| own as i64);
-            let own =
-                [(POSITION, Tensor::from_slice(&position, 5)), (TOTAL, self.total.clone()), (RANDOM, get_rng_state())];
+            let own = [
+                (POSITION, Tensor::from_slice(&position, 5)),
+                (TOTAL, self.totals.0.clone()),
+                (WEIGHT, self.totals.1.clone()),
+                (RANDOM, get_rng_state()),
+            ];
             let history = self
                 .history
                 .columns
@@ -111,10 +122,11 @@ impl Run {
                 Format,
                 "the history in {shown} does not have its {epoch} epochs"
             );
-            let (total, random) = (Tensor::scalar(get(TOTAL)?.item::<f32>()?), get(RANDOM)?);
+            let weight = tensors.get(WEIGHT).map_or(Ok(items as f32), Tensor::item)?;
+            let (totals, random) = ((Tensor::scalar(get(TOTAL)?.item::<f32>()?), Tensor::scalar(weight)), get(RANDOM)?);
             state_of(random)?;
             io::restore_from(cell, &tensors, path)?;
-            set_rng_state(random).map(|()| Self { first_epoch, epoch, step, items, total, global_step, history })
+            set_rng_state(random).map(|()| Self { first_epoch, epoch, step, items, totals, global_step, history })
         })
     }
 }

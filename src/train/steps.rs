@@ -1,11 +1,14 @@
 //! What a model computes for one batch, compiled.
 
 use crate::amp::{LossScaler, Policy, in_precision};
+use crate::autodiff::divisor;
+use crate::cell::BatchWeight;
 use crate::distributed::{DataParallel, ReduceOp, all_reduce};
 use crate::error::Result;
 use crate::nn::Loss;
-use crate::ops::{Operand, where_};
+use crate::ops::where_;
 use crate::optim::Optimizer;
+use crate::tensor::tape::Recording;
 use crate::{Argument, Cell, Construct, DType, Output, Tensor, Walk, jit, value_and_grad};
 use std::any::TypeId;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -35,6 +38,16 @@ impl<N: Cell, O: Optimizer> Steps<N, O> {
         self.is_data_parallel || self.get_parameters().has_shards()
     }
 
+    /// The loss, and the `f32` that it divides its sum by unless it is that sum. A function cannot declare its divisor, so
+    /// the one that it is seen to use comes first.
+    fn loss(&self, prediction: &Tensor, target: &Tensor) -> (Tensor, Option<Tensor>) {
+        let recording = Recording::start(vec![prediction.clone()]);
+        let loss = self.loss.loss(prediction, target);
+        let seen = divisor(&recording.finish(), &loss);
+        let divisor = self.loss.divisor(target).map(|declared| seen.unwrap_or(declared));
+        (loss, divisor.map(|divisor| divisor.stop_gradient().cast(DType::F32).reshape(()).abs()))
+    }
+
     fn forward<X: Argument + 'static, Y: Output>(&self, input: &X) -> Y
     where
         N: Construct<X, Y>,
@@ -43,70 +56,66 @@ impl<N: Cell, O: Optimizer> Steps<N, O> {
     }
 }
 
-/// Gives `total` plus the batch's loss, which counts for each of its items unless it is their sum. A data-parallel step gets the number of `items` of this
-/// rank, and that of all.
+/// The sum of the items' losses so far, and what that is divided by for their mean.
+pub(super) type Totals = (Tensor, Tensor);
+
+/// A data-parallel step gets the number of `items` of this rank, and that of all.
 #[jit]
 pub(super) fn train_step<N: Construct<X>, O: Optimizer, X: Argument + 'static>(
     steps: &Steps<N, O>,
     input: &X,
     target: &Tensor,
-    total: &Tensor,
+    totals: &Totals,
     items: &Option<[Tensor; 2]>,
-) -> Result<Tensor> {
+) -> Result<Totals> {
     let Steps { net, optimizer, scaler, max_norm, .. } = steps;
-    let forward = || steps.loss.loss(&steps.forward(input), target);
+    let forward = || steps.loss(&steps.forward(input), target);
     // The optimizer may train what is outside the net, such as a parameter of the loss.
-    let (trained, divisor) = ((net, optimizer.parameters()), steps.loss.divisor(target));
-    let (loss, gradients) = match (items, scaler) {
-        (Some(items @ [own, _]), _) => {
-            let factor = factor(divisor.as_ref(), items);
-            DataParallel::scaling(scaler.clone()).value_and_grad(&trained, own, || {
-                let loss = forward();
-                factor.to(loss.device()) * loss
-            })?
-        }
-        (None, Some(scaler)) => scaler.value_and_grad(&trained, forward)?,
-        (None, None) => value_and_grad(&trained, forward)?,
+    let (trained, mut divisor) = ((net, optimizer.parameters()), None);
+    let mut conclude = |(loss, own): (Tensor, Option<Tensor>)| {
+        let factor;
+        (factor, divisor) = items.as_ref().map_or((None, own.clone()), |items| among_ranks(own.as_ref(), items));
+        factor.map_or(loss.clone(), |factor| factor.to(loss.device()) * loss)
     };
+    let (loss, gradients) = match (items, scaler) {
+        (Some([own, _]), _) => {
+            DataParallel::scaling(scaler.clone()).value_and_grad_of(&trained, own, forward, conclude)?
+        }
+        (None, Some(scaler)) => scaler.value_and_grad(&trained, || conclude(forward()))?,
+        (None, None) => value_and_grad(&trained, || conclude(forward()))?,
+    };
+    let gradients = gradients.with_batch_weight(divisor.clone().map_or(BatchWeight::Sum, BatchWeight::Mean));
     let gradients = max_norm.iter().fold(gradients, |own, max_norm| own.clip_by_global_norm(max_norm));
-    scaler
-        .as_ref()
-        .map_or_else(|| optimizer.step(&gradients), |scaler| scaler.step(optimizer, &gradients).map(drop))?;
-    Ok(match items {
-        _ if divisor.is_none() => added(total, &loss, 1),
-        Some([_, all]) => added(total, &loss, all.to(loss.device())),
-        None => added(total, &loss, target.dim(0)),
-    })
+    let count = items.as_ref().map_or_else(|| Tensor::from(target.dim(0)), |[_, all]| all.clone());
+    let (sum, weight) = added(totals, &loss, divisor, count);
+    let Some(scaler) = scaler else { return optimizer.step(&gradients).map(|()| (sum, weight)) };
+    // A loss that has overflowed in a skipped step says nothing of the model.
+    let counts = scaler.step(optimizer, &gradients)?.to(loss.device()) | loss.reshape(()).is_finite();
+    let choose = |new: Tensor, old: &Tensor| where_(&counts, new, old.to(loss.device()));
+    Ok((choose(sum, &totals.0), choose(weight, &totals.1)))
 }
 
-/// What makes the mean of the ranks' losses by their items the loss of all items together.
-fn factor(divisor: Option<&Tensor>, [own, all]: &[Tensor; 2]) -> Tensor {
+/// What makes the mean of the ranks' losses by their items the loss of all items together, and the divisor of that loss.
+fn among_ranks(divisor: Option<&Tensor>, [own, all]: &[Tensor; 2]) -> (Option<Tensor>, Option<Tensor>) {
     let [own, all] = [own, all].map(|items| items.cast(DType::F32));
-    let share = divisor.map_or_else(
-        || own.ones_like(),
-        |divisor| {
-            let divisor = where_(&own.gt(0), divisor.stop_gradient().cast(DType::F32).to(own.device()), 0);
-            where_(&divisor.eq(0), 0, &divisor / all_reduce(&divisor, ReduceOp::Sum))
-        },
-    );
-    share * all / own.maximum(1)
+    let factor = all / own.maximum(1);
+    let Some(divisor) = divisor else { return (Some(factor), None) };
+    let divisor = where_(&own.gt(0), divisor.to(own.device()), 0);
+    let total = all_reduce(&divisor, ReduceOp::Sum);
+    (Some(where_(&divisor.eq(0), 0, &divisor / &total) * factor), Some(total))
 }
 
-/// Adds to the sum of the items' losses and to what it is divided by, and gives the prediction too.
+/// Gives the prediction too.
 #[jit]
 pub(super) fn eval_step<N: Construct<X>, O: Optimizer, X: Argument + 'static>(
     steps: &Steps<N, O>,
     input: &X,
     target: &Tensor,
-    (total, count): &(Tensor, Tensor),
-) -> Result<((Tensor, Tensor), Tensor)> {
+    totals: &Totals,
+) -> Result<(Totals, Tensor)> {
     let prediction = steps.forward(input);
-    let loss = steps.loss.loss(&prediction, target);
-    let sums = match steps.loss.divisor(target).map(|own| own.cast(DType::F32).to(loss.device())) {
-        Some(divisor) => (added(total, &loss, &divisor), added(count, &divisor, 1)),
-        None => (added(total, &loss, 1), count + target.dim(0)),
-    };
-    Ok((sums, prediction))
+    let (loss, divisor) = steps.loss(&prediction, target);
+    Ok((added(totals, &loss, divisor, target.dim(0).into()), prediction))
 }
 
 #[jit]
@@ -117,8 +126,14 @@ pub(super) fn predict_step<N: Construct<X, Y>, O: Optimizer, X: Argument + 'stat
     steps.forward(input)
 }
 
-fn added(total: &Tensor, loss: &Tensor, items: impl Operand) -> Tensor {
-    loss.cast(DType::F32).reshape(()) * items + total.to(loss.device())
+/// With the loss of a batch of so many `items`, which is their sum if it has no divisor.
+fn added((sum, weight): &Totals, loss: &Tensor, divisor: Option<Tensor>, items: Tensor) -> Totals {
+    let (loss, device) = (loss.cast(DType::F32).reshape(()), loss.device());
+    let (loss, count) = match divisor.map(|divisor| divisor.to(device)) {
+        Some(divisor) => (divisor.chain(loss), divisor),
+        None => (loss, items.to(device)),
+    };
+    (loss + sum.to(device), weight.to(device) + count)
 }
 
 /// The net's parameters keep their names, so that a net alone can be restored from a model's checkpoint.

@@ -164,6 +164,9 @@ impl Batch<'_> {
                 (ConvInputGradient(conv.clone(), merged(shape)), Some(weights))
             }
             (Conv(..) | ConvInputGradient(..) | ConvWeightGradient(..), _) => return self.by_rows(node, operands),
+            (Attention(own) | AttentionGradient(own), _) if own.dropout.is_some() => {
+                return self.by_rows(node, operands);
+            }
             (MaxPoolGradient(window, shape), _) => (MaxPoolGradient(window.clone(), merged(shape)), None),
             (SumPoolGradient(window, shape), _) => (SumPoolGradient(window.clone(), merged(shape)), None),
             _ => (composite.clone(), None),

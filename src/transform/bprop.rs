@@ -1,10 +1,10 @@
 //! Gradients that the user gives.
 
-use crate::autodiff::CustomRule;
 use crate::cell::{Output, Parts, Return};
 use crate::error::{Origin, Result, ensure, error};
 use crate::ir::{Op, Unique};
 use crate::shape::guards::all_equal;
+use crate::tensor::tape::CustomRule;
 use crate::tensor::{Tensor, apply_all};
 use std::sync::Arc;
 

@@ -1,6 +1,6 @@
 //! A branch on a tensor's value.
 
-use super::staging::{Escape, Obstacle, Recording, are_alike, attempt, refuse, truth};
+use super::staging::{Escape, Obstacle, Recording, are_alike, attempt, refuse, truth, unrolled};
 use crate::cell::{Parts, Return};
 use crate::error::Origin;
 use crate::ops::Fork;
@@ -46,7 +46,7 @@ pub(super) fn choose(origin: &Origin, condition: &Tensor, branch: &dyn Fn(bool) 
         branch(taken)
     };
     attempt(origin, || record(origin, &condition, &branch)).or_else(|| match origin.run(|| condition.item()) {
-        Ok(taken) => branch(taken),
+        Ok(taken) => branch(taken).map(unrolled),
         Err(error) => refuse(error, || branch(true)),
     })
 }

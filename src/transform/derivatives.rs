@@ -61,6 +61,10 @@ fn paired(own: &Parts, given: &Parts, what: &str) -> Result<Vec<(Tensor, Tensor)
     own.tensors().zip(given.tensors()).map(pair).collect()
 }
 
+fn in_types_of(parts: &Parts, gradients: Vec<Tensor>) -> Parts {
+    parts.with(parts.tensors().zip(gradients).map(|(x, gradient)| gradient.cast(x.dtype())))
+}
+
 impl<X: Output, Y: Output> Pullback<X, Y> {
     /// The gradient of the argument, given that of the result. It can be called any number of times.
     ///
@@ -69,7 +73,7 @@ impl<X: Output, Y: Output> Pullback<X, Y> {
     #[track_caller]
     pub fn call(&self, gradient: &Y) -> Result<X> {
         let seeds = Origin::of("Pullback::call").run(|| paired(&self.y, &Parts::of(gradient), "gradient"))?;
-        Ok(self.x.with(pull_back(self.tape.clone(), &seeds)?).build())
+        Ok(in_types_of(&self.x, pull_back(self.tape.clone(), &seeds)?).build())
     }
 
     /// How the result changes as the argument moves along `tangent`.
@@ -79,7 +83,7 @@ impl<X: Output, Y: Output> Pullback<X, Y> {
         let recording = Recording::start(seeds.iter().map(|(_, seed)| seed.clone()).collect());
         let gradients = pull_back(self.tape.clone(), &seeds)?.into_iter();
         let seeds = Vec::from_iter(gradients.zip(tangents).map(|(gradient, (_, tangent))| (gradient, tangent)));
-        Ok(self.y.with(pull_back(recording.finish(), &seeds)?).build())
+        Ok(in_types_of(&self.y, pull_back(recording.finish(), &seeds)?).build())
     }
 }
 

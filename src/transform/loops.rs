@@ -1,6 +1,6 @@
 //! Loops whose number of steps is not known when they are traced.
 
-use super::staging::{Escape, Obstacle, Recording, are_alike, attempt, refuse, truth};
+use super::staging::{Escape, Obstacle, Recording, are_alike, attempt, refuse, truth, unrolled};
 use crate::backend::Device;
 use crate::cell::state::Transaction;
 use crate::cell::{Output, Parts, Return};
@@ -111,7 +111,7 @@ pub(super) fn repeat_while(
         let _forked = origin.resume(|| fork.enter(number));
         [carry, _] = step(carry, Parts::default())?;
     }
-    Some(without(carry))
+    Some(unrolled(without(carry)))
 }
 
 /// The size of the first axis, which the tensors share, and the device of the first.
@@ -163,7 +163,7 @@ pub(super) fn scan_parts(origin: &Origin, carry: Parts, xs: &Parts, step: Step) 
         carry = next;
         ys.push(y);
     }
-    Some(carry.and(stacked(origin, &ys)))
+    Some(unrolled(carry).and(stacked(origin, &ys)))
 }
 
 /// There is at least one value.

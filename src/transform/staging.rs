@@ -45,6 +45,11 @@ pub(super) fn refuse(error: Error, sample: impl FnOnce() -> Option<Parts>) -> Op
     Some(Parts { failure: Some(error), ..sample()? })
 }
 
+/// What a branch or a loop gives that has run step by step.
+pub(super) fn unrolled(result: Parts) -> Parts {
+    result.with(result.tensors().map(crate::tensor::tape::opaque))
+}
+
 /// The one `bool` of a condition, without axes.
 pub(super) fn truth(origin: &Origin, condition: &Tensor) -> Result<Tensor> {
     origin.run(|| {

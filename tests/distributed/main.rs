@@ -3,6 +3,7 @@
 mod collectives;
 mod failures;
 mod launch;
+mod random;
 #[allow(dead_code)]
 #[path = "../suite/support.rs"]
 mod support;

@@ -353,3 +353,47 @@ fn a_model_trains_evaluates_stops_and_resumes_as_one() {
         Ok(())
     });
 }
+
+#[test]
+fn accumulation_and_half_precision_match_one_process() {
+    on_ranks(&[3], |_, _| {
+        // A function, whose divisor no rank can know before it has run.
+        let loss = |logits: &Tensor, labels: &Tensor| nn::CrossEntropyLoss::new().ignore_index(10).loss(logits, labels);
+        let (whole, net) = (Net::new(false), Net::new(false));
+        let (plain, opt) = (adam(&whole), optim::Accumulate::new(adam(&net).sharded(), 2));
+        let (mut one, mut all) = (Model::new(whole, loss, plain), Model::new(net, loss, opt).data_parallel());
+        one.train(2, &dataset().batch(2 * BATCH), &mut [])?;
+        all.train(2, &shard(), &mut [])?;
+        assert_same(all.net(), one.net());
+
+        let w = Parameter::new(Tensor::ones([5]).cast(DType::BF16));
+        let opt = optim::SGD::new(w.clone(), 1e-3).sharded();
+        let all = DataParallel::new(&opt)?;
+        (0..32).try_for_each(|_| opt.step(&all.value_and_grad(&w, 1, || w.value().sum_all())?.1))?;
+        assert_values(&w.value(), &[1.0 - 8.0 / 256.0; 5]);
+        Ok(())
+    });
+}
+
+#[test]
+fn whole_parameters_between_split_layers_learn_from_all_the_parts() {
+    on_ranks(&[2, 3], |_, _| {
+        let gradients = |is_split: bool| {
+            let net = Net::new(is_split);
+            let whole = [0.5, 0.25, -0.5].map(|value| Parameter::new(Tensor::full([1], value)));
+            let loss = |x: &Tensor| {
+                let [scale, slope, shift] = whole.each_ref().map(Parameter::value);
+                let hidden = net.up.call(x) * &scale + shift;
+                let hidden = ops::where_(&hidden.gt(0), &hidden, &hidden * slope);
+                (net.down.call(&hidden) * scale).square().sum_all()
+            };
+            both_ways(&counting([2, 7]).sin(), |x| {
+                let gradients = value_and_grad(&whole, || loss(x))?.1;
+                Ok(ops::concat(&Vec::from_iter(gradients.iter().map(|(_, gradient)| gradient)), 0))
+            })
+        };
+        let [expected, _] = gradients(false);
+        gradients(true).iter().for_each(|actual| assert_close(actual, &expected, TOLERANCE, "the gradients"));
+        Ok(())
+    });
+}

@@ -18,7 +18,7 @@ fn to_burn(x: &Tensor) -> Burn {
 fn assert_same(ours: &Tensor, theirs: Burn, case: &str) {
     assert_eq!(ours.shape().to_vec(), theirs.dims(), "{case}");
     let theirs: Vec<f32> = theirs.into_data().iter().collect();
-    let scale = theirs.iter().fold(1.0, |scale, x| x.abs().max(scale));
+    let scale = theirs.iter().fold(0.0, |scale, x| x.abs().max(scale));
     for (index, (ours, theirs)) in ours.to_vec::<f32>().unwrap().into_iter().zip(theirs).enumerate() {
         assert!((ours - theirs).abs() <= 5e-5 * scale, "{case}: element {index} is {ours}, not {theirs}");
     }

@@ -69,7 +69,7 @@ fn each_mistake_is_named_eager_and_compiled() {
         (|_| Tensor::from_vec(vec![1, 2, 3], [2, 2]), Shape, "got 3 elements, but the shape [2, 2] holds 4"),
         (|_| Tensor::zeros([usize::MAX]), Memory, "too large"),
         (|_| Tensor::randn([1 << 30, 1 << 30]), Memory, "too large to allocate"),
-        (|x| ops::attention(x, &x.t(), &x.t(), &AttentionOptions::new().dropout(0.1)), Shape, "3 columns"),
+        (|x| ops::attention(x, &x.t(), &x.t(), &AttentionOptions::new().dropout(0.1)), Shape, "3 features"),
         (|x| Tensor::zeros([x.sum(5).shape()[1]]), Shape, "axis 5"),
         (|_| Tensor::arange(-1), Shape, "negative"),
         (|_| Tensor::randint(3, 3, [1]), Value, "3..3"),

@@ -265,3 +265,32 @@ fn a_half_precision_gradient_that_fits_does_not_overflow_on_the_way() {
         assert_values(&of_sum(&x, |x| x.log() * 2f32.powi(-10)), &[128.0]);
     }
 }
+
+#[test]
+fn slices_and_look_ups_of_one_tensor_add_up() {
+    let x = counting([7, 4]).sin();
+    let uses: [fn(&Tensor) -> Vec<Tensor>; 5] = [
+        |x| x.unbind(0),
+        |x| vec![x.select(0, 5), x.select(0, 1), x.select(0, 5), x.select(1, 2), x.narrow(1, 0, 0)],
+        |x| (0..6).map(|start| x.narrow(0, start, 2)).chain((1..7).map(|len| x.narrow(0, 0, len))).collect(),
+        |x| vec![x.slice_step(0, .., 2), x.narrow(0, -2, 1), x.clone(), x.narrow(0, 1, 3)],
+        |x| {
+            let (rows, columns) = (Tensor::arange(3) * 2, (Tensor::arange(14) % 3).reshape([7, 2]));
+            let lookups = [
+                x.index_select(0, &rows),
+                x.index_select(0, &(&rows + 2)),
+                x.index_select(1, &(rows / 2).cast(DType::I64)),
+            ];
+            lookups.into_iter().chain([x.gather(1, &columns), x.gather(1, &(columns + 1))]).collect()
+        },
+    ];
+    for parts in uses {
+        let loss = |x: &Tensor| {
+            let terms = parts(x).into_iter().enumerate().map(|(index, part)| (part + index).sin().sum_all());
+            ops::stack(&Vec::from_iter(terms), 0).sum_all()
+        };
+        for gradient in both_ways(&x, |x| grad(x, loss)) {
+            assert_near(&values(&gradient), &finite_differences(&x, loss), 3e-3, "the gradient");
+        }
+    }
+}

@@ -1,7 +1,9 @@
 //! The integration tests. They run on the default device, so `SPORECAST_DEVICE` makes this the suite of any device.
 
 mod abuse;
+mod accumulation;
 mod arguments;
+mod attention;
 mod bad_files;
 mod caches;
 mod cells;
@@ -15,6 +17,7 @@ mod errors;
 mod exports;
 mod gradients;
 mod graphs;
+mod half_precision;
 mod hooks;
 mod inspection;
 mod jit;
@@ -30,10 +33,12 @@ mod numerics;
 mod onnx;
 mod operations;
 mod optimizers;
+mod packing;
 mod precision;
 mod programs;
 mod pytorch;
 mod random;
+mod ranges;
 mod recompute;
 mod resources;
 mod saving;

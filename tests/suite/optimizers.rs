@@ -44,23 +44,62 @@ fn schedules_give_their_factors() {
 }
 
 #[test]
-fn accumulated_batches_make_the_step_of_their_union() {
-    #[jit]
-    fn accumulating_step(net: &nn::Dense, opt: &dyn Optimizer, x: &Tensor) -> Result<()> {
-        opt.step(&value_and_grad(net, || net.call(x).square().mean_all())?.1)
+fn a_thawed_parameter_counts_its_own_steps() {
+    let rules: [fn(ParameterTuple) -> Box<dyn Optimizer>; 3] = [
+        |parameters| Box::new(optim::Adam::new(parameters, 0.01)),
+        |parameters| Box::new(optim::AdamW::new(parameters, 0.01).weight_decay(0.0)),
+        |parameters| Box::new(optim::SGD::new(parameters, 0.01).momentum(0.5).dampening(0.5)),
+    ];
+    for (rule, is_compiled, is_frozen) in
+        rules.iter().flat_map(|rule| [(rule, false, true), (rule, true, true), (rule, true, false)])
+    {
+        let [early, late] = [(); 2].map(|()| Parameter::new(floats(&[0.0])));
+        let opt = rule([early.clone(), late.clone()].into());
+        let step = maybe_compiled(is_compiled, |trained: &Vec<Parameter>| {
+            opt.step(&value_and_grad(trained, || -(early.value() + &late).sum_all())?.1)
+        });
+        // It is frozen, or else left out of the gradient call.
+        late.set_requires_grad(!is_frozen);
+        let first = if is_frozen { vec![early.clone(), late.clone()] } else { vec![early.clone()] };
+        (0..cases(1000)).for_each(|_| step(&first));
+        late.set_requires_grad(true);
+        for count in 1..=10 {
+            step(&vec![early.clone(), late.clone()]);
+            assert_each(&late.value(), &[0.01 * f64::from(count)], 1e-5);
+        }
     }
-    let nets = [(); 2]
-        .map(|()| Generator::new(1).draw(|| Tensor::randn([2, 3])))
-        .map(|own| nn::Dense::from_parameters(Parameter::new(own), None));
-    let adam = |net: &nn::Dense| optim::Adam::new(net.trainable_params(), 0.1).schedule(Schedule::step(1, 0.5));
-    let (whole, parts) = (adam(&nets[0]), optim::Accumulate::new(adam(&nets[1]), 3));
-    for _ in 0..3 {
-        let x = Tensor::randn([6, 3]);
-        accumulating_step(&nets[0], &whole, &x).unwrap();
-        x.chunk(0, 3).iter().for_each(|x| accumulating_step(&nets[1], &parts, x).unwrap());
-        assert_close(&nets[1].weight.value(), &nets[0].weight.value(), 1e-5, "the weights");
+}
+
+#[test]
+fn only_fields_named_gamma_or_beta_are_spared_decay() {
+    #[derive(Cell)]
+    struct Net {
+        beta_head: nn::Dense,
+        gamma: nn::Dense,
+        alphabetagamma: Parameter,
+        beta_norm: nn::LayerNorm,
     }
-    assert_traces("accumulating_step", 2);
+    for is_compiled in [false, true] {
+        let [beta_head, gamma] = [(); 2].map(|()| nn::Dense::new(1, 1).has_bias(false));
+        let net =
+            Net { beta_head, gamma, alphabetagamma: Parameter::new(floats(&[0.0])), beta_norm: nn::LayerNorm::new(1) };
+        let all = net.trainable_params();
+        all.iter().for_each(|parameter| parameter.assign(&parameter.value().ones_like()).unwrap());
+        let opt = optim::AdamW::new(all.clone(), 0.5).weight_decay(1.0);
+        let zeros = || all.iter().map(|parameter| (parameter.clone(), parameter.value().zeros_like())).collect();
+        maybe_compiled(is_compiled, |(): &()| opt.step(&zeros()))(&());
+        assert_eq!(
+            Vec::from_iter(all.iter().map(|parameter| values(&parameter.value())[0])),
+            [0.5, 0.5, 0.5, 1.0, 1.0]
+        );
+    }
+}
+
+#[test]
+fn a_gradient_whose_square_overflows_still_moves_adam() {
+    let w = Parameter::new(floats(&[1.0]));
+    optim::Adam::new(w.clone(), 0.1).step(&gradient(&w, &[3e19])).unwrap();
+    assert_values(&w.value(), &[0.9]);
 }
 
 #[test]

@@ -130,7 +130,7 @@ fn multinomial_draws_by_the_weights() {
         let eager = (set_seed(2), weights.multinomial(samples, replacement)).1;
         assert_close(&(set_seed(2), compiled_classes(&weights, samples, replacement)).1, &eager, 0.0, "compiled");
         let shares = if replacement { eager.flatten(0, 1) } else { eager.i((.., 0)) }.one_hot(6).mean(0);
-        assert_near(&values(&shares), &[0.0, 0.125, 0.0, 0.375, 0.5, 0.0], 0.025, "the shares");
+        assert_within(&values(&shares), &[0.0, 0.125, 0.0, 0.375, 0.5, 0.0], 0.025, "the shares");
         assert_values(&shares.i(0), &[0.0]);
         assert!(replacement || values(&eager.sum(1)).iter().all(|&sum| sum == 8.0), "each class comes once");
     }
@@ -141,4 +141,34 @@ fn multinomial_draws_by_the_weights() {
             assert!(drawn.check().unwrap_err().to_string().contains(words), "{words}");
         }
     }
+}
+
+#[test]
+fn draws_inside_draws_of_one_generator_repeat_nothing() {
+    let draws = [false, true].map(|is_compiled| {
+        let generator = Generator::new(4);
+        let nested = maybe_compiled(is_compiled, |generator: &Generator| {
+            Ok(generator
+                .draw(|| ops::concat(&[Tensor::rand([2]), generator.draw(|| Tensor::rand([2])), Tensor::rand([2])], 0)))
+        });
+        [(); 3].map(|()| values(&nested(&generator))).concat()
+    });
+    assert_eq!(draws[0], draws[1]);
+    assert_eq!(std::collections::BTreeSet::from_iter(draws[0].iter().map(|x| x.to_bits())).len(), 18);
+}
+
+#[test]
+fn threads_that_draw_from_one_generator_take_turns() {
+    let (shared, alone) = (Generator::new(6), Generator::new(6));
+    let draw = |generator: &Generator, count| {
+        Vec::from_iter(
+            (0..count).map(|_| values(&generator.draw(|| (std::thread::yield_now(), Tensor::rand([])).1))[0]),
+        )
+    };
+    let mut together = std::thread::scope(|scope| {
+        [(); 4].map(|()| scope.spawn(|| draw(&shared, 50))).map(|thread| thread.join().unwrap()).concat()
+    });
+    let mut in_order = draw(&alone, 200);
+    [&mut together, &mut in_order].into_iter().for_each(|draws| draws.sort_by(f64::total_cmp));
+    assert_eq!(together, in_order);
 }

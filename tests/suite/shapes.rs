@@ -1,7 +1,7 @@
 //! Shape generalisation: random programs on random sequences of shapes, compiled against eager.
 
 use crate::programs::{Step, has_failed, programs, run, runner, sizes};
-use crate::support::{assert_close, cases, report, stress, values};
+use crate::support::{assert_close, assert_within, cases, report, stress, values};
 use proptest::prelude::*;
 use sporecast::jit::{Extent, JitConfig, Level, Signature, Symbol};
 use sporecast::prelude::*;
@@ -67,11 +67,9 @@ fn compiled_forward(program: &[Step], weight: &Parameter, x: &Tensor, y: &Tensor
     forward(program, weight, x, y).pop().unwrap()
 }
 
-/// The largest difference, on the scale that [`assert_close`] uses.
+/// The largest difference.
 fn distance(actual: &Tensor, expected: &Tensor) -> f64 {
-    let (actual, expected) = (values(actual), values(expected));
-    let scale = expected.iter().filter(|x| x.is_finite()).fold(1.0, |scale, x| x.abs().max(scale));
-    actual.iter().zip(expected).fold(0.0, |most, (a, e)| ((a - e).abs() / scale).max(most))
+    values(actual).iter().zip(values(expected)).fold(0.0, |most, (a, e)| (a - e).abs().max(most))
 }
 
 /// The tensor with a few units of its last place added or taken away.
@@ -82,6 +80,8 @@ fn jittered(x: &Tensor) -> Tensor {
 #[test]
 fn random_programs_equal_eager_in_values_and_gradients() {
     const TOLERANCE: f64 = 1e-4;
+    // What is left where terms of about 1 cancel.
+    const ROUNDING: f64 = 2e-6;
     let (results, sensitive) = (std::cell::Cell::new(0), std::cell::Cell::new(0));
     let check = |(program, calls): (Vec<Step>, Vec<Call>)| {
         set_seed(0);
@@ -99,21 +99,24 @@ fn random_programs_equal_eager_in_values_and_gradients() {
                 assert_close(&draw, &next_draw, 0.0, "the next random number");
                 for (index, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
                     assert_eq!(actual.dtype(), expected.dtype());
-                    let mut tolerance = TOLERANCE;
+                    let largest =
+                        values(expected).into_iter().filter(|x| x.is_finite()).fold(0.0, |most, x| x.abs().max(most));
+                    let mut bound = TOLERANCE * largest + ROUNDING;
                     // Some programs magnify rounding. Eager code then differs as much from itself, on almost the same inputs.
-                    if distance(actual, expected) > TOLERANCE {
+                    if distance(actual, expected) > bound {
                         let moved = |attempt| {
                             set_seed(attempt);
                             let (weight, y) = (Parameter::new(jittered(&weight.value())), jittered(&y));
                             let x = if call.1 { x.clone() } else { jittered(&x) };
                             distance(&seeded(&|| eager(&program, &weight, &x, &y)).0[index], expected)
                         };
-                        tolerance += 4.0 * (0..16).map(moved).fold(0.0, f64::max);
+                        bound += 4.0 * (0..16).map(moved).fold(0.0, f64::max);
                         sensitive.set(sensitive.get() + 1);
                     }
                     results.set(results.get() + 1);
                     let case = format!("result {index} at {call:?}, with the gradient {way}");
-                    assert_close(actual, expected, tolerance, &case);
+                    assert_eq!(actual.shape().to_vec(), expected.shape().to_vec(), "{case}");
+                    assert_within(&values(actual), &values(expected), bound, &case);
                 }
             }
         }

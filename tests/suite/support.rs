@@ -26,15 +26,51 @@ pub fn values(x: &Tensor) -> Vec<f64> {
     x.to(Device::CPU).cast(DType::F64).to_vec().unwrap()
 }
 
-/// Each element is within `tolerance`, relative to the largest finite one expected or to 1. NaN equals NaN.
+/// Each element is within `tolerance`, relative to the largest finite one expected. NaN equals NaN.
 #[track_caller]
 pub fn assert_near(actual: &[f64], expected: &[f64], tolerance: f64, case: &str) {
+    let scale = expected.iter().filter(|x| x.is_finite()).fold(0.0, |scale, x| x.abs().max(scale));
+    assert_within(actual, expected, tolerance * scale, case);
+}
+
+/// Each element is within `bound`: for results that cancel, whose error follows from the size of their terms.
+#[track_caller]
+pub fn assert_within(actual: &[f64], expected: &[f64], bound: f64, case: &str) {
     assert_eq!(actual.len(), expected.len(), "{case}: the number of elements");
-    let scale = expected.iter().filter(|x| x.is_finite()).fold(1.0, |scale, x| x.abs().max(scale));
     for (index, (a, e)) in actual.iter().zip(expected).enumerate() {
-        let near = a == e || a.is_nan() && e.is_nan() || (a - e).abs() <= tolerance * scale;
+        let near = a == e || a.is_nan() && e.is_nan() || (a - e).abs() <= bound;
         assert!(near, "{case}: element {index} is {a}, not {e}");
     }
+}
+
+/// Each element is within `tolerance` of its own size.
+#[track_caller]
+pub fn assert_each(actual: &Tensor, expected: &[f64], tolerance: f64) {
+    let (actual, case) = (values(actual), actual.to_string());
+    assert_eq!(actual.len(), expected.len(), "{case}: the number of elements");
+    for (actual, expected) in actual.into_iter().zip(expected) {
+        assert_near(&[actual], &[*expected], tolerance, &case);
+    }
+}
+
+/// The function itself, or the function compiled as one graph.
+pub fn maybe_compiled<'a, In: Argument + 'static, R: Output>(
+    is_compiled: bool,
+    function: impl Fn(&In) -> Result<R> + Send + Sync + 'a,
+) -> Box<dyn Fn(&In) -> R + 'a> {
+    if !is_compiled {
+        return Box::new(move |input| function(input).unwrap());
+    }
+    let closure = jit::closure(function).config(jit::JitConfig::new().fullgraph(true));
+    Box::new(move |input| closure.call(input).unwrap())
+}
+
+/// What a function makes of an input, eagerly and compiled.
+pub fn both_ways<In: Argument + 'static, R: Output>(
+    input: &In,
+    function: impl Fn(&In) -> Result<R> + Send + Sync,
+) -> [R; 2] {
+    [false, true].map(|is_compiled| maybe_compiled(is_compiled, &function)(input))
 }
 
 #[track_caller]

@@ -67,6 +67,21 @@ fn checkpoints_of_version_1_resume() -> Result<()> {
     Ok(())
 }
 
+/// It was saved two batches into a window of three, each with a gradient of 0.5 for a bf16 weight of 1, after one window.
+#[test]
+fn a_checkpoint_of_version_1_resumes_in_the_middle_of_a_window() -> Result<()> {
+    let w = Parameter::new(Tensor::zeros([1]).cast(DType::BF16));
+    let opt = optim::Accumulate::new(optim::Adam::new(w.clone(), 0.25).betas(0.0, 0.0).epsilon(1.0), 3);
+    let step = |rows: usize| opt.step(&value_and_grad(&w, || (Tensor::full([rows], 2) * &w).mean_all())?.1);
+    // State that the file lacks must not outlive the restoring.
+    (1..5).try_for_each(step)?;
+    io::restore(&opt, path("window.safetensors"))?;
+    step(7)?;
+    // The mean gradients are 0.5 and 1, and a step is 0.25 * g / (g + 1).
+    assert_near(&values(&w.value()), &[1.0 - 0.25 / 3.0 - 0.125], 4e-3, "the weight");
+    Ok(())
+}
+
 #[test]
 #[cfg(feature = "encryption")]
 fn an_encrypted_file_of_version_1_opens_with_its_key_alone() -> Result<()> {

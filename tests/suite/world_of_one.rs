@@ -74,3 +74,18 @@ fn a_launcher_that_the_program_cannot_work_with_is_an_error() {
         assert!(distributed::all_gather(&Tensor::ones([1])).check().unwrap_err().to_string().contains(words));
     });
 }
+
+#[test]
+fn a_tied_weight_cannot_be_split_in_only_one_of_its_layers() {
+    let table = nn::Embedding::new(5, 3);
+    let head = nn::Dense::from_parameters(table.embedding_table.clone(), None);
+    let table = table.shard(0);
+    let gradients =
+        |head: &nn::Dense| value_and_grad(&(&table, head), || head.call(&table.call(&integers(&[1]))).sum_all());
+    assert_error(
+        &gradients(&head).unwrap_err(),
+        sporecast::ErrorKind::Value,
+        "split in one layer and whole in another",
+    );
+    assert_eq!(gradients(&head.shard_outputs()).unwrap().1.len(), 1);
+}

@@ -2,7 +2,7 @@
 
 use super::arena::{Arena, with_arena};
 use super::memory::{ALIGN, out_of_memory};
-use super::prepare::{Geometry, Launch, prepare};
+use super::prepare::{Geometry, Launch, Weights, prepare};
 use super::storage::Storage;
 use crate::backend::Array;
 use crate::backend::array::Memory;
@@ -19,6 +19,8 @@ pub(crate) struct Executable {
     steps: Vec<BoundStep>,
     /// The base and the offset in bytes of each step's operands and results, one step after another.
     places: Vec<(usize, isize)>,
+    /// For each input, whether all kernels that read it can do so from a packed form in its place.
+    is_replaceable: Vec<bool>,
     arena_bytes: usize,
     /// The size of each result, and the input whose memory it may take.
     results: Vec<(usize, Option<usize>)>,
@@ -31,8 +33,8 @@ struct BoundStep {
     launch: Launch,
     operands: usize,
     results: usize,
-    /// The input that holds the kernel's weights, and their packed form.
-    weights: Option<(usize, Box<[i64]>)>,
+    /// The input that holds the kernel's weights, and how it takes them.
+    weights: Option<(usize, Weights)>,
 }
 
 impl Executable {
@@ -74,10 +76,11 @@ impl Executable {
         let places = plan.steps.iter().flat_map(|step| step.operands.iter().chain(&step.results)).map(locate).collect();
         let steps =
             plan.steps.iter().map(|step| bind_step(plan, step, &sizes).map_err(|error| sizes.blame(error, step)));
-        let steps = steps.collect::<Result<_>>()?;
+        let mut steps = steps.collect::<Result<Vec<_>>>()?;
+        let is_replaceable = settle_weights(plan, &mut steps);
         let outputs =
             plan.outputs.iter().map(|place| Ok((bases[place.buffer], sizes.ty(&place.ty)?))).collect::<Result<_>>()?;
-        Ok(Self { plan: plan.clone(), steps, places, arena_bytes, results, constants, outputs })
+        Ok(Self { plan: plan.clone(), steps, places, is_replaceable, arena_bytes, results, constants, outputs })
     }
 
     pub fn run<'a>(
@@ -117,9 +120,11 @@ impl Executable {
         let start = arena.reserve(self.arena_bytes)?;
         arena.bases.clear();
         arena.bases.push(start);
-        arena.bases.extend((0..self.plan.roles.len()).map(|index| input(index).address()));
+        let base =
+            |(index, &is_replaceable)| if is_replaceable { input(index).place() } else { input(index).address() };
+        arena.bases.extend(self.is_replaceable.iter().enumerate().map(base));
         for &(bytes, over) in &self.results {
-            let is_free = |array: &Array| array.is_sole_owner() && array.storage.host().has_no_packings();
+            let is_free = |array: &Array| array.is_sole_owner() && array.storage.host().has_no_copies();
             let (storage, address) = match over.filter(|&index| expendable(index) && is_free(input(index))) {
                 Some(index) => (input(index).storage.clone(), input(index).address()),
                 None => Storage::new(bytes)
@@ -142,16 +147,46 @@ impl Executable {
             let (operands, rest) = addresses.split_at(step.operands);
             let (results, rest) = rest.split_at(step.results);
             addresses = rest;
-            let weights = step.weights.as_ref().map(|(index, form)| (input(*index).storage.host(), &**form));
+            let replacement;
+            let packed = match step.weights.as_ref().map(|(index, weights)| (input(*index).storage.host(), weights)) {
+                None => None,
+                Some((storage, Weights::Copied(form))) => {
+                    // SAFETY: the form is that of the second operand.
+                    unsafe { storage.packings().copy(operands[1], form) }.map(|packing| (packing, 0))
+                }
+                Some((storage, Weights::Replaced { form, column, gains })) => {
+                    // SAFETY: both are of one storage.
+                    replacement = unsafe { storage.packings().replacement(form, *gains, storage.place()) };
+                    replacement.as_ref().map(|replacement| (&replacement.packing, *column))
+                }
+            };
             // SAFETY: the plan gives each buffer memory of its own from the step that writes it to the last that
             // reads it, and lets only kernels that allow it write over an operand.
-            let outcome = unsafe { step.launch.run(operands, results, weights) };
+            let outcome = unsafe { step.launch.run(operands, results, packed) };
             outcome.map_err(|error| Sizes::new(symbols).blame(error, planned))?;
             stopwatch.iter_mut().for_each(Stopwatch::lap);
         }
         stopwatch.into_iter().for_each(Stopwatch::stop);
         Ok(())
     }
+}
+
+/// Finds the inputs that every step can read from one packed form in their place, and has the steps read the others plain.
+fn settle_weights(plan: &Plan, steps: &mut [BoundStep]) -> Vec<bool> {
+    let (mut forms, mut is_replaceable) = (vec![None; plan.roles.len()], vec![true; plan.roles.len()]);
+    for (step, planned) in steps.iter().zip(&plan.steps) {
+        for (operand, place) in planned.operands.iter().enumerate() {
+            let Home::Input(input) = plan.buffers[place.buffer].home else { continue };
+            is_replaceable[input] &= match &step.weights {
+                Some((_, Weights::Replaced { form, .. })) if operand == 1 => *forms[input].get_or_insert(form) == form,
+                _ => false,
+            };
+        }
+    }
+    for step in steps {
+        step.weights.take_if(|(input, weights)| matches!(weights, Weights::Replaced { .. }) && !is_replaceable[*input]);
+    }
+    is_replaceable
 }
 
 fn bind_step(plan: &Plan, step: &Step, sizes: &Sizes) -> Result<BoundStep> {
@@ -168,7 +203,11 @@ fn bind_step(plan: &Plan, step: &Step, sizes: &Sizes) -> Result<BoundStep> {
     let launch = prepare(&step.op, &operands, &results, &|size| sizes.value(size))?;
     sizes.check()?;
     let weights = step.operands.get(1).and_then(|place| match plan.buffers[place.buffer].home {
-        Home::Input(input) if plan.roles[input] == Role::Weight => Some((input, launch.packed_form(&operands[1])?)),
+        Home::Input(input) if plan.roles[input] == Role::Weight => {
+            let [offset, len] =
+                [&place.layout.offset, &plan.buffers[place.buffer].ty.len()].map(|size| sizes.value(size) as usize);
+            Some((input, launch.weights(&operands[1], offset, len)?))
+        }
         _ => None,
     });
     Ok(BoundStep { launch, operands: operands.len(), results: results.len(), weights })

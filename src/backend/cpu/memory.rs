@@ -63,6 +63,12 @@ impl Block {
         allocation.map(|allocation| Self(Some(allocation))).ok_or_else(|| out_of_memory(bytes))
     }
 
+    /// One that takes addresses, but no memory until it is written.
+    pub fn untouched(capacity: usize) -> Option<Self> {
+        Piece::alone(capacity)
+            .map(|piece| Self(Some(Allocation { start: piece.start, capacity, piece: Some(piece.into()) })))
+    }
+
     /// Frees the memory without keeping it for reuse.
     pub fn discard(mut self) {
         self.0 = None;
@@ -98,7 +104,13 @@ fn take_spare(bytes: usize) -> Option<Allocation> {
     }
     let fits = bytes..=bytes.saturating_add(bytes / 4);
     let (spare, kept) = &mut *SPARE.lock();
-    let allocation = spare.remove(spare.iter().rposition(|allocation| fits.contains(&allocation.capacity))?);
+    let Some(position) = spare.iter().rposition(|allocation| fits.contains(&allocation.capacity)) else {
+        // A tensor that grows, such as a cache, would otherwise leave a block behind at every size that it has had.
+        let outgrown = spare.extract_if(.., |allocation| (bytes / 2..bytes).contains(&allocation.capacity));
+        *kept -= outgrown.map(|allocation| allocation.capacity).sum::<usize>();
+        return None;
+    };
+    let allocation = spare.remove(position);
     *kept -= allocation.capacity;
     Some(allocation)
 }

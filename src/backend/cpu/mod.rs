@@ -17,6 +17,7 @@ mod kernel;
 mod loops;
 mod memory;
 mod ordered;
+mod packing;
 mod pages;
 mod pooling;
 mod prepare;

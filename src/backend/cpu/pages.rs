@@ -67,17 +67,22 @@ impl Chunk {
     }
 }
 
+fn skewed(start: Address) -> Address {
+    start.offset((start.0.addr() / UNIT % 61 * 17 * super::memory::ALIGN % MOST_SKEW) as isize)
+}
+
 impl Piece {
+    /// One with pages of its own, which the system provides only when they are touched.
+    pub fn alone(bytes: usize) -> Option<Self> {
+        let mapping = Mapping::new(bytes.checked_add(MOST_SKEW)?)?;
+        Some(Self { start: skewed(mapping.start), source: Source::Own { _mapping: mapping } })
+    }
+
     pub fn new(bytes: usize) -> Option<Self> {
-        let bytes = bytes.checked_add(MOST_SKEW)?;
-        let skewed = |start: Address| {
-            start.offset((start.0.addr() / UNIT % 61 * 17 * super::memory::ALIGN % MOST_SKEW) as isize)
-        };
-        if bytes > HUGE_PAGE {
-            return Mapping::new(bytes)
-                .map(|own| Self { start: skewed(own.start), source: Source::Own { _mapping: own } });
+        if bytes > HUGE_PAGE - MOST_SKEW {
+            return Self::alone(bytes);
         }
-        let (mut chunks, units) = (CHUNKS.lock(), bytes.div_ceil(UNIT));
+        let (mut chunks, units) = (CHUNKS.lock(), (bytes + MOST_SKEW).div_ceil(UNIT));
         let take = |chunk: &mut Chunk| Some((chunk.mapping.start, chunk.take(units)?));
         let (chunk, bits) = chunks.iter_mut().find_map(take).or_else(|| {
             chunks.push(Chunk { mapping: Mapping::new(UNITS * UNIT)?, taken: 0 });

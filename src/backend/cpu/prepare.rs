@@ -1,8 +1,9 @@
 //! Picks and prepares the kernel for an operation whose sizes are known.
 
+use super::chain::row_major;
 use super::kernel::{Address, Kernel, Operand};
+use super::packing::{Form, MAX_COPIED_BYTES, Packing};
 use super::simd::Level;
-use super::storage::{Packing, Storage};
 use super::{assemble, attention, conv, copy, cross_entropy, gemm, index, ordered, pooling, random, reduce, region};
 use crate::compiler::Layout;
 use crate::dtype::DType;
@@ -10,6 +11,7 @@ use crate::error::{Result, error};
 use crate::ir::{Composite, Op, Type, Window};
 use crate::shape::{AxisList, Size};
 use smallvec::SmallVec;
+use std::sync::Arc;
 
 /// The type and strides of an operand, as numbers.
 #[derive(Clone)]
@@ -40,54 +42,74 @@ impl Geometry {
 /// A prepared kernel. Products and convolutions can work from packed weights, which are their second input.
 pub(super) enum Launch {
     Plain(Box<dyn Kernel>),
-    Product(Box<gemm::Gemm>, Geometry),
-    Convolution(Box<conv::Convolution>),
+    Product(Box<gemm::Gemm>),
+    Convolution(Arc<conv::Convolution>),
+}
+
+/// How a kernel takes weights that stay the same from call to call.
+pub(super) enum Weights {
+    /// From a copy that is kept beside them.
+    Copied(Arc<Form>),
+    /// From a column on of the whole array in this form, if that has replaced it. Unless the kernel `gains`, it is as fast
+    /// on the plain array.
+    Replaced { form: Arc<Form>, column: usize, gains: bool },
 }
 
 impl Launch {
-    /// What tells this kernel's packed weights from any others, if it gains from them.
-    pub fn packed_form(&self, weights: &Geometry) -> Option<Box<[i64]>> {
-        let layout = match self {
-            Self::Plain(_) => None,
-            Self::Product(gemm, _) => (weights.shape.len() == 2 && gemm.wants_packed()).then_some(0),
-            Self::Convolution(conv) => conv.packing(),
-        }?;
-        let sizes = weights.shape.iter().map(|&size| size as i64);
-        Some(sizes.chain(weights.strides.iter().map(|&stride| stride as i64)).chain([layout as i64]).collect())
+    /// How it would take packed weights. They start at `offset` in a row-major array of `len` elements.
+    pub fn weights(&self, weights: &Geometry, offset: usize, len: usize) -> Option<Weights> {
+        let is_small = len * size_of::<f32>() <= MAX_COPIED_BYTES;
+        let is_tight = |packed_len: usize| packed_len <= len + len / 8;
+        match (self, &weights.shape[..], &weights.strides[..]) {
+            (Self::Product(gemm), &[depth, columns], &[down, across]) if is_small => {
+                let form = Form::Matrix { shape: [depth, columns], strides: [down, across] };
+                gemm.wants_packed().then(|| Weights::Copied(form.into()))
+            }
+            (Self::Product(gemm), &[depth, columns], &[down, across]) if gemm.accepts_packed() => {
+                let (level, all) = (Level::chosen(), len / depth);
+                let column = match (down, across) {
+                    (1, _) if across == depth as isize && offset.is_multiple_of(depth) => offset / depth,
+                    (_, 1) if down == all as isize => offset,
+                    _ => return None,
+                };
+                let fits =
+                    depth * all == len && column + columns <= all && column.is_multiple_of(gemm::panel_width(level));
+                let form = Form::Matrix { shape: [depth, all], strides: [down, across] }.into();
+                (fits && is_tight(depth * gemm::whole_vectors(all, level.lanes()))).then(|| Weights::Replaced {
+                    form,
+                    column,
+                    gains: gemm.wants_packed(),
+                })
+            }
+            (Self::Convolution(conv), _, strides) => {
+                let form = Form::Filters(conv.clone(), conv.packing()?).into();
+                let is_whole = conv.weights_len() == len && strides == &row_major(&weights.shape)[..];
+                Some(match !is_small && is_whole && conv.replacing_len().is_some_and(is_tight) {
+                    true => Weights::Replaced { form, column: 0, gains: true },
+                    false => Weights::Copied(form),
+                })
+            }
+            _ => None,
+        }
     }
 
-    /// Runs with the weights that `storage` holds, packed and kept there under `form` if that is given.
-    ///
     /// # Safety
-    /// As for [`Kernel::run`].
+    /// As for [`Kernel::run`]. `packed` is as [`Self::weights`] has asked for it, with the first column.
     #[inline]
-    pub unsafe fn run(
-        &self,
-        inputs: &[Address],
-        outputs: &[Address],
-        weights: Option<(&Storage, &[i64])>,
-    ) -> Result<()> {
-        // SAFETY: the caller's promise, and a packing is kept under the form of the kernel that made it.
+    pub unsafe fn run(&self, inputs: &[Address], outputs: &[Address], packed: Option<(&Packing, usize)>) -> Result<()> {
+        // SAFETY: the caller's promise.
         unsafe {
-            let run = |packing: Option<&Packing>| match (self, packing) {
+            match (self, packed) {
                 (Self::Plain(kernel), _) => kernel.run(inputs, outputs),
-                (Self::Product(gemm, _), Some(Packing::Product(packed))) => {
-                    gemm.run_with(inputs, outputs, Some(packed))
+                (Self::Product(gemm), Some((Packing::Matrix(packed), column))) => {
+                    gemm.run_with(inputs, outputs, Some((packed, column)))
                 }
-                (Self::Product(gemm, _), _) => gemm.run(inputs, outputs),
-                (Self::Convolution(conv), Some(Packing::Convolution(packed))) => {
+                (Self::Product(gemm), _) => gemm.run(inputs, outputs),
+                (Self::Convolution(conv), Some((Packing::Filters(packed), _))) => {
                     conv.run_with(inputs, outputs, Some(packed))
                 }
                 (Self::Convolution(conv), _) => conv.run(inputs, outputs),
-            };
-            let pack = || match self {
-                Self::Product(_, weights) => {
-                    gemm::pack(Level::chosen(), weights.operand(), inputs[1]).map(Packing::Product)
-                }
-                Self::Convolution(conv) => conv.pack(inputs[1]).map(Packing::Convolution),
-                Self::Plain(_) => Err(error!(Compile, "this kernel has no weights")),
-            };
-            run(weights.and_then(|(storage, form)| storage.packing(inputs[1], form, pack)))
+            }
         }
     }
 }
@@ -129,9 +151,7 @@ pub(super) fn prepare(
         Op::CumulativeSum => plain(ordered::cumulative_sum(level, inputs[0])),
         Op::ArgSort(extreme, _) => plain(ordered::arg_sort(level, *extreme, inputs[0], output)),
         Op::PutRows => plain(assemble::put_rows(level, inputs, output)),
-        Op::MatMul(epilogue) => {
-            Launch::Product(Box::new(gemm::prepare(level, *epilogue, inputs, output)), operands[1].clone())
-        }
+        Op::MatMul(epilogue) => Launch::Product(Box::new(gemm::prepare(level, *epilogue, inputs, output))),
         Op::IndexSelect(axis) => plain(index::select(level, *axis, inputs, output)),
         Op::IndexAdd(axis) => plain(index::add(level, *axis, inputs, output)),
         Op::Gather(axis) => plain(index::gather(level, *axis, inputs, output)),
@@ -149,8 +169,15 @@ fn prepare_composite(
     value: &dyn Fn(&Size) -> i64,
 ) -> Launch {
     let known = |window: &Window<Size>| window.map(|padding| value(padding) as usize);
-    let options =
-        |own: &crate::ir::Attention| attention::Options { scale: own.scale.to_f64() as f32, causal: own.causal };
+    let options = |own: &crate::ir::Attention| attention::Options {
+        scale: own.scale.to_f64() as f32,
+        causal: own.causal,
+        dropout: own.dropout.map(|dropout| attention::Dropout {
+            probability: dropout.probability.to_f64() as f32,
+            factor: dropout.factor() as f32,
+            stream: dropout.stream,
+        }),
+    };
     let output = outputs[0];
     use Composite::*;
     match composite {
@@ -158,7 +185,7 @@ fn prepare_composite(
         CrossEntropyGradient => plain(cross_entropy::backward(level, inputs, output)),
         Attention(own) => plain(attention::forward(level, options(own), inputs, outputs)),
         AttentionGradient(own) => plain(attention::backward(level, options(own), inputs, outputs)),
-        Conv(own, epilogue) => Launch::Convolution(Box::new(conv::forward(
+        Conv(own, epilogue) => Launch::Convolution(Arc::new(conv::forward(
             level,
             &known(&own.window),
             own.groups,

@@ -19,6 +19,30 @@ pub(crate) fn uniform_runs([seed, offset]: [u64; 2], runs: impl Iterator<Item = 
     runs.for_each(|run| out.extend(run.map(|index| unit(threefry(key, index as u64 / 2)[index % 2]))));
 }
 
+/// What the elements of one draw follow from.
+#[derive(Clone, Copy)]
+pub(super) struct Key([u32; 2]);
+
+impl Key {
+    /// # Safety
+    /// `state` is four contiguous words.
+    pub unsafe fn read(state: Address, stream: u64) -> Self {
+        // SAFETY: the caller's promise.
+        let [seed_low, seed_high, low, high] = unsafe { *state.cast::<[u32; 4]>() };
+        Self(threefry([seed_low, seed_high], (u64::from(high) << 32 | u64::from(low)).wrapping_add(stream)))
+    }
+}
+
+/// Writes the elements at these positions of a draw. They come in pairs, so it may write one more on either side.
+///
+/// # Safety
+/// Those elements are writable.
+#[inline(always)]
+pub(super) unsafe fn fill_run(out: *mut f32, Key(key): Key, run: Range<usize>) {
+    // SAFETY: the caller's promise.
+    unsafe { fill(out.wrapping_sub(run.start).cast(), key, run.start / 2..run.end.div_ceil(2)) }
+}
+
 struct Uniform {
     level: Level,
     stream: u64,
@@ -27,10 +51,8 @@ struct Uniform {
 
 impl Kernel for Uniform {
     unsafe fn run(&self, inputs: &[Address], outputs: &[Address]) -> Result<()> {
-        // SAFETY: the input is four contiguous words.
-        let [seed_low, seed_high, low, high] = unsafe { *inputs[0].cast::<[u32; 4]>() };
-        let offset = u64::from(high) << 32 | u64::from(low);
-        let key = threefry([seed_low, seed_high], offset.wrapping_add(self.stream));
+        // SAFETY: the input is a state.
+        let Key(key) = unsafe { Key::read(inputs[0], self.stream) };
         let (pairs, tasks) = (self.len / 2, threads::tasks_for(self.len, 1 << 13));
         threads::run(tasks, &|task| {
             let (out, part) = (outputs[0].cast(), threads::share(pairs, task, tasks));
@@ -51,7 +73,7 @@ unsafe fn fill(out: *mut [f32; 2], key: [u32; 2], pairs: Range<usize>) {
     for pair in pairs {
         let [first, second] = threefry(key, pair as u64);
         // SAFETY: the caller's promise that the pair is writable.
-        unsafe { out.add(pair).write([unit(first), unit(second)]) };
+        unsafe { out.wrapping_add(pair).write([unit(first), unit(second)]) };
     }
 }
 

@@ -1,35 +1,19 @@
-//! The memory behind arrays, and the packed copies of weights that are kept with it and go when it does.
+//! The memory behind arrays, with the packed forms of weights that go when it does.
 
-use super::gemm::Packed;
 use super::kernel::Address;
 use super::memory::Block;
+use super::packing::Packings;
 use crate::backend::Array;
+use crate::backend::array::Memory;
 use crate::backend::growth::Room;
+use crate::compiler::Layout;
 use crate::error::Result;
-use std::sync::OnceLock;
-
-/// One weight is read in few ways: as itself, transposed, or cut into the parts of a joint projection.
-const MOST_PACKINGS: usize = 4;
+use std::sync::{Arc, OnceLock};
 
 pub(crate) struct Storage {
     block: Block,
     pub(in crate::backend) room: Option<Box<Room>>,
-    /// Filled in order and never changed, so threads that share a model share no lock.
-    packings: OnceLock<Box<[OnceLock<Kept>; MOST_PACKINGS]>>,
-}
-
-/// Weights in the layout that a kernel wants.
-pub(super) enum Packing {
-    Product(Packed),
-    Convolution(Block),
-}
-
-struct Kept {
-    start: usize,
-    form: Box<[i64]>,
-    /// Unset until the second use: weights that change at every step are not worth a copy. Without the memory for
-    /// one, the kernel does without.
-    packing: OnceLock<Option<Packing>>,
+    packings: OnceLock<Box<Packings>>,
 }
 
 impl Storage {
@@ -45,33 +29,30 @@ impl Storage {
         Ok(storage)
     }
 
+    /// Where the elements are. If it has held them packed, they are unpacked first.
     #[inline]
     pub(super) fn address(&self) -> Address {
+        if let Some(packings) = self.packings.get() {
+            // SAFETY: this is their storage.
+            unsafe { packings.before_read(self.block.address()) };
+        }
         self.block.address()
     }
 
-    /// The packing of the weights at `start`, if there is one by now. `form` tells their sizes and strides, and the
-    /// packed layout, from all others.
-    pub(super) fn packing(
-        &self,
-        start: Address,
-        form: &[i64],
-        pack: impl FnOnce() -> Result<Packing>,
-    ) -> Option<&Packing> {
-        let mut is_first_use = false;
-        let mut kept = self.packings.get_or_init(Box::default).iter().map(|place| {
-            place.get_or_init(|| {
-                is_first_use = true;
-                Kept { start: start.0.addr(), form: form.into(), packing: OnceLock::new() }
-            })
-        });
-        let kept = kept.find(|kept| kept.start == start.0.addr() && *kept.form == *form).filter(|_| !is_first_use)?;
-        kept.packing.get_or_init(|| pack().ok()).as_ref()
+    /// Where they are or would be. Only [`Packings::replacement`] tells whether they can be read there.
+    #[inline]
+    pub(super) fn place(&self) -> Address {
+        self.block.address()
     }
 
-    /// Whether the elements can change without leaving a packing stale.
-    pub(super) fn has_no_packings(&self) -> bool {
-        self.packings.get().is_none()
+    #[inline]
+    pub(super) fn packings(&self) -> &Packings {
+        self.packings.get_or_init(Box::default)
+    }
+
+    /// Whether the elements can change without leaving a packed copy stale.
+    pub(super) fn has_no_copies(&self) -> bool {
+        self.packings.get().is_none_or(|packings| !packings.has_copies())
     }
 }
 
@@ -79,8 +60,36 @@ impl Array {
     /// Where the first element is.
     #[inline]
     pub(super) fn address(&self) -> Address {
-        let offset = self.layout.offset.constant().unwrap_or(0) as isize;
-        self.storage.host().address().offset(offset.wrapping_mul(self.ty.dtype.size() as isize))
+        self.storage.host().address().offset(self.offset_bytes())
+    }
+
+    /// As [`Storage::place`], for the first element.
+    #[inline]
+    pub(super) fn place(&self) -> Address {
+        self.storage.host().place().offset(self.offset_bytes())
+    }
+
+    #[inline]
+    fn offset_bytes(&self) -> isize {
+        (self.layout.offset.constant().unwrap_or(0) as isize).wrapping_mul(self.ty.dtype.size() as isize)
+    }
+
+    /// Whether it is a weight that should give way to its [packed](Self::packed) form. If others shared its memory, that
+    /// would not be freed.
+    #[inline]
+    pub fn wants_packing(&self) -> bool {
+        let is_due = |storage: &Storage| storage.packings.get().is_some_and(|packings| packings.is_due());
+        matches!(&*self.storage, Memory::Host(storage) if is_due(storage)) && self.is_sole_owner()
+    }
+
+    /// The same elements in the form that kernels have wanted, if there is the memory for that.
+    pub fn packed(&self) -> Option<Self> {
+        let (storage, bytes) = (self.storage.host(), self.len() * self.ty.dtype.size());
+        // SAFETY: a row-major array has those bytes.
+        let packings =
+            unsafe { storage.packings.get().filter(|_| self.is_row_major())?.replaced(self.place(), bytes) }?;
+        let storage = Storage { block: Block::untouched(bytes)?, room: None, packings: Box::new(packings).into() };
+        Some(Self { storage: Arc::new(Memory::Host(storage)), layout: Layout::ROW_MAJOR, ty: self.ty.clone() })
     }
 
     /// The elements of a row-major array.
@@ -95,7 +104,7 @@ impl Array {
     /// The same, of an array whose memory is new.
     #[cfg(feature = "mpi")]
     pub(in crate::backend) fn bytes_mut(&mut self) -> &mut [u8] {
-        assert!(self.is_sole_owner() && self.storage.host().has_no_packings());
+        assert!(self.is_sole_owner() && self.storage.host().has_no_copies());
         let len = self.bytes().len();
         // SAFETY: the elements have been written, and no one else holds them.
         unsafe { std::slice::from_raw_parts_mut(self.address().0, len) }

@@ -1,8 +1,8 @@
-//! The backward direction. It computes each block of weights again from the scores and the `logsumexp`. One thread
+//! The backward direction. It computes each block of weights again from the scores and the `statistics`. One thread
 //! takes a whole head, so that the gradients of its keys and values are summed in one order.
 
 use super::scores::{Queries, transposed_copy};
-use super::{Attention, Head, KEY_BLOCK, Strides, Workspace, clear, fetch};
+use super::{Attention, Head, KEY_BLOCK, Strides, Workspace, clear, dropout, fetch};
 use crate::backend::cpu::gemm::{Matrix, blocks};
 use crate::backend::cpu::kernel::{Address, Kernel};
 use crate::backend::cpu::simd::math::exp_bounded;
@@ -13,7 +13,7 @@ use std::ops::Range;
 
 pub(super) struct Backward {
     pub attention: Attention,
-    /// Those of `grad_out`, `out` and `logsumexp`.
+    /// Those of `grad_out`, `out` and `statistics`.
     pub results: [Strides; 3],
     pub gradients: [Strides; 3],
 }
@@ -22,15 +22,15 @@ impl Kernel for Backward {
     unsafe fn run(&self, inputs: &[Address], outputs: &[Address]) -> Result<()> {
         let attention = &self.attention;
         let Attention { queries, keys, query_block, key_features, value_features, .. } = *attention;
-        let len = (key_features + 2 * value_features + 2 * KEY_BLOCK + 2) * query_block;
+        let len = (key_features + 2 * value_features + 2 * KEY_BLOCK + 3) * query_block;
         attention.share(attention.items * attention.heads, len, &|heads, workspace| {
             for place in heads.map(|index| attention.place(index)) {
-                let [grad_out, out, logsumexp] = [0, 1, 2].map(|at| self.results[at].matrix(inputs[at], place));
+                let [grad_out, out, statistics] = [0, 1, 2].map(|at| self.results[at].matrix(inputs[at], place));
                 let [grad_q, grad_k, grad_v] = [0, 1, 2].map(|at| self.gradients[at].matrix(outputs[at], place));
-                let head = attention.head(&inputs[3..], place);
-                let pass = Pass { attention, head, grad_out, out, logsumexp, grad_q, grad_k, grad_v, workspace };
                 // SAFETY: the caller's promise; `len` covers what a pass takes, and tasks have different heads.
                 unsafe {
+                    let head = attention.head(&inputs[3..], place);
+                    let pass = Pass { attention, head, grad_out, out, statistics, grad_q, grad_k, grad_v, workspace };
                     if queries == 0 {
                         clear(grad_k, keys, key_features);
                         clear(grad_v, keys, value_features);
@@ -52,7 +52,7 @@ struct Pass<'a> {
     head: Head,
     grad_out: Matrix,
     out: Matrix,
-    logsumexp: Matrix,
+    statistics: Matrix,
     grad_q: Matrix,
     grad_k: Matrix,
     grad_v: Matrix,
@@ -80,7 +80,7 @@ impl Pass<'_> {
             let queries = Queries::new(simd, attention, head, range.clone(), &mut workspace);
             let grad_columns = transposed_copy(self.grad_out, range.clone(), value_features, &mut workspace);
             let out_columns = transposed_copy(self.out, range.clone(), value_features, &mut workspace);
-            let logsumexp = transposed_copy(self.logsumexp, range, 1, &mut workspace).start;
+            let statistics = transposed_copy(self.statistics, range.clone(), 2, &mut workspace);
             let [weights, grad_scores] = [(); 2].map(|()| workspace.take(KEY_BLOCK, queries.width));
             // The weighted mean of the gradients of a query's weights is its output times the gradient of that.
             let means = workspace.take(1, queries.width).start;
@@ -101,9 +101,15 @@ impl Pass<'_> {
                 }
                 queries.score(simd, keys.clone(), weights);
                 workspace.multiply([keys.len(), value_features, queries.width], [v, grad_columns, grad_scores], false);
+                let mut kept = None;
+                if let Some(mask) = head.dropped {
+                    let factors =
+                        mask.factors(simd, attention, [range.clone(), keys.clone()], queries.width, workspace);
+                    dropout::apply(simd, grad_scores, *kept.insert(factors), keys.len(), queries.width);
+                }
                 for lane in blocks(len, S::F32_LANES).map(|lanes| lanes.start) {
-                    // A finite offset gives a query that sees no key weights of 0.
-                    let offset = Vector::load(simd, logsumexp.add(lane)).at_least(scale.constant(f32::MIN));
+                    let (offset, factor) =
+                        (Vector::load(simd, statistics.at(0, lane)), Vector::load(simd, statistics.at(1, lane)));
                     let mean = Vector::load(simd, means.add(lane));
                     let (weights, grad_scores) = (weights.skip(0, lane), grad_scores.skip(0, lane));
                     for key in 0..keys.len() {
@@ -111,12 +117,16 @@ impl Pass<'_> {
                             fetch(grad_v, key..key + 1, value_features);
                             fetch(grad_k, key..key + 1, key_features);
                         }
-                        // Rounding can leave a huge score above its own `logsumexp`.
+                        // Rounding can leave a huge score above the largest.
                         let exponent = (Vector::load(simd, weights.at(key, 0)) - offset).at_most(scale.constant(0.0));
-                        let (weight, grad) = (exp_bounded(exponent), Vector::load(simd, grad_scores.at(key, 0)));
+                        let (weight, grad) =
+                            (exp_bounded(exponent) * factor, Vector::load(simd, grad_scores.at(key, 0)));
                         weight.store(weights.at(key, 0));
                         (weight * ((grad - mean) * scale)).store(grad_scores.at(key, 0));
                     }
+                }
+                if let Some(kept) = kept {
+                    dropout::apply(simd, weights, kept, keys.len(), queries.width);
                 }
                 workspace.multiply([keys.len(), len, value_features], [weights, grad_out, grad_v], follows_others);
                 workspace.multiply([keys.len(), len, key_features], [grad_scores, q, grad_k], follows_others);

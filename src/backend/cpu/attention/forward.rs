@@ -2,10 +2,10 @@
 //! when a later block of keys raises the largest.
 
 use super::scores::{Queries, scale_row};
-use super::{Attention, Head, KEY_BLOCK, Strides, Workspace, clear};
+use super::{Attention, Head, KEY_BLOCK, Strides, Workspace, clear, dropout};
 use crate::backend::cpu::gemm::{Matrix, blocks, copy_panel, whole_vectors};
 use crate::backend::cpu::kernel::{Address, Kernel};
-use crate::backend::cpu::simd::math::{exp_bounded, log};
+use crate::backend::cpu::simd::math::exp_bounded;
 use crate::backend::cpu::simd::{Vector, vectorize};
 use crate::error::Result;
 use pulp::Simd;
@@ -18,14 +18,16 @@ const LOWEST: f32 = f32::MIN;
 
 pub(super) struct Forward {
     pub attention: Attention,
-    pub out: Strides,
+    /// Those of `out` and `statistics`.
+    pub results: [Strides; 2],
 }
 
 impl Kernel for Forward {
     unsafe fn run(&self, inputs: &[Address], outputs: &[Address]) -> Result<()> {
         let attention = &self.attention;
         let Attention { level, queries, query_block, key_features, .. } = *attention;
-        let (are_lone, blocks_in_head) = (queries <= MOST_LONE_QUERIES, queries.div_ceil(query_block));
+        let are_lone = queries <= MOST_LONE_QUERIES && attention.options.dropout.is_none();
+        let blocks_in_head = queries.div_ceil(query_block);
         let len = (key_features + KEY_BLOCK + 3) * query_block + if are_lone { attention.keys } else { 0 };
         attention.share(attention.items * attention.heads * blocks_in_head, len, &|units, workspace| {
             for unit in units {
@@ -34,11 +36,10 @@ impl Kernel for Forward {
                 let block = if turn % 2 == 0 { turn / 2 } else { blocks_in_head - 1 - turn / 2 };
                 let range = block * query_block..queries.min((block + 1) * query_block);
                 let place = attention.place(index);
-                let (head, out) = (attention.head(inputs, place), self.out.matrix(outputs[0], place));
-                let logsumexp = outputs[1].cast::<f32>().wrapping_add(index * queries);
-                let pass = Pass { attention, head, out, logsumexp, workspace };
+                let [out, statistics] = [0, 1].map(|at| self.results[at].matrix(outputs[at], place));
                 // SAFETY: the caller's promise; `len` covers what a pass takes, and units have different queries.
                 unsafe {
+                    let pass = Pass { attention, head: attention.head(inputs, place), out, statistics, workspace };
                     if are_lone {
                         range.for_each(|query| vectorize!(level, |simd| pass.attend_alone(simd, query)));
                     } else {
@@ -55,7 +56,7 @@ struct Pass<'a> {
     attention: &'a Attention,
     head: Head,
     out: Matrix,
-    logsumexp: *mut f32,
+    statistics: Matrix,
     workspace: Workspace,
 }
 
@@ -88,6 +89,11 @@ impl Pass<'_> {
                     sum.store(sums.add(lane));
                     factor.store(factors.add(lane));
                 }
+                if let Some(mask) = head.dropped {
+                    let block = [range.clone(), keys.clone()];
+                    let kept = mask.factors(simd, attention, block, queries.width, workspace);
+                    dropout::apply(simd, scores, kept, keys.len(), queries.width);
+                }
                 if keys.start > 0 {
                     scale_rows(simd, out, len, features, factors);
                 }
@@ -95,10 +101,11 @@ impl Pass<'_> {
                 workspace.multiply([len, keys.len(), features], matrices, keys.start > 0);
             }
             for lanes in blocks(len, S::F32_LANES) {
-                let (largest, sum) =
-                    (Vector::load(simd, largest.add(lanes.start)), Vector::load(simd, sums.add(lanes.start)));
-                inverse_or_zero(sum).store(factors.add(lanes.start));
-                (largest + log(sum)).store_up_to(self.logsumexp.add(range.start + lanes.start), lanes.len());
+                inverse_or_zero(Vector::load(simd, sums.add(lanes.start))).store(factors.add(lanes.start));
+            }
+            for (lane, query) in range.enumerate() {
+                (*self.statistics.at(query, 0), *self.statistics.at(query, 1)) =
+                    (*largest.add(lane), *factors.add(lane));
             }
             scale_rows(simd, out, len, features, factors);
         }
@@ -125,8 +132,9 @@ impl Pass<'_> {
             let largest = largest.constant(simd.reduce_max_f32s(largest.raw));
             let sum = largest.constant(weigh(folded, vectors, largest).sum());
             workspace.multiply([1, seen, value_features], [scores, head.v, out], false);
-            scale_row(simd, out.start, value_features, inverse_or_zero(sum).as_slice()[0]);
-            *self.logsumexp.add(query) = (largest + log(sum)).as_slice()[0];
+            let factor = inverse_or_zero(sum).as_slice()[0];
+            scale_row(simd, out.start, value_features, factor);
+            (*self.statistics.at(query, 0), *self.statistics.at(query, 1)) = (largest.as_slice()[0], factor);
         }
     }
 }

@@ -2,6 +2,7 @@
 //! matrix of scores never exists as a whole. This file finds each head's matrices and hands them to threads.
 
 mod backward;
+mod dropout;
 mod forward;
 mod scores;
 #[cfg(test)]
@@ -13,6 +14,8 @@ use super::memory::ALIGN;
 use super::simd::{Level, prefetch};
 use super::threads;
 use crate::error::Result;
+pub(crate) use dropout::Dropout;
+use dropout::Mask;
 use std::ops::Range;
 
 /// The multiplications that are worth handing to another thread.
@@ -26,16 +29,21 @@ pub(crate) struct Options {
     pub scale: f32,
     /// Query `i` sees key `j` only if `j <= i + (Tk - Tq)`.
     pub causal: bool,
+    pub dropout: Option<Dropout>,
 }
 
-/// Prepares attention in F32. The inputs are `q [B, H, Tq, D]`, `k [B, H, Tk, D]`, `v [B, H, Tk, Dv]` and optionally
-/// an additive mask `[B, H, Tq, Tk]`. The outputs are `out [B, H, Tq, Dv]`, which need only have contiguous rows, and
-/// a contiguous `logsumexp [B, H, Tq]`. A query that sees no key gets zeros and a `logsumexp` of minus infinity.
+/// Prepares attention in F32. The inputs are `q [B, H, Tq, D]`, `k [B, H, Tk, D]`, `v [B, H, Tk, Dv]`, optionally an
+/// additive mask `[B, H, Tq, Tk]`, and with dropout a random state. The outputs are `out [B, H, Tq, Dv]`, which need only
+/// have contiguous rows, and `statistics [B, H, Tq, 2]`: each query's largest score, and the factor that normalises its
+/// weights. A query that sees no key gets zeros, the lowest finite number and 0.
 pub(crate) fn forward(level: Level, options: Options, inputs: &[Operand], outputs: &[Operand]) -> impl Kernel + use<> {
-    forward::Forward { attention: Attention::new(level, options, inputs), out: Strides::of(&outputs[0]) }
+    forward::Forward {
+        attention: Attention::new(level, options, inputs),
+        results: [0, 1].map(|index| Strides::of(&outputs[index])),
+    }
 }
 
-/// Prepares the gradients. The inputs are `grad_out`, `out`, `logsumexp` and then those of [`forward`]. The outputs
+/// Prepares the gradients. The inputs are `grad_out`, `out`, `statistics` and then those of [`forward`]. The outputs
 /// are the gradients of `q`, `k` and `v`, which need only have contiguous rows.
 pub(crate) fn backward(level: Level, options: Options, inputs: &[Operand], outputs: &[Operand]) -> impl Kernel + use<> {
     backward::Backward {
@@ -85,6 +93,7 @@ struct Head {
     k: Matrix,
     v: Matrix,
     mask: Option<Matrix>,
+    dropped: Option<Mask>,
 }
 
 impl Attention {
@@ -103,7 +112,7 @@ impl Attention {
             value_features: v[3],
             query_block: if is_narrow { panel_width(level).min(32) } else { panel_width(level).max(32) },
             qkv: [0, 1, 2].map(|index| Strides::of(&inputs[index])),
-            mask: inputs.get(3).map(Strides::of),
+            mask: inputs[..inputs.len() - options.dropout.iter().len()].get(3).map(Strides::of),
         }
     }
 
@@ -112,9 +121,15 @@ impl Attention {
         [index / self.heads, index % self.heads]
     }
 
-    fn head(&self, inputs: &[Address], place: [usize; 2]) -> Head {
+    /// # Safety
+    /// The addresses are those of the inputs.
+    unsafe fn head(&self, inputs: &[Address], place: [usize; 2]) -> Head {
+        let first = (place[0] * self.heads + place[1]) * self.queries * self.keys;
+        // SAFETY: with dropout, the last input is the random state.
+        let dropped =
+            self.options.dropout.map(|dropout| unsafe { Mask::new(dropout, inputs[inputs.len() - 1], first) });
         let [q, k, v] = [0, 1, 2].map(|index| self.qkv[index].matrix(inputs[index], place));
-        Head { q, k, v, mask: self.mask.map(|mask| mask.matrix(inputs[3], place)) }
+        Head { q, k, v, mask: self.mask.map(|mask| mask.matrix(inputs[3], place)), dropped }
     }
 
     /// The number of keys that the queries before `end` may see.
@@ -122,11 +137,13 @@ impl Attention {
         if self.options.causal { (end + self.keys).saturating_sub(self.queries) } else { self.keys }
     }
 
-    /// Shares `0..units` of the work between threads, and gives each a workspace with `len` free elements.
+    /// Shares `0..units` of the work between threads, and gives each a workspace with `len` free elements, and after
+    /// them those that dropout needs.
     fn share(&self, units: usize, len: usize, work: &(dyn Fn(Range<usize>, Workspace) + Sync)) -> Result<()> {
         let factors = [self.items, self.heads, self.queries + 8, self.keys, self.key_features + self.value_features];
         let tasks = threads::tasks_for(factors.into_iter().fold(1, usize::saturating_mul), GRAIN).min(units);
         let reserved = scratch_len(self.level);
+        let len = len + self.options.dropout.map_or(0, |_| dropout::SCRATCH * self.query_block);
         threads::try_run(tasks, &|task| {
             let scratch = Scratch::new(len.saturating_add(reserved))?;
             let free = scratch.start().wrapping_add(reserved);

@@ -14,7 +14,7 @@ struct Case {
 
 impl Case {
     fn new(sizes: [usize; 6], causal: bool) -> Self {
-        Self { sizes, options: Options { scale: 0.7, causal }, layout: Layout::Padded, mask: None }
+        Self { sizes, options: Options { scale: 0.7, causal, dropout: None }, layout: Layout::Padded, mask: None }
     }
 
     /// A mask hides scattered keys, and every key of the second query.
@@ -34,7 +34,7 @@ impl Case {
 
     /// The output and the `logsumexp`.
     fn reference(&self, inputs: &[Vec<f64>]) -> [Vec<f64>; 2] {
-        let ([b, h, tq, tk, d, dv], Options { scale, causal }) = (self.sizes, self.options);
+        let ([b, h, tq, tk, d, dv], Options { scale, causal, .. }) = (self.sizes, self.options);
         let (mut out, mut logsumexp) = (Vec::new(), Vec::new());
         for row in 0..b * h * tq {
             let first = row / tq * tk;
@@ -55,7 +55,7 @@ impl Case {
 
     fn forward(&self, level: Level, inputs: &[Array]) -> [Array; 2] {
         let [b, h, tq, _, _, dv] = self.sizes;
-        let mut outputs = [unwritten(&[b, h, tq, dv], Layout::Padded), unwritten(&[b, h, tq], Layout::RowMajor)];
+        let mut outputs = [unwritten(&[b, h, tq, dv], Layout::Padded), unwritten(&[b, h, tq, 2], Layout::RowMajor)];
         let inputs: Vec<_> = inputs.iter().collect();
         launch(&inputs, &mut outputs, |inputs, outputs| forward(level, self.options, inputs, outputs));
         outputs
@@ -80,7 +80,8 @@ impl Case {
         for level in Level::available() {
             let (case, results) = ((level.name(), self), self.forward(level, &inputs));
             assert_close(&results[0].to_f64(), &expected[0], 1e-5, case);
-            assert_close(&results[1].to_f64(), &expected[1], 1e-5, case);
+            let logsumexp = |pair: &[f64]| if pair[1] == 0.0 { f64::NEG_INFINITY } else { pair[0] - pair[1].ln() };
+            assert_close(&Vec::from_iter(results[1].to_f64().chunks(2).map(logsumexp)), &expected[1], 1e-5, case);
             let mut gradients = [0, 1, 2].map(|input| unwritten(inputs[input].operand().shape, Layout::Padded));
             let all: Vec<_> = [&grad_out].into_iter().chain(&results).chain(&inputs).collect();
             launch(&all, &mut gradients, |inputs, outputs| backward(level, self.options, inputs, outputs));
@@ -163,8 +164,10 @@ fn nan_reaches_the_queries_that_see_it() {
 #[test]
 fn huge_scores_pick_the_best_key() {
     for queries in [1, 5] {
-        let case =
-            Case { options: Options { scale: 1e20, causal: false }, ..Case::new([1, 1, queries, 150, 1, 1], false) };
+        let case = Case {
+            options: Options { scale: 1e20, causal: false, dropout: None },
+            ..Case::new([1, 1, queries, 150, 1, 1], false)
+        };
         let mut inputs = case.inputs();
         let (q, k) = (inputs[0].to_f64(), inputs[1].to_f64());
         (0..150).for_each(|key| inputs[2].set(key, key as f32));

@@ -9,7 +9,6 @@ use crate::backend::cpu::memory::Block;
 use crate::backend::cpu::simd::Level;
 use crate::backend::cpu::{copy, threads};
 use crate::error::Result;
-use parking_lot::Mutex;
 use std::ops::Range;
 
 /// The most terms of a sum in one panel, which has to stay in the second cache.
@@ -62,42 +61,64 @@ impl Panels {
         [filters.kernel[1], 1].map(|taps| (taps * self.depth * self.width) as isize)
     }
 
+    /// The elements of packed weights.
+    pub fn packed_len(&self) -> usize {
+        self.len.saturating_mul(self.columns * self.layers)
+    }
+
     /// # Safety
     /// `weights` is valid for `gather`.
     pub unsafe fn pack(&self, gather: &Gather, weights: Address) -> Result<Block> {
-        let (filters, panels) = (gather.filters, self.columns * self.layers);
-        let packed = Block::new(self.len.saturating_mul(panels).saturating_mul(4))?;
-        let ([group_stride, strides @ ..], [down, across]) = (gather.weight_strides, self.tap_strides(filters));
-        let from_strides =
-            [if filters.is_depthwise() { group_stride } else { strides[0] }, strides[1], strides[2], strides[3]];
-        let pack_panel = |panel: usize| {
-            let ((group, first, width), source) =
-                (self.column(filters, panel / self.layers), panel % self.layers * self.depth);
-            let shape = [width, self.depth.min(filters.sources - source), filters.kernel[0], filters.kernel[1]];
-            let from = weights.offset(4 * offset([group, first, source, 0, 0], gather.weight_strides));
-            let to = packed.address().offset((4 * panel * self.len) as isize);
-            // SAFETY: the shape lies within the weights and within this panel, which no other task touches.
-            unsafe {
-                if width < self.width {
-                    to.cast::<f32>().write_bytes(0, self.len);
-                }
-                copy::floats(gather.level, &shape, (from, &from_strides), (to, &[1, self.width as isize, down, across]))
+        let packed = Block::new(self.packed_len().saturating_mul(4))?;
+        // SAFETY: the shape lies within the weights and within its panel, which no other task touches.
+        self.for_each_panel(gather, weights, &packed, |shape, plain, panel| unsafe {
+            if shape[0] < self.width {
+                panel.0.cast::<f32>().write_bytes(0, self.len);
             }
-        };
-        let (tasks, outcome) = (threads::tasks_for(panels * self.len, 1 << 14).min(panels), Mutex::new(Ok(())));
+            copy::floats(gather.level, shape, plain, panel)
+        });
+        Ok(packed)
+    }
+
+    /// # Safety
+    /// `weights` is writable for `gather`, and [`Self::pack`] has made `packed`.
+    pub unsafe fn unpack(&self, gather: &Gather, packed: &Block, weights: Address) {
+        // SAFETY: as in `pack`.
+        self.for_each_panel(gather, weights, packed, |shape, plain, panel| unsafe {
+            copy::floats(gather.level, shape, panel, plain)
+        });
+    }
+
+    /// Gives `visit` the shape of each panel's weights, and where and with which strides they lie plain and packed.
+    fn for_each_panel(
+        &self,
+        gather: &Gather,
+        weights: Address,
+        packed: &Block,
+        visit: impl Fn(&[usize], (Address, &[isize]), (Address, &[isize])) + Sync,
+    ) {
+        let (filters, panels) = (gather.filters, self.columns * self.layers);
+        let ([group_stride, strides @ ..], [down, across]) = (gather.weight_strides, self.tap_strides(filters));
+        let plain_strides =
+            [if filters.is_depthwise() { group_stride } else { strides[0] }, strides[1], strides[2], strides[3]];
+        let tasks = threads::tasks_for(panels * self.len, 1 << 14).min(panels);
         threads::run(tasks, &|task| {
-            if let Err(error) = threads::share(panels, task, tasks).try_for_each(pack_panel) {
-                *outcome.lock() = Err(error);
+            for panel in threads::share(panels, task, tasks) {
+                let ((group, first, width), source) =
+                    (self.column(filters, panel / self.layers), panel % self.layers * self.depth);
+                let shape = [width, self.depth.min(filters.sources - source), filters.kernel[0], filters.kernel[1]];
+                let plain = weights.offset(4 * offset([group, first, source, 0, 0], gather.weight_strides));
+                let panel = packed.address().offset((4 * panel * self.len) as isize);
+                visit(&shape, (plain, &plain_strides), (panel, &[1, self.width as isize, down, across]));
             }
         });
-        outcome.into_inner().map(|()| packed)
     }
 
     /// # Safety
     /// `arrays` are valid for `gather`, whose images have their channels innermost, and hold packed weights.
-    /// A depthwise source has whole vectors of channels.
-    pub unsafe fn run(&self, gather: &Gather, arrays: Arrays) {
-        let pixels = gather.pixels();
+    /// A depthwise source has whole vectors of channels. If only some pixels are `chosen`, they are distinct.
+    pub unsafe fn run(&self, gather: &Gather, arrays: Arrays, chosen: Option<&[usize]>) {
+        let pixels = chosen.map_or_else(|| gather.pixels(), <[_]>::len);
         let tasks = gather.filters.tasks(pixels);
         let schedule = Schedule::new(pixels, BAND, self.columns, tasks);
         let kinds = gather.sweeps.each_ref().map(Kinds::new);
@@ -110,7 +131,13 @@ impl Panels {
                 .flat_map(|&down| kinds[1].reaches.iter().map(move |&across| class(down, across)));
             let mut classes: Vec<Class> = classes.collect();
             for band in bands {
-                classify(gather, &kinds, band, &mut classes);
+                classes.iter_mut().for_each(|class| class.rows.clear());
+                match chosen {
+                    Some(chosen) => {
+                        chosen[band].iter().for_each(|&at| classify(gather, &kinds, at..at + 1, &mut classes))
+                    }
+                    None => classify(gather, &kinds, band, &mut classes),
+                }
                 let panels = columns.start * self.layers..columns.end * self.layers;
                 for panel in panels.clone() {
                     // SAFETY: the caller's promise, and tasks take different pixels or different channels.
@@ -206,9 +233,8 @@ impl Kinds {
     }
 }
 
-/// Replaces the rows of `classes` by those of `pixels`.
+/// Adds the rows of `pixels` to their classes.
 fn classify(gather: &Gather, [down, across]: &[Kinds; 2], pixels: Range<usize>, classes: &mut [Class]) {
-    classes.iter_mut().for_each(|class| class.rows.clear());
     let (height, width) = (down.of_position.len(), across.of_position.len());
     for line in pixels.start / width..pixels.end.div_ceil(width) {
         let (image, y) = (line / height, line % height);

@@ -200,6 +200,24 @@ impl Convolution {
         Some(rustc_hash::FxBuildHasher.hash_one((self.gather.filters, self.gather.weight_strides, layout)))
     }
 
+    pub fn weights_len(&self) -> usize {
+        let filters = self.gather.filters;
+        filters.groups * filters.targets * filters.sources * filters.taps()
+    }
+
+    /// The number of packed weights, if the kernel needs no others and they can be [unpacked](Self::unpack).
+    pub fn replacing_len(&self) -> Option<usize> {
+        if let Method::OverChannels(panels) = &self.method { Some(panels.packed_len()) } else { None }
+    }
+
+    /// # Safety
+    /// `weights` is writable for the operand that the kernel was prepared with, and [`Self::pack`] has made `packed`.
+    pub unsafe fn unpack(&self, packed: &Block, weights: Address) {
+        let Method::OverChannels(panels) = &self.method else { unreachable!("no other packing replaces its weights") };
+        // SAFETY: the caller's promise.
+        unsafe { panels.unpack(&self.gather, packed, weights) }
+    }
+
     /// # Safety
     /// `weights` is valid for the operand that the kernel was prepared with.
     pub unsafe fn pack(&self, weights: Address) -> Result<Block> {
@@ -235,8 +253,8 @@ impl Convolution {
             };
             match &self.method {
                 Method::OverBatch => batch::run(gather, Arrays { weights: inputs[1], ..arrays }),
-                Method::OverChannels(panels) => panels.run(gather, arrays),
-                Method::Winograd(winograd) => winograd.run(gather, arrays)?,
+                Method::OverChannels(panels) => panels.run(gather, arrays, None),
+                Method::Winograd(winograd) => winograd.run(gather, arrays, inputs[1])?,
             }
             gather.target.write_back(target, outputs[0])
         }

@@ -161,7 +161,8 @@ impl WeightGradient {
         let (from, to) = ([1, pitch, sources * pitch], [lefts.len(), filters.taps(), 1]);
         let [from, to] = [from, to].map(|strides| strides.map(|stride| stride as isize));
         // SAFETY: the parts have filled the sums.
-        unsafe { copy::floats(self.level, &shape, (scratch.address(), &from), (output, &to)) }
+        unsafe { copy::floats(self.level, &shape, (scratch.address(), &from), (output, &to)) };
+        Ok(())
     }
 
     /// Cuts each run of `len` channels into blocks, and gives each task an equal share of all their rows.

@@ -1,6 +1,7 @@
 //! Dense 3 x 3 windows at stride 1 by Winograd's method: 4 x 4 pixels come from 36 products instead of 144.
 //! Patches and weights are evaluated as polynomials at 0, `±NEAR`, `±FAR` and infinity, multiplied, and interpolated.
-//! A NaN or an infinity in the source can therefore reach every pixel of the tiles whose patches hold it.
+//! Each pixel of a tile therefore gets the rounding error of the largest product. Tiles in which that would show, beside
+//! an outlier, a NaN or a stretch of zeros, are computed again directly.
 
 use super::channels::{Panels, Schedule};
 use super::product::{Loop, Product, Row, SCALAR};
@@ -12,6 +13,7 @@ use crate::backend::cpu::simd::{Level, Vector, vectorize};
 use crate::backend::cpu::threads;
 use crate::error::Result;
 use crate::ir::Window;
+use parking_lot::Mutex;
 use pulp::Simd;
 
 /// The side of a tile of the target, and of the patch of the source that it needs.
@@ -26,6 +28,10 @@ const FEWEST_CHANNELS: usize = 32;
 const FEWEST_TILES: usize = 12;
 /// The most tiles that are transformed together, and have to stay in the second cache.
 const BAND: usize = 30;
+
+/// How many times the square of a pixel's largest channel the sum of a tile's squared products may be. The error is then
+/// within about 1e-4 of that channel, and ordinary tiles stay far below.
+const MAX_ENERGY_RATIO: f32 = (1 << 20) as f32;
 
 /// The packed weights are `[column][point][source channel][width]`, with the columns of `panels`.
 pub(super) struct Winograd {
@@ -103,8 +109,35 @@ impl Winograd {
 
     /// # Safety
     /// `arrays` are valid for `gather`, whose images have their channels innermost, and hold packed weights.
-    /// The source has whole vectors of channels.
-    pub unsafe fn run(&self, gather: &Gather, arrays: Arrays) -> Result<()> {
+    /// The source has whole vectors of channels. `weights` are the plain ones.
+    pub unsafe fn run(&self, gather: &Gather, arrays: Arrays, weights: Address) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let mut tiles = unsafe { self.run_tiles(gather, arrays)? };
+        if tiles.is_empty() {
+            return Ok(());
+        }
+        tiles.sort_unstable();
+        tiles.dedup();
+        let ([height, width], mut pixels) = (self.target_size, Vec::new());
+        for (image, [top, left]) in tiles.into_iter().map(|tile| self.corner(tile)) {
+            for line in (top..height.min(top + TILE)).map(|y| (image * height + y) * width) {
+                pixels.extend(line + left..line + width.min(left + TILE));
+            }
+        }
+        // SAFETY: the caller's promise, and tiles do not overlap.
+        unsafe {
+            let packed = self.panels.pack(gather, weights)?;
+            self.panels.run(gather, Arrays { weights: packed.address(), ..arrays }, Some(&pixels));
+        }
+        Ok(())
+    }
+
+    /// Gives the tiles that are not accurate, in any order and perhaps more than once.
+    ///
+    /// # Safety
+    /// As for [`Self::run`].
+    unsafe fn run_tiles(&self, gather: &Gather, arrays: Arrays) -> Result<Vec<usize>> {
+        let inaccurate = Mutex::new(Vec::new());
         let (level, sources, width) = (gather.level, gather.filters.sources, self.panels.width);
         let (tiles, tasks) = (gather.batch * self.grid[0] * self.grid[1], gather.filters.tasks(gather.pixels()));
         let (schedule, point_stride) =
@@ -144,19 +177,22 @@ impl Winograd {
                         product.run::<SCALAR>(level, &rows[..band.len()]);
                     }
                     for (tile, row) in band.clone().zip(rows) {
-                        vectorize!(level, |simd| self.finish_tile(
+                        let is_accurate = vectorize!(level, |simd| self.finish_tile(
                             simd,
                             gather,
                             arrays,
                             tile,
                             sums.offset(row.output),
                             [first, len]
-                        ))
+                        ));
+                        if !is_accurate {
+                            inaccurate.lock().push(tile);
+                        }
                     }
                 }
             });
         });
-        Ok(())
+        Ok(inaccurate.into_inner())
     }
 
     /// The image of `tile` and its first pixel there.
@@ -203,7 +239,7 @@ impl Winograd {
         }
     }
 
-    /// Interpolates `len` channels from `first` on, and applies the epilogue.
+    /// Interpolates `len` channels from `first` on, applies the epilogue, and says whether the pixels are accurate.
     ///
     /// # Safety
     /// As for [`Self::run`], and `sums` holds a column's products for `tile`.
@@ -216,11 +252,13 @@ impl Winograd {
         tile: usize,
         sums: *const f32,
         [first, len]: [usize; 2],
-    ) {
+    ) -> bool {
         let ((image, corner), strides, width) = (self.corner(tile), gather.target.strides, self.panels.width);
         let size = [0, 1].map(|axis| TILE.min(self.target_size[axis] - corner[axis]));
         let zero = Vector::splat(simd, 0.0);
         let mut half = [[zero; PATCH]; TILE];
+        // Sums of squares: of the products, in two chains, and of each pixel.
+        let (mut energy, mut pixel_energies) = ([zero; 2], [[zero; TILE]; TILE]);
         for lane in (0..len).step_by(S::F32_LANES) {
             let (channel, lanes) = (first + lane, S::F32_LANES.min(len - lane));
             // SAFETY: the sums are whole vectors; everything else is cut to the target's pixels and channels.
@@ -229,6 +267,7 @@ impl Winograd {
                     let mut points = [zero; PATCH];
                     for (y, point) in points.iter_mut().enumerate() {
                         *point = Vector::load(simd, sums.wrapping_add((x * PATCH + y) * width + lane));
+                        energy[y % 2] = point.mul_add(*point, energy[y % 2]);
                     }
                     set_column(&mut half, x, interpolate(points));
                 }
@@ -238,7 +277,8 @@ impl Winograd {
                 };
                 for (y, &points) in half[..size[0]].iter().enumerate() {
                     let mut pixel = offset([image, channel, corner[0] + y, corner[1]], strides);
-                    for &sum in &interpolate(points)[..size[1]] {
+                    for (&sum, energy) in interpolate(points)[..size[1]].iter().zip(&mut pixel_energies[y]) {
+                        *energy = sum.mul_add(sum, *energy);
                         let mut value = sum + bias;
                         if let Some(addend) = arrays.addend {
                             value = value + Vector::load_up_to(simd, at(addend, pixel), lanes);
@@ -249,6 +289,14 @@ impl Winograd {
                 }
             }
         }
+        let least = (energy[0] + energy[1]).sum() / MAX_ENERGY_RATIO;
+        let (bound, mut is_accurate) = (zero.constant(least), least == 0.0 || least.is_normal());
+        for line in &pixel_energies[..size[0]] {
+            for energy in &line[..size[1]] {
+                is_accurate &= simd.first_true_m32s(simd.not_m32s(energy.less(bound))) < S::F32_LANES;
+            }
+        }
+        is_accurate
     }
 }
 

@@ -63,15 +63,10 @@ pub(crate) fn prepare(level: Level, from: Operand, to: Operand) -> StridedCopy {
 ///
 /// # Safety
 /// As for [`Kernel::run`].
-pub(crate) unsafe fn floats(
-    level: Level,
-    shape: &[usize],
-    from: (Address, &[isize]),
-    to: (Address, &[isize]),
-) -> Result<()> {
+pub(crate) unsafe fn floats(level: Level, shape: &[usize], from: (Address, &[isize]), to: (Address, &[isize])) {
     let operand = |strides| Operand { dtype: DType::F32, shape, strides };
     // SAFETY: the caller's promise.
-    unsafe { prepare(level, operand(from.1), operand(to.1)).run(&[from.0], &[to.0]) }
+    unsafe { prepare(level, operand(from.1), operand(to.1)).run(&[from.0], &[to.0]) }.expect("a copy cannot fail")
 }
 
 impl Kernel for StridedCopy {

@@ -82,7 +82,7 @@ impl Staging {
                     &self.shape,
                     (given, &self.given),
                     (staged.address.offset(corner * 4), &self.strides),
-                )?;
+                );
             }
         }
         Ok(staged)
@@ -91,10 +91,11 @@ impl Staging {
     /// # Safety
     /// `staged` came from this staging, which has no padding, and is filled. The operand is writable at `given`.
     pub unsafe fn write_back(&self, staged: Staged, given: Address) -> Result<()> {
-        // SAFETY: the caller's promise.
-        self.room.map_or(Ok(()), |_| unsafe {
-            super::floats(self.level, &self.shape, (staged.address, &self.strides), (given, &self.given))
-        })
+        if self.room.is_some() {
+            // SAFETY: the caller's promise.
+            unsafe { super::floats(self.level, &self.shape, (staged.address, &self.strides), (given, &self.given)) };
+        }
+        Ok(())
     }
 
     fn scratch_bytes(&self) -> usize {

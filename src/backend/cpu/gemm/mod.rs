@@ -87,14 +87,23 @@ impl Gemm {
             && row_stride.unsigned_abs() <= panel_width(self.level)
             && columns.is_multiple_of(self.level.lanes());
         let is_streamed = rows == 1 && depth >= LONG && row_stride == 1 && self.a_strides[1] == 1;
-        self.dtype == DType::F32 && self.products == 1 && depth > 0 && !is_panel && !is_streamed
+        self.accepts_packed() && !is_panel && !is_streamed
     }
 
-    /// As [`Kernel::run`]. `packed` is for F32 without batch axes; with it, `b` is not read.
+    pub fn accepts_packed(&self) -> bool {
+        self.dtype == DType::F32 && self.products == 1 && self.sizes.depth > 0
+    }
+
+    /// As [`Kernel::run`]. With `packed`, which has `b` from this column on, `b` is not read.
     ///
     /// # Safety
-    /// As for [`Kernel::run`]. `packed` was made at this level from a matrix of the shape of `b`.
-    pub unsafe fn run_with(&self, inputs: &[Address], outputs: &[Address], packed: Option<&Packed>) -> Result<()> {
+    /// As for [`Kernel::run`]. The product accepts `packed`, which was made at this level, and the column starts a panel.
+    pub unsafe fn run_with(
+        &self,
+        inputs: &[Address],
+        outputs: &[Address],
+        packed: Option<(&Packed, usize)>,
+    ) -> Result<()> {
         let (level, out) = (self.level, outputs[0]);
         let is_bare = self.epilogue == Epilogue::default() && packed.is_none();
         // SAFETY: the caller's promise; tasks write different parts of the output.
@@ -112,7 +121,13 @@ impl Gemm {
         })
     }
 
-    unsafe fn run_f32(&self, task: usize, inputs: &[Address], out: Address, packed: Option<&Packed>) -> Result<()> {
+    unsafe fn run_f32(
+        &self,
+        task: usize,
+        inputs: &[Address],
+        out: Address,
+        packed: Option<(&Packed, usize)>,
+    ) -> Result<()> {
         let (level, Epilogue { bias, addend, relu }) = (self.level, self.epilogue);
         let addend = addend.then(|| inputs[2 + usize::from(bias)].cast::<f32>().cast_const());
         let bias = bias.then(|| inputs[2].cast::<f32>().cast_const());
@@ -121,7 +136,7 @@ impl Gemm {
         self.for_each_part(task, inputs, out, |[row, column], sizes, [a, b, out]| {
             let target = Target { out, bias, addend, relu }.skip(row, column);
             let product = Product { level, sizes, a: a.skip(row, 0), b: b.skip(0, column), target };
-            let packed = packed.map(|packed| (packed, column));
+            let packed = packed.map(|(packed, first)| (packed, first + column));
             // SAFETY: the promise of `run_with`.
             unsafe { product.run_with(scratch, packed) };
         });

@@ -5,7 +5,7 @@ use super::tile::{TILE_ROWS, panel_width};
 use crate::backend::cpu::kernel::{Address, Operand};
 use crate::backend::cpu::memory::Block;
 use crate::backend::cpu::simd::{Level, MOST_LANES, Vector, vectorize};
-use crate::backend::cpu::threads;
+use crate::backend::cpu::{copy, threads};
 use crate::error::Result;
 use pulp::Simd;
 use std::mem::MaybeUninit;
@@ -18,7 +18,7 @@ pub(super) const BAND: usize = 8;
 
 /// A kept copy of a right operand. It serves any number of rows on the left, at the level that packed it.
 pub(crate) struct Packed {
-    block: Block,
+    pub(in crate::backend::cpu) block: Block,
     depth: usize,
     columns: usize,
     lanes: usize,
@@ -26,6 +26,19 @@ pub(crate) struct Packed {
 }
 
 impl Packed {
+    /// Writes the matrix that it was made from.
+    ///
+    /// # Safety
+    /// `to` is writable for that matrix, with these strides.
+    pub(in crate::backend::cpu) unsafe fn unpack(&self, level: Level, to: Address, strides: [isize; 2]) {
+        for columns in blocks(self.columns, self.width) {
+            let (from, to) = (self.panel(columns.start), Matrix::<f32>::new(to, strides).skip(0, columns.start));
+            let [from, to] = [from, to].map(|side| (Address::of(side.start), [side.row_stride, side.column_stride]));
+            // SAFETY: the caller's promise, and the panel has these columns.
+            unsafe { copy::floats(level, &[self.depth, columns.len()], (from.0, &from.1), (to.0, &to.1)) };
+        }
+    }
+
     /// The panel that begins at `column`.
     #[inline]
     pub(super) fn panel(&self, column: usize) -> Matrix {

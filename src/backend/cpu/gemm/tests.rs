@@ -213,7 +213,7 @@ fn the_epilogue_reaches_each_element_once_with_and_without_packing() {
                 // SAFETY: the addresses are those of the operands.
                 unsafe {
                     let packed = packs.then(|| pack(level, b.operand(), b.address()).unwrap());
-                    gemm.run_with(&inputs, &[address], packed.as_ref()).unwrap();
+                    gemm.run_with(&inputs, &[address], packed.as_ref().map(|packed| (packed, 0))).unwrap();
                 }
                 let case = (level.name(), [m, k, n], epilogue, packs);
                 assert_close(&out.to_f64(), &expected, 1e-6 * (k + 1) as f64, case);

@@ -29,32 +29,60 @@ unsafe fn normalize<S: Simd>(
     epsilon: f32,
 ) {
     let (out, scales, share) = (out.cast::<f32>(), scales.cast::<f32>(), 1.0 / columns as f32);
-    let mut means = [0.0; GROUP];
+    let mut means = [[0.0; 2]; GROUP];
     for group in groups(rows, columns) {
         // SAFETY: every row is within the tile.
         unsafe {
             for (row, mean) in group.clone().zip(&mut means) {
-                // Measuring from the first element keeps the mean exact for a constant row, however large.
+                // Measuring from the first element keeps the digits of elements that lie close together, however large.
                 let x = input.add(row * columns);
                 let first = if columns == 0 { 0.0 } else { *x };
                 let origin = Vector::splat(simd, first);
-                *mean = first + share * fold_spans!(Sum, simd, columns, |span| span.load(x) - origin);
+                *mean = [first, share * fold_spans!(Sum, simd, columns, |span| span.load(x) - origin)];
             }
-            for (row, &mean) in group.clone().zip(&means) {
-                let (x, mean) = (input.add(row * columns), Vector::splat(simd, mean));
+            for (row, &[origin, mean]) in group.clone().zip(&means) {
+                let (x, origin, mean) =
+                    (input.add(row * columns), Vector::splat(simd, origin), Vector::splat(simd, mean));
                 let squares = fold_spans!(Sum, simd, columns, |span| {
-                    let centred = span.load(x) - mean;
+                    let centred = span.load(x) - origin - mean;
                     centred * centred
                 });
                 scales.add(row).write(1.0 / (squares * share + epsilon).sqrt());
             }
-            for (row, &mean) in group.zip(&means) {
+            for (row, &[origin, mean]) in group.zip(&means) {
                 let (x, out) = (input.add(row * columns), out.add(row * columns));
-                let (mean, scale) = (Vector::splat(simd, mean), Vector::splat(simd, *scales.add(row)));
-                each_span!(simd, columns, |span| span.store(out, (span.load(x) - mean) * scale));
+                if !SCALES.contains(&*scales.add(row)) {
+                    scales.add(row).write(normalize_in_f64(out, x, columns, epsilon));
+                    continue;
+                }
+                let (origin, mean) = (Vector::splat(simd, origin), Vector::splat(simd, mean));
+                let scale = Vector::splat(simd, *scales.add(row));
+                each_span!(simd, columns, |span| span.store(out, (span.load(x) - origin - mean) * scale));
             }
         }
     }
+}
+
+/// Outside these, the squares of a row have overflowed or lost digits, or it is not finite.
+const SCALES: std::ops::Range<f32> = f32::MIN_POSITIVE..1e15;
+
+/// Normalises one row, and gives its scale.
+///
+/// # Safety
+/// Both rows have so many elements.
+#[cold]
+unsafe fn normalize_in_f64(out: *mut f32, x: *const f32, columns: usize, epsilon: f32) -> f32 {
+    // SAFETY: the caller's promise.
+    let elements = || (0..columns).map(|column| f64::from(unsafe { *x.add(column) }));
+    let origin = elements().next().unwrap_or(0.0);
+    let mean = elements().map(|x| x - origin).sum::<f64>() / columns as f64;
+    let squares: f64 = elements().map(|x| (x - origin - mean).powi(2)).sum();
+    let scale = (squares / columns as f64 + f64::from(epsilon)).sqrt().recip();
+    for (column, x) in elements().enumerate() {
+        // SAFETY: the caller's promise.
+        unsafe { out.add(column).write(((x - origin - mean) * scale) as f32) };
+    }
+    scale as f32
 }
 
 #[inline(always)]

@@ -1,46 +1,51 @@
 //! Scaled dot-product attention and its gradients: matrix products around one kernel over the rows of scores. The
 //! scores are scratch, made for as many heads at a time as fit, and never kept for the backward pass.
 
+use super::generate::{Draw, element};
 use super::product::multiply;
 use super::rows::{Rows, Team};
-use crate::backend::cube::code::Code;
+use crate::backend::cube::code::{Code, Val};
 use crate::backend::cube::launch::{Call, Program, Slot, Walk, Word};
 use crate::backend::cube::schedule::Schedule;
 use crate::backend::cube::view::{Axis, Space, View};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::ir::Attention;
+use crate::ir::{Attention, Dropout};
 
 const MOST_SCORE_BYTES: u64 = 1 << 29;
 
-/// From queries, keys, values and perhaps a mask, to the mixed values and the log-sum-exp.
+/// From queries, keys, values, perhaps a mask and perhaps a random state, to the mixed values and each query's statistics.
 pub fn forward(schedule: &mut Schedule, options: &Attention, operands: &[View], results: &[View]) -> Result<()> {
-    in_parts(schedule, &operands[0], &operands[1], |schedule, part| {
-        let [q, k, v, out, logsumexp] = [&operands[0], &operands[1], &operands[2], &results[0], &results[1]].map(part);
-        let weights = pair_products(schedule, &q, &k)?;
-        weigh(schedule, options, [&weights, &logsumexp], operands.get(3).map(part), None)?;
+    let (operands, state) = options.split(operands);
+    in_parts(schedule, &operands[0], &operands[1], |schedule, first, part| {
+        let [q, k, v, out, statistics] = [&operands[0], &operands[1], &operands[2], &results[0], &results[1]].map(part);
+        let (weights, mask) = (pair_products(schedule, &q, &k)?, operands.get(3).map(part));
+        weigh(schedule, options, [&weights, &statistics], mask, state.map(|state| (state, first)), None)?;
         multiply(schedule, &weights, &v, &out)
     })
 }
 
 /// From the gradient, the results and the operands of [`forward`], to the gradients of queries, keys and values.
 pub fn backward(schedule: &mut Schedule, options: &Attention, operands: &[View], results: &[View]) -> Result<()> {
-    in_parts(schedule, &operands[3], &operands[4], |schedule, part| {
-        let [gradient, logsumexp, q, k, v] = [0, 2, 3, 4, 5].map(|at| part(&operands[at]));
+    let (operands, state) = options.split(operands);
+    in_parts(schedule, &operands[3], &operands[4], |schedule, first, part| {
+        let [gradient, statistics, q, k, v] = [0, 2, 3, 4, 5].map(|at| part(&operands[at]));
         let (weights, slopes) = (pair_products(schedule, &q, &k)?, pair_products(schedule, &gradient, &v)?);
-        weigh(schedule, options, [&weights, &logsumexp], operands.get(6).map(part), Some(&slopes))?;
+        let mask = operands.get(6).map(part);
+        weigh(schedule, options, [&weights, &statistics], mask, state.map(|state| (state, first)), Some(&slopes))?;
         multiply(schedule, &slopes, &k, &part(&results[0]))?;
         multiply(schedule, &transposed(&slopes), &q, &part(&results[1]))?;
         multiply(schedule, &transposed(&weights), &gradient, &part(&results[2]))
     })
 }
 
-/// Calls `work` for each block of batch items or of heads, with the function that cuts it out of an operand.
+/// Calls `work` for each block of batch items or of heads, with the position of its first score among all, and the
+/// function that cuts it out of an operand.
 fn in_parts(
     schedule: &mut Schedule,
     q: &View,
     k: &View,
-    work: impl Fn(&mut Schedule, &dyn Fn(&View) -> View) -> Result<()>,
+    work: impl Fn(&mut Schedule, u64, &dyn Fn(&View) -> View) -> Result<()>,
 ) -> Result<()> {
     let (items, heads) = (q.shape[0], q.shape[1]);
     let room = MOST_SCORE_BYTES.min(schedule.device.most_bytes / 2) as usize / size_of::<f32>();
@@ -56,7 +61,8 @@ fn in_parts(
                     fitting.min(heads - head),
                 )
             };
-            schedule.scoped(|schedule| work(schedule, &part))?;
+            let first = (item * heads + head) as u64 * q.shape[2] as u64 * k.shape[2] as u64;
+            schedule.scoped(|schedule| work(schedule, first, &part))?;
         }
     }
     Ok(())
@@ -72,27 +78,34 @@ fn pair_products(schedule: &mut Schedule, a: &View, b: &View) -> Result<View> {
     multiply(schedule, a, &transposed(b), &products).map(|()| products)
 }
 
-/// Turns products into weights in place. Without `slopes` it writes the log-sum-exp. With them it reads that, and
-/// turns the gradient of the weights into that of the products.
+/// Turns products into weights in place. Without `slopes` it writes the statistics. With them it reads those, and
+/// turns the gradient of the weights into that of the products. Dropout comes with its state and the first position.
 fn weigh(
     schedule: &mut Schedule,
     options: &Attention,
-    [weights, logsumexp]: [&View; 2],
+    [weights, statistics]: [&View; 2],
     mask: Option<View>,
+    dropout: Option<((Dropout, &View), u64)>,
     slopes: Option<&View>,
 ) -> Result<()> {
     let (queries, keys) = (weights.shape[2], weights.shape[3]);
     let axis = |axis: usize| {
         let masked = mask.as_ref().map_or(0, |mask| mask.strides[axis]);
         let position = i64::from(axis == 2 && options.causal);
-        Axis::new(weights.shape[axis], [weights.strides[axis], logsumexp.strides[axis], masked, position])
+        Axis::new(weights.shape[axis], [weights.strides[axis], statistics.strides[axis], masked, position])
     };
     let (space, team) = (Space::new(4, (0..3).map(axis)), Team::new(schedule, keys, 3)?);
     let mut call = Call::new(schedule, weights.len());
     let program = Weigh {
         weights: call.output(weights),
         slopes: slopes.map(|view| call.output(view)),
-        logsumexp: call.bind(logsumexp, 1, slopes.is_none()),
+        statistics: (call.bind(statistics, 1, slopes.is_none()), call.word(statistics.strides[3])),
+        dropout: dropout.map(|((dropout, state), first)| Dropping {
+            draw: Draw::new(&mut call, state, dropout.stream),
+            first: [first as u32, (first >> 32) as u32].map(|half| call.word(half)),
+            probability: call.word((dropout.probability.to_f64() as f32).to_bits()),
+            factor: call.word((dropout.factor() as f32).to_bits()),
+        }),
         mask: mask.as_ref().map(|mask| (call.input(mask), call.word(mask.strides[3]))),
         scale: call.word((options.scale.to_f64() as f32).to_bits()),
         lead: call.word(keys as i64 - if options.causal { queries as i64 } else { 0 }),
@@ -106,7 +119,9 @@ fn weigh(
 struct Weigh {
     weights: Slot,
     slopes: Option<Slot>,
-    logsumexp: Slot,
+    /// With the stride between the two of a query.
+    statistics: (Slot, Word),
+    dropout: Option<Dropping>,
     /// With its stride along the keys.
     mask: Option<(Slot, Word)>,
     scale: Word,
@@ -114,6 +129,25 @@ struct Weigh {
     lead: Word,
     walk: Walk,
     rows: Rows,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+struct Dropping {
+    draw: Draw,
+    /// The position in the draw of the first weight, low word first.
+    first: [Word; 2],
+    probability: Word,
+    factor: Word,
+}
+
+impl Dropping {
+    /// `value` times the factor of the weight that lies so far from the first.
+    fn apply<'c>(&self, code: &'c Code, key: [Val<'c>; 2], offset: Val<'c>, value: Val<'c>) -> Val<'c> {
+        let low = code.word(self.first[0]) + offset;
+        let number = element(key, [low, code.word(self.first[1]) + low.lt(offset).count()]);
+        let [probability, factor] = [self.probability, self.factor].map(|word| code.word(word).reinterpret(DType::F32));
+        number.ge(probability).select(value * factor, 0)
+    }
 }
 
 impl Program for Weigh {
@@ -130,24 +164,36 @@ impl Program for Weigh {
                     self.mask.map_or(score, |(mask, step)| score + code.load(mask, masked + code.word(step) * key));
                 last.ge(key.reinterpret(DType::I32)).select(score, f64::NEG_INFINITY)
             };
-            // A query that sees no key has weights of zero.
+            let dropout = self.dropout.map(|dropout| (dropout, dropout.draw.key(code)));
+            let dropped = |key, value| {
+                let offset = row.index * row.columns + key;
+                dropout.map_or(value, |(dropout, seed)| dropout.apply(code, seed, offset, value))
+            };
+            let (statistics, second) = (self.statistics.0, statistic + code.word(self.statistics.1));
             match self.slopes {
                 None => {
+                    // A query that sees no key has weights of zero.
                     let peak = row.max(1, score);
-                    let shift = (peak.is_infinite() & peak.lt(0)).select(peak.like(0), peak);
-                    let sum = row.sum(1, |key| (score(key) - shift).exp());
+                    let peak = (peak.is_infinite() & peak.lt(0)).select(peak.like(f64::from(f32::MIN)), peak);
+                    let sum = row.sum(1, |key| (score(key) - peak).exp());
                     let factor = sum.eq(0).select(sum, sum.recip());
-                    row.for_columns(|key| code.store(self.weights, start + key, (score(key) - shift).exp() * factor));
-                    row.once(|| code.store(self.logsumexp, statistic, shift + sum.log()));
+                    row.for_columns(|key| {
+                        code.store(self.weights, start + key, dropped(key, (score(key) - peak).exp() * factor));
+                    });
+                    row.once(|| {
+                        code.store(statistics, statistic, peak);
+                        code.store(statistics, second, factor);
+                    });
                 }
                 Some(slopes) => {
-                    let total = code.load(self.logsumexp, statistic);
-                    let shift = (total.is_infinite() & total.lt(0)).select(total.like(0), total);
-                    let mean = row.sum(1, |key| (score(key) - shift).exp() * code.load(slopes, start + key));
+                    let (peak, factor) = (code.load(statistics, statistic), code.load(statistics, second));
+                    let weight = |key| (score(key) - peak).exp() * factor;
+                    let slope = |key| dropped(key, code.load(slopes, start + key));
+                    let mean = row.sum(1, |key| weight(key) * slope(key));
                     row.for_columns(|key| {
-                        let weight = (score(key) - shift).exp();
-                        code.store(slopes, start + key, weight * (code.load(slopes, start + key) - mean) * scale);
-                        code.store(self.weights, start + key, weight);
+                        let weight = weight(key);
+                        code.store(slopes, start + key, weight * (slope(key) - mean) * scale);
+                        code.store(self.weights, start + key, dropped(key, weight));
                     });
                 }
             }

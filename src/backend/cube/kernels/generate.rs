@@ -64,35 +64,57 @@ impl Program for Count {
 /// The numbers that the native CPU draws, bit for bit. `state` is a seed and an offset, each low word first.
 pub fn uniform(schedule: &mut Schedule, stream: u64, state: &View, out: &View) -> Result<()> {
     let mut call = Call::new(schedule, out.len());
-    let uniform = Uniform {
-        out: call.output(out),
-        state: call.input(state),
-        stream: [stream as u32, (stream >> 32) as u32].map(|half| call.word(half)),
-        len: call.word(out.len()),
-    };
+    let uniform =
+        Uniform { out: call.output(out), draw: Draw::new(&mut call, state, stream), len: call.word(out.len()) };
     call.launch(uniform, out.len().div_ceil(2))
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct Uniform {
     out: Slot,
-    state: Slot,
-    stream: [Word; 2],
+    draw: Draw,
     len: Word,
 }
 
 impl Program for Uniform {
     fn write(&self, code: &Code) {
-        let [seed_low, seed_high, low, high] = [0, 1, 2, 3].map(|at| code.load(self.state, code.index(at)));
-        let sum = low + code.word(self.stream[0]);
-        let key = threefry([seed_low, seed_high], [sum, high + code.word(self.stream[1]) + sum.lt(low).count()]);
+        let key = self.draw.key(code);
         code.each(|pair| {
             for (half, word) in threefry(key, [pair, code.index(0)]).into_iter().enumerate() {
-                let (at, unit) = (pair * 2 + half as u32, (word >> 8).convert(DType::F32) * 2f64.powi(-24));
-                code.when(at.lt(code.word(self.len)), || code.store(self.out, at, unit));
+                let at = pair * 2 + half as u32;
+                code.when(at.lt(code.word(self.len)), || code.store(self.out, at, unit(word)));
             }
         });
     }
+}
+
+/// One draw from a random state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Draw {
+    state: Slot,
+    stream: [Word; 2],
+}
+
+impl Draw {
+    pub fn new(call: &mut Call, state: &View, stream: u64) -> Self {
+        Self { state: call.input(state), stream: [stream as u32, (stream >> 32) as u32].map(|half| call.word(half)) }
+    }
+
+    pub fn key<'c>(&self, code: &'c Code) -> [Val<'c>; 2] {
+        let [seed_low, seed_high, low, high] = [0, 1, 2, 3].map(|at| code.load(self.state, code.index(at)));
+        let sum = low + code.word(self.stream[0]);
+        threefry([seed_low, seed_high], [sum, high + code.word(self.stream[1]) + sum.lt(low).count()])
+    }
+}
+
+/// The element of a draw at a position, whose low word comes first.
+pub fn element<'c>(key: [Val<'c>; 2], [low, high]: [Val<'c>; 2]) -> Val<'c> {
+    let [even, odd] = threefry(key, [low >> 1 | high << 31, high >> 1]);
+    unit((low & 1).eq(0).select(even, odd))
+}
+
+fn unit(word: Val) -> Val {
+    (word >> 8).convert(DType::F32) * 2f64.powi(-24)
 }
 
 /// Threefry-2x32-20.

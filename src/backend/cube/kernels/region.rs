@@ -145,7 +145,7 @@ struct Writer<'c> {
     /// The values that are known for the whole row.
     per_row: Vec<Option<Val<'c>>>,
     /// What each row-wise composite has learnt of the row.
-    statistics: Vec<Option<[Val<'c>; 2]>>,
+    statistics: Vec<Option<Statistics<'c>>>,
 }
 
 impl<'c> Writer<'c> {
@@ -175,12 +175,16 @@ impl<'c> Writer<'c> {
                 self.code.load(self.fused.slots[array], self.offset(array, column))
             }
             (Action::MultiplyAdd, _) => x[0] * x[1] + x[2],
-            (Action::Apply(Op::Composite(composite)), Some([first, second])) => match composite {
-                Composite::Softmax => (x[0] - first).exp() * second,
-                Composite::LogSoftmax => x[0] - first - second,
-                Composite::Normalize(_) => (x[0] - first) * second,
-                _ => (x[0] - first - x[1] * second) * x[2],
-            },
+            (Action::Apply(Op::Composite(composite)), Some(Statistics { pair: [first, second], unit })) => {
+                match composite {
+                    Composite::Softmax => (x[0] - first).exp() * second,
+                    Composite::LogSoftmax => x[0] - first - second,
+                    Composite::Normalize(_) => {
+                        (unit.map_or(x[0], |[origin, factor]| (x[0] - origin) * factor) - first) * second
+                    }
+                    _ => (x[0] - first - x[1] * second) * x[2],
+                }
+            }
             (Action::Apply(op), _) => self.code.apply(op, instructions[operands[x.len() - 1]].dtype, &x),
             (Action::Expand, _) => x[0],
             (Action::Second, _) => unreachable!("a second result is known for the whole row"),
@@ -210,7 +214,7 @@ impl<'c> Writer<'c> {
                 Action::Apply(Op::Composite(composite)) => {
                     self.statistics[position] = Some(self.measure(row, composite, operands));
                 }
-                Action::Second => self.per_row[position] = self.statistics[position - 1].map(|[_, scale]| scale),
+                Action::Second => self.per_row[position] = self.statistics[position - 1].map(Statistics::scale),
                 _ if *per_row => self.per_row[position] = Some(self.values(&[position], None)[0]),
                 _ => {}
             }
@@ -221,24 +225,33 @@ impl<'c> Writer<'c> {
         }
     }
 
-    /// The two numbers from which a row-wise composite's elements follow.
-    fn measure(&self, row: &Row<'c>, composite: &Composite, operands: &[usize]) -> [Val<'c>; 2] {
+    fn measure(&self, row: &Row<'c>, composite: &Composite, operands: &[usize]) -> Statistics<'c> {
         let width = self.fused.width;
         let x = |column| self.values(&operands[..1], Some(column))[0];
         let count = (row.columns * width as u32).convert(DType::F32);
-        match composite {
+        let mut unit = None;
+        let pair = match composite {
             Composite::Softmax | Composite::LogSoftmax => {
                 let peak = row.max(width, x);
                 let sum = row.sum(width, |column| (x(column) - peak).exp());
                 [peak, if *composite == Composite::Softmax { sum.recip() } else { sum.log() }]
             }
             Composite::Normalize(epsilon) => {
+                // As in `ops::range`: from the element nearest to 0, and in a unit in which the squares fit.
+                let (highest, lowest) = (row.max(width, x), row.fold(Reduction::Min, DType::F32, width, x));
+                let origin = lowest.larger(0) + highest.smaller(0);
+                let reach = (highest - origin).larger(origin - lowest);
+                let raised = if epsilon.to_f64() < 2f64.powi(-80) { 2f64.powi(80) } else { 1.0 };
+                let small = reach.lt(2f64.powi(-40)).select(reach.like(raised), 1);
+                let factor = reach.gt(2f64.powi(40)).select(reach.like(2f64.powi(-80)), small);
+                let x = |column| (x(column) - origin) * factor;
+                unit = Some([origin, factor]);
                 let mean = row.sum(width, x) / count;
                 let squares = row.sum(width, |column| {
                     let centred = x(column) - mean;
                     centred * centred
                 });
-                [mean, (squares / count + epsilon.to_f64()).sqrt().recip()]
+                [mean, (squares / count + factor * epsilon.to_f64() * factor).sqrt().recip()]
             }
             _ => {
                 let products = row.sum(width, |column| {
@@ -247,6 +260,22 @@ impl<'c> Writer<'c> {
                 });
                 [row.sum(width, x) / count, products / count]
             }
-        }
+        };
+        Statistics { pair, unit }
+    }
+}
+
+/// The numbers from which a row-wise composite's elements follow.
+#[derive(Clone, Copy)]
+struct Statistics<'c> {
+    pair: [Val<'c>; 2],
+    /// A norm's `pair` is that of elements which have first been moved to this origin and multiplied by this factor.
+    unit: Option<[Val<'c>; 2]>,
+}
+
+impl<'c> Statistics<'c> {
+    /// The second result of a norm.
+    fn scale(self) -> Val<'c> {
+        self.unit.map_or(self.pair[1], |[_, factor]| self.pair[1] * factor)
     }
 }
