@@ -75,8 +75,8 @@ pub(super) fn binary(f: &mut Builder, binary: Binary, a: &String, b: &String, t:
     }
 }
 
-fn integer_division(f: &mut Builder, binary: Binary, a: &String, b: &String, t: DType) -> String {
-    let (mut a, mut b) = (a.clone(), b.clone());
+fn integer_division(f: &mut Builder, binary: Binary, a: &str, b: &str, t: DType) -> String {
+    let (mut a, mut b) = (a.to_owned(), b.to_owned());
     if !is_unsigned(t) && f.known(&b).is_none_or(|divisor| divisor == Number::Int(-1)) {
         // A processor traps on the smallest integer over -1, so both then change their sign, which wraps.
         let is_minus_one = nodes!(f t (Equal b [-1.0]));
