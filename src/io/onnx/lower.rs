@@ -114,7 +114,10 @@ fn composite(f: &mut Builder, own: &Composite, operands: &[String], types: &[&Ty
         Composite::Normalize(epsilon) => {
             let one = f.number(1.0, t);
             let ones = f.expand(&one, &result.shape[result.rank() - 1..], t)?;
-            f.with("LayerNormalization", &[x, &ones], &[float("epsilon", epsilon.to_f64())])
+            // A row whose squares could overflow is scaled down, to a size at which epsilon still counts for nothing.
+            let (last, limit) = (f.integers(&[-1]), 2f64.powi(40));
+            let x = nodes!(f t (Mul x (Div [limit] (Max (ReduceMax (Abs x) last) [limit]))));
+            f.with("LayerNormalization", &[&x, &ones], &[float("epsilon", epsilon.to_f64())])
         }
         Composite::CrossEntropy => {
             let (last, labels) = (f.integers(&[1]), checked_indices(f, &operands[1]));

@@ -139,8 +139,8 @@ fn layer_norm(call: &Call) -> Result<Vec<Tensor>> {
 
 fn rms_norm(call: &Call) -> Result<Tensor> {
     let (x, scale) = (call.widened(&call.x(0)?), call.x(1)?);
-    let axes = Vec::from_iter(call.axis(-1, x.rank())?..x.rank());
-    let normalized = &x * (x.square().mean_keepdim(&axes) + epsilon(call)).rsqrt();
+    let rows = x.flatten(call.axis(-1, x.rank())?, -1);
+    let normalized = ops::rms_norm(&rows, &(rows.zeros_shaped([rows.dim(-1)]) + 1), epsilon(call)).reshape(x.shape());
     Ok((normalized * call.widened(&scale)).cast(scale.dtype()))
 }
 

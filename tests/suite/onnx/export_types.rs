@@ -137,6 +137,13 @@ fn cases() -> Vec<Case> {
         ("softmax", |x| triples(&tame(x)).softmax(1)),
         ("log_softmax", |x| triples(&tame(x)).log_softmax(1)),
         ("layer_norm", |x| ops::layer_norm(&tame(x), &x.ones_like(), &x.ones_like(), 1e-5)),
+        ("large_layer_norm", |x| {
+            ops::layer_norm(&triples(x), &triples(x).ones_like().select(0, 0), &x.select(0, 0), 1e-5)
+        }),
+        ("large_rms_norm", |x| ops::rms_norm(&triples(x), &triples(x).ones_like().select(0, 0), 1e-5)),
+        ("large_mean", |x| ops::stack(&[x, x], 1).mean(1)),
+        ("large_norm", |x| triples(x).norm(1)),
+        ("large_prod", |x| ops::stack(&[x, x, &x.recip()], 1).prod(1)),
         ("conv", |x| ops::conv2d(&image(&tame(x)), &image(&tame(x)).narrow(2, 0, 2), None, &Conv2dOptions::new())),
         ("max_pool", |x| ops::max_pool2d(&image(x), &Pool2dOptions::new(2))),
         ("avg_pool", |x| ops::avg_pool2d(&image(&tame(x)).narrow(2, 0, 4), &Pool2dOptions::new(2))),
