@@ -60,6 +60,12 @@ impl Array {
         Ok(Self { storage: Memory::holding(device, ty.dtype, bytes)?, layout: Layout::ROW_MAJOR, ty })
     }
 
+    /// On the host, without a second copy of the elements at any time. They are exactly as many as the type has.
+    pub fn from_vec<T: Element>(ty: Type, elements: Vec<T>) -> Result<Self> {
+        assert_eq!((ty.dtype, ty.len().constant()), (T::DTYPE, Some(elements.len() as i64)));
+        Ok(Self { storage: Arc::new(Memory::Host(Storage::draining(elements)?)), layout: Layout::ROW_MAJOR, ty })
+    }
+
     /// One stored element that stands for all.
     pub fn filled(device: Device, value: Number, ty: Type) -> Result<Self> {
         let storage = with_element!(ty.dtype, T => Memory::holding(device, ty.dtype, bytemuck::bytes_of(&T::from_number(value))))?;

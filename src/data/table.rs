@@ -118,7 +118,7 @@ impl Table {
         let height = floats.len() / layout.width;
         ensure!(height > 0, Format, "{} has a header and no rows", source.name);
         let ty = Type::new(DType::F32, &[height.into(), layout.width.into()]);
-        let numbers = Array::from_bytes(Device::CPU, ty, bytemuck::cast_slice(&floats))?;
+        let numbers = Array::from_vec(ty, floats)?;
         Ok(Self { source, names: Names::new(names), layout, height, numbers, columns, text_passes: 0.into() })
     }
 

@@ -45,6 +45,20 @@ impl Storage {
         self.block.address()
     }
 
+    /// As [`holding`](Self::holding), but the vector is freed a piece at a time, so the two are never whole together.
+    pub fn draining<T: Copy>(mut elements: Vec<T>) -> Result<Self> {
+        let (storage, piece) = (Self::new(size_of_val(&elements[..]))?, (elements.len() / 16).max(1 << 18));
+        while !elements.is_empty() {
+            let start = elements.len().saturating_sub(piece);
+            let tail = &elements[start..];
+            // SAFETY: the block is new, aligned for any element, and as long as the vector was.
+            unsafe { storage.address().0.cast::<T>().add(start).copy_from_nonoverlapping(tail.as_ptr(), tail.len()) };
+            elements.truncate(start);
+            elements.shrink_to_fit();
+        }
+        Ok(storage)
+    }
+
     #[inline]
     pub(super) fn packings(&self) -> &Packings {
         self.packings.get_or_init(Box::default)

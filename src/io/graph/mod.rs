@@ -206,7 +206,7 @@ pub fn load_with(path: impl AsRef<Path>, options: &Options) -> Result<GraphCell>
             #[cfg(feature = "mindspore")]
             Format::MindIr => super::mindspore::load(files::read(path, options)?, path, options),
             #[cfg(feature = "onnx")]
-            Format::Onnx => super::onnx::load(files::read(path, options)?, path),
+            Format::Onnx => super::onnx::load(files::open(path, options)?, path),
             other => files::open(path, options).and(Err(other.refusal("a graph"))),
         })
     })
@@ -257,8 +257,8 @@ pub fn export_with<In: Argument + Output + 'static, Out: Output>(
             Format::Safetensors | Format::Sporecast => write_file(write::encode(&captured)?, path, options),
             #[cfg(feature = "onnx")]
             Format::Onnx => {
-                let bytes = super::onnx::encode(&captured.stored()?)?;
-                files::write(path, options, |sink| sink(&bytes))
+                let pieces = super::onnx::encode(&captured.stored()?)?;
+                files::write(path, options, |sink| pieces.iter().try_for_each(|piece| sink(piece)))
             }
             other => Err(other.refusal("an export")),
         })

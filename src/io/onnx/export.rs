@@ -51,7 +51,7 @@ fn attribute(name: &str, graph: &schema::Graph) -> Attribute {
     Attribute { name: name.into(), kind: 5, g: Some(protobuf::encode(graph)), ..Default::default() }
 }
 
-pub(in crate::io) fn encode(captured: &Captured) -> Result<Vec<u8>> {
+pub(in crate::io) fn encode(captured: &Captured) -> Result<Vec<Bytes>> {
     ensure!(
         captured.updated.is_empty(),
         Format,
@@ -85,7 +85,7 @@ pub(in crate::io) fn encode(captured: &Captured) -> Result<Vec<u8>> {
     }
     let pieces = [vec![protobuf::encode(&model)], field(GRAPH_FIELD, graph)].concat();
     ensure!(total_len(&pieces) < 1 << 31, Format, "one ONNX file holds at most 2 GiB; export it as `.sporecast`");
-    Ok(pieces.concat())
+    Ok(pieces)
 }
 
 fn total_len(pieces: &[Bytes]) -> usize {

@@ -204,8 +204,8 @@ fn statistics(nodes: &[Node]) -> FxHashSet<&String> {
     found
 }
 
-pub(in crate::io) fn load(file: impl Into<Extent>, path: &Path) -> Result<GraphCell> {
-    let File { opsets, graph, initializers } = File::open(file.into())?;
+pub(in crate::io) fn load(file: Extent, path: &Path) -> Result<GraphCell> {
+    let File { opsets, graph, initializers } = File::open(file)?;
     let (mut neighbours, mut missing) = (Neighbours::new(path), BTreeSet::new());
     find_missing(&graph, &mut missing, 0)?;
     protobuf::check_supported(missing)?;
