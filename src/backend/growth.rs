@@ -11,7 +11,9 @@ use crate::shape::Size;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-const LEAST_SPARE_ROWS: i64 = 16;
+const MIN_SPARE_ROWS: i64 = 16;
+/// How many times its rows an array on the host has room for. Windows charges for memory that has not been written.
+const HOST_GROWTH: i64 = if cfg!(windows) { 2 } else { 8 };
 
 /// How many elements of some memory belong to arrays, and how many it holds.
 pub(super) struct Room {
@@ -42,9 +44,11 @@ impl Array {
     pub(super) fn append(&self, new: &Array) -> Result<Array> {
         let ty = self.ty.resized(0, &self.ty.shape[0] + &new.ty.shape[0]);
         let (len, total) = (self.len(), self.len() + new.len());
-        let room = self.storage.room().filter(|room| total <= room.capacity && self.layout.is_row_major());
+        let room = self.storage.room().filter(|_| self.layout.is_row_major());
         let room = room.filter(|_| self.layout.offset == Size::ZERO && !Arc::ptr_eq(&self.storage, &new.storage));
-        if room.is_some_and(|room| room.used.compare_exchange(len, total, Relaxed, Relaxed).is_ok()) {
+        let claim =
+            |room: &Room| total <= room.capacity && room.used.compare_exchange(len, total, Relaxed, Relaxed).is_ok();
+        if room.is_some_and(claim) {
             // SAFETY: the elements from `len` to `total` exist, and this thread has just claimed them.
             let storage = unsafe {
                 match &*self.storage {
@@ -56,7 +60,32 @@ impl Array {
             return Ok(Array { storage: storage?, layout: Layout::ROW_MAJOR, ty });
         }
         let rows = ty.shape[0].constant().unwrap_or(0);
-        self.with_room(new, &ty, (rows / 2).max(LEAST_SPARE_ROWS)).or_else(|_| self.with_room(new, &ty, 0))
+        // A slice or a fork is often appended to only once, and fresh pages would be slower for it than used ones.
+        let keeps_growing = len == 0 || room.is_some_and(|room| room.used.load(Relaxed) == len);
+        let moved = match &*self.storage {
+            Memory::Host(_) if keeps_growing => self.in_reserve(new, &ty, rows.max(MIN_SPARE_ROWS) * HOST_GROWTH),
+            Memory::Host(_) => self.with_room(new, &ty, MIN_SPARE_ROWS),
+            #[cfg(feature = "__cube")]
+            Memory::Device(_) => self.with_room(new, &ty, (rows / 2).max(MIN_SPARE_ROWS)),
+        };
+        moved.or_else(|_| self.with_room(new, &ty, 0))
+    }
+
+    /// On the host, with addresses for so many `rows`. Memory is taken only as they are written.
+    fn in_reserve(&self, new: &Array, ty: &Type, rows: i64) -> Result<Array> {
+        let whole = ty.resized(0, rows.into());
+        whole.check_limits()?;
+        let capacity = whole.len().constant().unwrap_or(0) as usize;
+        let mut memory = Memory::Host(cpu::Storage::reserved(capacity * ty.dtype.size())?);
+        memory.set_room(Room { used: (self.len() + new.len()).into(), capacity });
+        let storage = Arc::new(memory);
+        let filled = |ty: Type| Array { storage: storage.clone(), layout: Layout::ROW_MAJOR, ty };
+        // SAFETY: the memory is new, and has room for both.
+        unsafe {
+            cpu::write_after(&filled(ty.resized(0, Size::ZERO)), self)?;
+            cpu::write_after(&filled(self.ty.clone()), new)?;
+        }
+        Ok(filled(ty.clone()))
     }
 
     fn with_room(&self, new: &Array, ty: &Type, spare: i64) -> Result<Array> {
@@ -84,7 +113,7 @@ mod tests {
         let mut stages = vec![rows(0, 0)];
         (0..300).for_each(|row| stages.push(stages[row as usize].append(&rows(row, 1)).unwrap()));
         let place = |array: &Array| array.storage.room().map(std::ptr::from_ref);
-        assert_eq!(stages.windows(2).filter(|pair| place(&pair[0]) != place(&pair[1])).count(), 8);
+        assert!(stages.windows(2).filter(|pair| place(&pair[0]) != place(&pair[1])).count() <= 8);
 
         let fork = stages[290].append(&rows(-1, 2)).unwrap();
         let expected: Vec<_> = (0..900).map(|element| element / 3).collect();

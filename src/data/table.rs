@@ -77,7 +77,7 @@ impl ColumnState {
 }
 
 impl Table {
-    /// Reads a UTF-8 file. Any line ends, a byte-order mark, a title, spaces around cells, blank rows and empty columns at
+    /// Reads a UTF-8 or UTF-16 file. Any line ends, a byte-order mark, a title, spaces around cells, blank rows and empty columns at
     /// the end make no difference. In a table of one column, a blank line between rows is a missing value.
     ///
     /// # Errors

@@ -9,7 +9,7 @@ use crate::{Argument, DType, Device, Dim, Output};
 ///
 /// Like a tensor it is a value: [`append`](Self::append) gives a longer cache and leaves this one as it is. The longer
 /// one takes the room behind this one's elements, so only the new positions are copied, but for a move each time that
-/// the length has grown by half. Its length is a size like any other, and compiled code serves every one.
+/// the room is used up. Its length is a size like any other, and compiled code serves every one.
 ///
 /// ```
 /// # use sporecast::prelude::*;

@@ -95,6 +95,19 @@ fn serving_and_tuning_hold_each_weight_once() {
 
 #[test]
 #[cfg(target_os = "linux")]
+fn a_cache_takes_the_memory_of_its_positions() {
+    in_own_process(&[("SPORECAST_DEVICE", "cpu")], || {
+        let (token, mut caches) = (Tensor::ones([1, 4, 1, 256]), vec![nn::KvCache::new(1, 4, 256); 10]);
+        let before = memory("VmHWM");
+        (0..400).for_each(|_| caches = Vec::from_iter(caches.iter().map(|cache| cache.append(&token, &token))));
+        let bytes = 2 * caches.len() * (400 << 12);
+        assert!(memory("VmHWM") < before + bytes + bytes / 4, "{} more", memory("VmHWM") - before);
+        assert_values(&caches[9].values().sum_all(), &[400.0 * 1024.0]);
+    });
+}
+
+#[test]
+#[cfg(target_os = "linux")]
 fn a_tensor_that_keeps_growing_leaves_no_trail_of_spare_memory() {
     in_own_process(&[("SPORECAST_DEVICE", "cpu")], || {
         let (row, before) = (Tensor::ones([1, 1024]), memory("VmHWM"));

@@ -69,7 +69,7 @@ fn norms_and_their_gradients() {
         for (actual, gradient) in both_ways(&floats(&row), both) {
             assert_near(&values(&actual), &y, 1e-5, &format!("{name} of {row:?}"));
             // A device may flush a subnormal scale.
-            if scale > f32::MIN_POSITIVE.into() {
+            if scale > f64::from(f32::MIN_POSITIVE) {
                 assert_near(
                     &values(&gradient),
                     &Vec::from_iter(y.iter().enumerate().map(slope)),

@@ -192,3 +192,15 @@ fn a_large_file_never_gives_the_cells_of_another() -> Result<()> {
     );
     Ok(())
 }
+
+#[test]
+fn a_spreadsheet_s_unicode_text_is_read() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, text) = (folder.path().join("table.txt"), "\u{feff}größe\tart\r\n1.5\tKäfer\r\n2\t蝶\r\n");
+    for bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+        std::fs::write(&path, Vec::from_iter(text.encode_utf16().flat_map(bytes))).unwrap();
+        let table = data::Table::read(&path, &data::CsvOptions::new()).unwrap();
+        assert_values(&table.floats(["größe"]).unwrap(), &[1.5, 2.0]);
+        assert_eq!(table.texts("art").unwrap(), ["Käfer", "蝶"]);
+    }
+}

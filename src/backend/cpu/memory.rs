@@ -10,8 +10,8 @@ use std::alloc::{Layout, alloc, dealloc};
 pub(crate) const ALIGN: usize = 64;
 /// Smaller blocks are left to the allocator, which serves them quickly.
 const SMALLEST_KEPT: usize = 16 << 10;
-const MOST_BYTES_KEPT: usize = 256 << 20;
-const MOST_BLOCKS_KEPT: usize = 1024;
+const MAX_BYTES_KEPT: usize = 256 << 20;
+const MAX_BLOCKS_KEPT: usize = 1024;
 
 /// Spare allocations, the most recently used last, and the sum of their sizes.
 static SPARE: Mutex<(Vec<Allocation>, usize)> = Mutex::new((Vec::new(), 0));
@@ -22,6 +22,7 @@ struct Allocation {
     /// Without one, the bytes are the allocator's. Asking it for the alignment would be several times slower than
     /// adding slack.
     piece: Option<Box<Piece>>,
+    is_reusable: bool,
 }
 
 impl Allocation {
@@ -31,11 +32,16 @@ impl Allocation {
 
     fn new(capacity: usize) -> Option<Self> {
         if capacity >= pages::SMALLEST {
-            return Piece::new(capacity).map(|piece| Self { start: piece.start, capacity, piece: Some(piece.into()) });
+            return Piece::new(capacity).map(|piece| Self {
+                start: piece.start,
+                capacity,
+                piece: Some(piece.into()),
+                is_reusable: true,
+            });
         }
         // SAFETY: the layout's size is not zero.
         let start = unsafe { alloc(Self::layout(capacity)?) };
-        (!start.is_null()).then(|| Self { start: Address(start), capacity, piece: None })
+        (!start.is_null()).then(|| Self { start: Address(start), capacity, piece: None, is_reusable: true })
     }
 }
 
@@ -55,18 +61,17 @@ impl Block {
     pub const EMPTY: Self = Self(None);
 
     pub fn new(bytes: usize) -> Result<Self> {
-        let fresh = || Allocation::new(bytes);
-        let allocation = take_spare(bytes).or_else(fresh).or_else(|| {
+        let allocation = take_spare(bytes).map_or_else(Allocation::new, Some).or_else(|| {
             release_spares();
-            fresh()
+            Allocation::new(bytes)
         });
         allocation.map(|allocation| Self(Some(allocation))).ok_or_else(|| out_of_memory(bytes))
     }
 
-    /// One that takes addresses, but no memory until it is written.
-    pub fn untouched(capacity: usize) -> Option<Self> {
-        Piece::alone(capacity)
-            .map(|piece| Self(Some(Allocation { start: piece.start, capacity, piece: Some(piece.into()) })))
+    /// One that takes addresses, but memory only as it is written. It is not kept for reuse.
+    pub fn untouched(capacity: usize) -> Result<Self> {
+        let piece = Piece::alone(capacity, true).ok_or_else(|| out_of_memory(capacity))?;
+        Ok(Self(Some(Allocation { start: piece.start, capacity, piece: Some(piece.into()), is_reusable: false })))
     }
 
     /// Frees the memory without keeping it for reuse.
@@ -87,32 +92,36 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let kept = SMALLEST_KEPT..=MOST_BYTES_KEPT / 2;
-        let Some(allocation) = self.0.take_if(|allocation| kept.contains(&allocation.capacity)) else { return };
+        let kept = SMALLEST_KEPT..=MAX_BYTES_KEPT / 2;
+        let Some(allocation) =
+            self.0.take_if(|allocation| allocation.is_reusable && kept.contains(&allocation.capacity))
+        else {
+            return;
+        };
         let (spare, bytes) = &mut *SPARE.lock();
         *bytes += allocation.capacity;
         spare.push(allocation);
-        while *bytes > MOST_BYTES_KEPT || spare.len() > MOST_BLOCKS_KEPT {
+        while *bytes > MAX_BYTES_KEPT || spare.len() > MAX_BLOCKS_KEPT {
             *bytes -= spare.remove(0).capacity;
         }
     }
 }
 
-fn take_spare(bytes: usize) -> Option<Allocation> {
+/// A spare allocation for so many bytes, or else the capacity to ask for.
+fn take_spare(bytes: usize) -> std::result::Result<Allocation, usize> {
     if bytes < SMALLEST_KEPT {
-        return None;
+        return Err(bytes);
     }
-    let fits = bytes..=bytes.saturating_add(bytes / 4);
     let (spare, kept) = &mut *SPARE.lock();
-    let Some(position) = spare.iter().rposition(|allocation| fits.contains(&allocation.capacity)) else {
-        // A tensor that grows, such as a cache, would otherwise leave a block behind at every size that it has had.
-        let outgrown = spare.extract_if(.., |allocation| (bytes / 2..bytes).contains(&allocation.capacity));
-        *kept -= outgrown.map(|allocation| allocation.capacity).sum::<usize>();
-        return None;
+    let mut take = |capacities: std::ops::RangeInclusive<usize>| {
+        let allocation = spare.remove(spare.iter().rposition(|allocation| capacities.contains(&allocation.capacity))?);
+        *kept -= allocation.capacity;
+        Some(allocation)
     };
-    let allocation = spare.remove(position);
-    *kept -= allocation.capacity;
-    Some(allocation)
+    // A block that is a little too small gives way to a roomier one. A tensor that keeps growing would otherwise leave a
+    // block behind at every size, and need fresh pages at every step.
+    take(bytes..=bytes.saturating_add(bytes / 4))
+        .ok_or_else(|| take(bytes / 2..=bytes).map_or(bytes, |_| bytes + bytes / 8))
 }
 
 /// Returns every spare block to the allocator.

@@ -12,7 +12,7 @@ const UNITS: usize = u128::BITS as usize;
 /// For less, rounding up to units would waste too much.
 pub(super) const SMALLEST: usize = 4 * UNIT;
 /// A piece starts up to this far into its memory, so that equal positions in several fall into different cache sets.
-const MOST_SKEW: usize = 4096;
+const MAX_SKEW: usize = 4096;
 
 static CHUNKS: Mutex<Vec<Chunk>> = Mutex::new(Vec::new());
 
@@ -42,13 +42,17 @@ enum Source {
 }
 
 impl Mapping {
-    /// It starts at a huge page. What is left after the last whole one stays in small pages.
-    fn new(bytes: usize) -> Option<Self> {
+    /// It starts at a huge page. What is left after the last whole one stays in small pages, as does all that `is_sparse`.
+    #[cfg_attr(not(target_os = "linux"), expect(unused_variables))]
+    fn new(bytes: usize, is_sparse: bool) -> Option<Self> {
         let map = MmapRaw::from(MmapMut::map_anon(bytes.checked_add(HUGE_PAGE)?).ok()?);
         let lead = map.as_ptr().align_offset(HUGE_PAGE);
         // It is only advice.
         #[cfg(target_os = "linux")]
-        let _ = map.advise_range(memmap2::Advice::HugePage, lead, bytes / HUGE_PAGE * HUGE_PAGE);
+        let _ = match is_sparse {
+            true => map.advise(memmap2::Advice::NoHugePage),
+            false => map.advise_range(memmap2::Advice::HugePage, lead, bytes / HUGE_PAGE * HUGE_PAGE),
+        };
         Some(Self { start: Address(map.as_mut_ptr().wrapping_add(lead)), _map: map })
     }
 }
@@ -68,24 +72,25 @@ impl Chunk {
 }
 
 fn skewed(start: Address) -> Address {
-    start.offset((start.0.addr() / UNIT % 61 * 17 * super::memory::ALIGN % MOST_SKEW) as isize)
+    start.offset((start.0.addr() / UNIT % 61 * 17 * super::memory::ALIGN % MAX_SKEW) as isize)
 }
 
 impl Piece {
     /// One with pages of its own, which the system provides only when they are touched.
-    pub fn alone(bytes: usize) -> Option<Self> {
-        let mapping = Mapping::new(bytes.checked_add(MOST_SKEW)?)?;
+    /// They are small if it `is_sparse`: if only its start may ever be.
+    pub fn alone(bytes: usize, is_sparse: bool) -> Option<Self> {
+        let mapping = Mapping::new(bytes.checked_add(MAX_SKEW)?, is_sparse)?;
         Some(Self { start: skewed(mapping.start), source: Source::Own { _mapping: mapping } })
     }
 
     pub fn new(bytes: usize) -> Option<Self> {
-        if bytes > HUGE_PAGE - MOST_SKEW {
-            return Self::alone(bytes);
+        if bytes > HUGE_PAGE - MAX_SKEW {
+            return Self::alone(bytes, false);
         }
-        let (mut chunks, units) = (CHUNKS.lock(), (bytes + MOST_SKEW).div_ceil(UNIT));
+        let (mut chunks, units) = (CHUNKS.lock(), (bytes + MAX_SKEW).div_ceil(UNIT));
         let take = |chunk: &mut Chunk| Some((chunk.mapping.start, chunk.take(units)?));
         let (chunk, bits) = chunks.iter_mut().find_map(take).or_else(|| {
-            chunks.push(Chunk { mapping: Mapping::new(UNITS * UNIT)?, taken: 0 });
+            chunks.push(Chunk { mapping: Mapping::new(UNITS * UNIT, false)?, taken: 0 });
             chunks.last_mut().and_then(take)
         })?;
         let start = chunk.offset((bits.trailing_zeros() as usize * UNIT) as isize);

@@ -3,6 +3,7 @@
 use super::kernel::Address;
 use super::memory::Block;
 use super::packing::Packings;
+use super::pages;
 use crate::backend::Array;
 use crate::backend::array::Memory;
 use crate::backend::growth::Room;
@@ -20,6 +21,12 @@ impl Storage {
     /// Uninitialised memory. No array may read it until a kernel has written it all.
     pub(super) fn new(bytes: usize) -> Result<Self> {
         Ok(Self { block: Block::new(bytes)?, room: None, packings: OnceLock::new() })
+    }
+
+    /// As [`new`](Self::new), for elements of which only the first may ever be written. The rest takes no memory.
+    pub(in crate::backend) fn reserved(bytes: usize) -> Result<Self> {
+        let block = if bytes < pages::SMALLEST { Block::new(bytes) } else { Block::untouched(bytes) }?;
+        Ok(Self { block, room: None, packings: OnceLock::new() })
     }
 
     pub fn holding(bytes: &[u8]) -> Result<Self> {
@@ -102,7 +109,7 @@ impl Array {
         // SAFETY: a row-major array has those bytes.
         let packings =
             unsafe { storage.packings.get().filter(|_| self.is_row_major())?.replaced(self.place(), bytes) }?;
-        let storage = Storage { block: Block::untouched(bytes)?, room: None, packings: Box::new(packings).into() };
+        let storage = Storage { block: Block::untouched(bytes).ok()?, room: None, packings: Box::new(packings).into() };
         Some(Self { storage: Arc::new(Memory::Host(storage)), layout: Layout::ROW_MAJOR, ty: self.ty.clone() })
     }
 

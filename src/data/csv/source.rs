@@ -1,6 +1,7 @@
 //! The text of a table, which can be read again and again.
 
 use crate::error::{Error, Result, ensure};
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::CrcReader;
 use parking_lot::Mutex;
 use std::fs::File;
@@ -28,6 +29,11 @@ enum Text {
     },
 }
 
+/// UTF-8, also of UTF-16 that starts with a byte-order mark.
+fn decoded(bytes: impl Read) -> impl BufRead {
+    BufReader::with_capacity(BUFFER_BYTES, DecodeReaderBytesBuilder::new().utf8_passthru(true).build(bytes))
+}
+
 impl Source {
     pub fn open(path: &Path) -> Result<Self> {
         let text = || {
@@ -53,15 +59,15 @@ impl Source {
     /// Gives `work` the text from its start. One that `reads_all` fails if the text is no longer what it was.
     pub(super) fn read<T>(&self, reads_all: bool, work: impl FnOnce(&mut dyn BufRead) -> Result<T>) -> Result<T> {
         let (mut file, len, checksum) = match &self.text {
-            Text::InMemory(bytes) => return work(&mut &bytes[..]),
+            Text::InMemory(bytes) => return work(&mut decoded(&bytes[..])),
             Text::OnDisk { file, len, checksum } => (file.lock(), *len, checksum),
         };
         file.rewind().map_err(|cause| self.unreadable(cause))?;
-        let mut reader = BufReader::with_capacity(BUFFER_BYTES, CrcReader::new((&*file).take(len)));
-        let outcome = work(&mut reader);
+        let mut reader = CrcReader::new((&*file).take(len));
+        let outcome = work(&mut decoded(&mut reader));
         if reads_all {
             std::io::copy(&mut reader, &mut std::io::sink()).map_err(|cause| self.unreadable(cause))?;
-            let found = reader.get_ref().crc().sum();
+            let found = reader.crc().sum();
             ensure!(
                 found == *checksum.get_or_init(|| found),
                 Io,
