@@ -41,7 +41,7 @@ fn dropout_differs_on_split_outputs_and_agrees_on_whole_ones() {
         let mask = |x: &Tensor| ops::dropout(&(x.abs() + 1), 0.5).eq(0).cast(DType::F32);
         let masks = |x: &Tensor| {
             let part = up.call(x).relu();
-            let heads = part.reshape([2, 12, 4]) * 0;
+            let heads = part.reshape([2, 12, 4]) * 0.0;
             let attended = ops::attention(&heads, &heads, &(&heads + 1), &ops::AttentionOptions::new().dropout(0.5));
             let is_positive = x.sum_all().gt(0);
             let (chosen, whole) =

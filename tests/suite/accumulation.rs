@@ -32,7 +32,8 @@ fn compiled_loss(logits: &Tensor, labels: &Tensor) -> Tensor {
 #[test]
 fn a_loop_of_one_s_own_weighs_each_batch_by_its_divisor() {
     let criterion = weighted();
-    let losses: [&(dyn Fn(&nn::Dense, &Tensor, &Tensor) -> Tensor + Sync); 6] = [
+    type Loss<'a> = &'a (dyn Fn(&nn::Dense, &Tensor, &Tensor) -> Tensor + Sync);
+    let losses: [Loss; 6] = [
         &|net, x, _| net.call(x).square().mean_all(),
         &|net, x, labels| ops::cross_entropy(&net.call(x), &labels.relu()),
         &|net, x, labels| criterion.loss(&net.call(x), labels),

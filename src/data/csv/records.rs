@@ -6,8 +6,6 @@ use csv::{ErrorKind, Reader, ReaderBuilder, StringRecord};
 use std::io::{self, BufRead, Read};
 use std::ops::Range;
 
-const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
-
 /// Hands the CSV reader no more than a line at once, and so knows where it is. That reader's own count misses lone
 /// carriage returns, and it tells neither of the empty lines that it skips nor of a quote that never closes.
 struct Lines<'a> {
@@ -76,9 +74,6 @@ pub(super) struct Records<'a> {
 
 impl<'a> Records<'a> {
     pub fn new(source: &'a Source, text: &'a mut dyn BufRead, delimiter: u8, skip_lines: usize) -> Result<Self> {
-        if text.fill_buf().map_err(|cause| source.unreadable(cause))?.starts_with(BYTE_ORDER_MARK) {
-            text.consume(BYTE_ORDER_MARK.len());
-        }
         let mut lines = Lines { text, line: 1, carriage_returns: 0, record_start: None, reads_past_end: 0 };
         lines.skip(skip_lines).map_err(|cause| source.unreadable(cause))?;
         let reader = ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(lines);

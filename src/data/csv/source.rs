@@ -29,9 +29,12 @@ enum Text {
     },
 }
 
-/// UTF-8, also of UTF-16 that starts with a byte-order mark.
+/// UTF-8 without a byte-order mark, also of UTF-16 that has one.
 fn decoded(bytes: impl Read) -> impl BufRead {
-    BufReader::with_capacity(BUFFER_BYTES, DecodeReaderBytesBuilder::new().utf8_passthru(true).build(bytes))
+    BufReader::with_capacity(
+        BUFFER_BYTES,
+        DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(bytes),
+    )
 }
 
 impl Source {

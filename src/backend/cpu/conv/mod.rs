@@ -256,8 +256,9 @@ impl Convolution {
                 Method::OverChannels(panels) => panels.run(gather, arrays, None),
                 Method::Winograd(winograd) => winograd.run(gather, arrays, inputs[1])?,
             }
-            gather.target.write_back(target, outputs[0])
+            gather.target.write_back(target, outputs[0]);
         }
+        Ok(())
     }
 }
 

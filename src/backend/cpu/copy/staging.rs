@@ -90,12 +90,11 @@ impl Staging {
 
     /// # Safety
     /// `staged` came from this staging, which has no padding, and is filled. The operand is writable at `given`.
-    pub unsafe fn write_back(&self, staged: Staged, given: Address) -> Result<()> {
+    pub unsafe fn write_back(&self, staged: Staged, given: Address) {
         if self.room.is_some() {
             // SAFETY: the caller's promise.
             unsafe { super::floats(self.level, &self.shape, (staged.address, &self.strides), (given, &self.given)) };
         }
-        Ok(())
     }
 
     fn scratch_bytes(&self) -> usize {

@@ -165,10 +165,11 @@ impl<const OPERATION: u8> Kernel for Pooling<OPERATION> {
                 vectorize!(self.level, |simd| self.run_lines(simd, arrays, threads::share(lines, task, self.tasks)))
             });
             if let (MAX, Some(staging), Some(taps)) = (OPERATION, &self.taps, taps) {
-                staging.write_back(taps, outputs[1])?;
+                staging.write_back(taps, outputs[1]);
             }
-            self.target.write_back(target, outputs[0])
+            self.target.write_back(target, outputs[0]);
         }
+        Ok(())
     }
 }
 
