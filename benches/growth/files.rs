@@ -12,8 +12,12 @@ pub const CASES: &[Case] = &[
     ("save_safetensors", |scale| save(scale, "net.safetensors", Options::new())),
     ("load_safetensors", |scale| load(scale, "net.safetensors", Options::new())),
     ("reload_safetensors", reload),
-    ("save_sporecast", export),
-    ("load_sporecast", import),
+    ("save_sporecast", |scale| export(scale, "net.sporecast")),
+    ("load_sporecast", |scale| import(scale, "net.sporecast")),
+    #[cfg(feature = "onnx")]
+    ("save_onnx", |scale| export(scale, "net.onnx")),
+    #[cfg(feature = "onnx")]
+    ("load_onnx", |scale| import(scale, "net.onnx")),
     #[cfg(feature = "encryption")]
     ("save_encrypted", |scale| save(scale, "net.safetensors", keyed())),
     #[cfg(feature = "encryption")]
@@ -77,14 +81,14 @@ fn reload(scale: usize) -> Outcome<Cost> {
     measure(net.bytes(), || io::restore(&net, &path))
 }
 
-fn export(scale: usize) -> Outcome<Cost> {
+fn export(scale: usize, name: &str) -> Outcome<Cost> {
     let (folder, net) = (tempfile::tempdir()?, Stack::in_memory(scale)?);
-    measure(net.bytes(), || io::export(&net, &Tensor::ones([2, WIDTH]), folder.path().join("net.sporecast")))
+    measure(net.bytes(), || io::export(&net, &Tensor::ones([2, WIDTH]), folder.path().join(name)))
 }
 
-fn import(scale: usize) -> Outcome<Cost> {
+fn import(scale: usize, name: &str) -> Outcome<Cost> {
     let (folder, saved) = (tempfile::tempdir()?, Stack::in_memory(scale)?);
-    let path = folder.path().join("net.sporecast");
+    let path = folder.path().join(name);
     io::export(&saved, &Tensor::ones([2, WIDTH]), &path)?;
     measure(saved.bytes(), || io::load(&path))
 }
