@@ -1,50 +1,92 @@
 //! Finds what a loss divides its sum by. That is how much its batch counts when gradients are accumulated.
 
-use crate::ir::{Binary, Op, Reduction};
+use crate::dtype::DType;
+use crate::ir::{Binary, Op, Reduction, Unary};
+use crate::ops::where_;
 use crate::tensor::Tensor;
-use crate::tensor::tape::{Rule, Tape};
-use rustc_hash::FxHashMap;
+use crate::tensor::tape::{Entry, Rule, Tape};
+use rustc_hash::{FxHashMap, FxHashSet};
 
-/// The divisor of the mean that `loss`, a single number, is made of: a sum over something that is not differentiated.
-/// Scaling the mean and adding other terms to it changes nothing. Of several means, the first that was computed counts.
+/// A way back from the loss on which everything is linear.
+#[derive(Clone, Copy, Default)]
+struct Way {
+    /// The last of its divisors, in a list where each has the position of the one before.
+    last: Option<usize>,
+    /// Beyond a sum, a quotient may be that of each item by a number of its own, so only means count.
+    is_within_sum: bool,
+}
+
+/// The product of all that the sum in `loss`, a single number, is divided by. Factors and added terms change nothing. Of
+/// several means the first that was computed counts, but one of the watched tensors alone, such as a penalty, comes last.
 pub(crate) fn divisor(tape: &Tape, loss: &Tensor) -> Option<Tensor> {
-    // The tensors on the way back from the loss, each with the nearest divisor between the two.
-    let mut reached = FxHashMap::from_iter([(loss.identity(), None::<&Tensor>)]);
-    let mut found = None;
+    let mut reached = FxHashMap::from_iter([(loss.identity(), Way::default())]);
+    let (mut divisors, mut means) = (Vec::new(), Vec::new());
     for entry in tape.entries.iter().rev() {
         if reached.is_empty() {
             break;
         }
-        let Some(mut nearest) = reached.remove(&entry.results[0].identity()) else { continue };
-        let tracked = || entry.operands.iter().filter(|operand| tape.tracks(operand));
-        let is_linear = match &entry.rule {
-            Rule::Mean(divisor) => {
-                found = Some(divisor);
-                false
+        for result in &entry.results {
+            let Some(mut way) = reached.remove(&result.identity()) else { continue };
+            way.is_within_sum &= result.rank() > 0;
+            let mut divide = |way: &mut Way, divisor| {
+                divisors.push((divisor, way.last));
+                way.last = Some(divisors.len() - 1);
+            };
+            if let Some(mean) = tape.means.get(&result.identity()) {
+                divide(&mut way, &mean.divisor);
+                means.extend(way.last.map(|last| (mean.terms.as_ref().unwrap_or(result), last)));
+                reached.extend(mean.terms.iter().map(|terms| (terms.identity(), Way { is_within_sum: true, ..way })));
+                continue;
             }
-            Rule::Primitive(Op::Reduce(Reduction::Sum, _)) => {
-                found = nearest.or(found);
-                false
+            match entry.rule {
+                _ if !is_linear(tape, entry) => continue,
+                Rule::Primitive(Op::Broadcast(_)) if way.is_within_sum => continue,
+                Rule::Primitive(Op::Reduce(..)) if !way.is_within_sum => {
+                    means.extend(way.last.map(|last| (result, last)));
+                    way.is_within_sum = true;
+                }
+                Rule::Primitive(Op::Binary(Binary::Div)) if !way.is_within_sum => divide(&mut way, &entry.operands[1]),
+                _ => {}
             }
-            Rule::Primitive(Op::Binary(Binary::Div)) => {
-                nearest = Some(&entry.operands[1]);
-                !tape.tracks(&entry.operands[1])
-            }
-            Rule::Primitive(Op::Binary(Binary::Mul)) => tracked().count() == 1,
-            Rule::Primitive(op) => matches!(
-                op,
-                Op::Binary(Binary::Add | Binary::Sub)
-                    | Op::Unary(crate::ir::Unary::Neg)
-                    | Op::Select
-                    | Op::Cast(_)
-                    | Op::Reshape(_)
-                    | Op::Broadcast(_)
-            ),
-            Rule::Custom(_) => false,
-        };
-        if is_linear {
-            reached.extend(tracked().map(|operand| (operand.identity(), nearest)));
+            reached.extend(entry.operands.iter().filter(|own| tape.tracks(own)).map(|own| (own.identity(), way)));
         }
     }
-    found.cloned()
+    let alone = if means.len() > 1 { of_watched_alone(tape) } else { FxHashSet::default() };
+    let &(_, last) = means.iter().rfind(|(terms, _)| !alone.contains(&terms.identity())).or(means.last())?;
+    let (first, before) = divisors[last];
+    if before.is_none() {
+        return Some(first.clone());
+    }
+    let factors = std::iter::successors(Some(last), |&at| divisors[at].1)
+        .map(|at| divisors[at].0.stop_gradient().cast(DType::F32).reshape(()).to(loss.device()));
+    factors.reduce(|product, factor| product * factor).map(|product| where_(&product.is_finite(), &product, 1))
+}
+
+fn is_linear(tape: &Tape, Entry { rule, operands, .. }: &Entry) -> bool {
+    let Rule::Primitive(op) = rule else { return false };
+    match op {
+        Op::Binary(Binary::Div) => !tape.tracks(&operands[1]),
+        Op::Binary(Binary::Mul) => !operands.iter().all(|own| tape.tracks(own)),
+        Op::Binary(Binary::Add | Binary::Sub) | Op::Unary(Unary::Neg) | Op::Reduce(Reduction::Sum, _) => true,
+        Op::Select | Op::Cast(_) | Op::Reshape(_) | Op::Broadcast(_) | Op::Concat(_) => true,
+        _ => false,
+    }
+}
+
+/// The identities of the tensors that no data has gone into.
+fn of_watched_alone(tape: &Tape) -> FxHashSet<usize> {
+    let mut alone = FxHashSet::from_iter(tape.watched.iter().map(Tensor::identity));
+    for Entry { rule, operands, results, .. } in &tape.entries {
+        let terms = results.first().and_then(|result| tape.means.get(&result.identity())?.terms.as_ref());
+        let operands = match (terms, rule) {
+            (Some(terms), _) => std::slice::from_ref(terms),
+            (_, Rule::Primitive(Op::Binary(Binary::Pow))) => &operands[..1],
+            (_, Rule::Primitive(_)) => operands,
+            (_, Rule::Custom(_)) => continue,
+        };
+        if operands.iter().all(|own| alone.contains(&own.identity())) {
+            alone.extend(results.iter().map(Tensor::identity));
+        }
+    }
+    alone
 }

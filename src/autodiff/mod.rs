@@ -145,7 +145,6 @@ fn pass_through(Entry { rule, operands, results, .. }: &Entry, wanted: &[bool], 
     let incoming = results.iter().map(take).collect::<Result<Vec<_>>>()?;
     let outgoing = match (rule, &incoming[0]) {
         (Rule::Custom(pullback), _) => pullback(&incoming)?,
-        (Rule::Mean(_), _) => incoming,
         (Rule::Primitive(op @ (Op::Cond(_) | Op::Loop(_) | Op::Custom(..))), _) => {
             control::pull_back(op, &control::Step { operands, results, incoming: &incoming, wanted })?
         }

@@ -103,7 +103,8 @@ impl<T: Send + 'static> Dataset<T> {
 
     /// So many items, each of which `read` makes of its index when it is needed.
     pub fn from_fn(len: usize, read: impl Fn(usize) -> Result<T> + Send + Sync + 'static) -> Self {
-        let draws = Draws::new(!0);
+        // A smaller set that is made alike, as for validation, is then not the start of a larger one.
+        let draws = Draws::new(!(len as u64));
         Self {
             draws: vec![draws.clone()],
             ..Self::indexed(len, Arc::new(move |place| draws.run(place, || read(place[1]))), None)
@@ -245,13 +246,15 @@ impl<T: Send + 'static> Dataset<T> {
     pub fn slice(self, positions: Range<usize>) -> Self {
         let len = self.len.map(|len| (positions.start..positions.end.min(len)).len());
         let Source::Indexed { order, read, gather } = self.source else {
-            return self.clone().stage(len, move |pass| {
-                let start = positions.start;
+            // Later stages draw by an item's position, which starts from 0 in every slice.
+            let (start, seed) = (positions.start, mixed(self.seed, [0, positions.start]));
+            let part = self.clone().stage(len, move |pass| {
                 let items = self.open(Pass { order: 0, ..pass }).take(positions.end).enumerate();
                 Box::new(
                     items.filter(move |(position, item)| *position >= start || item.is_err()).map(|(_, item)| item),
                 )
             });
+            return Self { seed, ..part };
         };
         let part = move |_| Ok(order(0)?.into_iter().take(positions.end).skip(positions.start).collect());
         Self { source: Source::Indexed { order: Arc::new(part), read, gather }, len, ..self }

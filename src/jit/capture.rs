@@ -103,14 +103,18 @@ impl Capture {
 
 fn trace_gradient(recording: Recording, parts: &Parts) -> Result<Gradient> {
     let progress = |own: &Recorded| (own.graph.nodes.len(), own.inputs.len(), own.checked.len(), own.draws);
-    let (tape, (first_node, inputs, checked, draws)) =
-        (recording.finish(), trace::with(|own| Ok(progress(&own.recorded)))?);
-    let (mut seeded, mut seeds, mut means) = (Vec::new(), Vec::new(), Vec::new());
-    for (index, result) in parts.tensors().enumerate().filter(|(_, result)| tape.tracks(result)) {
-        let ty = result.ty()?.into_owned();
-        if let Some(divisor) = (ty.len() == Size::ONE).then(|| divisor(&tape, result)).flatten() {
+    let (tape, mut means) = (recording.finish(), Vec::new());
+    let tracked = Vec::from_iter(parts.tensors().enumerate().filter(|(_, result)| tape.tracks(result)));
+    // The divisors belong to the forward graph.
+    for &(index, result) in &tracked {
+        if let Some(divisor) = (result.ty()?.len() == Size::ONE).then(|| divisor(&tape, result)).flatten() {
             means.push((index, value_of(&divisor)?));
         }
+    }
+    let (first_node, inputs, checked, draws) = trace::with(|own| Ok(progress(&own.recorded)))?;
+    let (mut seeded, mut seeds) = (Vec::new(), Vec::new());
+    for (index, result) in tracked {
+        let ty = result.ty()?.into_owned();
         let seed = trace::with(|own| Ok(own.placeholder(inputs + seeded.len(), ty, result.device())))?;
         seeds.push((result.clone(), seed));
         seeded.push(index);

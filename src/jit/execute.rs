@@ -149,9 +149,7 @@ fn run(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Resul
             let divisors = Vec::from_iter(arrays.by_ref().take(backward.means.len()));
             record(bound, key, &tracked, &outputs, arrays.collect())?;
             for (&index, divisor) in backward.means.iter().zip(divisors) {
-                let mean = Tensor::stored(outputs[index].array()?.clone());
-                tape::record(|| Rule::Mean(Tensor::stored(divisor)), &[&outputs[index]], std::slice::from_ref(&mean))?;
-                outputs[index] = mean;
+                tape::record_mean(&outputs[index], || tape::Mean { divisor: Tensor::stored(divisor), terms: None });
             }
         }
         None if key.mark != 0 && tape::depth() == 0 => tape::pass_on(key.mark, &outputs),

@@ -149,7 +149,12 @@ impl L1Loss {
 
 impl MSELoss {
     fn compute(&self, prediction: &Tensor, target: &Tensor) -> Result<Tensor> {
-        Ok(self.reduction.apply((prediction - like(prediction, target)?).square()))
+        let gaps = prediction - like(prediction, target)?;
+        if self.reduction == Reduction::Mean {
+            ops::mean_square(&gaps)
+        } else {
+            Ok(self.reduction.apply(gaps.square()))
+        }
     }
 }
 
@@ -243,11 +248,11 @@ impl CrossEntropyLoss {
             let even = -weights.chain(logits.log_softmax(-1)).sum(-1) / classes;
             losses = losses * (1.0 - spread) + where_(&counts, even * spread, 0);
         }
-        let total = own_weights.sum_all();
-        Ok(if self.reduction == Reduction::Mean {
-            where_(&total.eq(0), 0, losses.sum_all() / &total)
-        } else {
-            self.reduction.apply(losses)
-        })
+        if self.reduction != Reduction::Mean {
+            return Ok(self.reduction.apply(losses));
+        }
+        // The sum of the losses may overflow where their mean does not.
+        let (total, count) = (own_weights.sum_all(), losses.numel());
+        Ok(where_(&total.eq(0), 0, losses.mean_all() / (&total / count.max(1))))
     }
 }

@@ -42,7 +42,7 @@ pub fn einsum(equation: &str, operands: &[impl Borrow<Tensor>]) -> Tensor {
             sum = sum.times(&term, &|label| is_needed(label, next))?;
         }
         let sum = sum.arranged(&result);
-        Ok(if dtype.is_float() { sum } else { sum.cast(dtype) })
+        Ok(if dtype.is_float() && !dtype.is_half() { sum } else { sum.cast(dtype) })
     })
 }
 
@@ -54,7 +54,7 @@ fn parse(equation: &str, operands: &[&Tensor]) -> Result<(Vec<Term>, Vec<Label>)
         let rank = tensor.ty()?.rank();
         let labels = labels(name, rank.saturating_sub(name.replace("...", "").len()))?;
         ensure!(labels.len() == rank, Shape, "`{name}` names {} axes, but its operand has {rank}", labels.len());
-        Ok(Term { tensor: tensor.clone(), labels })
+        Ok(Term { tensor: tensor.widened(), labels })
     };
     let terms = names.iter().zip(operands).map(term).collect::<Result<Vec<_>>>()?;
     let mut all: Vec<_> = terms.iter().flat_map(|term| term.labels.clone()).collect();

@@ -64,6 +64,6 @@ pub fn mse_loss(prediction: &Tensor, target: &Tensor) -> Tensor {
     let prediction = &*prediction.autocast(Operations::Loss);
     operation("mse_loss", &[prediction, target], || {
         let target = expand(target, &prediction.ty()?.shape)?;
-        prediction.in_full_precision(|prediction| Ok((prediction - target).square().mean_all()))
+        prediction.in_full_precision(|prediction| super::mean_square(&(prediction - target)))
     })
 }

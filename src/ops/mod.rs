@@ -62,7 +62,7 @@ pub(crate) use random::{
     suggest_seed, uniform_part, words_of,
 };
 pub use random::{dropout, get_rng_state, set_rng_state, set_seed};
-pub(crate) use range::{largest_magnitude, range_factor};
+pub(crate) use range::{largest_magnitude, mean_square, range_factor};
 pub(crate) use require::require;
 pub use resample::{Interpolation, adaptive_avg_pool, adaptive_max_pool, interpolate};
 pub use slice::SliceRange;

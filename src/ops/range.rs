@@ -5,20 +5,22 @@ use super::where_;
 use crate::backend::Device;
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::shape::Axes;
 use crate::shape::guards::current_trace;
 use crate::tensor::Tensor;
+use crate::tensor::tape::{Mean, record_mean};
 
 /// The factor for `f32` or `f64` elements whose largest magnitude this is. If `epsilon` is going to be added to their squares,
 /// there is no need to raise elements that vanish beside it.
 pub(crate) fn range_factor(largest: &Tensor, epsilon: f64) -> Tensor {
-    let (bound, step) = if largest.dtype() == DType::F64 { (400, 600) } else { (40, 80) };
+    let (bound, step) = if largest.dtype() == DType::F64 { (400, 440) } else { (40, 44) };
     let power = |exponent: i32| largest.uniform_like(2f64.powi(exponent));
-    let otherwise = match epsilon < 2f64.powi(-2 * bound) {
-        true => where_(&largest.lt(2f64.powi(-bound)), power(step), 1),
-        false => power(0),
-    };
-    where_(&largest.gt(2f64.powi(bound)), power(-step), otherwise)
+    // Gradients are divided by the factor on their way, so it is no further from 1 than it must be.
+    [1, 2].into_iter().fold(power(0), |factor, steps| {
+        let bound = 2f64.powi(bound + (steps - 1) * step);
+        let raises = epsilon.sqrt() < bound.recip();
+        let factor = if raises { where_(&largest.lt(bound.recip()), power(steps * step), factor) } else { factor };
+        where_(&largest.gt(bound), power(-steps * step), factor)
+    })
 }
 
 /// The axes stay. It has no gradient, and is 0 for no elements.
@@ -80,13 +82,30 @@ fn count(x: &Tensor, axes: &[usize]) -> crate::Dim {
 }
 
 /// The mean of `f32` or `f64` elements along axes, which stay. Where their sum overflows, they are scaled down first.
-pub(super) fn mean(x: &Tensor, axes: impl Axes + Copy, count: crate::Dim) -> Result<Tensor> {
-    let sum = x.sum_keepdim(axes);
-    if is_known_finite(&sum)? {
-        return Ok(sum / count);
-    }
-    let factor = where_(&sum.is_finite(), 1, sum.uniform_like(2f64.powi(-40)));
-    Ok((x * &factor).sum_keepdim(axes) / count / factor)
+pub(super) fn mean(x: &Tensor, axes: &[usize]) -> Result<Tensor> {
+    let (sum, count) = (x.sum_keepdim(axes), count(x, axes));
+    let mean = match rescue(&sum, -40)? {
+        None => sum / count,
+        Some(factor) => (x * &factor).sum_keepdim(axes) / count / factor,
+    };
+    record_mean(&mean, || Mean { divisor: count.into(), terms: Some(x.clone()) });
+    Ok(mean)
+}
+
+/// The mean of the squares of all elements, which are `f32` or `f64`. A square may overflow where that does not.
+pub(crate) fn mean_square(x: &Tensor) -> Result<Tensor> {
+    let (sum, count) = (x.square().sum_all(), x.numel());
+    let mean = match rescue(&sum, -20)? {
+        None => sum / count,
+        Some(factor) => (x * &factor).square().sum_all() / count / &factor / factor,
+    };
+    record_mean(&mean, || Mean { divisor: count.into(), terms: None });
+    Ok(mean)
+}
+
+/// Two to this power where the sum is not finite, and elsewhere 1. There is none if it is known to be 1 everywhere.
+fn rescue(sum: &Tensor, exponent: i32) -> Result<Option<Tensor>> {
+    Ok((!is_known_finite(sum)?).then(|| where_(&sum.is_finite(), 1, sum.uniform_like(2f64.powi(exponent)))))
 }
 
 /// Eager code on the host can look, and spare itself the second sum.

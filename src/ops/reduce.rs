@@ -9,6 +9,7 @@ use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::{Extreme, Op, Reduction};
 use crate::shape::{Axes, Axis, AxisList, Dim, Size, Sizes, product, resolve_axes};
+use crate::tensor::tape::may_be_differentiated;
 use crate::tensor::{Tensor, apply, operation};
 
 /// Gives the result with the reduced axes still there. They are ascending.
@@ -92,13 +93,20 @@ fn count(x: &Tensor, axes: &AxisList) -> Dim {
 }
 
 fn mean(x: &Tensor, axes: &AxisList) -> Result<Tensor> {
-    x.in_full_precision(|x| range::mean(x, &axes[..], count(x, axes)))
+    x.in_full_precision(|x| range::mean(x, axes))
 }
 
 fn variance(x: &Tensor, axes: &AxisList, ddof: usize) -> Result<Tensor> {
     x.in_full_precision(|x| {
-        let centred = Centred::new(x, axes, 0.0);
-        Ok(centred.variance(axes, ddof) / &centred.factor / &centred.factor)
+        let centred = Centred::new(&x.stop_gradient(), axes, 0.0);
+        let value = centred.variance(axes, ddof) / &centred.factor / &centred.factor;
+        if !may_be_differentiated(x) {
+            return Ok(value);
+        }
+        // The gradient has no squares, so it needs no factor, whose square need not even fit.
+        let moved = x - centred.mean;
+        let squares = (&moved - range::mean(&moved, axes)?).square();
+        apply(Op::StopGradient, &[&value, &(sum(&squares, axes)? / (count(x, axes) - ddof).max(0))])
     })
 }
 
@@ -110,13 +118,11 @@ fn deviation(x: &Tensor, axes: &AxisList, ddof: usize) -> Result<Tensor> {
     })
 }
 
-/// The squares are those of the elements over the largest, so that they neither overflow nor vanish.
 fn norm(x: &Tensor, axes: &AxisList) -> Result<Tensor> {
     x.in_full_precision(|x| {
-        let largest = shift(&x.abs(), axes)?;
-        let scale = where_(&largest.gt(0), largest, 1);
-        let squares = sum(&(x / &scale).square(), axes)?;
-        Ok(where_(&squares.eq(0), 0, squares.sqrt()) * scale)
+        let factor = range::range_factor(&range::largest_along(x, axes), 0.0);
+        let squares = sum(&(x * &factor).square(), axes)?;
+        Ok(where_(&squares.eq(0), 0, squares.sqrt()) / factor)
     })
 }
 

@@ -70,7 +70,7 @@ macro_rules! adam {
 
 adam! {
     /// `p -= lr * sqrt(1 - beta2^t) / (1 - beta1^t) * m / (sqrt(v) + epsilon)`. Weight decay is added to the gradient.
-    /// `t` counts the parameter's own steps, not those for which it was frozen or had no gradient.
+    /// `t` counts the parameter's own steps, not those for which it was frozen or had no entry in the gradients.
     ///
     /// ```
     /// # use sporecast::prelude::*;

@@ -4,7 +4,7 @@
 use super::{Tensor, Tensors};
 use crate::error::{Origin, Result, ensure};
 use crate::ir::Op;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
@@ -35,8 +35,14 @@ pub(crate) struct CustomRule(pub Box<Backward>);
 pub(crate) enum Rule {
     Primitive(Op),
     Custom(Arc<Pullback>),
-    /// The operand itself, which compiled code has computed as a sum over this divisor.
-    Mean(Tensor),
+}
+
+/// A tensor is the sum of some terms over a divisor, however it was computed.
+#[derive(Clone)]
+pub(crate) struct Mean {
+    pub divisor: Tensor,
+    /// If they may be means themselves.
+    pub terms: Option<Tensor>,
 }
 
 #[derive(Clone)]
@@ -52,6 +58,8 @@ pub(crate) struct Tape {
     id: u64,
     pub watched: Vec<Tensor>,
     pub entries: Vec<Entry>,
+    /// By the identities of the entries' results that are known to be means.
+    pub means: FxHashMap<usize, Mean>,
     /// The identities of the watched tensors and of the entries' float results.
     tracked: FxHashSet<usize>,
 }
@@ -89,7 +97,7 @@ impl Recording {
         let displaced = marks.filter(|(_, mark)| *mark != 0).collect();
         let tracked = watched.iter().map(Tensor::identity).collect();
         TAPES.with_borrow_mut(|tapes| {
-            tapes.push(Tape { id, watched, entries: Vec::new(), tracked });
+            tapes.push(Tape { id, watched, entries: Vec::new(), means: FxHashMap::default(), tracked });
             Self { depth: tapes.len() - 1, id, displaced }
         })
     }
@@ -178,6 +186,18 @@ pub(crate) fn is_tracked(tensor: &Tensor) -> bool {
 
 pub(crate) fn check_seen(tensor: &Tensor) -> Result<()> {
     TAPES.with_borrow(|tapes| tapes.iter().try_for_each(|tape| tape.check_seen(tensor)))
+}
+
+/// Tells each tape that tracks `result` that it is a mean.
+pub(crate) fn record_mean(result: &Tensor, mean: impl FnOnce() -> Mean) {
+    if is_tracked(result) {
+        let mean = mean();
+        TAPES.with_borrow_mut(|tapes| {
+            for tape in tapes.iter_mut().filter(|tape| tape.tracks(result)) {
+                tape.means.insert(result.identity(), mean.clone());
+            }
+        });
+    }
 }
 
 /// A result of control flow, of which a tape cannot tell whether it is a mean. It cannot in a compiled graph either.

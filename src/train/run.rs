@@ -46,7 +46,8 @@ impl Run {
     }
 
     pub fn mean_loss(&self) -> Result<f64> {
-        Ok(f64::from(self.totals.0.item::<f32>()?) / f64::from(self.totals.1.item::<f32>()?))
+        let [sum, weight] = [self.totals.0.item::<f32>()?, self.totals.1.item()?].map(f64::from);
+        Ok(if weight == 0.0 { sum } else { sum / weight })
     }
 
     pub fn end_epoch(&mut self, figures: impl Iterator<Item = (String, f64)>) {

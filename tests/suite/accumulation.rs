@@ -33,13 +33,24 @@ fn compiled_loss(logits: &Tensor, labels: &Tensor) -> Tensor {
 fn a_loop_of_one_s_own_weighs_each_batch_by_its_divisor() {
     let criterion = weighted();
     type Loss<'a> = &'a (dyn Fn(&nn::Dense, &Tensor, &Tensor) -> Tensor + Sync);
-    let losses: [Loss; 6] = [
+    let losses: [Loss; 14] = [
         &|net, x, _| net.call(x).square().mean_all(),
         &|net, x, labels| ops::cross_entropy(&net.call(x), &labels.relu()),
         &|net, x, labels| criterion.loss(&net.call(x), labels),
         &|net, x, labels| criterion.loss(&net.call(x), labels) * 0.5 + net.weight.value().square().mean_all(),
         &|net, x, labels| compiled_loss(&net.call(x), labels),
         &|net, x, _| -(net.call(x).tanh() * x.narrow(1, 0, 1).abs()).sum_all() / x.narrow(1, 0, 1).abs().sum_all(),
+        &|net, x, _| net.weight.value().square().mean_all() + net.call(x).square().mean_all(),
+        &|net, x, _| net.weight.value().pow(2).sum_all() / 2 + ops::mse_loss(&net.call(x), &x.narrow(1, 0, 3)),
+        &|net, x, _| net.call(x).square().mean(0).mean_all(),
+        &|net, x, _| net.call(x).square().mean(0).sum_all(),
+        &|net, x, _| net.call(x).square().sum_all() / 2 / x.dim(0),
+        &|net, x, _| (net.call(x).square().sum(1) / x.abs().sum(1)).mean_all(),
+        &|net, x, _| (net.call(x).square().sum(1) + net.call(x).abs().mean_all()).mean_all(),
+        &|net, x, labels| {
+            let tasks = [net.call(x), -net.call(x)].map(|logits| criterion.loss(&logits, labels));
+            ops::stack(&tasks, 0).mean_all()
+        },
     ];
     for (index, loss) in losses.into_iter().enumerate() {
         for is_compiled in [false, true] {
@@ -107,7 +118,18 @@ fn a_model_steps_what_is_left_at_the_end_of_each_epoch() -> Result<()> {
     compare("ignored labels", nn::CrossEntropyLoss::new)?;
     compare("class weights", weighted)?;
     compare("a function that ignores labels", || |logits: &Tensor, labels: &Tensor| compiled_loss(logits, labels))?;
+    compare("a mean of means", || |logits: &Tensor, _: &Tensor| logits.square().mean(0).mean_all())?;
+    compare("two divisions", || |logits: &Tensor, _: &Tensor| logits.square().sum_all() / 2 / logits.dim(0))?;
     compare("a sum", || nn::CrossEntropyLoss::new().reduction(nn::Reduction::Sum))
+}
+
+#[test]
+fn an_epoch_of_ignored_labels_has_a_loss_of_zero() -> Result<()> {
+    let (net, set) = (net(), Dataset::from_tensors(items()).slice(0..3).batch(2));
+    let mut model = Model::new(net.clone(), nn::CrossEntropyLoss::new(), momentum(&net));
+    model.train(1, &set, &mut [])?;
+    assert_eq!(f64::from(model.history().get("loss").unwrap()[0]), 0.0);
+    Ok(())
 }
 
 #[test]

@@ -78,6 +78,16 @@ fn a_slice_keeps_its_items_and_draws_anew() {
 }
 
 #[test]
+fn sets_for_training_and_validation_have_noise_of_their_own() {
+    let [small, large] = [2, 5].map(|len| read(&Dataset::from_fn(len, |_| Ok(Tensor::rand([1]))), 0));
+    assert!(small.iter().all(|item| !large.contains(item)));
+    for source in sources(6) {
+        let [first, second] = [0..3, 3..6].map(|range| read(&source.clone().slice(range).map(|x| x.rand_like()), 0));
+        assert!(first.iter().all(|item| !second.contains(item)));
+    }
+}
+
+#[test]
 fn batches_are_padded_and_bucketed() {
     let set = Dataset::from_vec(vec![1, 3, 2, 4, 1]).map(|len: usize| (Tensor::ones(len), Tensor::arange(len)));
     let (ones, counts) = set.clone().padded_batch(2, &[0.0, -100.0]).epoch(0).next().unwrap().unwrap();

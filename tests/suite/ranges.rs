@@ -34,6 +34,47 @@ fn means_and_deviations() {
 }
 
 #[test]
+fn the_gradients_of_deviations_and_lengths() {
+    for unit in [1e-36, 1e-25, 5e-13, 1.0, 2e12, 1e18, 1e30, 5e37] {
+        let row = [3.0, -1.0, 2.5, -3.0, 0.5].map(|x: f32| x * unit);
+        let (deviations, variance) = centred(&row);
+        let length = row.iter().map(|&x| f64::from(x).powi(2)).sum::<f64>().sqrt();
+        for factor in [1e-6, 1e6] {
+            let slopes = |x: &Tensor| {
+                let (var, std) = (grad(x, |x| x.var_all(0))?, grad(x, |x| x.std_all(0) * factor)?);
+                Ok([var, std, grad(x, |x| x.norm_all() * factor)?])
+            };
+            for [var, std, norm] in both_ways(&floats(&row), slopes) {
+                let times = |factor: f64| Vec::from_iter(deviations.iter().map(|x| x * factor));
+                assert_each(&var, &times(0.4), 1e-5);
+                assert_each(&std, &times(factor / 5.0 / variance.sqrt()), 1e-5);
+                assert_each(&norm, &row.map(|x| f64::from(x) / length * factor), 1e-5);
+            }
+        }
+    }
+}
+
+#[test]
+fn losses_whose_terms_overflow() {
+    let losses = |x: &Tensor| {
+        let (gaps, logits) = (x * 2e19, (x * -2e38).broadcast_to([2, 4]));
+        let classified = nn::CrossEntropyLoss::new().loss(&logits, &integers(&[0, 0]));
+        Ok([ops::mse_loss(&gaps, &x.zeros_like()), nn::MSELoss::new().loss(&gaps, &x.zeros_like()), classified / 2])
+    };
+    for loss in both_ways(&floats(&[1.0, 0.0, 0.0, 0.0]), losses).into_iter().flatten() {
+        assert_each(&loss, &[1e38], 1e-5);
+    }
+}
+
+#[test]
+fn einsum_rounds_half_precision_once() {
+    let product = |x: &Tensor| Ok(ops::einsum("i,i,i->i", &[x, x, &x.full_like(1.0 / 1024.0)]));
+    if supports(DType::F16) {
+        both_ways(&floats(&[512.0]).cast(DType::F16), product).iter().for_each(|y| assert_values(y, &[256.0]));
+    }
+}
+
+#[test]
 fn norms_and_their_gradients() {
     type Norm = fn(&Tensor, f64) -> Tensor;
     let norms: [(&str, Norm); 4] = [
