@@ -17,6 +17,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 /// After so many passes for the text of one column each, the next takes all, so that time does not grow as their square.
 const MAX_SINGLE_PASSES: usize = 4;
 
+const POINT_IN_DOUBT: &str =
+    "has a point that could be decimal; set `decimal_comma` to false if so, or to true for thousands";
+
 /// The cells of a CSV file. A cell that is not what is asked for is an error that names its line and column.
 ///
 /// It holds an `f32` for each cell, and the text of a column once that is asked for. A file of more than 4 MiB stays open
@@ -103,16 +106,16 @@ impl Table {
         layout.for_each_row(&source, |line, cells| {
             let reserved = floats.try_reserve(layout.width);
             reserved.map_err(|_| error!(Memory, "{}, line {line}: there is no memory for more rows", source.name))?;
-            floats.extend(columns.iter_mut().zip(cells).map(
-                |(column, cell)| match layout.notation.parse::<f32>(cell) {
+            floats.extend(columns.iter_mut().zip(&layout.notations).zip(cells).map(|((column, notation), cell)| {
+                match notation.parse::<f32>(cell) {
                     Some(float) if float.is_finite() => {
                         column.note_float(cell, float);
                         float
                     }
                     _ if column.first_non_float.is_some() => 0.0,
                     _ => column.note_non_float(line, cell.trim(), options.missing),
-                },
-            ));
+                }
+            }));
             Ok(())
         })?;
         let height = floats.len() / layout.width;
@@ -148,7 +151,7 @@ impl Table {
             let faults =
                 columns.iter().filter_map(|&column| Some((self.columns[column].first_non_float.as_ref()?, column)));
             if let Some((fault, column)) = faults.min_by_key(|(fault, _)| fault.0) {
-                return Err(self.cell_error(fault.0, column, &fault.1, self.why_no_float(&fault.1)));
+                return Err(self.cell_error(fault.0, column, &fault.1, self.why_no_float(column, &fault.1)));
             }
             let (array, device) = (self.select(&columns)?, Device::default_device()?);
             match current_trace() {
@@ -171,20 +174,21 @@ impl Table {
         Ok(Device::CPU.apply(&Op::IndexSelect(1), &[&self.numbers, &positions])?.remove(0))
     }
 
-    fn why_no_float(&self, cell: &str) -> &'static str {
-        match self.layout.notation.parse::<f32>(cell) {
+    fn why_no_float(&self, column: usize, cell: &str) -> &'static str {
+        let notation = self.layout.notations[column];
+        match notation.parse::<f32>(cell) {
             _ if cell.is_empty() && self.width() == 1 => {
                 "marks a missing value; set `missing`, or remove the blank line"
             }
             _ if is_missing(cell) => "marks a missing value; set `missing`",
             Some(_) => "is too large for an f32",
             None if !cell.chars().all(|symbol| symbol.is_ascii_digit() || "+-.,".contains(symbol)) => "is not a number",
-            None if self.layout.notation.decimal_comma => {
-                "is not a number with a decimal comma; set `decimal_comma(false)` for a decimal point, and save without \
-                 thousands separators"
+            None if notation.doubts(cell) => POINT_IN_DOUBT,
+            None if notation.decimal_comma => {
+                "is not a number with a decimal comma; set `decimal_comma(false)` for a decimal point"
             }
             None if cell.contains(',') => {
-                "is not a number; set `decimal_comma` for a decimal comma, and save without thousands separators"
+                "is not a number; set `decimal_comma` to true for a decimal comma, or to false for thousands"
             }
             None => "is not a number",
         }
@@ -197,13 +201,18 @@ impl Table {
     #[track_caller]
     pub fn integers(&self, column: impl Column) -> Result<Tensor> {
         operation_with("Table::integers", &[], || {
-            let (column, notation) = (column.position(self)?, self.layout.notation);
+            let column = column.position(self)?;
+            let notation = self.layout.notations[column];
             if !self.columns[column].has_non_integer {
                 let floats = self.select(&[column])?.to_vec::<f32>()?;
                 return vector(floats.into_iter().map(|float| float as i64).collect());
             }
             let is_whole = |float: &f64| float.fract() == 0.0 && float.abs() < 2f64.powi(53);
-            self.map_texts(column, "is not a whole number; `classes` numbers a column of names", |cell| {
+            let cause = |cell: &str| match notation.doubts(cell) {
+                true => POINT_IN_DOUBT,
+                false => "is not a whole number; `classes` numbers a column of names",
+            };
+            self.map_texts(column, cause, |cell| {
                 notation.parse(cell).or_else(|| Some(notation.parse(cell).filter(is_whole)? as i64))
             })
         })
@@ -235,7 +244,7 @@ impl Table {
     pub fn classes_among(&self, column: impl Column, names: &[impl AsRef<str>]) -> Result<Tensor> {
         operation_with("Table::classes_among", &[], || {
             let classes: FxHashMap<_, i64> = names.iter().map(AsRef::as_ref).zip(0..).collect();
-            self.map_texts(column.position(self)?, "is not the name of a class", |cell| classes.get(cell).copied())
+            self.map_texts(column.position(self)?, |_| "is not the name of a class", |cell| classes.get(cell).copied())
         })
     }
 
@@ -266,10 +275,15 @@ impl Table {
     }
 
     /// `cause` is for a cell that gives no integer.
-    fn map_texts(&self, column: usize, cause: &str, integer: impl Fn(&str) -> Option<i64>) -> Result<Tensor> {
+    fn map_texts(
+        &self,
+        column: usize,
+        cause: impl Fn(&str) -> &'static str,
+        integer: impl Fn(&str) -> Option<i64>,
+    ) -> Result<Tensor> {
         let integers = self.cells(column)?.enumerate().map(|(row, cell)| match integer(cell) {
             Some(integer) => Ok(integer),
-            None => Err(self.cell_error(self.line_of(row)?, column, cell, cause)),
+            None => Err(self.cell_error(self.line_of(row)?, column, cell, cause(cell))),
         });
         vector(integers.collect::<Result<_>>()?)
     }

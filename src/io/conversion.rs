@@ -28,7 +28,7 @@ pub(super) fn check_elements(name: &str, tensor: &Tensor, to: DType) -> Result<(
     let lost = tensor.uncached()?.elements()?.read(|bytes| {
         Ok(with_element!(from, T => {
             let mut numbers = bytemuck::checked::cast_slice::<u8, T>(bytes).iter().map(|element| element.to_number());
-            if to.is_float() { out_of_range(numbers, to) } else { numbers.find(|&number| !is_kept(number, to)) }
+            if to.is_float() { overflowing(numbers, to) } else { numbers.find(|&number| !is_kept(number, to)) }
         }))
     })?;
     let Some(number) = lost else { return Ok(()) };
@@ -39,12 +39,12 @@ pub(super) fn check_elements(name: &str, tensor: &Tensor, to: DType) -> Result<(
     Err(error!(Value, "`{name}` has the {from} {before}, which would become {after} in its {to} parameter"))
 }
 
-/// The largest finite number, if it becomes infinite, or zero as all the others then do.
-fn out_of_range(numbers: impl Iterator<Item = Number>, to: DType) -> Option<Number> {
+/// The largest finite number, if it becomes infinite.
+fn overflowing(numbers: impl Iterator<Item = Number>, to: DType) -> Option<Number> {
     let larger = |largest: f64, next: f64| if next.is_finite() && next.abs() > largest.abs() { next } else { largest };
     let largest = numbers.map(Number::to_f64).fold(0.0, larger);
     let rounded = Number::Float(largest).cast(to).to_f64();
-    (!rounded.is_finite() || rounded == 0.0 && largest != 0.0).then_some(Number::Float(largest))
+    (!rounded.is_finite()).then_some(Number::Float(largest))
 }
 
 /// Whether an integer or a bool of this type is exactly the number.

@@ -40,6 +40,17 @@ impl Format {
         }
     }
 
+    /// As [`of`](Self::of), for a file to be read. One named `.json` is an index only if it is not one of our binary files.
+    pub fn of_existing(path: &Path) -> Self {
+        let is_binary =
+            |start: Vec<u8>| matches!(start[..], [_, _, _, _, 0, 0, 0, 0, b'{', ..]) || start.starts_with(SEALED);
+        let start = || Extent::open(path)?.slice(0, SIGNATURE_LEN).to_vec();
+        match Self::of(path) {
+            Self::Index if start().is_ok_and(is_binary) => Self::Sporecast,
+            format => format,
+        }
+    }
+
     /// The error for a file of a format that cannot be used here.
     pub fn refusal(self, wanted: &str) -> Error {
         match (self, wanted) {
@@ -121,14 +132,17 @@ fn decrypt(file: Extent, is_sealed: bool, key: &[u8]) -> Result<Extent> {
     }
 }
 
+/// The error for a file that starts as a Git LFS pointer does.
+pub(crate) fn lfs_pointer(start: &[u8]) -> Option<Error> {
+    let is_pointer = start.starts_with(b"version https://git-lfs");
+    is_pointer.then(|| error!(Format, "it is a Git LFS pointer, not the file itself; run `git lfs pull`"))
+}
+
 /// What people get in the place of any file.
 fn failed_download(start: &[u8]) -> Option<Error> {
     let starts_with = |text: &str| start.to_ascii_lowercase().starts_with(text.as_bytes());
-    if starts_with("version https://git-lfs") {
-        return Some(error!(Format, "it is a Git LFS pointer, not the file itself; run `git lfs pull`"));
-    }
     let is_page = ["<!doctype ", "<html>", "<html lang", "<?xml version"].into_iter().any(starts_with);
-    is_page.then(|| error!(Format, "it is a web page, as a failed download leaves"))
+    is_page.then(|| error!(Format, "it is a web page, as a failed download leaves")).or_else(|| lfs_pointer(start))
 }
 
 /// What people get in the place of a model.

@@ -38,6 +38,7 @@ mod stored;
 mod weights;
 
 pub use dump::{Dump, set_dump};
+pub(crate) use files::lfs_pointer;
 pub use graph::{GraphCell, GraphInput, export, export_with, load, load_with};
 pub use options::Options;
 pub use parameters::{LoadReport, load_param_into_net, restore, save_checkpoint};

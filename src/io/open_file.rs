@@ -34,7 +34,7 @@ fn unread(cause: std::io::Error) -> Error {
 }
 
 pub(super) fn changed() -> Error {
-    error!(Io, "it has been written to since it was opened; open it again")
+    error!(Io, "it may have been written to since it was opened, or its attributes have changed; open it again")
 }
 
 /// Whether the length and the time of the last write are the same.
@@ -105,7 +105,7 @@ impl OpenFile {
     }
 
     /// `cp -p` can put the time of the last write back, but not that of the last change of any kind. A rename, a new link or
-    /// new permissions change that too, and do no harm.
+    /// new permissions change that too, and do no harm. One that leaves no other trace cannot be told from a write.
     #[cfg(unix)]
     fn hides_a_write(&self, now: &Metadata) -> bool {
         let last_change = |metadata: &Metadata| (metadata.ctime(), metadata.ctime_nsec());

@@ -18,8 +18,9 @@ use std::sync::Arc;
 /// Tensors with names, to be arranged and then loaded into a cell or saved.
 ///
 /// Each tensor of a file is read when it is first used, and has the values that the file had when it was opened. The file may
-/// be saved over, renamed or removed meanwhile. If another program writes into it, as `cp` does, a tensor that can no longer
-/// be read carries an error.
+/// be saved over, renamed or removed meanwhile. If another program writes into it, as `cp` does, or changes its attributes,
+/// a tensor that can no longer be read carries an error. A file of over 1 MiB holds a file descriptor until its tensors have
+/// been read or dropped.
 ///
 /// ```
 /// # use sporecast::prelude::*;
@@ -166,7 +167,8 @@ impl Weights {
     /// at `path` is replaced, and the file that it led to stays as it was.
     ///
     /// # Errors
-    /// If a tensor carries an error, the file cannot be written, or `path` is a pipe, a device or a dangling link.
+    /// If a tensor carries an error, the file cannot be written, or `path` is a pipe, a device, a dangling link, or a
+    /// `.sporecast` file whose graph would be lost.
     #[track_caller]
     pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
         self.save_with(path, &Options::new())
@@ -189,7 +191,15 @@ impl Weights {
             let contents = Contents { tensors: tensors.collect::<Result<_>>()?, texts: self.texts.clone() };
             about(path, || match Format::of(path) {
                 Format::Safetensors => files::write(path, options, |sink| safetensors::write(&contents, sink)),
-                Format::Sporecast if graph::is_among(&contents) => graph::write_file(contents, path, options),
+                Format::Sporecast => {
+                    let old = || safetensors::read(files::open(path, options)?);
+                    ensure!(
+                        graph::is_among(&contents) || !old().is_ok_and(|old| graph::is_among(&old)),
+                        Format,
+                        "it holds a graph, which weights alone would replace; use `io::export`, or another name"
+                    );
+                    graph::write_file(contents, path, options)
+                }
                 #[cfg(feature = "mindspore")]
                 Format::Checkpoint => {
                     files::write_plain(path, |sink| super::mindspore::write_checkpoint(&contents, options, sink))
@@ -257,7 +267,7 @@ fn open_path(path: &Path, options: &Options) -> Result<Weights> {
 
 fn open_file(path: &Path, options: &Options) -> Result<Weights> {
     about(path, || {
-        let contents = match Format::of(path) {
+        let contents = match Format::of_existing(path) {
             Format::Index => return shards::open(path, options),
             Format::Safetensors => safetensors::read(files::open(path, options)?)?,
             Format::Sporecast => graph::read_file(path, options)?,

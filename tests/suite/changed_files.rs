@@ -61,7 +61,7 @@ fn writing_into_an_open_file_gives_the_old_values_or_an_error() -> Result<()> {
             let outcome = weights.load_into(&cell);
             outcome.iter().for_each(|_| assert_eq!(only_value(weights.tensors.values().cloned()), 1.0));
             if let Err(error) = &outcome {
-                assert_error(error, ErrorKind::Io, &format!("{name}: it has been written to since it was opened"));
+                assert_error(error, ErrorKind::Io, &format!("{name}: it may have been written to since it was opened"));
                 assert_fails(&weights.tensors["1"], ErrorKind::Io, "written to");
             }
             assert_eq!(only_value(cell.iter().map(Parameter::value)), if outcome.is_ok() { 1.0 } else { 0.0 });

@@ -137,7 +137,6 @@ fn a_load_that_would_change_a_number_is_refused() {
         (pair(f32::INFINITY, -65520.0), F16, ErrorKind::Value, "-65520.0, which would become -inf"),
         (pair(f32::MAX, 0.0), BF16, ErrorKind::Value, "would become inf"),
         (pair(f64::NAN, 1e300), F32, ErrorKind::Value, "1e300, which would become inf"),
-        (pair(1e-60f64, 0.0), F32, ErrorKind::Value, "1e-60, which would become 0.0"),
         (pair(1f32, 2.5), I64, ErrorKind::Value, "2.5, which would become 2"),
         (pair(1f32, f32::NAN), I32, ErrorKind::Value, "NaN"),
         (pair(1f32, 2f32.powi(31)), I32, ErrorKind::Value, "would become 2147483647"),
@@ -158,6 +157,7 @@ fn a_load_rounds_floats_and_converts_what_is_exact() -> Result<()> {
         (pair(65519f32, 1e-10), F16, [65504.0, 0.0]),
         (pair(f32::NEG_INFINITY, 257.0), BF16, [f64::NEG_INFINITY, 256.0]),
         (pair(0f32, 0.0), F16, [0.0, 0.0]),
+        (pair(3e-9f32, -1e-8), F16, [0.0, 0.0]),
         (pair(-3f32, 512.0), I64, [-3.0, 512.0]),
         (pair(-5i64, i32::MAX.into()), I32, [-5.0, 2147483647.0]),
         (pair(true, false), F32, [1.0, 0.0]),
@@ -223,6 +223,19 @@ fn arranging_weights_loses_none() -> Result<()> {
     let arranged = open()?.join(&["q", "k"], "q")?.transpose(|name| name == "q");
     assert_values(&arranged.tensors["q"], &[1.0, 3.0, 2.0, 4.0]);
     assert_error(&open()?.join(&["q", "v"], "qv").unwrap_err(), ErrorKind::Shape, "q: ");
+    Ok(())
+}
+
+#[test]
+fn a_graph_named_like_an_index_opens() -> Result<()> {
+    let (folder, net, x) = (tempfile::tempdir().unwrap(), nn::Dense::new(2, 1), Tensor::ones([3, 2]));
+    let [exported, path] = ["net.sporecast", "net.json"].map(|name| folder.path().join(name));
+    io::export(&net, &x, &exported)?;
+    std::fs::rename(exported, &path).unwrap();
+    assert_values(&io::load(&path)?.call(&x), &values(&net.call(&x)));
+    io::restore(&net, &path)?;
+    std::fs::write(&path, r#"{"weight_map": {}}"#).unwrap();
+    assert_error(&io::load(&path).unwrap_err(), ErrorKind::Format, "an index of shards");
     Ok(())
 }
 

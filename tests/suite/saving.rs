@@ -111,11 +111,23 @@ fn a_link_to_an_open_stream_is_refused() {
 }
 
 #[test]
+fn a_checkpoint_may_be_named_like_a_graph() -> Result<()> {
+    let (folder, fresh) = (tempfile::tempdir().unwrap(), nn::Dense::new(2, 1));
+    let path = folder.path().join("net.sporecast");
+    for net in [nn::Dense::new(2, 1), nn::Dense::new(2, 1)] {
+        io::save_checkpoint(&net, &path)?;
+        io::restore(&fresh, &path)?;
+        assert_eq!(values(&fresh.weight.value()), values(&net.weight.value()));
+    }
+    Ok(())
+}
+
+#[test]
 fn weights_do_not_replace_a_graph_or_an_index_unless_they_bring_the_graph() -> Result<()> {
     let (folder, net, x) = (tempfile::tempdir().unwrap(), nn::Dense::new(2, 1), floats(&[10.0, 100.0]).unsqueeze(0));
     let [graph, index] = ["net.sporecast", "model.safetensors.index.json"].map(|name| folder.path().join(name));
     io::export(&net, &x, &graph)?;
-    assert_error(&io::save_checkpoint(&net, &graph).unwrap_err(), ErrorKind::Format, "that of a graph");
+    assert_error(&io::save_checkpoint(&net, &graph).unwrap_err(), ErrorKind::Format, "it holds a graph");
     assert_error(&io::save_checkpoint(&net, &index).unwrap_err(), ErrorKind::Format, "that of an index");
     let mut weights = io::Weights::open(&graph)?;
     weights.tensors.extend([("weight".into(), floats(&[1.0, 2.0]).unsqueeze(0)), ("bias".into(), floats(&[3.0]))]);

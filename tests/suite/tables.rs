@@ -39,7 +39,13 @@ fn a_table_s_errors_name_the_line_the_column_and_the_cause() {
         ("x,y\r\r1,2\r\"3\r\",4\r5,oops", "line 6, column 2"),
         ("x;y\n1,500;2\n", "line 2, column 1 (`x`): \"1,500\" is not a number; set `decimal_comma`"),
         ("x;y\n1,5;2.5\n", "line 2, column 1 (`x`): \"1,5\" is not a number; set `decimal_comma`"),
-        ("x;y\n1,5;2.500\n", "column 2 (`y`): \"2.500\" is not a number with a decimal comma"),
+        ("x;y\n1,5;2.500\n", "column 2 (`y`): \"2.500\" has a point that could be decimal"),
+        ("Kapitel;Preis\n1.1;1,659\n1.2;1,729\n", "\"1,659\" is not a number; set `decimal_comma`"),
+        ("Tag\tDichte\n30.01\t1,234\n", "\"1,234\" is not a number; set `decimal_comma`"),
+        ("price,tags\n\"1,234\",\"1,2\"\n", "\"1,234\" is not a number; set `decimal_comma`"),
+        ("id;Einwohner\n1;12.500\n2;980\n3;1.234\n", "could be decimal; set `decimal_comma`"),
+        ("12 345\n13 346\n", "cells or thousands; set `delimiter`"),
+        ("x y\n12 345\n13 346\n", "cells or thousands; set `delimiter`"),
         ("x,y,note\n1,2,fine\n3,4,\"open", "line 3, column 3: a quote opens here"),
         ("x,y\n1,2\n,3\n", "line 3, column 1 (`x`): \"\" marks a missing value"),
         ("x,y\n1,1e99\n", "too large"),
@@ -70,12 +76,21 @@ fn a_first_row_that_could_be_either_is_an_error_that_says_why() {
         ("sample,0.1,0.2,0.3\na,5,1,4\nb,2,7,3\n", "evenly spaced"),
         ("400,410,420,430\n0.2,0.5,0.1,0.3\n", "evenly spaced"),
         ("size,10,50\na,1.5,2.5\nb,0.5,4.5\n", "whole numbers above fractions"),
-        ("dose,1,5,25\na,9,3,4\nb,8,7,1\n", "its numbers rise"),
+        ("dose,1,5,20\na,9,3,4\nb,8,7,1\n", "its numbers rise"),
         ("id,2019,2020\n1,5,6\n", "both numbers and a word"),
         ("setosa,NA\nvirginica,1.5\n", "may be a missing value"),
         ("setosa,\nvirginica,1.5\n", "may be a missing value"),
         ("setosa,#DIV/0!,-,<0.1,inf\nvirginica,1,2,3,4\n", "may be a missing value"),
         ("setosa,unknown\nsetosa,1.5\n", "also in a row below"),
+        ("setosa,unknown\nvirginica,2\nsetosa,1.5\n", "also in a row below"),
+        (",0\nalice,1.5\nbob,2.5\n", "an empty first cell"),
+        (",setosa\n1.5,virginica\n2.5,setosa\n", "an empty first cell"),
+        (",0,1,2\na,0.5,0.2,0.9\n", "an empty first cell"),
+        (",2019\nFrance,5.5\n", "an empty first cell"),
+        ("model,128,256,512\na,10,21,45\n", "a constant factor"),
+        ("country,2019\nFrance,5.5\n", "look like years"),
+        ("country,2019\nFrance,67000000\n", "look like years"),
+        ("a.jpg,,\nb.jpg,unknown,n/a\nc.jpg,1,2\n", "may be a missing value"),
         ("a,b\nc,d\n", "nor the row below has a number"),
     ] {
         let error = parse(text).expect_err(text);
@@ -97,6 +112,13 @@ fn a_first_row_that_the_others_explain_needs_no_option() -> Result<()> {
         ("5.1,setosa\nNA,virginica\n4.9,setosa\n", false),
         ("x,y\nNA,\n1,2\n", true),
         (",x\n0,1.5\n1,2.5\n", true),
+        (",word\n0,the\n1,word\n", true),
+        (",text,label\n0,good film,pos\n1,bad,neg\n", true),
+        (",text,label\n7,good film,pos\n2,bad,neg\n", true),
+        ("#,Name,Type\n1,Bulbasaur,Grass\n", true),
+        ("_1,_2\n1,2\n", true),
+        ("word,count\nthe,100\nword,7\n", true),
+        ("Alice,2000\nBob,3500\nCy,4200\n", false),
         ("NA,EU\n1,2\n", true),
         ("country,2019-01,2019-02\nPeru,1,2\n", true),
     ] {
@@ -119,6 +141,52 @@ fn thousands_separators_are_read_where_they_cannot_be_decimal() -> Result<()> {
     // Neither a list nor an address says anything about decimal marks.
     assert_eq!(values(&parse("x,tags,host\n1.125,\"1,2\",192.168.100.200\n")?.floats([0])?), [1.125]);
     Ok(())
+}
+
+#[test]
+fn each_column_has_the_number_that_its_cells_and_the_options_show() -> Result<()> {
+    let plain = CsvOptions::new;
+    let late = |row: &str, last: &str| row.repeat(150) + last;
+    for (text, options, last) in [
+        ("x\tlabels\n1.234\t1,2\n".into(), plain(), 1.234),
+        ("x;labels\n0.5;1,2\n1.234;3,4\n".into(), plain(), 1.234),
+        (late("7,\"1,2\"\n", "0.5,3\n"), plain(), 0.5),
+        (late("7\t1,2\n", "1.234\t3\n"), plain(), 1.234),
+        (late("7;1,2\n", "0.5;3\n"), plain(), 0.5),
+        (late("7;1,2\n", "0,5;3\n"), plain(), 0.5),
+        (late("1.234;2\n", "0.5;3\n"), plain(), 0.5),
+        ("x;y\n2.5;1\n1,659;2\n".into(), plain(), 1659.0),
+        ("x,y\n\"1,659\",2.5\n".into(), plain(), 1659.0),
+        ("x;y\n1,659;1.1\n".into(), plain().decimal_comma(true), 1.659),
+        ("x;y\n1,659;1.1\n".into(), plain().decimal_comma(false), 1659.0),
+        ("x;y\n12.500;1\n".into(), plain().decimal_comma(true), 12500.0),
+        ("x;y\n12.500;1\n".into(), plain().decimal_comma(false), 12.5),
+        ("x\n12 345\n".into(), plain(), 12345.0),
+        ("12 345\n13 346\n".into(), plain().delimiter(b','), 13346.0),
+        ("12 345\n13 346\n".into(), plain().delimiter(b' '), 13.0),
+    ] {
+        let column = Table::parse(&text, &options)?.floats([0])?.to_vec::<f32>()?;
+        assert_eq!(column.last(), Some(&last), "{text}");
+    }
+    assert_error(&parse("x;y\n12.500;1\n")?.integers(0).unwrap_err(), ErrorKind::Format, "set `decimal_comma`");
+    Ok(())
+}
+
+#[test]
+fn a_title_or_a_declared_delimiter_is_no_row() -> Result<()> {
+    for text in ["sep=;\n1;2\n3;4\n", "\u{feff}sep=|\r\n1|2\r\n3|4", "Sales by town,,\nx,y,town\n1,2,a\n3,4,b\n"] {
+        assert_eq!(values(&parse(text)?.floats(0..2)?), [1.0, 2.0, 3.0, 4.0], "{text}");
+    }
+    assert_eq!(parse("Sales by town,,\ntown,x,y\na,1,2\n")?.names(), ["town", "x", "y"]);
+    Ok(())
+}
+
+#[test]
+fn a_git_lfs_pointer_is_no_table() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("table.csv");
+    std::fs::write(&path, "version https://git-lfs.github.com/spec/v1\noid sha256:abc\nsize 123\n").unwrap();
+    assert_error(&Table::read(&path, &CsvOptions::new()).unwrap_err(), ErrorKind::Format, "table.csv: it is a Git LFS");
 }
 
 #[test]

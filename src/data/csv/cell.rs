@@ -1,4 +1,4 @@
-//! What one cell says: a number in the file's notation, or that its value is missing.
+//! What one cell says: a number in its column's notation, or that its value is missing.
 
 use smallvec::SmallVec;
 use std::str::FromStr;
@@ -12,38 +12,96 @@ pub(in crate::data) fn is_missing(cell: &str) -> bool {
         .any(|word| cell.eq_ignore_ascii_case(word))
 }
 
-/// How a file writes its numbers.
+/// What the cells of a column, or of a whole file, show about the decimal mark.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Marks {
+    /// `1.5`
+    point: bool,
+    /// `1,5`, which may also be a list.
+    comma: bool,
+    /// `1.234`
+    point_or_group: bool,
+    /// `1,234.5` or `1,234,567`
+    comma_groups: bool,
+    /// `1.234,5`. Points alone may be those of an address or a version.
+    point_groups: bool,
+}
+
+impl Marks {
+    pub fn note(&mut self, cell: &str) {
+        if !cell.contains(['.', ',']) {
+            return;
+        }
+        let (has_point, has_comma) = (cell.contains('.'), cell.contains(','));
+        match [Notation::POINT, Notation::COMMA].map(|notation| notation.parse::<f64>(cell).is_some()) {
+            [true, false] => (self.point, self.comma_groups) = (true, self.comma_groups || has_comma),
+            [true, true] => self.point_or_group |= has_point,
+            [false, true] if has_comma => (self.comma, self.point_groups) = (true, self.point_groups || has_point),
+            _ => {}
+        }
+    }
+
+    pub fn is_conclusive(&self) -> bool {
+        self.point || self.comma
+    }
+
+    fn union(self, other: &Self) -> Self {
+        Self {
+            point: self.point || other.point,
+            comma: self.comma || other.comma,
+            point_or_group: self.point_or_group || other.point_or_group,
+            comma_groups: self.comma_groups || other.comma_groups,
+            point_groups: self.point_groups || other.point_groups,
+        }
+    }
+}
+
+/// How a column writes its numbers.
 #[derive(Clone, Copy)]
 pub(in crate::data) struct Notation {
     pub decimal_comma: bool,
     /// Whether the other mark is known to separate thousands even where it could be decimal, as in `1,234`.
     has_groups: bool,
+    /// Whether `0.5` is a number despite the decimal comma, which only other columns suggest.
+    allows_point: bool,
+    /// Whether `1.234` could be either number.
+    doubts_point: bool,
 }
 
 impl Notation {
-    const POINT: Self = Self { decimal_comma: false, has_groups: true };
-    const COMMA: Self = Self { decimal_comma: true, has_groups: true };
+    const POINT: Self = Self { decimal_comma: false, has_groups: true, allows_point: false, doubts_point: false };
+    const COMMA: Self = Self { decimal_comma: true, ..Self::POINT };
 
-    /// From the cells that only one decimal mark explains.
-    pub(super) fn detect<'a>(cells: impl Iterator<Item = &'a str>, delimiter: u8, decimal_comma: Option<bool>) -> Self {
-        let (mut needs_point, mut allows_point, mut needs_comma, mut has_point_groups) = (false, false, false, false);
-        for cell in cells.filter(|cell| cell.contains(['.', ','])) {
-            match [Self::POINT, Self::COMMA].map(|notation| notation.parse::<f64>(cell).is_some()) {
-                [true, false] => needs_point = true,
-                [true, true] => allows_point |= cell.contains('.'),
-                // Points alone may be those of an address or a version.
-                [false, true] if cell.contains(',') => {
-                    needs_comma = true;
-                    has_point_groups |= cell.contains('.');
+    /// One for each column. Its own cells count for more than those of others, which may be lists, dates or versions.
+    pub(super) fn detect(columns: &[Marks], delimiter: u8, decimal_comma: Option<bool>) -> Vec<Self> {
+        let file = columns.iter().fold(Marks::default(), Marks::union);
+        let suggests_point = file.point || file.point_or_group && delimiter != b';' && !file.point_groups;
+        let notation = |column: &Marks| match decimal_comma {
+            Some(true) => Self { has_groups: !column.point, ..Self::COMMA },
+            Some(false) => Self { has_groups: !column.comma, ..Self::POINT },
+            // Where commas separate the cells, one inside a cell is more often that of a list.
+            None if file.comma && !suggests_point && (delimiter != b',' || column.comma || file.point_groups) => Self {
+                has_groups: file.point_groups,
+                allows_point: !column.comma,
+                doubts_point: delimiter == b';' && !file.point_groups,
+                ..Self::COMMA
+            },
+            None => {
+                let others_show_groups = !file.comma && (file.comma_groups || file.point && delimiter == b',');
+                Self {
+                    has_groups: column.point && !column.comma || others_show_groups,
+                    doubts_point: delimiter == b';' && !column.point && (file.comma || !file.point),
+                    ..Self::POINT
                 }
-                _ => {}
             }
-        }
-        // Where commas separate the cells, one inside a cell is more often that of a list.
-        let suggests_point = needs_point || allows_point && delimiter == b',' && !has_point_groups;
-        let decimal_comma = decimal_comma.unwrap_or(needs_comma && !suggests_point);
-        let has_groups = if decimal_comma { has_point_groups && !needs_point } else { needs_point && !needs_comma };
-        Self { decimal_comma, has_groups }
+        };
+        columns.iter().map(notation).collect()
+    }
+
+    /// Whether the cell is refused because its point could be decimal or separate thousands.
+    #[inline]
+    pub fn doubts(self, cell: &str) -> bool {
+        self.doubts_point && cell.contains('.') && !cell.contains(',') && Self::COMMA.parse::<f64>(cell).is_some()
     }
 
     /// The finite number that the cell is with either decimal mark.
@@ -53,12 +111,19 @@ impl Notation {
 
     #[inline]
     pub fn parse<T: FromStr>(self, cell: &str) -> Option<T> {
+        if self.doubts(cell) {
+            return None;
+        }
         if !self.decimal_comma
             && let Ok(number) = cell.parse()
         {
             return Some(number);
         }
-        str::from_utf8(&self.respelled(cell.trim())?).ok()?.parse().ok()
+        match self.respelled(cell.trim()) {
+            Some(spelling) => str::from_utf8(&spelling).ok()?.parse().ok(),
+            None if self.allows_point => cell.trim().parse().ok(),
+            None => None,
+        }
     }
 
     /// As Rust would spell it, if it is a number.

@@ -1,11 +1,12 @@
 //! How a file lays out its table, found from its first rows, and the walk over all of its rows.
 
-use super::cell::Notation;
+use super::cell::{Marks, Notation, is_missing};
 use super::header::{FirstRow, classify};
 use super::records::{Records, filled_len};
 use super::{CsvOptions, Source};
 use crate::error::{Result, ensure, error};
 use csv::StringRecord;
+use std::io::Read;
 
 /// In order of preference: cells contain commas more often than semicolons, and those more often than tabs.
 const DELIMITERS: [u8; 3] = *b"\t;,";
@@ -23,7 +24,8 @@ pub(in crate::data) struct Layout {
     has_header: bool,
     /// Without the empty columns at the end.
     pub width: usize,
-    pub notation: Notation,
+    /// One for each column.
+    pub notations: Vec<Notation>,
 }
 
 /// The first rows that are not blank, trimmed, and the line of each.
@@ -55,6 +57,14 @@ impl Sample {
     /// What is left without the rows of one cell at the start, if there are some and names follow them.
     fn below_title(mut self) -> Option<Self> {
         let start = self.rows.iter().position(|row| filled_len(row) > 1).filter(|&start| start > 0)?;
+        let (title, names) = (&self.rows[start - 1], &self.rows[start]);
+        // A title that is padded to the table's width may be a row with a label and no values.
+        let fits_as_row = title.len() == names.len()
+            && self.lines[start - 1] + 1 == self.lines[start]
+            && Notation::parse_any(&self.rows.get(start + 1)?[0]).is_none();
+        if fits_as_row && (!title[0].contains(' ') || names.iter().any(|name| !name.is_empty() && is_missing(name))) {
+            return None;
+        }
         (self.lines, self.rows) = (self.lines.split_off(start), self.rows.split_off(start));
         let is_table = self.rows.get(1)?.len() >= filled_len(&self.rows[0]);
         (is_table && matches!(classify(&self.rows), FirstRow::Names)).then_some(self)
@@ -62,13 +72,25 @@ impl Sample {
 
     /// With the delimiter that the file has, from the row at which its table starts.
     fn of_table(source: &Source, options: &CsvOptions) -> Result<Self> {
-        let read = |delimiter: u8, rows: usize| Self::read(source, delimiter, options.skip_lines, rows);
-        let candidates = options.delimiter.as_ref().map_or(&DELIMITERS[..], std::slice::from_ref);
+        let declared = declared_delimiter(source)?;
+        let (given, skip_lines) = (options.delimiter.or(declared), options.skip_lines.max(declared.is_some().into()));
+        let read = |delimiter: u8, rows: usize| Self::read(source, delimiter, skip_lines, rows);
+        let candidates = given.as_ref().map_or(&DELIMITERS[..], std::slice::from_ref);
         let separates =
             |&delimiter: &u8| read(delimiter, 1).is_ok_and(|first| first.rows.iter().any(|row| row.len() > 1));
         let (&last, preferred) = candidates.split_last().expect("there is a delimiter");
         let plain = read(preferred.iter().copied().find(separates).unwrap_or(last), SAMPLE_ROWS)?;
         let first = plain.rows.first().ok_or_else(|| error!(Format, "{} has no rows", source.name))?;
+        let could_be_spaced = plain.rows.iter().all(|row| row.len() == 1 && row[0].contains(' '))
+            && plain.rows.iter().any(|row| Notation::parse_any(&row[0]).is_some());
+        ensure!(
+            given.is_some() || !could_be_spaced,
+            Format,
+            "{}, line {}, column 1: the spaces could separate cells or thousands; set `delimiter` to a space for cells, or \
+             to a comma for thousands",
+            source.name,
+            plain.lines[0]
+        );
         let is_table = filled_len(first) > 1
             && plain.rows.iter().all(|row| row.len() >= filled_len(first) && filled_len(row) <= first.len());
         if is_table || options.header.is_some() {
@@ -76,6 +98,16 @@ impl Sample {
         }
         Ok(candidates.iter().find_map(|&delimiter| read(delimiter, SAMPLE_ROWS).ok()?.below_title()).unwrap_or(plain))
     }
+}
+
+/// That of a first line such as Excel's `sep=;`.
+fn declared_delimiter(source: &Source) -> Result<Option<u8>> {
+    let mut start = Vec::new();
+    source.read(false, |text| text.take(6).read_to_end(&mut start).map_err(|cause| source.unreadable(cause)))?;
+    Ok(match start[..] {
+        [b's', b'e', b'p', b'=', delimiter, b'\r' | b'\n'] if delimiter != b'\r' => Some(delimiter),
+        _ => None,
+    })
 }
 
 impl Layout {
@@ -89,7 +121,7 @@ impl Layout {
             first_line,
             has_header: false,
             width: rows.iter().map(filled_len).fold(0, usize::max).min(first.len()),
-            notation: Notation::detect(rows.iter().flatten(), delimiter, options.decimal_comma),
+            notations: Vec::new(),
         };
         if layout.width < first.len() {
             // The columns that are empty so far may have a cell further down.
@@ -110,8 +142,30 @@ impl Layout {
             },
             Ok,
         )?;
+        layout.notations = layout.find_notations(source, &rows, options.decimal_comma)?;
         let names = first.iter().take(if layout.has_header { layout.width } else { 0 }).map(str::to_owned).collect();
         Ok((layout, names))
+    }
+
+    fn find_notations(
+        &self,
+        source: &Source,
+        sample: &[StringRecord],
+        decimal_comma: Option<bool>,
+    ) -> Result<Vec<Notation>> {
+        let note = |marks: &mut [Marks], row: &StringRecord| {
+            marks.iter_mut().zip(row).for_each(|(marks, cell)| marks.note(cell));
+        };
+        let mut marks = vec![Marks::default(); self.width];
+        sample.iter().skip(self.has_header.into()).for_each(|row| note(&mut marks, row));
+        // Between semicolons either mark is common, so `1.234` is refused unless some row shows which it is.
+        if self.delimiter == b';' && decimal_comma.is_none() && !marks.iter().any(Marks::is_conclusive) {
+            self.for_each_row(source, |_, row| {
+                note(&mut marks, row);
+                Ok(())
+            })?;
+        }
+        Ok(Notation::detect(&marks, self.delimiter, decimal_comma))
     }
 
     fn max_filled_len(&self, source: &Source) -> Result<usize> {

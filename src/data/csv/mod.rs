@@ -34,8 +34,8 @@ impl CsvOptions {
     }
 
     /// Whether the first row names the columns. By default it does if it has no number, and a word above a column of
-    /// numbers. It is data if it has numbers wherever the rows below do, unless they look like labels, as years do. Any
-    /// other file is an error that asks for this option.
+    /// numbers or an empty first cell above row numbers. It is data if it has numbers wherever the rows below do,
+    /// unless they look like labels, as years do. Any other file is an error that asks for this option.
     pub fn header(self, header: bool) -> Self {
         Self { header: Some(header), ..self }
     }
@@ -45,8 +45,8 @@ impl CsvOptions {
         Self { skip_lines, ..self }
     }
 
-    /// Whether `1,5` is one and a half, and `1.5` is not a number. By default that is so if the first rows have a number
-    /// that only a decimal comma explains, and none that only a decimal point does.
+    /// Whether `1,5` is one and a half, and `1.5` is not a number. The other mark then separates thousands. By default
+    /// each column's cells decide, with those of the others; a `1,234` that they leave open is an error.
     pub fn decimal_comma(self, decimal_comma: bool) -> Self {
         Self { decimal_comma: Some(decimal_comma), ..self }
     }

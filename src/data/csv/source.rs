@@ -48,7 +48,13 @@ impl Source {
             file.read_to_end(&mut bytes).map(|_| Text::InMemory(bytes))
         };
         let name = path.display().to_string();
-        Ok(Self { text: text().map_err(|cause| Error::io(format_args!("cannot read {name}"), cause))?, name })
+        let text = text().map_err(|cause| Error::io(format_args!("cannot read {name}"), cause))?;
+        if let Text::InMemory(bytes) = &text
+            && let Some(error) = crate::io::lfs_pointer(bytes)
+        {
+            return Err(error.prefixed(&name));
+        }
+        Ok(Self { text, name })
     }
 
     pub fn of_text(text: &str) -> Self {

@@ -201,7 +201,7 @@ pub fn load_with(path: impl AsRef<Path>, options: &Options) -> Result<GraphCell>
     let path = path.as_ref();
     operation_with("load", &[], || {
         trace::break_here("it reads a file");
-        about(path, || match Format::of(path) {
+        about(path, || match Format::of_existing(path) {
             Format::Safetensors | Format::Sporecast => run::load(read_file(path, options)?),
             #[cfg(feature = "mindspore")]
             Format::MindIr => super::mindspore::load(files::read(path, options)?, path, options),
