@@ -3,6 +3,7 @@
 use crate::dtype::DType;
 use crate::ir::{Binary, Op, Reduction, Unary};
 use crate::ops::where_;
+use crate::shape::Size;
 use crate::tensor::Tensor;
 use crate::tensor::tape::{Entry, Rule, Tape};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -26,8 +27,8 @@ pub(crate) fn divisor(tape: &Tape, loss: &Tensor) -> Option<Tensor> {
             break;
         }
         for result in &entry.results {
-            let Some(mut way) = reached.remove(&result.identity()) else { continue };
-            way.is_within_sum &= result.rank() > 0;
+            let is_repeated = |way: &Way| way.is_within_sum && result.rank() == 0;
+            let Some(mut way) = reached.remove(&result.identity()).filter(|way| !is_repeated(way)) else { continue };
             let mut divide = |way: &mut Way, divisor| {
                 divisors.push((divisor, way.last));
                 way.last = Some(divisors.len() - 1);
@@ -41,6 +42,8 @@ pub(crate) fn divisor(tape: &Tape, loss: &Tensor) -> Option<Tensor> {
             match entry.rule {
                 _ if !is_linear(tape, entry) => continue,
                 Rule::Primitive(Op::Broadcast(_)) if way.is_within_sum => continue,
+                // The losses of several tasks.
+                Rule::Primitive(Op::Concat(_)) if entry.operands.iter().all(is_single) => way.is_within_sum = false,
                 Rule::Primitive(Op::Reduce(..)) if !way.is_within_sum => {
                     means.extend(way.last.map(|last| (result, last)));
                     way.is_within_sum = true;
@@ -60,6 +63,10 @@ pub(crate) fn divisor(tape: &Tape, loss: &Tensor) -> Option<Tensor> {
     let factors = std::iter::successors(Some(last), |&at| divisors[at].1)
         .map(|at| divisors[at].0.stop_gradient().cast(DType::F32).reshape(()).to(loss.device()));
     factors.reduce(|product, factor| product * factor).map(|product| where_(&product.is_finite(), &product, 1))
+}
+
+fn is_single(x: &Tensor) -> bool {
+    x.ty().is_ok_and(|ty| ty.len() == Size::ONE)
 }
 
 fn is_linear(tape: &Tape, Entry { rule, operands, .. }: &Entry) -> bool {

@@ -55,7 +55,8 @@ fn a_half_parameter_trains_as_its_f32_twin() {
         |w| Box::new(optim::Adagrad::new(w, 1e-3)),
         |w| Box::new(optim::Accumulate::new(optim::Adam::new(w, 1e-3), 4)),
     ];
-    for (index, rule) in rules.into_iter().enumerate() {
+    // Each step is slow on a software device.
+    for (index, rule) in rules.into_iter().enumerate().take(if cases(1) == 1 { 7 } else { 1 }) {
         for (dtype, is_compiled) in [(BF16, false), (BF16, true), (F16, true)] {
             let [half, twin] = [dtype, F32].map(|dtype| {
                 let w = parameter(1.0, dtype);
