@@ -7,7 +7,6 @@ use crate::cell::{Argument, Item, Output, Parts, Piece, walk, walk_with_paths};
 use crate::compiler::Level;
 use crate::error::{Origin, Result, ensure, error};
 use crate::io::Options;
-use crate::io::stored::Stored;
 use crate::ir::Graph;
 use crate::nn::Construct;
 use crate::ops::give_back_draws;
@@ -19,10 +18,10 @@ use crate::tensor::trace::{self, Tracing};
 
 /// The graph takes `inputs`, whose axes are the first symbols, and then `sources`. It gives `outputs`, the new values of the
 /// sources that are `updated`, and then the values whose errors and effects count.
-pub(in crate::io) struct Captured<T = Stored> {
+pub(in crate::io) struct Captured {
     pub graph: Graph,
     pub inputs: Vec<GraphInput>,
-    pub sources: Vec<Source<T>>,
+    pub sources: Vec<Source>,
     pub outputs: Vec<String>,
     pub updated: Vec<usize>,
     pub guards: Vec<Guard>,
@@ -30,20 +29,9 @@ pub(in crate::io) struct Captured<T = Stored> {
 }
 
 /// A parameter with its name and whether it is trained, or else a tensor that the cell holds.
-pub(in crate::io) struct Source<T = Stored> {
+pub(in crate::io) struct Source {
     pub parameter: Option<(String, bool)>,
-    pub value: T,
-}
-
-#[cfg(feature = "onnx")]
-impl Captured<Tensor> {
-    /// With a copy of each source's bytes.
-    pub(super) fn stored(self) -> Result<Captured> {
-        let Self { graph, inputs, sources, outputs, updated, guards, symbol_names } = self;
-        let source = |Source { parameter, value }| Ok(Source { parameter, value: Stored::of(&value)? });
-        let sources = sources.into_iter().map(source).collect::<Result<_>>()?;
-        Ok(Captured { graph, inputs, sources, outputs, updated, guards, symbol_names })
-    }
+    pub value: Tensor,
 }
 
 fn named(what: &str, given: Option<&Vec<String>>, own: Vec<String>) -> Result<Vec<String>> {
@@ -63,7 +51,7 @@ pub(super) fn capture<In: Argument + Output + 'static, Out: Output>(
     cell: &(impl Construct<In, Out> + ?Sized),
     example: &In,
     options: &Options,
-) -> Result<Captured<Tensor>> {
+) -> Result<Captured> {
     // A trace knows its inputs by their handles, and an example may have one tensor twice.
     let example = Parts::of(example);
     let example: In = example.with(example.tensors().map(Tensor::stop_gradient)).build();
@@ -76,7 +64,7 @@ fn capture_call(
     example: &dyn Argument,
     options: &Options,
     call: &dyn Fn() -> Parts,
-) -> Result<Captured<Tensor>> {
+) -> Result<Captured> {
     let (parameters, mut snapshot, mut held) = (cell.get_parameters(), Snapshot::default(), Vec::new());
     let (mut names, mut tensors) = (Vec::new(), Vec::new());
     walk_with_paths(example, &mut |item, path| {

@@ -257,8 +257,8 @@ pub fn export_with<In: Argument + Output + 'static, Out: Output>(
             Format::Safetensors | Format::Sporecast => write_file(write::encode(&captured)?, path, options),
             #[cfg(feature = "onnx")]
             Format::Onnx => {
-                let pieces = super::onnx::encode(&captured.stored()?)?;
-                files::write(path, options, |sink| pieces.iter().try_for_each(|piece| sink(piece)))
+                let pieces = super::onnx::encode(&captured)?;
+                files::write(path, options, |sink| pieces.iter().try_for_each(|piece| piece.stream(sink)))
             }
             other => Err(other.refusal("an export")),
         })

@@ -9,9 +9,8 @@ use crate::io::stored::{Contents, Unwritten};
 use crate::ir::{self, Composite, Extreme, Graph, Op, Reduction, Span, Trips};
 use crate::shape::guards::Sign;
 use crate::shape::{Size, Sizes};
-use crate::tensor::Tensor;
 
-pub(super) fn encode(captured: &Captured<Tensor>) -> Result<Contents<Unwritten>> {
+pub(super) fn encode(captured: &Captured) -> Result<Contents<Unwritten>> {
     let Captured { graph, inputs, sources, outputs, updated, guards, symbol_names } = captured;
     let (mut writer, mut parameters, mut steps) = (Writer(Contents::default()), Vec::new(), Vec::new());
     for source in sources {

@@ -5,8 +5,10 @@ use super::lower;
 use super::schema::{self, Attribute, GRAPH_FIELD, INITIALIZER_FIELD, Opset, RAW_DATA_FIELD};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
+use crate::io::extent::Sink;
 use crate::io::graph::Captured;
 use crate::io::protobuf;
+use crate::io::stored::{Elements, Stored, Unwritten};
 use crate::ir::{Cond, Graph, Loop, Op, Trips, Type};
 use crate::shape::Size;
 use crate::shape::guards::Sign;
@@ -51,7 +53,7 @@ fn attribute(name: &str, graph: &schema::Graph) -> Attribute {
     Attribute { name: name.into(), kind: 5, g: Some(protobuf::encode(graph)), ..Default::default() }
 }
 
-pub(in crate::io) fn encode(captured: &Captured) -> Result<Vec<Bytes>> {
+pub(in crate::io) fn encode(captured: &Captured) -> Result<Vec<Piece>> {
     ensure!(
         captured.updated.is_empty(),
         Format,
@@ -75,29 +77,50 @@ pub(in crate::io) fn encode(captured: &Captured) -> Result<Vec<Bytes>> {
         graph: None,
         opsets: vec![protobuf::encode(&Opset { domain: String::new(), version: OPSET })],
     };
-    let mut graph = vec![protobuf::encode(&graph)];
+    let mut graph = vec![Piece::Encoded(protobuf::encode(&graph))];
     for source in &captured.sources {
         if let Some((name, _)) = &source.parameter {
-            let header = protobuf::encode(&tensor(name, source.value.ty.dtype, &source.value.shape()));
-            let elements = field(RAW_DATA_FIELD, vec![source.value.bytes.clone()]);
+            let weight = Unwritten::of(&source.value)?;
+            let header = Piece::Encoded(protobuf::encode(&tensor(name, weight.ty().dtype, &weight.shape())));
+            let elements = field(RAW_DATA_FIELD, vec![Piece::Weight(weight)]);
             graph.extend(field(INITIALIZER_FIELD, [vec![header], elements].concat()));
         }
     }
-    let pieces = [vec![protobuf::encode(&model)], field(GRAPH_FIELD, graph)].concat();
+    let pieces = [vec![Piece::Encoded(protobuf::encode(&model))], field(GRAPH_FIELD, graph)].concat();
     ensure!(total_len(&pieces) < 1 << 31, Format, "one ONNX file holds at most 2 GiB; export it as `.sporecast`");
     Ok(pieces)
 }
 
-fn total_len(pieces: &[Bytes]) -> usize {
-    pieces.iter().map(Bytes::len).sum()
+/// A stretch of the file.
+#[derive(Clone)]
+pub(in crate::io) enum Piece {
+    Encoded(Bytes),
+    Weight(Unwritten),
+}
+
+impl Piece {
+    pub fn stream(&self, sink: Sink) -> Result<()> {
+        match self {
+            Self::Encoded(bytes) => sink(bytes),
+            Self::Weight(weight) => weight.stream(sink),
+        }
+    }
+}
+
+fn total_len(pieces: &[Piece]) -> usize {
+    let len = |piece: &Piece| match piece {
+        Piece::Encoded(bytes) => bytes.len(),
+        Piece::Weight(weight) => weight.byte_len(),
+    };
+    pieces.iter().map(len).sum()
 }
 
 /// The pieces as a field that can follow a message's others. Encoding each message would copy all the weights in it.
-fn field(tag: u32, mut pieces: Vec<Bytes>) -> Vec<Bytes> {
+fn field(tag: u32, mut pieces: Vec<Piece>) -> Vec<Piece> {
     let mut header = Vec::new();
     encode_key(tag, WireType::LengthDelimited, &mut header);
     encode_varint(total_len(&pieces) as u64, &mut header);
-    pieces.insert(0, header.into());
+    pieces.insert(0, Piece::Encoded(header.into()));
     pieces
 }
 
@@ -127,7 +150,7 @@ impl Writer<'_> {
         for source in sources {
             values.push(match &source.parameter {
                 Some((name, _)) => name.clone(),
-                None => file.constant(source.value.ty.dtype, &source.value.shape(), &source.value.bytes),
+                None => Stored::of(&source.value).map(|own| file.constant(own.ty.dtype, &own.shape(), &own.bytes))?,
             });
         }
         let results = self.body(file, graph, &values, outputs.len())?;
