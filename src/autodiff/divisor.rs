@@ -21,7 +21,7 @@ struct Way {
 /// several means the first that was computed counts, but one of the watched tensors alone, such as a penalty, comes last.
 pub(crate) fn divisor(tape: &Tape, loss: &Tensor) -> Option<Tensor> {
     let mut reached = FxHashMap::from_iter([(loss.identity(), Way::default())]);
-    let (mut divisors, mut means) = (Vec::new(), Vec::new());
+    let (mut divisors, mut means, mut hidden_sum) = (Vec::new(), Vec::new(), None);
     for entry in tape.entries.iter().rev() {
         if reached.is_empty() {
             break;
@@ -40,6 +40,11 @@ pub(crate) fn divisor(tape: &Tape, loss: &Tensor) -> Option<Tensor> {
                 continue;
             }
             match entry.rule {
+                // What comes out of compiled code, control flow or `recompute` to be divided is taken for a sum.
+                Rule::Custom(_) | Rule::Primitive(Op::Custom(..) | Op::Cond(_) | Op::Loop(_) | Op::StopGradient) => {
+                    hidden_sum = way.last.or(hidden_sum);
+                    continue;
+                }
                 _ if !is_linear(tape, entry) => continue,
                 Rule::Primitive(Op::Broadcast(_)) if way.is_within_sum => continue,
                 // The losses of several tasks.
@@ -55,7 +60,8 @@ pub(crate) fn divisor(tape: &Tape, loss: &Tensor) -> Option<Tensor> {
         }
     }
     let alone = if means.len() > 1 { of_watched_alone(tape) } else { FxHashSet::default() };
-    let &(_, last) = means.iter().rfind(|(terms, _)| !alone.contains(&terms.identity())).or(means.last())?;
+    let of_data = means.iter().rfind(|(terms, _)| !alone.contains(&terms.identity()));
+    let last = of_data.or(means.last()).map(|(_, last)| *last).or(hidden_sum)?;
     let (first, before) = divisors[last];
     if before.is_none() {
         return Some(first.clone());

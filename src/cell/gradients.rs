@@ -168,7 +168,7 @@ impl Gradients {
     ///
     /// A gradient call finds that weight by itself if the loss is a mean: one of the library's, or any sum divided by a
     /// count, scaled or with other terms added. Of several means, the first that data has gone into counts. Otherwise all
-    /// batches count alike, as they do for a sum, for a loss that comes out of control flow or `recompute`, and for
+    /// batches count alike, as they do for a sum, for a mean that is taken inside control flow or `recompute`, and for
     /// gradients that have been collected from pairs.
     #[track_caller]
     #[must_use]

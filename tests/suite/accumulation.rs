@@ -29,11 +29,16 @@ fn compiled_loss(logits: &Tensor, labels: &Tensor) -> Tensor {
     nn::CrossEntropyLoss::new().loss(logits, labels)
 }
 
+#[jit]
+fn compiled_sum(x: &Tensor) -> Tensor {
+    x.square().sum_all()
+}
+
 #[test]
 fn a_loop_of_one_s_own_weighs_each_batch_by_its_divisor() {
     let criterion = weighted();
     type Loss<'a> = &'a (dyn Fn(&nn::Dense, &Tensor, &Tensor) -> Tensor + Sync);
-    let losses: [Loss; 14] = [
+    let losses: [Loss; 17] = [
         &|net, x, _| net.call(x).square().mean_all(),
         &|net, x, labels| ops::cross_entropy(&net.call(x), &labels.relu()),
         &|net, x, labels| criterion.loss(&net.call(x), labels),
@@ -47,6 +52,9 @@ fn a_loop_of_one_s_own_weighs_each_batch_by_its_divisor() {
         &|net, x, _| net.call(x).square().sum_all() / 2 / x.dim(0),
         &|net, x, _| (net.call(x).square().sum(1) / x.abs().sum(1)).mean_all(),
         &|net, x, _| (net.call(x).square().sum(1) + net.call(x).abs().mean_all()).mean_all(),
+        &|net, x, _| compiled_sum(&net.call(x)) / x.dim(0),
+        &|net, x, _| recompute(|| net.call(x).square().sum_all()) / x.dim(0),
+        &|net, x, _| scan(Tensor::zeros([]), &net.call(x), |sum, row| (sum + row.square().sum_all(), ())).0 / x.dim(0),
         &|net, x, labels| {
             let tasks = [net.call(x), -net.call(x)].map(|logits| criterion.loss(&logits, labels));
             ops::stack(&tasks, 0).mean_all()
