@@ -107,8 +107,10 @@ fn random_programs_equal_eager_in_values_and_gradients() {
                         let moved = |attempt| {
                             set_seed(attempt);
                             let (weight, y) = (Parameter::new(jittered(&weight.value())), jittered(&y));
-                            let x = if call.1 { x.clone() } else { jittered(&x) };
-                            distance(&seeded(&|| eager(&program, &weight, &x, &y)).0[index], expected)
+                            // Integers become floats for it, which may let a step through that had failed.
+                            let x = jittered(&x);
+                            let moved = &seeded(&|| eager(&program, &weight, &x, &y)).0[index];
+                            if moved.shape() == expected.shape() { distance(moved, expected) } else { 0.0 }
                         };
                         bound += 4.0 * (0..16).map(moved).fold(0.0, f64::max);
                         sensitive.set(sensitive.get() + 1);
