@@ -113,7 +113,9 @@ mod tests {
         let mut stages = vec![rows(0, 0)];
         (0..300).for_each(|row| stages.push(stages[row as usize].append(&rows(row, 1)).unwrap()));
         let place = |array: &Array| array.storage.room().map(std::ptr::from_ref);
-        assert!(stages.windows(2).filter(|pair| place(&pair[0]) != place(&pair[1])).count() <= 8);
+        let on_host = if cfg!(windows) { 5 } else { 2 };
+        let moves = if device == Device::CPU { on_host } else { 8 };
+        assert_eq!(stages.windows(2).filter(|pair| place(&pair[0]) != place(&pair[1])).count(), moves);
 
         let fork = stages[290].append(&rows(-1, 2)).unwrap();
         let expected: Vec<_> = (0..900).map(|element| element / 3).collect();
