@@ -16,7 +16,7 @@ pub(super) fn check_types(name: &str, from: DType, to: DType) -> Result<()> {
 }
 
 /// Whether some elements of the one type have no counterpart in the other.
-pub(super) fn may_lose(from: DType, to: DType) -> bool {
+fn may_lose(from: DType, to: DType) -> bool {
     from.promote(to) != Some(to)
 }
 

@@ -9,7 +9,7 @@ use crate::dtype::DType;
 use crate::error::{Error, Result, ensure, error};
 use bytes::Bytes;
 use prost::Message;
-use prost::encoding::{DecodeContext, WireType, decode_key};
+use prost::encoding::{DecodeContext, WireType, decode_key, encode_key, encode_varint};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
@@ -45,8 +45,11 @@ pub(super) fn dtype(code: i64) -> Result<DType> {
     })
 }
 
+pub(super) fn damaged(cause: impl std::fmt::Display) -> Error {
+    error!(Format, "it is cut short, damaged, or of another format: {cause}")
+}
+
 pub(super) fn decode<M: Message + Default>(bytes: &Bytes) -> Result<M> {
-    let damaged = |cause| error!(Format, "it is cut short, damaged, or of another format: {cause}");
     let (mut message, mut rest, mut lengths) = (M::default(), bytes.clone(), [0; 32]);
     while !rest.is_empty() {
         let (tag, kind) = decode_key(&mut rest).map_err(damaged)?;
@@ -67,6 +70,14 @@ pub(super) fn each<M: Message + Default>(list: &[Bytes]) -> impl Iterator<Item =
 #[cfg(feature = "onnx")]
 pub(super) fn encode(message: &impl Message) -> Bytes {
     message.encode_to_vec().into()
+}
+
+/// What comes before the bytes of a field that has so many.
+pub(super) fn delimited_head(number: u32, len: usize) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    encode_key(number, WireType::LengthDelimited, &mut bytes);
+    encode_varint(len as u64, &mut bytes);
+    bytes
 }
 
 pub(super) fn check_supported(missing: BTreeSet<String>) -> Result<()> {

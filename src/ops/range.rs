@@ -1,6 +1,7 @@
 //! Brings elements into the range in which their squares and sums neither overflow nor vanish. The factors are powers of
 //! two, so they round nothing, and they are 1 for ordinary elements.
 
+use super::reduce::count;
 use super::where_;
 use crate::backend::Device;
 use crate::dtype::DType;
@@ -75,10 +76,6 @@ impl Centred {
 /// `1 / sqrt(squares + epsilon)`, where `squares` and the result are for elements that have been multiplied by `factor`.
 pub(super) fn inverse_root(squares: &Tensor, factor: &Tensor, epsilon: f64) -> Tensor {
     (squares + factor * epsilon * factor).rsqrt()
-}
-
-fn count(x: &Tensor, axes: &[usize]) -> crate::Dim {
-    axes.iter().fold(1.into(), |count, &axis| count * x.dim(axis))
 }
 
 /// The mean of `f32` or `f64` elements along axes, which stay. Where their sum overflows, they are scaled down first.

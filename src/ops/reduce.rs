@@ -88,7 +88,7 @@ fn prod(x: &Tensor, axes: &AxisList) -> Result<Tensor> {
     }
 }
 
-fn count(x: &Tensor, axes: &AxisList) -> Dim {
+pub(super) fn count(x: &Tensor, axes: &[usize]) -> Dim {
     Dim::new(x.ty().map(|ty| product(axes.iter().map(|&axis| &ty.shape[axis]))))
 }
 

@@ -17,8 +17,6 @@ const MIN_SAMPLE_ROWS: usize = 2;
 
 pub(in crate::data) struct Layout {
     delimiter: u8,
-    /// The lines above the table.
-    skip_lines: usize,
     /// That of the names, or of the first row.
     first_line: usize,
     has_header: bool,
@@ -117,7 +115,6 @@ impl Layout {
         let (first, first_line) = (&rows[0], lines[0]);
         let mut layout = Self {
             delimiter,
-            skip_lines: first_line - 1,
             first_line,
             has_header: false,
             width: rows.iter().map(filled_len).fold(0, usize::max).min(first.len()),
@@ -170,7 +167,7 @@ impl Layout {
 
     fn max_filled_len(&self, source: &Source) -> Result<usize> {
         source.read(true, |text| {
-            let mut records = Records::new(source, text, self.delimiter, self.skip_lines)?;
+            let mut records = Records::new(source, text, self.delimiter, self.first_line - 1)?;
             let (mut cells, mut len) = (StringRecord::new(), 0);
             while records.next(&mut cells)?.is_some() {
                 len = len.max(filled_len(&cells));
@@ -199,7 +196,7 @@ impl Layout {
         mut visit: impl FnMut(usize, &StringRecord) -> Result<()>,
     ) -> Result<()> {
         source.read(true, |text| {
-            let mut records = Records::new(source, text, self.delimiter, self.skip_lines)?;
+            let mut records = Records::new(source, text, self.delimiter, self.first_line - 1)?;
             let (mut cells, empty, mut next_line) =
                 (StringRecord::new(), StringRecord::from(vec![""]), self.first_line);
             while let Some(lines) = records.next(&mut cells)? {

@@ -4,12 +4,12 @@
 //! tensors and texts, and the last one ends with the CRC-32 of all bytes before that value.
 
 use super::container;
-use super::fields::{Field, damaged, delimited_head, key, take_field, text_field, varint_field};
+use super::fields::{Field, key, take_field, text_field, varint_field};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::io::Options;
 use crate::io::extent::{Extent, Sink};
-use crate::io::protobuf::MOST_ENTRIES;
+use crate::io::protobuf::{MOST_ENTRIES, damaged, delimited_head};
 use crate::io::stored::{Contents, Elements, Unread, Unwritten};
 use crc32fast::Hasher;
 use prost::encoding::{WireType, decode_varint};

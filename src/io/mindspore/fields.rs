@@ -1,7 +1,8 @@
 //! Reads and writes the fields of a protocol buffer one by one, without holding what they contain.
 
-use crate::error::{Error, Result, error};
+use crate::error::Result;
 use crate::io::extent::Extent;
+use crate::io::protobuf::{damaged, delimited_head};
 use prost::encoding::{WireType, decode_key, decode_varint, encode_key, encode_varint};
 
 /// A key and a varint take no more.
@@ -13,10 +14,6 @@ pub(super) enum Field {
     Fixed(Extent),
     /// Bytes, a string, a message or packed numbers.
     Delimited(Extent),
-}
-
-pub(super) fn damaged(cause: impl std::fmt::Display) -> Error {
-    error!(Format, "it is cut short, damaged, or of another format: {cause}")
 }
 
 /// Removes the first field of a message, and gives it with its number.
@@ -49,19 +46,10 @@ pub(super) fn key(number: u32, kind: WireType) -> Vec<u8> {
     bytes
 }
 
-fn key_and_varint(number: u32, kind: WireType, value: u64) -> Vec<u8> {
-    let mut bytes = key(number, kind);
-    encode_varint(value, &mut bytes);
-    bytes
-}
-
 pub(super) fn varint_field(number: u32, value: usize) -> Vec<u8> {
-    key_and_varint(number, WireType::Varint, value as u64)
-}
-
-/// What comes before the bytes of a field that has so many.
-pub(super) fn delimited_head(number: u32, len: usize) -> Vec<u8> {
-    key_and_varint(number, WireType::LengthDelimited, len as u64)
+    let mut bytes = key(number, WireType::Varint);
+    encode_varint(value as u64, &mut bytes);
+    bytes
 }
 
 pub(super) fn text_field(number: u32, text: &str) -> Vec<u8> {

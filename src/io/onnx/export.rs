@@ -13,7 +13,6 @@ use crate::ir::{Cond, Graph, Loop, Op, Trips, Type};
 use crate::shape::Size;
 use crate::shape::guards::Sign;
 use bytes::Bytes;
-use prost::encoding::{WireType, encode_key, encode_varint};
 
 const OPSET: i64 = 18;
 const IR_VERSION: i64 = 8;
@@ -117,9 +116,7 @@ fn total_len(pieces: &[Piece]) -> usize {
 
 /// The pieces as a field that can follow a message's others. Encoding each message would copy all the weights in it.
 fn field(tag: u32, mut pieces: Vec<Piece>) -> Vec<Piece> {
-    let mut header = Vec::new();
-    encode_key(tag, WireType::LengthDelimited, &mut header);
-    encode_varint(total_len(&pieces) as u64, &mut header);
+    let header = protobuf::delimited_head(tag, total_len(&pieces));
     pieces.insert(0, Piece::Encoded(header.into()));
     pieces
 }

@@ -5,15 +5,11 @@ use crate::dtype::{DType, Number};
 use crate::ir::{Binary, Unary};
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-fn is_unsigned(dtype: DType) -> bool {
-    matches!(dtype, DType::U8 | DType::U16 | DType::U32 | DType::U64)
-}
-
 /// Nothing if ONNX cannot hold it.
 pub(super) fn unary(f: &mut Builder, unary: Unary, x: &String, t: DType) -> Option<String> {
     use Unary::*;
     Some(match unary {
-        Neg if is_unsigned(t) => nodes!(f t (Sub [0.0] x)),
+        Neg if t.is_unsigned() => nodes!(f t (Sub [0.0] x)),
         Sign if !t.is_float() => {
             let [is_positive, is_negative] = [nodes!(f t (Greater x [0.0])), nodes!(f t (Less x [0.0]))];
             let [positive, negative] = [f.cast(&is_positive, t), f.cast(&is_negative, t)];
@@ -77,7 +73,7 @@ pub(super) fn binary(f: &mut Builder, binary: Binary, a: &String, b: &String, t:
 
 fn integer_division(f: &mut Builder, binary: Binary, a: &str, b: &str, t: DType) -> String {
     let (mut a, mut b) = (a.to_owned(), b.to_owned());
-    if !is_unsigned(t) && f.known(&b).is_none_or(|divisor| divisor == Number::Int(-1)) {
+    if !t.is_unsigned() && f.known(&b).is_none_or(|divisor| divisor == Number::Int(-1)) {
         // A processor traps on the smallest integer over -1, so both then change their sign, which wraps.
         let is_minus_one = nodes!(f t (Equal b [-1.0]));
         let flips = f.cast(&is_minus_one, t);
@@ -86,7 +82,7 @@ fn integer_division(f: &mut Builder, binary: Binary, a: &str, b: &str, t: DType)
     }
     match binary {
         Binary::Rem => nodes!(f t (Mod a b)),
-        _ if is_unsigned(t) => nodes!(f t (Div a b)),
+        _ if t.is_unsigned() => nodes!(f t (Div a b)),
         _ => {
             let rounded_up = nodes!(f t (And (Not (Equal (Mod a b) [0.0])) (Xor (Less a [0.0]) (Less b [0.0]))));
             let excess = f.cast(&rounded_up, t);
