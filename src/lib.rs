@@ -28,8 +28,8 @@ mod transform;
 pub use autodiff::grad;
 pub use backend::Device;
 pub use cell::{
-    Argument, Cell, Generator, Gradients, HookHandle, HookResult, Mode, Output, Parameter, ParameterTuple, Summary,
-    Walk, value_and_grad, value_and_grad_at, value_and_grad_aux,
+    Argument, Cell, CellSettings, Generator, Gradients, HookHandle, HookResult, Mode, Output, Parameter,
+    ParameterTuple, Summary, Walk, value_and_grad, value_and_grad_at, value_and_grad_aux,
 };
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
@@ -47,10 +47,10 @@ pub use transform::{Pullback, bprop, cond, hessian, jacfwd, jacrev, jvp, recompu
 pub mod prelude {
     #[doc(no_inline)]
     pub use crate::{
-        Argument, Cell, Construct, DType, Device, Dim, Generator, Gradients, Mode, Mutable, Output, Parameter,
-        ParameterTuple, Result, Tensor, amp, bprop, cond, data, distributed, grad, hessian, io, jacfwd, jacrev, jit,
-        jvp, memory_recycle, mutable, nn, nn::Loss, ops, optim, optim::Optimizer, recompute, scan, set_seed, train,
-        value_and_grad, value_and_grad_at, value_and_grad_aux, vjp, vmap, while_loop,
+        Argument, Cell, CellSettings, Construct, DType, Device, Dim, Generator, Gradients, Mode, Mutable, Output,
+        Parameter, ParameterTuple, Result, Tensor, amp, bprop, cond, data, distributed, grad, hessian, io, jacfwd,
+        jacrev, jit, jvp, memory_recycle, mutable, nn, nn::Loss, ops, optim, optim::Optimizer, recompute, scan,
+        set_seed, train, value_and_grad, value_and_grad_at, value_and_grad_aux, vjp, vmap, while_loop,
     };
 }
 

@@ -64,8 +64,30 @@ fn walk(input: &DeriveInput, announce: &TokenStream) -> syn::Result<TokenStream>
     })
 }
 
+/// The method that gives the first field of the type `CellSettings`. A macro cannot tell a type from its name, so method
+/// resolution does: that type's own `as_cell_settings` goes before the trait's.
+fn own_settings(variants: &[Variant]) -> TokenStream {
+    let arms = variants.iter().map(|variant| {
+        let (pattern, bindings) = (variant.pattern(), variant.fields.iter().map(|field| &field.binding));
+        quote!(#pattern => ::core::option::Option::None #(.or(#bindings.as_cell_settings()))*,)
+    });
+    quote! {
+        #[inline]
+        fn own_settings(&self) -> ::core::option::Option<&::sporecast::CellSettings> {
+            trait __OtherField {
+                #[inline]
+                fn as_cell_settings(&self) -> ::core::option::Option<&::sporecast::CellSettings> {
+                    ::core::option::Option::None
+                }
+            }
+            impl<__T: ?::core::marker::Sized> __OtherField for __T {}
+            match *self { #(#arms)* }
+        }
+    }
+}
+
 pub fn cell(input: &DeriveInput) -> syn::Result<TokenStream> {
-    let (argument, (_, mut generics), name) = (walk(input, &quote!(own_cell))?, walked(input)?, &input.ident);
+    let (argument, (variants, mut generics), name) = (walk(input, &quote!(own_cell))?, walked(input)?, &input.ident);
     if !generics.params.is_empty() {
         generics.make_where_clause().predicates.push(parse_quote!(Self: ::core::marker::Send + ::core::marker::Sync));
     }
@@ -74,12 +96,14 @@ pub fn cell(input: &DeriveInput) -> syn::Result<TokenStream> {
         Some(site) => quote!(::core::option::Option::Some(#site)),
         None => quote!(::core::option::Option::None),
     };
-    let (parameters, arguments, bounds) = generics.split_for_impl();
+    let (own_settings, (parameters, arguments, bounds)) = (own_settings(&variants), generics.split_for_impl());
     Ok(quote! {
         #argument
 
         #[automatically_derived]
-        impl #parameters ::sporecast::Cell for #name #arguments #bounds {}
+        impl #parameters ::sporecast::Cell for #name #arguments #bounds {
+            #own_settings
+        }
 
         #[automatically_derived]
         impl #parameters ::sporecast::jit::Dispatch for #name #arguments #bounds {

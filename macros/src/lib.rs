@@ -31,7 +31,8 @@ pub fn jit(options: TokenStream, item: TokenStream) -> TokenStream {
 }
 
 /// Makes a struct or an enum a cell whose `call` is eager. Every field must implement `Argument`, or be marked
-/// `#[cell(skip)]` if it never affects what is computed.
+/// `#[cell(skip)]` if it never affects what is computed. A field of the type `CellSettings` keeps the cell's hooks and
+/// other settings.
 #[proc_macro_derive(Cell, attributes(cell))]
 pub fn cell(item: TokenStream) -> TokenStream {
     finish(argument::cell(&parse_macro_input!(item as DeriveInput)))

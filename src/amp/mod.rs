@@ -18,7 +18,7 @@ use crate::cell::Parts;
 use crate::jit::{Dispatch, Site};
 use crate::ops::precision::SCOPE;
 use crate::tensor::watch::setting;
-use crate::{Argument, Cell, Construct, DType, Output, Tensor, Walk};
+use crate::{Argument, Cell, CellSettings, Construct, DType, Output, Tensor, Walk};
 
 /// Runs `function` with this thread's operations following the policy. Scopes nest, and the innermost counts. The
 /// backward pass uses the types of the forward one, wherever the gradient call is.
@@ -29,7 +29,7 @@ pub fn autocast<R>(policy: Policy, function: impl FnOnce() -> R) -> R {
 /// A cell that calls `cell` inside [`autocast`], and gives its half-precision results as `f32`. The parameters keep their
 /// names.
 pub fn auto_mixed_precision<C: Cell>(cell: C, policy: Policy) -> AutoCast<C> {
-    AutoCast { cell, policy }
+    AutoCast { cell, policy, settings: CellSettings::new() }
 }
 
 /// What [`auto_mixed_precision`] gives. It dereferences to the cell.
@@ -37,6 +37,7 @@ pub fn auto_mixed_precision<C: Cell>(cell: C, policy: Policy) -> AutoCast<C> {
 pub struct AutoCast<C> {
     cell: C,
     policy: Policy,
+    settings: CellSettings,
 }
 
 impl<C> std::ops::Deref for AutoCast<C> {
@@ -52,10 +53,15 @@ impl<C: Cell> Argument for AutoCast<C> {
         walk.own_cell(self);
         walk.field("policy", &self.policy);
         self.cell.walk(walk);
+        self.settings.walk(walk);
     }
 }
 
-impl<C: Cell> Cell for AutoCast<C> {}
+impl<C: Cell> Cell for AutoCast<C> {
+    fn own_settings(&self) -> Option<&CellSettings> {
+        Some(&self.settings)
+    }
+}
 
 impl<C> Dispatch for AutoCast<C> {
     fn jit_site(&self) -> Option<&'static Site> {

@@ -1,5 +1,6 @@
 //! [`Argument`] and [`Cell`] for the types of the language, the standard library and the layers below.
 
+use super::walk::Skip;
 use super::{Argument, Cell, Item, Walk};
 use crate::backend::Device;
 use crate::dtype::DType;
@@ -59,12 +60,14 @@ impl<T: ?Sized> Argument for std::marker::PhantomData<T> {
 impl Cell for () {}
 
 macro_rules! pointers {
-    ($($pointer:ty),*) => {$(
+    ($($pointer:ty: $skip:expr),*) => {$(
         #[diagnostic::do_not_recommend]
         impl<T: Argument + ?Sized> Argument for $pointer {
             #[inline]
             fn walk(&self, walk: &mut Walk<'_>) {
-                T::walk(self, walk);
+                if !walk.skips($skip) {
+                    T::walk(self, walk);
+                }
             }
         }
 
@@ -72,7 +75,7 @@ macro_rules! pointers {
     )*};
 }
 
-pointers!(&T, Box<T>, Arc<T>);
+pointers!(&T: Skip::SHARED, Box<T>: Skip::empty(), Arc<T>: Skip::SHARED);
 
 impl<T: Argument> Argument for Option<T> {
     #[inline]

@@ -1,7 +1,6 @@
 //! The user's functions that see or replace values on their way, and the lists that keep them.
 
-use super::settings::Place;
-use super::{Output, Parameter, Parts, Piece};
+use super::{Holder, Output, Parameter, Parts, Piece, WeakHolder};
 use crate::backend::Array;
 use crate::backend::observer::Observer;
 use crate::dtype::DType;
@@ -39,15 +38,16 @@ impl<T> HookResult<T, true> for T {
 
 /// Removes a hook. Dropping the handle leaves the hook where it is.
 pub struct HookHandle {
-    place: Box<dyn Fn() -> Option<Place> + Send + Sync>,
     hook: Weak<Hook>,
 }
 
 impl HookHandle {
     /// Removes the hook from the next call on, if it is still there.
     pub fn remove(&self) {
-        if let Some(place) = (self.place)() {
-            change(&place, |hooks| hooks.retain(|hook| Arc::as_ptr(hook) != self.hook.as_ptr()));
+        let Some(hook) = self.hook.upgrade() else { return };
+        let holders = std::mem::take(&mut *hook.holders.lock());
+        for holder in holders.iter().filter_map(WeakHolder::upgrade) {
+            change(&holder, |hooks| hooks.retain(|other| !Arc::ptr_eq(other, &hook)));
         }
     }
 }
@@ -65,29 +65,41 @@ pub(crate) struct Hook {
     /// Tells its owner when to run it.
     pub occasion: Box<dyn Any + Send + Sync>,
     pub origin: Origin,
+    /// Those whose lists have it: the one that it was registered with, and the layers built from that.
+    pub holders: Mutex<Vec<WeakHolder>>,
 }
 
 /// The setting of a cell or a parameter, in the order of registration.
 #[derive(Clone, Default)]
 pub(crate) struct Hooks(pub Vec<Arc<Hook>>);
 
-fn change(place: &Place, edit: impl FnOnce(&mut Vec<Arc<Hook>>)) {
+fn change(holder: &Holder, edit: impl FnOnce(&mut Vec<Arc<Hook>>)) {
     static TURN: Mutex<()> = Mutex::new(());
     trace::break_here("it adds or removes a hook; do that before the call");
     // A hook that goes may own another's handle, so the old list outlives the turn.
     let _old;
     let _turn = TURN.lock();
-    _old = place.get::<Hooks>();
+    _old = holder.flag().setting::<Hooks>();
     let mut hooks = _old.as_deref().cloned().unwrap_or_default();
     edit(&mut hooks.0);
-    place.set(Some(hooks).filter(|hooks| !hooks.0.is_empty()), false);
+    holder.flag().replace((!hooks.0.is_empty()).then(|| Arc::new(hooks)));
+}
+
+/// Lets the handles of the hooks that `holder` has copied remove them there too.
+pub(super) fn note_copies(holder: &Holder) {
+    for hook in holder.flag().setting::<Hooks>().iter().flat_map(|hooks| &hooks.0) {
+        let mut holders = hook.holders.lock();
+        holders.retain(|earlier| earlier.upgrade().is_some());
+        holders.push(holder.downgrade());
+    }
 }
 
 impl Hook {
-    pub fn register(self, place: &Place) -> HookHandle {
+    pub fn register(self, holder: &Holder) -> HookHandle {
         let hook = Arc::new(self);
-        change(place, |hooks| hooks.push(hook.clone()));
-        HookHandle { place: Box::new(place.downgrade()), hook: Arc::downgrade(&hook) }
+        hook.holders.lock().push(holder.downgrade());
+        change(holder, |hooks| hooks.push(hook.clone()));
+        HookHandle { hook: Arc::downgrade(&hook) }
     }
 
     /// Gives the replacement, if the hook makes one.
@@ -149,13 +161,19 @@ impl Parameter {
         hook: impl Fn(&Tensor) -> R + Send + Sync + 'static,
     ) -> HookHandle {
         let function = Box::new(move |parts: Parts| replacement(hook(&parts.build())));
-        Hook { replaces: REPLACES, function, occasion: Box::new(()), origin: Origin::of("hook") }
-            .register(&Place::of_parameter(self))
+        Hook {
+            replaces: REPLACES,
+            function,
+            occasion: Box::new(()),
+            origin: Origin::of("hook"),
+            holders: Mutex::default(),
+        }
+        .register(&Holder::Parameter(self.clone()))
     }
 
     /// The gradient that its hooks have put in the place of this one, if they have.
     pub(super) fn run_hooks(&self, value: &Tensor, gradient: impl Fn() -> Tensor) -> Result<Option<Tensor>> {
-        let hooks = self.flag().load().has_settings().then(|| Place::of_parameter(self).get::<Hooks>()).flatten();
+        let hooks = self.flag().load().has_settings().then(|| self.flag().setting::<Hooks>()).flatten();
         hooks.iter().flat_map(|hooks| &hooks.0).try_fold(None, |latest: Option<Tensor>, hook| {
             let Some(new) = hook.run(Parts::of(&latest.clone().unwrap_or_else(&gradient))) else { return Ok(latest) };
             let new: Tensor = new.build();

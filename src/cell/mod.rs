@@ -1,6 +1,7 @@
 //! Models and their state: [`Cell`], [`Parameter`], and the walk over a value's fields that finds them.
 
 mod containers;
+mod flag;
 mod generator;
 mod gradient_call;
 mod gradients;
@@ -9,7 +10,8 @@ mod mode;
 mod optional;
 mod output;
 mod parameter;
-pub(crate) mod settings;
+mod records;
+mod settings;
 mod shards;
 mod sparse;
 pub(crate) mod state;
@@ -21,6 +23,7 @@ use crate::backend::Device;
 use crate::error::Result;
 use crate::tensor::operation_with;
 pub(crate) use containers::for_tuples;
+pub(crate) use flag::{FlagWord, Holder, WeakHolder};
 pub use generator::Generator;
 pub(crate) use gradient_call::Call as GradientCall;
 pub use gradient_call::{value_and_grad, value_and_grad_at, value_and_grad_aux};
@@ -28,12 +31,12 @@ pub(crate) use gradients::BatchWeight;
 pub use gradients::Gradients;
 pub use hooks::{HookHandle, HookResult};
 pub use mode::Mode;
-pub(crate) use mode::{FlagWord, Holder, WeakHolder};
 pub(crate) use optional::unrounded;
 pub(crate) use output::Piece;
 pub use output::{Output, Parts, Return};
 pub use parameter::Parameter;
 use rustc_hash::FxHashSet;
+pub use settings::CellSettings;
 pub use summary::Summary;
 pub use tuple::ParameterTuple;
 pub use walk::{Argument, Walk};
@@ -123,6 +126,20 @@ pub trait Cell: Argument + Send + Sync {
             self.get_parameters().iter().try_for_each(|own| state::write(own, &own.value().to(device)))?;
             transaction.commit()
         })
+    }
+
+    /// Its [`CellSettings`] field. The derive writes this.
+    #[doc(hidden)]
+    #[inline]
+    fn own_settings(&self) -> Option<&CellSettings> {
+        None
+    }
+
+    /// Its type, even behind `dyn`.
+    #[doc(hidden)]
+    #[inline]
+    fn cell_type(&self) -> std::any::TypeId {
+        typeid::of::<Self>()
     }
 }
 

@@ -1,6 +1,7 @@
 //! The one mutable thing: a place that holds a tensor.
 
-use super::mode::{Flag, Holder};
+use super::flag::{Flag, Holder};
+use super::records::Stamp;
 use super::shards::LastPart;
 use super::{Argument, Cell, Item, Walk, state};
 use crate::backend::world::World;
@@ -28,7 +29,7 @@ use std::sync::Arc;
 /// # Ok::<(), sporecast::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct Parameter(pub(super) Arc<Shared>);
+pub struct Parameter(pub(super) Arc<Shared>, pub(super) Stamp);
 
 pub(crate) struct Shared {
     /// Stored and row-major, or failed.
@@ -71,7 +72,10 @@ impl Parameter {
         });
         let (requires_grad, layout) = (Flag::new(value.dtype().is_float()), layout.cloned().map(Box::new));
         let (is_half, last_part) = (value.dtype().is_half(), LastPart::default());
-        Self(Arc::new(Shared { value: RwLock::new(value), requires_grad, layout, last_part, kind, is_half }))
+        Self(
+            Arc::new(Shared { value: RwLock::new(value), requires_grad, layout, last_part, kind, is_half }),
+            Stamp::default(),
+        )
     }
 
     /// A parameter that gets no gradients, such as a running statistic or a table of constants.
@@ -163,6 +167,7 @@ impl Argument for Parameter {
     fn walk(&self, walk: &mut Walk<'_>) {
         walk.item(Item::Parameter(self));
         self.layout().into_iter().for_each(|layout| walk.local(|walk| walk.key(layout)));
+        self.flag().records.walk(&self.1, walk);
     }
 }
 

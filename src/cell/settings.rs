@@ -1,90 +1,109 @@
-//! Settings of one cell, such as its declared inputs. A cell is a plain struct that can move, so they are kept with the
-//! first parameter or mode inside it.
+//! Where a cell keeps its hooks, its declared inputs and its other settings.
 
-use super::{Argument, Holder, Item, Parameter, walk};
-use crate::error::{Result, error};
-use parking_lot::{Mutex, RwLock};
-use std::any::{Any, TypeId};
+use super::flag::{Flag, Holder};
+use super::records::{self, Stamp};
+use super::{Argument, Cell, Item, Walk, hooks, state};
+use crate::error::Result;
+use crate::tensor::trace;
+use std::borrow::Cow;
+use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-/// Counts the changes of settings. Until the first, calls look for none.
-static CHANGES: AtomicU64 = AtomicU64::new(0);
-/// The types of the cells that have had any.
-static TYPES: RwLock<Vec<TypeId>> = RwLock::new(Vec::new());
+/// The field in which a cell keeps its hooks, and what [`set_inputs`](crate::Construct::set_inputs),
+/// [`set_jit_config`](crate::Construct::set_jit_config) and [`set_recompute`](crate::Construct::set_recompute) set.
+///
+/// `#[derive(Cell)]` and `#[jit]` find it by its type. The settings then stay with the cell whatever becomes of its other
+/// fields. A clone is the *same* settings, as a clone of a [`Parameter`](super::Parameter) is the same parameter.
+///
+/// ```
+/// # use sporecast::prelude::*;
+/// #[derive(Cell, Default)]
+/// struct Double {
+///     settings: CellSettings,
+/// }
+///
+/// impl Construct for Double {
+///     fn construct(&self, x: &Tensor) -> Tensor {
+///         x * 2
+///     }
+/// }
+///
+/// let cell = Double::default();
+/// cell.register_forward_hook(|_, y| y + 1)?;
+/// assert_eq!(cell.call(&Tensor::ones([])).item::<f32>()?, 3.0);
+/// # Ok::<(), sporecast::Error>(())
+/// ```
+///
+/// The field is optional. A struct without one is known by the layers, parameters and modes in it: it has its settings for as
+/// long as it holds one of those that it had when it got the first, and an unchanged clone shares them. That takes a walk over
+/// its fields in each call.
+#[derive(Clone, Default)]
+pub struct CellSettings(pub(crate) Arc<Flag>, pub(super) Stamp);
 
-/// Tells a cell from others that start with the same state: its type, the number of its parameters and modes, and the
-/// identity of the second of those, in which layers with a tied weight differ.
-type Kind = (TypeId, usize, usize);
-
-#[derive(Debug, Default)]
-pub(super) struct Settings(Mutex<Vec<Entry>>);
-
-#[derive(Debug)]
-struct Entry {
-    kind: Kind,
-    value: Arc<dyn Any + Send + Sync>,
-    is_watcher: bool,
-}
-
-/// Where a cell's settings are.
-pub(crate) struct Place {
-    holder: Holder,
-    kind: Kind,
-}
-
-impl Place {
-    pub fn of(cell: &dyn Argument) -> Result<Self> {
-        let (mut ty, mut holder, mut count, mut second) = (None, None, 0, 0);
-        walk(cell, &mut |item| {
-            count += usize::from(matches!(item, Item::Parameter(_) | Item::Mode(_)));
-            match item {
-                Item::Cell((_, own), _) => ty = ty.or(Some(own)),
-                Item::Parameter(own) if count == 1 => holder = Some(Holder::Parameter(own.clone())),
-                Item::Mode(own) if count == 1 => holder = Some(Holder::Mode(own.clone())),
-                Item::Parameter(own) if count == 2 => second = own.flag().identity(),
-                Item::Mode(own) if count == 2 => second = own.0.identity(),
-                _ => {}
-            }
-        });
-        let place = holder.zip(ty).map(|(holder, ty)| Self { holder, kind: (ty, count, second) });
-        place.ok_or_else(|| {
-            error!(Value, "the cell has no parameter or `Mode` to keep a setting; give it a `Mode` field, or use an `nn::Identity` beside it")
-        })
+impl CellSettings {
+    /// No settings yet.
+    pub fn new() -> Self {
+        Self::default()
     }
 
-    /// That of a parameter's own settings.
-    pub(super) fn of_parameter(parameter: &Parameter) -> Self {
-        Self { holder: Holder::Parameter(parameter.clone()), kind: (TypeId::of::<Parameter>(), 1, 0) }
-    }
-
-    /// A way to it that keeps no parameter alive.
-    pub(super) fn downgrade(&self) -> impl Fn() -> Option<Self> + Send + Sync + use<> {
-        let (holder, kind) = (self.holder.downgrade(), self.kind);
-        move || holder.upgrade().map(|holder| Self { holder, kind })
-    }
-
-    /// That of a cell of this type, if it may have settings.
+    /// The derive calls this on every field. For other types it finds a method that gives nothing.
+    #[doc(hidden)]
     #[inline]
-    pub fn find(ty: TypeId, cell: &dyn Argument) -> Option<Self> {
-        (CHANGES.load(Relaxed) > 0 && TYPES.read().contains(&ty)).then(|| Self::of(cell).ok())?
+    pub fn as_cell_settings(&self) -> Option<&Self> {
+        Some(self)
     }
 
-    pub fn get<T: Any + Send + Sync>(&self) -> Option<Arc<T>> {
-        let entries = self.holder.flag().settings.0.lock();
-        entries.iter().filter(|entry| entry.kind == self.kind).find_map(|entry| entry.value.clone().downcast().ok())
+    /// Those of a cell, to be changed.
+    pub(crate) fn of(cell: &(impl Cell + ?Sized)) -> Result<Self> {
+        cell.own_settings().cloned().map_or_else(|| records::find_or_add(cell), Ok)
     }
 
-    /// Replaces the setting of this type. Compiled code that is given a cell with a watcher runs eagerly.
-    pub fn set<T: Any + Send + Sync>(&self, value: Option<T>, is_watcher: bool) {
-        let (flag, mut types) = (self.holder.flag(), TYPES.write());
-        if !types.contains(&self.kind.0) {
-            types.push(self.kind.0);
+    /// Those of a cell that is being called, unless there are none.
+    #[inline]
+    pub(crate) fn find(cell: &(impl Cell + ?Sized)) -> Option<Cow<'_, Self>> {
+        let settings = match cell.own_settings() {
+            Some(settings) => Cow::Borrowed(settings),
+            None => Cow::Owned(records::find(cell.cell_type(), &cell)?),
+        };
+        settings.read().then_some(settings)
+    }
+
+    /// Whether there are any. A trace that asks depends on them.
+    #[inline]
+    fn read(&self) -> bool {
+        let has_settings = self.0.load().has_settings();
+        if self.0.predates_trace() && !state::is_in_key(&self.0, || Holder::Settings(self.clone())) && has_settings {
+            trace::break_here("it uses a cell that is not among its arguments; pass it in, or make it a field");
         }
-        let mut entries = flag.settings.0.lock();
-        entries.retain(|entry| entry.kind != self.kind || !entry.value.is::<T>());
-        entries.extend(value.map(|value| Entry { kind: self.kind, value: Arc::new(value), is_watcher }));
-        let version = CHANGES.fetch_add(1, Relaxed) + 1;
-        flag.announce(if entries.is_empty() { 0 } else { version }, entries.iter().any(|entry| entry.is_watcher));
+        has_settings
+    }
+
+    /// For the layer that a builder makes of this one's: it starts with the same settings, and shares no later change with
+    /// the clones of the old layer.
+    pub(crate) fn fork(&self) -> Self {
+        if !self.read() {
+            return Self::new();
+        }
+        let fork = Self(Arc::new(self.0.copy()), Stamp::default());
+        hooks::note_copies(&Holder::Settings(fork.clone()));
+        fork
+    }
+}
+
+impl Argument for CellSettings {
+    #[inline]
+    fn walk(&self, walk: &mut Walk<'_>) {
+        walk.item(Item::Settings(self));
+        self.0.records.walk(&self.1, walk);
+    }
+}
+
+// A setting is replaced whole or not at all.
+impl std::panic::UnwindSafe for CellSettings {}
+impl std::panic::RefUnwindSafe for CellSettings {}
+
+impl fmt::Debug for CellSettings {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("CellSettings").finish_non_exhaustive()
     }
 }

@@ -17,7 +17,13 @@ pub(super) struct LastPart(Mutex<Option<(Weak<Shared>, Tensor)>>);
 
 impl LastPart {
     fn of(&self, value: &Tensor) -> Option<Parameter> {
-        self.0.lock().as_ref().filter(|last| last.1.identity() == value.identity())?.0.upgrade().map(Parameter)
+        self.0
+            .lock()
+            .as_ref()
+            .filter(|last| last.1.identity() == value.identity())?
+            .0
+            .upgrade()
+            .map(|part| Parameter(part, Default::default()))
     }
 }
 

@@ -2,7 +2,7 @@
 //! commits, so a step that fails changes nothing, and a trace can collect its writes as outputs.
 
 use super::Parameter;
-use super::mode::{Flag, Holder};
+use super::flag::{Flag, Holder};
 use crate::error::Result;
 use crate::ir::Op;
 use crate::shape::guards::current_trace;
@@ -201,6 +201,16 @@ pub(crate) fn read_together(parameters: &[Parameter]) -> Vec<Tensor> {
     }
     let guards: Vec<_> = lock_all(parameters, |parameter| parameter.slot().read()).collect();
     guards.iter().map(|guard| Tensor::clone(guard)).collect()
+}
+
+/// Whether the cache key of the trace under way has the flag. If not, a compiled closure adds it to its captures.
+pub(super) fn is_in_key(flag: &Flag, holder: impl FnOnce() -> Holder) -> bool {
+    let has_flag = |level: &Level| level.snapshot.flags.contains_key(&flag.identity());
+    let is_in_key = LEVELS.with_borrow(|levels| levels.iter().any(has_flag));
+    if !is_in_key {
+        meet(holder());
+    }
+    is_in_key
 }
 
 /// In a trace, the flag's position as the cache key has it. Setting it to another breaks the trace, and so does any

@@ -1,6 +1,6 @@
 //! The one walk over a value's fields. It finds parameters and their names, and it spells out a call's cache key.
 
-use super::{Mode, Parameter};
+use super::{CellSettings, Mode, Parameter};
 use crate::error::CellIdentity;
 use crate::ir::Literal;
 use crate::tensor::Tensor;
@@ -31,6 +31,7 @@ pub(crate) enum Item<'a> {
     Tensor(&'a Tensor),
     Parameter(&'a Parameter),
     Mode(&'a Mode),
+    Settings(&'a CellSettings),
     /// A tensor whose elements have just come as words.
     Constant(&'a Tensor, &'a Arc<Literal>),
     /// A value of a derived type, with that type's name if it is a cell.
@@ -42,22 +43,39 @@ pub struct Walk<'a> {
     visit: &'a mut dyn FnMut(Item, &str),
     /// The fields that lead here, if the visitor wants them.
     path: Option<String>,
-    /// Whether the visitor compares the value with that of another process.
-    is_portable: bool,
+    skip: Skip,
+}
+
+bitflags::bitflags! {
+    /// What a visitor does not want to see.
+    #[derive(Clone, Copy)]
+    pub(super) struct Skip: u8 {
+        /// What is [local](Walk::local) to this process.
+        const LOCAL = 1;
+        /// What is behind a reference or an `Arc`, which other values may hold too.
+        const SHARED = 1 << 1;
+        /// The [records](super::records) that parameters, modes and layers keep for the structs around them.
+        const RECORDS = 1 << 2;
+    }
 }
 
 #[inline]
 pub(crate) fn walk(value: &dyn Argument, visit: &mut impl FnMut(Item)) {
-    value.walk(&mut Walk { visit: &mut |item, _| visit(item), path: None, is_portable: false });
+    walk_without(Skip::empty(), value, visit);
+}
+
+#[inline]
+pub(super) fn walk_without(skip: Skip, value: &dyn Argument, visit: &mut impl FnMut(Item)) {
+    value.walk(&mut Walk { visit: &mut |item, _| visit(item), path: None, skip });
 }
 
 pub(crate) fn walk_with_paths(value: &dyn Argument, visit: &mut dyn FnMut(Item, &str)) {
-    value.walk(&mut Walk { visit, path: Some(String::new()), is_portable: false });
+    value.walk(&mut Walk { visit, path: Some(String::new()), skip: Skip::empty() });
 }
 
 /// As [`walk_with_paths`], without what is [local](Walk::local).
 pub(crate) fn walk_portably(value: &dyn Argument, visit: &mut dyn FnMut(Item, &str)) {
-    value.walk(&mut Walk { visit, path: Some(String::new()), is_portable: true });
+    value.walk(&mut Walk { visit, path: Some(String::new()), skip: Skip::LOCAL | Skip::RECORDS });
 }
 
 impl Walk<'_> {
@@ -66,10 +84,15 @@ impl Walk<'_> {
         (self.visit)(item, self.path.as_deref().unwrap_or(""));
     }
 
+    #[inline]
+    pub(super) fn skips(&self, skip: Skip) -> bool {
+        self.skip.intersects(skip)
+    }
+
     /// Walks plain data that differs between the ranks of one job, such as an address or a device.
     #[inline]
     pub(crate) fn local(&mut self, part: impl FnOnce(&mut Self)) {
-        if !self.is_portable {
+        if !self.skips(Skip::LOCAL) {
             part(self);
         }
     }

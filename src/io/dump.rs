@@ -1,8 +1,7 @@
 //! Writes what a cell's operations take and give to files.
 
 use super::save_tensors;
-use crate::cell::Cell;
-use crate::cell::settings::Place;
+use crate::cell::{Cell, CellSettings};
 use crate::error::{Error, Result};
 use crate::jit::Dispatch;
 use crate::tensor::watch::{Event, Watch, Watcher};
@@ -10,6 +9,7 @@ use crate::tensor::{Tensor, operation_with};
 use parking_lot::Mutex;
 use std::io::Write;
 use std::path::Path;
+use std::sync::Arc;
 
 /// Writes the operands and results of each of a cell's operations, forward and backward, into a folder, until the
 /// [`Dump`] is dropped. Compiled code that is given the cell runs eagerly meanwhile.
@@ -30,12 +30,12 @@ use std::path::Path;
 /// ```
 ///
 /// # Errors
-/// If the folder cannot be made or holds a dump already, or the cell has no parameter and no [`Mode`](crate::Mode).
+/// If the folder cannot be made or holds a dump already, or the cell has nowhere to keep its [settings](CellSettings).
 #[track_caller]
 pub fn set_dump(cell: &(impl Cell + Dispatch + ?Sized), folder: impl AsRef<Path>) -> Result<Dump> {
     let folder = folder.as_ref().to_owned();
     operation_with("set_dump", &[], || {
-        let (place, path) = (Place::of(&cell)?, folder.join("index.tsv"));
+        let (settings, path) = (CellSettings::of(cell)?, folder.join("index.tsv"));
         let unwritten = move |path: &Path, cause| Error::io(format_args!("cannot write {}", path.display()), cause);
         let index = std::fs::create_dir_all(&folder).and_then(|()| std::fs::File::create_new(&path));
         let index = index.and_then(|mut index| writeln!(index, "file\toperation\tcell\tline").map(|()| index));
@@ -51,21 +51,26 @@ pub fn set_dump(cell: &(impl Cell + Dispatch + ?Sized), folder: impl AsRef<Path>
             writeln!(index, "{name}\t{}\t{cell}\t{}", origin.operation, origin.location)
                 .map_err(|cause| unwritten(&path, cause))
         };
-        place.set(Some(Watcher(Box::new(write))), true);
-        Ok(Dump { place, _watch: Watch::start() })
+        let watcher = Arc::new(Watcher(Box::new(write)));
+        settings.0.replace(Some(watcher.clone()));
+        Ok(Dump { settings, watcher, _watch: Watch::start() })
     })
 }
 
 /// Keeps a [`set_dump`] going.
 #[must_use = "dumping stops when this is dropped"]
 pub struct Dump {
-    place: Place,
+    settings: CellSettings,
+    watcher: Arc<Watcher>,
     _watch: Watch,
 }
 
 impl Drop for Dump {
     fn drop(&mut self) {
-        self.place.set(None::<Watcher>, true);
+        // A later dump of the same cell has taken this one's place, and goes on.
+        if self.settings.0.setting().is_some_and(|present| Arc::ptr_eq(&present, &self.watcher)) {
+            self.settings.0.replace::<Watcher>(None);
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use super::{Construct, Init, parameter};
 use crate::error::ensure;
 use crate::tensor::{Tensor, operation};
-use crate::{Cell, Mode, Parameter, ops};
+use crate::{Cell, CellSettings, Mode, Parameter, ops};
 
 macro_rules! functions {
     ($($(#[$doc:meta])* $name:ident |$x:ident| $body:expr;)*) => {$(
@@ -94,12 +94,13 @@ with_setting! {
 pub struct Unflatten {
     axis: i64,
     sizes: Vec<i64>,
+    settings: CellSettings,
 }
 
 impl Unflatten {
     /// It splits this axis into these sizes, of which one may be -1.
     pub fn new(axis: i64, sizes: impl Into<Vec<i64>>) -> Self {
-        Self { axis, sizes: sizes.into() }
+        Self { axis, sizes: sizes.into(), settings: CellSettings::new() }
     }
 }
 
@@ -116,13 +117,14 @@ impl Construct for Unflatten {
 pub struct PReLU {
     /// The slopes, which start at 0.25.
     pub w: Parameter,
+    settings: CellSettings,
 }
 
 impl PReLU {
     /// With so many slopes.
     #[track_caller]
     pub fn new(channels: usize) -> Self {
-        Self { w: parameter("PReLU::new", [channels], Init::Constant(0.25)) }
+        Self { w: parameter("PReLU::new", [channels], Init::Constant(0.25)), settings: CellSettings::new() }
     }
 }
 
@@ -144,10 +146,10 @@ impl Construct for PReLU {
     }
 }
 
-/// Gives its input back. It is a place for hooks beside layers that cannot keep any, because they have no state.
+/// Gives its input back. It is a place for hooks beside layers that cannot keep any, such as [`ReLU`].
 #[derive(Cell, Clone, Debug, Default)]
 pub struct Identity {
-    mode: Mode,
+    settings: CellSettings,
 }
 
 impl Identity {
@@ -168,12 +170,13 @@ impl Construct for Identity {
 pub struct Dropout {
     p: f64,
     mode: Mode,
+    settings: CellSettings,
 }
 
 impl Dropout {
     /// `p` is the probability of *dropping* an element.
     pub fn new(p: f64) -> Self {
-        Self { p, mode: Mode::default() }
+        Self { p, mode: Mode::default(), settings: CellSettings::new() }
     }
 
     /// The probability of dropping in the present mode. One that is impossible is an error in either.

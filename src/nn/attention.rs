@@ -6,7 +6,7 @@ use crate::error::{Result, ensure};
 use crate::ops::{self, AttentionOptions};
 use crate::shape::guards::show;
 use crate::tensor::{Tensor, operation, operation_with};
-use crate::{Cell, Dim, Parameter};
+use crate::{Cell, CellSettings, Dim, Parameter};
 
 /// Projects to queries, keys and values, applies [`ops::attention`] in each head, and projects the result.
 ///
@@ -31,6 +31,7 @@ pub struct MultiheadAttention {
     causal: bool,
     rotary: Option<Rotary>,
     dropout: Dropout,
+    settings: CellSettings,
 }
 
 impl MultiheadAttention {
@@ -57,6 +58,7 @@ impl MultiheadAttention {
             causal: false,
             rotary: None,
             dropout: Dropout::new(0.0),
+            settings: CellSettings::new(),
         }
     }
 
@@ -65,23 +67,24 @@ impl MultiheadAttention {
         Self {
             in_proj_bias: self.in_proj_bias.filter(|_| has_bias),
             out_proj: self.out_proj.has_bias(has_bias),
+            settings: self.settings.fork(),
             ..self
         }
     }
 
     /// Lets each position see only itself and those before it.
     pub fn causal(self, causal: bool) -> Self {
-        Self { causal, ..self }
+        Self { causal, settings: self.settings.fork(), ..self }
     }
 
     /// Turns the queries and keys of each head by their positions.
     pub fn rotary(self, rotary: Rotary) -> Self {
-        Self { rotary: Some(rotary), ..self }
+        Self { rotary: Some(rotary), settings: self.settings.fork(), ..self }
     }
 
     /// The probability of dropping each attention weight while training.
     pub fn dropout(self, p: f64) -> Self {
-        Self { dropout: Dropout::new(p), ..self }
+        Self { dropout: Dropout::new(p), settings: self.settings.fork(), ..self }
     }
 
     /// Lets `query` attend to `key` and `value`. The mask broadcasts to `[batch, heads, queries, keys]`, and is as

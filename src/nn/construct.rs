@@ -2,8 +2,9 @@
 
 use super::hooks::{Moment, register, surround};
 use crate::cell::hooks::{Hooks, replacement};
-use crate::cell::settings::Place;
-use crate::cell::{Argument, Cell, HookHandle, HookResult, Item, Output, Parts, Walk, identity, walk_with_paths};
+use crate::cell::{
+    Argument, Cell, CellSettings, HookHandle, HookResult, Item, Output, Parts, Walk, identity, walk_with_paths,
+};
 use crate::error::{CellCall, CellIdentity, Origin, Result, ensure};
 use crate::jit::{Call, Dispatch, JitConfig, Options, Signature};
 use crate::tensor::Tensor;
@@ -41,7 +42,7 @@ pub trait Construct<In: Argument + ?Sized + 'static = Tensor, Out: Output = Tens
     #[track_caller]
     fn call(&self, input: &In) -> Out {
         let scope = CellCall::enter(identity(self), std::any::type_name::<Self>());
-        let settings = Place::find(typeid::of::<Self>(), &self).map(|place| Settings::read(&place, &scope));
+        let settings = CellSettings::find(self).map(|settings| Settings::read(&settings, &scope));
         let Settings { signature, config, hooks, is_recomputed } = settings.unwrap_or_default();
         let call = match (self.jit_site(), signature.as_deref()) {
             (Some(site), signature) => {
@@ -80,10 +81,12 @@ pub trait Construct<In: Argument + ?Sized + 'static = Tensor, Out: Output = Tens
     /// ```
     ///
     /// # Errors
-    /// If the cell has no parameter and no [`Mode`](crate::Mode): that is where it keeps its settings.
+    /// If the cell has nowhere to keep it: no [`CellSettings`], parameter or mode, in itself or in a layer.
     #[track_caller]
     fn set_inputs(&self, signature: Signature) -> Result<()> {
-        Origin::of("set_inputs").run(|| Place::of(&self)).map(|place| place.set(Some(signature), false))
+        Origin::of("set_inputs")
+            .run(|| CellSettings::of(self))
+            .map(|settings| settings.0.replace(Some(Arc::new(signature))))
     }
 
     /// Sets how this cell is compiled from now on, in the place of its attribute's options. Inside other compiled code,
@@ -95,7 +98,7 @@ pub trait Construct<In: Argument + ?Sized + 'static = Tensor, Out: Output = Tens
     fn set_jit_config(&self, config: JitConfig) -> Result<()> {
         Origin::of("set_jit_config").run(|| {
             ensure!(self.jit_site().is_some(), Compile, "the cell is not compiled; put #[jit] on its type");
-            Place::of(&self).map(|place| place.set(Some(config), false))
+            CellSettings::of(self).map(|settings| settings.0.replace(Some(Arc::new(config))))
         })
     }
 
@@ -107,8 +110,8 @@ pub trait Construct<In: Argument + ?Sized + 'static = Tensor, Out: Output = Tens
     #[track_caller]
     fn set_recompute(&self, is_recomputed: bool) -> Result<()> {
         Origin::of("set_recompute")
-            .run(|| Place::of(&self))
-            .map(|place| place.set(is_recomputed.then_some(Recomputed), false))
+            .run(|| CellSettings::of(self))
+            .map(|settings| settings.0.replace(is_recomputed.then(|| Arc::new(Recomputed))))
     }
 
     /// Calls `hook` with the input of each call. Hooks run in the order of registration; see [`HookResult`].
@@ -206,13 +209,14 @@ struct Settings {
 struct Recomputed;
 
 impl Settings {
-    fn read(place: &Place, call: &CellCall) -> Self {
-        place.get::<Watcher>().into_iter().for_each(|watcher| call.watch(watcher));
+    fn read(settings: &CellSettings, call: &CellCall) -> Self {
+        let flag = &settings.0;
+        flag.setting::<Watcher>().into_iter().for_each(|watcher| call.watch(watcher));
         Self {
-            signature: place.get(),
-            config: place.get().as_deref().copied(),
-            hooks: place.get(),
-            is_recomputed: place.get::<Recomputed>().is_some(),
+            signature: flag.setting(),
+            config: flag.setting().as_deref().copied(),
+            hooks: flag.setting(),
+            is_recomputed: flag.setting::<Recomputed>().is_some(),
         }
     }
 }

@@ -4,7 +4,7 @@ use super::{Construct, by_fan_in, initialisers, parameter};
 use crate::error::{Result, ensure};
 use crate::ops::{self, Conv2dOptions, Padding, Pair};
 use crate::tensor::{Tensor, operation};
-use crate::{Argument, Cell, Parameter};
+use crate::{Argument, Cell, CellSettings, Parameter};
 
 /// A signal is an image that is one pixel high.
 #[derive(Argument, Clone, Copy, Debug)]
@@ -69,6 +69,7 @@ macro_rules! convolutions {
             /// `[out_channels]`.
             pub bias: Option<Parameter>,
             geometry: Geometry,
+            settings: CellSettings,
         }
 
         impl $name {
@@ -84,32 +85,34 @@ macro_rules! convolutions {
                     is_signal: $is_signal,
                     transposed: $transposed,
                 };
-                Self { weight: geometry.parameter(concat!(stringify!($name), "::new"), geometry.weight_shape()), bias: None, geometry }
+                let weight = geometry.parameter(concat!(stringify!($name), "::new"), geometry.weight_shape());
+                Self { weight, bias: None, geometry, settings: CellSettings::new() }
             }
 
             /// Adds a bias, which starts like the weight, or drops it.
             #[track_caller]
             pub fn has_bias(self, has_bias: bool) -> Self {
                 let shape = vec![self.geometry.channels[1]];
-                Self { bias: if has_bias { Some(self.geometry.parameter("has_bias", shape)) } else { None }, ..self }
+                let bias = if has_bias { Some(self.geometry.parameter("has_bias", shape)) } else { None };
+                Self { bias, settings: self.settings.fork(), ..self }
             }
 
             /// The step from one window to the next.
             pub fn stride(mut self, stride: $size) -> Self {
                 self.geometry.options = self.geometry.options.stride($pair(stride));
-                self
+                Self { settings: self.settings.fork(), ..self }
             }
 
             /// The step from one tap of the kernel to the next.
             pub fn dilation(mut self, dilation: $size) -> Self {
                 self.geometry.options = self.geometry.options.dilation($pair(dilation));
-                self
+                Self { settings: self.settings.fork(), ..self }
             }
 
             /// A [`Padding`], or a number of elements for each side.
             pub fn padding(mut self, padding: impl Into<Padding>) -> Self {
                 self.geometry.options = self.geometry.options.padding($padding(padding.into()));
-                self
+                Self { settings: self.settings.fork(), ..self }
             }
 
             /// Convolves this many groups of channels apart. The parameters start afresh.
@@ -117,7 +120,7 @@ macro_rules! convolutions {
             pub fn groups(self, groups: usize) -> Self {
                 let geometry = Geometry { groups, options: self.geometry.options.groups(groups), ..self.geometry };
                 let weight = geometry.parameter(concat!(stringify!($name), "::groups"), geometry.weight_shape());
-                Self { weight, bias: None, geometry }.has_bias(self.bias.is_some())
+                Self { weight, bias: None, geometry, settings: self.settings }.has_bias(self.bias.is_some())
             }
 
             initialisers!();
@@ -159,7 +162,7 @@ impl Conv2dTranspose {
     /// More pixels at the bottom and the right of the result: fewer than the stride, and none with [`Padding::Same`].
     pub fn output_padding(mut self, pixels: impl Pair) -> Self {
         self.geometry.transposed = Some(pixels.pair());
-        self
+        Self { settings: self.settings.fork(), ..self }
     }
 }
 
@@ -167,6 +170,6 @@ impl Conv1dTranspose {
     /// More elements at the end of the result: fewer than the stride, and none with [`Padding::Same`].
     pub fn output_padding(mut self, elements: usize) -> Self {
         self.geometry.transposed = Some([0, elements]);
-        self
+        Self { settings: self.settings.fork(), ..self }
     }
 }

@@ -8,7 +8,7 @@ use crate::ops::where_;
 use crate::shape::guards::{equal, show};
 use crate::shape::{Axis, Shard};
 use crate::tensor::{Tensor, operation};
-use crate::{Cell, Parameter};
+use crate::{Cell, CellSettings, Parameter};
 
 /// `x · weightᵀ + bias`, on the last axis.
 #[doc(alias = "Linear")]
@@ -21,6 +21,7 @@ pub struct Dense {
     /// `[out_channels]`.
     pub bias: Option<Parameter>,
     gather_output: bool,
+    settings: CellSettings,
 }
 
 impl Dense {
@@ -34,12 +35,12 @@ impl Dense {
 
     /// A layer over existing parameters, such as another layer's weight.
     pub fn from_parameters(weight: Parameter, bias: Option<Parameter>) -> Self {
-        Self { weight, bias, gather_output: true }
+        Self { weight, bias, gather_output: true, settings: CellSettings::new() }
     }
 
     /// Keeps the bias, or drops it.
     pub fn has_bias(self, has_bias: bool) -> Self {
-        Self { bias: self.bias.filter(|_| has_bias), ..self }
+        Self { bias: self.bias.filter(|_| has_bias), settings: self.settings.fork(), ..self }
     }
 
     initialisers!();
@@ -49,8 +50,8 @@ impl Dense {
     #[track_caller]
     pub fn shard_outputs(self) -> Self {
         let weight = self.weight.shard(0);
-        let Some(bias) = &self.bias else { return Self { weight, ..self } };
-        Self { weight, bias: Some(bias.shard(0)), ..self }
+        let Some(bias) = &self.bias else { return Self { weight, settings: self.settings.fork(), ..self } };
+        Self { weight, bias: Some(bias.shard(0)), settings: self.settings.fork(), ..self }
     }
 
     /// Splits the input channels over the ranks: a row-parallel layer. It takes all of them, or this rank's part, and
@@ -58,14 +59,14 @@ impl Dense {
     #[doc(alias = "RowParallelLinear")]
     #[track_caller]
     pub fn shard_inputs(self) -> Self {
-        Self { weight: self.weight.shard(1), ..self }
+        Self { weight: self.weight.shard(1), settings: self.settings.fork(), ..self }
     }
 
     /// Whether split output channels are joined, as they are by default. Without that each rank gets its part, for
     /// elementwise operations and then a layer with [split inputs](Self::shard_inputs), which saves two collectives.
     /// Between the two, each rank draws a dropout mask of its own, and a whole parameter learns from all the parts.
     pub fn gather_output(self, gather_output: bool) -> Self {
-        Self { gather_output, ..self }
+        Self { gather_output, settings: self.settings.fork(), ..self }
     }
 
     fn split_product(&self, x: &Tensor, weight: &Tensor, layout: &Shard) -> Result<Tensor> {
@@ -114,19 +115,23 @@ fn biased(product: Tensor, bias: Option<&Tensor>) -> Tensor {
 pub struct Embedding {
     /// `[vocab_size, embedding_size]`.
     pub embedding_table: Parameter,
+    settings: CellSettings,
 }
 
 impl Embedding {
     /// The table starts normal, with a deviation of 0.01.
     #[track_caller]
     pub fn new(vocab_size: usize, embedding_size: usize) -> Self {
-        Self { embedding_table: parameter("Embedding::new", [vocab_size, embedding_size], Init::Normal(0.01)) }
+        Self {
+            embedding_table: parameter("Embedding::new", [vocab_size, embedding_size], Init::Normal(0.01)),
+            settings: CellSettings::new(),
+        }
     }
 
     /// Starts the table afresh.
     #[track_caller]
     pub fn weight_init(self, init: Init) -> Self {
-        Self { embedding_table: restarted(&self.embedding_table, init) }
+        Self { embedding_table: restarted(&self.embedding_table, init), settings: self.settings.fork() }
     }
 
     /// Gives the table a [sparse gradient](Parameter::set_sparse_grad), so that a step costs by the rows that it used.
@@ -141,7 +146,7 @@ impl Embedding {
     #[doc(alias = "VocabParallelEmbedding")]
     #[track_caller]
     pub fn shard(self, axis: impl Axis) -> Self {
-        Self { embedding_table: self.embedding_table.shard(axis) }
+        Self { embedding_table: self.embedding_table.shard(axis), settings: self.settings.fork() }
     }
 }
 

@@ -1,9 +1,9 @@
 //! How a cell's hooks surround its `construct`.
 
 use crate::cell::hooks::{Hook, Hooks};
-use crate::cell::settings::Place;
-use crate::cell::{Argument, HookHandle, Output, Parts};
+use crate::cell::{Cell, CellSettings, Holder, HookHandle, Output, Parts};
 use crate::error::{Origin, Result};
+use crate::shape::guards::current_trace;
 use crate::tensor::tape;
 use crate::transform::intercept;
 use std::any::TypeId;
@@ -27,7 +27,7 @@ struct Occasion<In: ?Sized> {
 
 #[track_caller]
 pub(super) fn register<In: Output + 'static, Out>(
-    cell: &dyn Argument,
+    cell: &impl Cell,
     moment: Moment,
     replaces: bool,
     function: impl Fn(Parts) -> Option<Parts> + Send + Sync + 'static,
@@ -35,8 +35,15 @@ pub(super) fn register<In: Output + 'static, Out>(
     let (origin, output) = (Origin::of("hook"), typeid::of::<Out>());
     let occasion =
         Occasion::<In> { moment, output, take_apart: Parts::of, put_together: |parts| Box::new(parts.build()) };
-    let place = origin.run(|| Place::of(cell))?;
-    Ok(Hook { replaces, function: Box::new(function), occasion: Box::new(occasion), origin }.register(&place))
+    let holder = Holder::Settings(origin.run(|| CellSettings::of(cell))?);
+    Ok(Hook {
+        replaces,
+        function: Box::new(function),
+        occasion: Box::new(occasion),
+        origin,
+        holders: Default::default(),
+    }
+    .register(&holder))
 }
 
 pub(super) fn surround<In: ?Sized + 'static, Out: Output>(
@@ -55,7 +62,10 @@ pub(super) fn surround<In: ?Sized + 'static, Out: Output>(
         if hooks.is_empty() || !tape::is_listening() {
             return parts;
         }
+        // An eager backward pass runs the hooks even if the cell has gone by then. A cached graph must not keep them.
+        let kept = current_trace().is_none().then(|| Vec::from_iter(at(moment).cloned()));
         intercept(parts, move |gradient| {
+            let _kept = &kept;
             hooks.iter().filter_map(std::sync::Weak::upgrade).fold(gradient, |own, hook| pass(own, &hook))
         })
     };

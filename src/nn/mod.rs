@@ -73,14 +73,14 @@ macro_rules! initialisers {
         /// Starts the weight afresh.
         #[track_caller]
         pub fn weight_init(self, init: $crate::nn::Init) -> Self {
-            Self { weight: $crate::nn::restarted(&self.weight, init), ..self }
+            Self { weight: $crate::nn::restarted(&self.weight, init), settings: self.settings.fork(), ..self }
         }
 
         /// Starts the bias afresh, if there is one.
         #[track_caller]
         pub fn bias_init(self, init: $crate::nn::Init) -> Self {
             let Some(bias) = &self.bias else { return self };
-            Self { bias: Some($crate::nn::restarted(bias, init)), ..self }
+            Self { bias: Some($crate::nn::restarted(bias, init)), settings: self.settings.fork(), ..self }
         }
     };
 }

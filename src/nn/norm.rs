@@ -7,7 +7,7 @@ use crate::error::ensure;
 use crate::jit::{Dispatch, Site};
 use crate::ops::precision::Operations;
 use crate::tensor::{Tensor, operation};
-use crate::{Argument, Cell, Mode, Parameter, Walk, ops};
+use crate::{Argument, Cell, CellSettings, Mode, Parameter, Walk, ops};
 
 /// Normalises the last axis: [`ops::layer_norm`] with its own parameters.
 #[derive(Cell, Clone, Debug)]
@@ -18,6 +18,7 @@ pub struct LayerNorm {
     /// The shift, which starts at 0.
     pub beta: Parameter,
     epsilon: f64,
+    settings: CellSettings,
 }
 
 impl LayerNorm {
@@ -25,12 +26,12 @@ impl LayerNorm {
     #[track_caller]
     pub fn new(size: usize) -> Self {
         let (ones, zeros) = (constant("LayerNorm::new", size, 1), constant("LayerNorm::new", size, 0));
-        Self { gamma: Parameter::new(ones), beta: Parameter::new(zeros), epsilon: 1e-7 }
+        Self { gamma: Parameter::new(ones), beta: Parameter::new(zeros), epsilon: 1e-7, settings: CellSettings::new() }
     }
 
     /// What is added to the variance.
     pub fn epsilon(self, epsilon: f64) -> Self {
-        Self { epsilon, ..self }
+        Self { epsilon, settings: self.settings.fork(), ..self }
     }
 }
 
@@ -48,18 +49,19 @@ pub struct RMSNorm {
     /// The scale, which starts at 1.
     pub gamma: Parameter,
     epsilon: f64,
+    settings: CellSettings,
 }
 
 impl RMSNorm {
     /// For a last axis of this size. Epsilon is 1e-6.
     #[track_caller]
     pub fn new(size: usize) -> Self {
-        Self { gamma: Parameter::new(constant("RMSNorm::new", size, 1)), epsilon: 1e-6 }
+        Self { gamma: Parameter::new(constant("RMSNorm::new", size, 1)), epsilon: 1e-6, settings: CellSettings::new() }
     }
 
     /// What is added to the mean square.
     pub fn epsilon(self, epsilon: f64) -> Self {
-        Self { epsilon, ..self }
+        Self { epsilon, settings: self.settings.fork(), ..self }
     }
 }
 
@@ -82,6 +84,7 @@ macro_rules! group_norms {
             pub beta: Parameter,
             groups: usize,
             epsilon: f64,
+            settings: CellSettings,
         }
 
         impl $name {
@@ -90,12 +93,12 @@ macro_rules! group_norms {
             pub fn new($($groups: usize,)? $channels: usize) -> Self {
                 let name = concat!(stringify!($name), "::new");
                 let (gamma, beta) = (Parameter::new(constant(name, $channels, 1)), Parameter::new(constant(name, $channels, 0)));
-                Self { gamma, beta, groups: $count, epsilon: 1e-5 }
+                Self { gamma, beta, groups: $count, epsilon: 1e-5, settings: CellSettings::new() }
             }
 
             /// What is added to the variance.
             pub fn epsilon(self, epsilon: f64) -> Self {
-                Self { epsilon, ..self }
+                Self { epsilon, settings: self.settings.fork(), ..self }
             }
         }
 
@@ -136,6 +139,7 @@ pub struct BatchNorm {
     mode: Mode,
     /// The two statistics in `f32`, for when they have been given half precision.
     masters: [Parameter; 2],
+    settings: CellSettings,
 }
 
 impl Argument for BatchNorm {
@@ -148,6 +152,7 @@ impl Argument for BatchNorm {
         walk.field("epsilon", &self.epsilon);
         walk.field("momentum", &self.momentum);
         walk.field("mode", &self.mode);
+        walk.field("settings", &self.settings);
         for ((name, _), master) in
             statistics.iter().zip(&self.masters).filter(|((_, statistic), _)| statistic.is_half())
         {
@@ -156,7 +161,11 @@ impl Argument for BatchNorm {
     }
 }
 
-impl Cell for BatchNorm {}
+impl Cell for BatchNorm {
+    fn own_settings(&self) -> Option<&CellSettings> {
+        Some(&self.settings)
+    }
+}
 
 impl Dispatch for BatchNorm {
     fn jit_site(&self) -> Option<&'static Site> {
@@ -184,17 +193,18 @@ impl BatchNorm {
             epsilon: 1e-5,
             momentum: 0.9,
             mode: Mode::default(),
+            settings: CellSettings::new(),
         }
     }
 
     /// What is added to the variance.
     pub fn epsilon(self, epsilon: f64) -> Self {
-        Self { epsilon, ..self }
+        Self { epsilon, settings: self.settings.fork(), ..self }
     }
 
     /// The weight of the *old* value in each running statistic.
     pub fn momentum(self, momentum: f64) -> Self {
-        Self { momentum, ..self }
+        Self { momentum, settings: self.settings.fork(), ..self }
     }
 
     fn running(&self) -> [(&Parameter, Option<&Parameter>); 2] {

@@ -2,9 +2,9 @@
 
 use super::Construct;
 use super::convolution::{along_signal, as_image, flat};
-use crate::Cell;
 use crate::ops::{self, Interpolation, Padding, Pair, Pool2dOptions};
 use crate::tensor::{Tensor, operation};
+use crate::{Cell, CellSettings};
 
 macro_rules! pools {
     ($($(#[$doc:meta])* $name:ident($size:ty, $pair:expr, $padding:expr, $is_signal:literal) $function:ident;)*) => {$(
@@ -63,12 +63,13 @@ macro_rules! adaptive {
         #[derive(Cell, Clone, Debug)]
         pub struct $name {
             sizes: Vec<usize>,
+            settings: CellSettings,
         }
 
         impl $name {
             /// For a result of this size.
             pub fn new(output_size: $size) -> Self {
-                Self { sizes: $sizes(output_size).to_vec() }
+                Self { sizes: $sizes(output_size).to_vec(), settings: CellSettings::new() }
             }
         }
 

@@ -6,7 +6,7 @@ use crate::error::{Result, ensure};
 use crate::jit::{Dispatch, Site};
 use crate::ops::{self, require, where_};
 use crate::tensor::{Tensor, operation_with};
-use crate::{Argument, Cell, Parameter, Walk, scan};
+use crate::{Argument, Cell, CellSettings, Parameter, Walk, scan};
 
 /// More are a mistake, and their parameters' handles alone could fill the memory.
 const MOST_LAYERS: usize = 1 << 10;
@@ -168,37 +168,37 @@ macro_rules! recurrent {
         /// `call` gives the last layer's output at every position.
         #[derive(Clone, Debug)]
         #[must_use]
-        pub struct $name(Stack);
+        pub struct $name(Stack, CellSettings);
 
         impl $name {
             /// One layer, with biases. The parameters start uniform in `±1 / sqrt(hidden_size)`.
             #[track_caller]
             pub fn new(input_size: usize, hidden_size: usize) -> Self {
                 let plan = Plan { kind: Kind::$kind, inputs: input_size, hidden: hidden_size, layers: 1, directions: 1, has_bias: true };
-                Self(Stack::new(plan, Dropout::new(0.0)))
+                Self(Stack::new(plan, Dropout::new(0.0)), CellSettings::new())
             }
 
             /// Stacks so many layers. The parameters start afresh.
             #[track_caller]
             pub fn num_layers(self, layers: usize) -> Self {
-                Self(Stack::new(Plan { layers, ..self.0.plan }, self.0.dropout))
+                Self(Stack::new(Plan { layers, ..self.0.plan }, self.0.dropout), self.1.fork())
             }
 
             /// Also reads backwards, which doubles the output's features. The parameters start afresh.
             #[track_caller]
             pub fn bidirectional(self, bidirectional: bool) -> Self {
-                Self(Stack::new(Plan { directions: 1 + usize::from(bidirectional), ..self.0.plan }, self.0.dropout))
+                Self(Stack::new(Plan { directions: 1 + usize::from(bidirectional), ..self.0.plan }, self.0.dropout), self.1.fork())
             }
 
             /// Keeps the biases, or drops them. The parameters start afresh.
             #[track_caller]
             pub fn has_bias(self, has_bias: bool) -> Self {
-                Self(Stack::new(Plan { has_bias, ..self.0.plan }, self.0.dropout))
+                Self(Stack::new(Plan { has_bias, ..self.0.plan }, self.0.dropout), self.1.fork())
             }
 
             /// The probability of dropping between layers while training.
             pub fn dropout(self, p: f64) -> Self {
-                Self(Stack { dropout: Dropout::new(p), ..self.0 })
+                Self(Stack { dropout: Dropout::new(p), ..self.0 }, self.1.fork())
             }
 
             /// The output at every position, and the last state. A state's tensors are `[layers * directions, batch,
@@ -215,10 +215,15 @@ macro_rules! recurrent {
             fn walk(&self, walk: &mut Walk<'_>) {
                 walk.own_cell(self);
                 self.0.walk(walk);
+                walk.field("settings", &self.1);
             }
         }
 
-        impl Cell for $name {}
+        impl Cell for $name {
+            fn own_settings(&self) -> Option<&CellSettings> {
+                Some(&self.1)
+            }
+        }
 
         impl Dispatch for $name {
             fn jit_site(&self) -> Option<&'static Site> {
@@ -263,6 +268,6 @@ impl RNN {
     /// Uses ReLU in the place of `tanh`.
     pub fn relu(mut self, relu: bool) -> Self {
         self.0.plan.kind = if relu { Kind::Relu } else { Kind::Tanh };
-        self
+        Self(self.0, self.1.fork())
     }
 }

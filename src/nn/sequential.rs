@@ -1,7 +1,7 @@
 //! Cells of any types, one after another.
 
 use super::Construct;
-use crate::cell::{Argument, Cell, Walk};
+use crate::cell::{Argument, Cell, CellSettings, Walk};
 use crate::jit::{Dispatch, Site};
 use crate::tensor::Tensor;
 use std::fmt;
@@ -18,6 +18,7 @@ use std::fmt;
 #[must_use]
 pub struct SequentialCell {
     cells: Vec<Box<dyn Construct>>,
+    settings: CellSettings,
 }
 
 impl SequentialCell {
@@ -40,7 +41,7 @@ impl SequentialCell {
 
 impl From<Vec<Box<dyn Construct>>> for SequentialCell {
     fn from(cells: Vec<Box<dyn Construct>>) -> Self {
-        Self { cells }
+        Self { cells, settings: CellSettings::new() }
     }
 }
 
@@ -49,10 +50,15 @@ impl Argument for SequentialCell {
     fn walk(&self, walk: &mut Walk<'_>) {
         walk.own_cell(self);
         self.cells.walk(walk);
+        self.settings.walk(walk);
     }
 }
 
-impl Cell for SequentialCell {}
+impl Cell for SequentialCell {
+    fn own_settings(&self) -> Option<&CellSettings> {
+        Some(&self.settings)
+    }
+}
 
 impl Dispatch for SequentialCell {
     fn jit_site(&self) -> Option<&'static Site> {

@@ -1,7 +1,7 @@
 //! The layers of a transformer, over sequences `[batch, positions, d_model]`.
 
 use super::{Construct, Dense, Dropout, KvCache, LayerNorm, MultiheadAttention, Rotary};
-use crate::{Cell, Tensor};
+use crate::{Cell, CellSettings, Tensor};
 
 /// The settings and the parts that both layers have.
 macro_rules! layer {
@@ -31,6 +31,7 @@ macro_rules! layer {
             dropout: Dropout,
             activation: fn(&Tensor) -> Tensor,
             norm_first: bool,
+            settings: CellSettings,
         }
 
         impl $name {
@@ -48,23 +49,30 @@ macro_rules! layer {
                     dropout: Dropout::new(0.0),
                     activation: Tensor::relu,
                     norm_first: false,
+                    settings: CellSettings::new(),
                 };
                 layer.dropout(0.1).layer_norm_eps(1e-5)
             }
 
             /// The probability of dropping attention weights, hidden features, and what each part adds.
             pub fn dropout(self, p: f64) -> Self {
-                Self { self_attn: self.self_attn.dropout(p), $($attention: self.$attention.dropout(p),)? dropout: Dropout::new(p), ..self }
+                Self {
+                    self_attn: self.self_attn.dropout(p),
+                    $($attention: self.$attention.dropout(p),)?
+                    dropout: Dropout::new(p),
+                    settings: self.settings.fork(),
+                    ..self
+                }
             }
 
             /// The function between the two dense layers, such as [`Tensor::gelu`].
             pub fn activation(self, activation: fn(&Tensor) -> Tensor) -> Self {
-                Self { activation, ..self }
+                Self { activation, settings: self.settings.fork(), ..self }
             }
 
             /// Normalises the input of each part, in the place of each sum.
             pub fn norm_first(self, norm_first: bool) -> Self {
-                Self { norm_first, ..self }
+                Self { norm_first, settings: self.settings.fork(), ..self }
             }
 
             /// The epsilon of the norms.
@@ -73,18 +81,19 @@ macro_rules! layer {
                     norm1: self.norm1.epsilon(epsilon),
                     $($norm: self.$norm.epsilon(epsilon),)?
                     $last_norm: self.$last_norm.epsilon(epsilon),
+                    settings: self.settings.fork(),
                     ..self
                 }
             }
 
             /// Lets each position see only itself and those before it.
             pub fn causal(self, causal: bool) -> Self {
-                Self { self_attn: self.self_attn.causal(causal), ..self }
+                Self { self_attn: self.self_attn.causal(causal), settings: self.settings.fork(), ..self }
             }
 
             /// Gives the self-attention rotary positions.
             pub fn rotary(self, rotary: Rotary) -> Self {
-                Self { self_attn: self.self_attn.rotary(rotary), ..self }
+                Self { self_attn: self.self_attn.rotary(rotary), settings: self.settings.fork(), ..self }
             }
 
             #[track_caller]

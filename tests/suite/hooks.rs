@@ -103,7 +103,7 @@ fn a_hook_belongs_to_one_cell() {
     let tied = nn::Dense::from_parameters(first.weight.clone(), Some(Parameter::new(floats(&[0.0]))));
     first.register_forward_hook(|_, y| y * 10).unwrap();
     assert_values(&ops::concat(&[first.call(&x), tied.call(&x), doubling().call(&x)], 0), &[20.0, 2.0, 2.0]);
-    assert_error(&nn::ReLU.register_forward_hook(|_, _| ()).unwrap_err(), ErrorKind::Value, "nn::Identity");
+    assert_error(&nn::ReLU.register_forward_hook(|_, _| ()).unwrap_err(), ErrorKind::Value, "`CellSettings` field");
     first.weight.register_hook(|gradient| gradient.sum_all());
     assert_error(
         &slopes(&first, &x).unwrap_err(),

@@ -42,6 +42,7 @@ mod ranges;
 mod recompute;
 mod resources;
 mod saving;
+mod settings;
 mod shapes;
 mod signatures;
 mod sparse;

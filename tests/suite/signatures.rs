@@ -86,7 +86,7 @@ fn a_signature_that_makes_no_sense_is_refused() {
             words,
         );
     }
-    assert_error(&nn::ReLU.set_inputs(Signature::new()).unwrap_err(), ErrorKind::Value, "no parameter");
+    assert_error(&nn::ReLU.set_inputs(Signature::new()).unwrap_err(), ErrorKind::Value, "nowhere to keep a setting");
 }
 
 #[jit]
