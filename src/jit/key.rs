@@ -79,6 +79,7 @@ impl Lists {
     fn add_state(&mut self, item: &Item) {
         match *item {
             Item::Mode(mode) => self.flag(mode.0.load()),
+            Item::Settings(settings) => self.flag(settings.0.load()),
             Item::Tensor(tensor) => {
                 if !self.repeats(tensor.identity()) {
                     self.input(Input { tensor: tensor.clone(), parameter: None });
@@ -185,6 +186,7 @@ impl Key {
                 let position = |word: usize| FlagWord(lists.words[word]).position();
                 match item {
                     Item::Mode(mode) => _ = snapshot.flags.insert(mode.0.identity(), position(words)),
+                    Item::Settings(settings) => _ = snapshot.flags.insert(settings.0.identity(), false),
                     Item::Parameter(own) if lists.words[words] == NEW => {
                         snapshot.flags.insert(own.flag().identity(), position(words + 1));
                     }
@@ -192,7 +194,8 @@ impl Key {
                     _ => {}
                 }
                 let aspect = match item {
-                    Item::Mode(_) => "the training mode or the settings of",
+                    Item::Mode(_) => "the training mode of",
+                    Item::Settings(_) => "the settings of",
                     Item::Tensor(_) => "the rank, type, device or sharing of",
                     Item::Parameter(_) => "the shape, type, device, sharing, settings or `requires_grad` of",
                     _ => "the value of",

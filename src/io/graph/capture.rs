@@ -76,6 +76,7 @@ fn capture_call(
     walk(cell, &mut |item| match item {
         Item::Tensor(tensor) | Item::Constant(tensor, _) => held.push(tensor.clone()),
         Item::Mode(mode) => _ = snapshot.flags.insert(mode.0.identity(), mode.is_training()),
+        Item::Settings(settings) => _ = snapshot.flags.insert(settings.0.identity(), false),
         Item::Parameter(own) => _ = snapshot.flags.insert(own.flag().identity(), own.requires_grad()),
         _ => {}
     });

@@ -13,7 +13,7 @@ pub(super) use file::{is_among, read_file, write_file};
 
 use super::Options;
 use super::files::{self, Format, about};
-use crate::cell::{Argument, Cell, Output, Parameter, ParameterTuple, Walk};
+use crate::cell::{Argument, Cell, CellSettings, Output, Parameter, ParameterTuple, Walk};
 use crate::dtype::DType;
 use crate::error::{Origin, Result, ensure, error};
 use crate::jit::{Dispatch, JitConfig, Site};
@@ -55,6 +55,7 @@ pub struct GraphCell {
     parameters: ParameterTuple,
     inputs: Vec<GraphInput>,
     outputs: Vec<String>,
+    settings: CellSettings,
 }
 
 impl GraphCell {
@@ -67,7 +68,8 @@ impl GraphCell {
         static LOADED: AtomicU64 = AtomicU64::new(0);
         let parameters = ParameterTuple::unchecked(parameters);
         parameters.check_names()?;
-        Ok(Self { program: Arc::new(program), number: LOADED.fetch_add(1, Relaxed), parameters, inputs, outputs })
+        let (number, settings) = (LOADED.fetch_add(1, Relaxed), CellSettings::new());
+        Ok(Self { program: Arc::new(program), number, parameters, inputs, outputs, settings })
     }
 
     /// Its inputs, in order.
@@ -148,12 +150,17 @@ impl GraphInput {
 impl Argument for GraphCell {
     fn walk(&self, walk: &mut Walk<'_>) {
         walk.own_cell(self);
+        self.settings.walk(walk);
         walk.local(|walk| walk.field(crate::jit::IDENTITY, &self.number));
         self.parameters.names().iter().zip(&self.parameters).for_each(|(name, parameter)| walk.field(name, parameter));
     }
 }
 
-impl Cell for GraphCell {}
+impl Cell for GraphCell {
+    fn own_settings(&self) -> Option<&CellSettings> {
+        Some(&self.settings)
+    }
+}
 
 impl Dispatch for GraphCell {
     fn jit_site(&self) -> Option<&'static Site> {
