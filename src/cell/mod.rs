@@ -1,5 +1,6 @@
 //! Models and their state: [`Cell`], [`Parameter`], and the walk over a value's fields that finds them.
 
+mod affine;
 mod containers;
 mod flag;
 mod generator;
@@ -22,6 +23,7 @@ mod walk;
 use crate::backend::Device;
 use crate::error::Result;
 use crate::tensor::operation_with;
+pub(crate) use affine::{AffineOptions, affine};
 pub(crate) use containers::for_tuples;
 pub(crate) use flag::{FlagWord, Holder, WeakHolder};
 pub use generator::Generator;

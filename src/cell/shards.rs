@@ -84,6 +84,17 @@ impl Parameter {
         operation("gather", &[&value], || gather_parts(&value, layout.axis, layout))
     }
 
+    /// A new parameter that starts at a whole value, and is split and sparse if this one is.
+    #[track_caller]
+    pub(crate) fn new_like(&self, whole: Tensor) -> Self {
+        let mut new = Self::new(whole);
+        if let Some(layout) = self.layout() {
+            new = new.shard(layout.axis);
+        }
+        new.set_sparse_grad(self.has_sparse_grad());
+        new
+    }
+
     /// That of the whole value.
     pub(crate) fn whole_shape(&self) -> Result<Vec<usize>> {
         let own = self.value().into_checked()?.shape();

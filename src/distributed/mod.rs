@@ -3,6 +3,7 @@
 mod collectives;
 mod data_parallel;
 mod devices;
+mod layers;
 mod synchronize;
 
 pub use crate::shape::Shard;

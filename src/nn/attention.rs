@@ -1,7 +1,7 @@
 //! Attention with several heads.
 
-use super::dense::affine;
 use super::{Construct, Dense, Dropout, Init, KvCache, Rotary, parameter};
+use crate::cell::affine;
 use crate::error::{Result, ensure};
 use crate::ops::{self, AttentionOptions};
 use crate::shape::guards::show;

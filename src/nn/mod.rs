@@ -48,18 +48,14 @@ fn parameter(layer: &'static str, shape: impl IntoShape, init: Init) -> Paramete
     Parameter::new(operation(layer, &[], || Ok(initializer(init, shape))))
 }
 
-/// A new parameter of this one's shape and layout, or with its error.
+/// A parameter like the old one, with other starting values.
 #[track_caller]
 fn restarted(old: &Parameter, init: Init) -> Parameter {
-    let mut new = match old.whole_shape() {
-        Ok(shape) => parameter("weight_init", shape, init),
-        Err(error) => Parameter::new(Err(error).into()),
+    let value = match old.whole_shape() {
+        Ok(shape) => operation("weight_init", &[], || Ok(initializer(init, shape))),
+        Err(error) => Err(error).into(),
     };
-    if let Some(layout) = old.layout() {
-        new = new.shard(layout.axis);
-    }
-    new.set_sparse_grad(old.has_sparse_grad());
-    new
+    old.new_like(value)
 }
 
 /// What the weights and biases of a layer with this many inputs to each output start at.

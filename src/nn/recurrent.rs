@@ -1,7 +1,7 @@
 //! Recurrent layers over sequences `[batch, positions, features]`. They are a [`scan`], so one graph serves every length.
 
-use super::dense::affine;
 use super::{Construct, Dropout, by_fan_in, parameter};
+use crate::cell::affine;
 use crate::error::{Result, ensure};
 use crate::jit::{Dispatch, Site};
 use crate::ops::{self, require, where_};
