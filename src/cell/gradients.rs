@@ -9,7 +9,8 @@ use crate::ops::{Operand, concat, largest_magnitude, range_factor, stack, where_
 use crate::shape::guards::{TraceId, current_trace};
 use crate::sparse::RowTensor;
 use crate::tensor::{Tensor, operation, operation_with};
-use rustc_hash::FxHashMap;
+use indexmap::IndexMap;
+use rustc_hash::FxBuildHasher;
 use std::sync::OnceLock;
 
 /// The gradient of a loss for each trainable parameter of a cell.
@@ -26,11 +27,13 @@ use std::sync::OnceLock;
 /// ```
 #[derive(Clone, Debug, Default)]
 pub struct Gradients {
-    /// A gradient with a condition, a `bool`, is zeros and counts as absent unless that is true.
-    entries: Vec<(Parameter, Gradient, Option<Tensor>)>,
-    positions: FxHashMap<usize, usize>,
+    /// By the identities of the parameters.
+    entries: IndexMap<usize, Entry, FxBuildHasher>,
     batch_weight: BatchWeight,
 }
+
+/// A gradient with a condition, a `bool`, is zeros and counts as absent unless that is true.
+type Entry = (Parameter, Gradient, Option<Tensor>);
 
 /// How much a batch counts among those whose gradients are accumulated.
 #[derive(Clone, Debug, Default, crate::Argument, crate::Output)]
@@ -106,7 +109,7 @@ impl Gradients {
 
     /// Each parameter with its dense gradient, in the order of the cell's fields.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (&Parameter, &Tensor)> {
-        self.entries.iter().map(|(parameter, gradient, _)| (parameter, gradient.dense()))
+        self.entries.values().map(|(parameter, gradient, _)| (parameter, gradient.dense()))
     }
 
     /// The number of parameters.
@@ -186,7 +189,7 @@ impl Gradients {
 
     /// What must be true for the parameter's gradient to count, if that is not certain.
     pub(crate) fn condition(&self, parameter: &Parameter) -> Option<&Tensor> {
-        self.entries[*self.positions.get(&parameter.identity())?].2.as_ref()
+        self.entries.get(&parameter.identity())?.2.as_ref()
     }
 
     /// Adds the gradient of a parameter that has none yet.
@@ -194,9 +197,8 @@ impl Gradients {
         self.push((parameter, Gradient::Dense(gradient), condition));
     }
 
-    fn push(&mut self, entry: (Parameter, Gradient, Option<Tensor>)) {
-        self.positions.insert(entry.0.identity(), self.entries.len());
-        self.entries.push(entry);
+    fn push(&mut self, entry: Entry) {
+        self.entries.insert(entry.0.identity(), entry);
     }
 
     pub(crate) fn contains(&self, parameter: &Parameter) -> bool {
@@ -204,19 +206,18 @@ impl Gradients {
     }
 
     pub(crate) fn has_rows(&self) -> bool {
-        self.entries.iter().any(|(_, gradient, _)| matches!(gradient, Gradient::Rows(..)))
+        self.entries.values().any(|(_, gradient, _)| matches!(gradient, Gradient::Rows(..)))
     }
 
     pub(super) fn add(&mut self, parameter: Parameter, gradient: Gradient) {
-        let Some(&position) = self.positions.get(&parameter.identity()) else {
+        let Some((_, sum, _)) = self.entries.get_mut(&parameter.identity()) else {
             return self.push((parameter, gradient, None));
         };
-        let sum = &mut self.entries[position].1;
         *sum = Gradient::Dense(operation("Gradients", &[], || Ok(sum.dense().widened() + gradient.dense().widened())));
     }
 
     fn find(&self, parameter: &Parameter) -> Option<&Gradient> {
-        self.positions.get(&parameter.identity()).map(|&position| &self.entries[position].1)
+        self.entries.get(&parameter.identity()).map(|(_, gradient, _)| gradient)
     }
 
     /// A power of two, and the global norm in units of that, which neither overflows nor vanishes.
@@ -230,9 +231,9 @@ impl Gradients {
 
     /// A vector of one figure of each gradient, and of each rank's part of one that is split.
     fn figures(&self, figure: impl Fn(&Tensor) -> Tensor) -> crate::Result<Tensor> {
-        let Some((_, first, _)) = self.entries.first() else { return Ok(Tensor::zeros([1])) };
+        let Some((_, first, _)) = self.entries.values().next() else { return Ok(Tensor::zeros([1])) };
         let vector = |are_split: bool| {
-            let chosen = self.entries.iter().filter(|(parameter, ..)| parameter.layout().is_some() == are_split);
+            let chosen = self.entries.values().filter(|(parameter, ..)| parameter.layout().is_some() == are_split);
             let figures =
                 Vec::from_iter(chosen.map(|(_, own, _)| figure(own.elements()).to(first.elements().device())));
             (!figures.is_empty()).then(|| stack(&figures, 0))
@@ -249,7 +250,7 @@ impl Gradients {
     #[track_caller]
     fn map(&self, name: &'static str, change: impl Fn(&Tensor) -> crate::Result<Tensor>) -> Self {
         let mut all = Self::default().with_batch_weight(self.batch_weight.clone());
-        for (parameter, gradient, condition) in &self.entries {
+        for (parameter, gradient, condition) in self.entries.values() {
             let values = operation(name, &[gradient.elements()], || change(gradient.elements()));
             let changed = match gradient {
                 Gradient::Dense(_) => Gradient::Dense(values),
@@ -289,7 +290,8 @@ impl Argument for Gradient {
 
 impl Argument for Gradients {
     fn walk(&self, walk: &mut Walk<'_>) {
-        self.entries.walk(walk);
+        walk.key(&self.len());
+        self.entries.values().enumerate().for_each(|(index, entry)| walk.field(index, entry));
         self.batch_weight.walk(walk);
     }
 }
@@ -314,13 +316,14 @@ impl Output for Gradient {
 
 impl Output for Gradients {
     fn take_apart(&self, parts: &mut Parts) {
-        self.entries.take_apart(parts);
+        self.len().take_apart(parts);
+        self.entries.values().for_each(|entry| entry.take_apart(parts));
         self.batch_weight.take_apart(parts);
     }
 
     fn put_together(parts: &mut Parts) -> Self {
         let mut all = Self::default();
-        Vec::put_together(parts).into_iter().for_each(|entry| all.push(entry));
+        (0..usize::put_together(parts)).for_each(|_| all.push(Entry::put_together(parts)));
         all.with_batch_weight(Output::put_together(parts))
     }
 }

@@ -7,8 +7,9 @@ use crate::error::Result;
 use crate::ir::Op;
 use crate::shape::guards::current_trace;
 use crate::tensor::{Tensor, apply, tape, trace};
+use indexmap::IndexMap;
 use parking_lot::RwLockWriteGuard;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
@@ -30,17 +31,14 @@ pub(crate) struct Snapshot {
 #[derive(Default)]
 struct Level {
     snapshot: Snapshot,
-    /// In the order of their first writes. Their values are in the snapshot.
-    written: Vec<Parameter>,
-    is_written: rustc_hash::FxHashSet<usize>,
+    /// By identity, in the order of their first writes. Their values are in the snapshot.
+    written: IndexMap<usize, Parameter, FxBuildHasher>,
 }
 
 impl Level {
     fn write(&mut self, parameter: &Parameter, value: Tensor) {
         self.snapshot.values.insert(parameter.identity(), value);
-        if self.is_written.insert(parameter.identity()) {
-            self.written.push(parameter.clone());
-        }
+        self.written.entry(parameter.identity()).or_insert_with(|| parameter.clone());
     }
 }
 
@@ -62,12 +60,8 @@ impl Transaction {
     }
 
     pub fn into_writes(self) -> Vec<(Parameter, Tensor)> {
-        let Level { snapshot, written, .. } = LEVELS.with_borrow_mut(|levels| levels.remove(self.depth));
-        written
-            .into_iter()
-            .map(|own| (snapshot.values[&own.identity()].clone(), own))
-            .map(|(value, own)| (own, value))
-            .collect()
+        let Level { snapshot, written } = LEVELS.with_borrow_mut(|levels| levels.remove(self.depth));
+        written.into_iter().map(|(identity, parameter)| (parameter, snapshot.values[&identity].clone())).collect()
     }
 
     pub fn commit(self) -> Result<()> {

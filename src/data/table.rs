@@ -9,9 +9,9 @@ use crate::error::{Error, Result, ensure, error};
 use crate::ir::{Op, Span, Type};
 use crate::shape::guards::current_trace;
 use crate::tensor::{Tensor, operation_with};
+use once_cell::sync::OnceCell;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::path::Path;
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// After so many passes for the text of one column each, the next takes all, so that time does not grow as their square.
@@ -42,6 +42,8 @@ pub struct Table {
     numbers: Array,
     columns: Vec<ColumnState>,
     text_passes: AtomicUsize,
+    /// Those of every column, once too many have had passes of their own.
+    all_texts: OnceCell<Box<[Texts]>>,
 }
 
 #[derive(Default)]
@@ -50,7 +52,8 @@ struct ColumnState {
     first_non_float: Option<Box<(usize, String)>>,
     /// Whether a cell is anything but a whole number that its `f32` holds exactly.
     has_non_integer: bool,
-    texts: OnceLock<Box<Texts>>,
+    /// Its own alone, if it has had a pass over the file to itself.
+    texts: OnceCell<Box<[Texts]>>,
 }
 
 /// The cells of a column, end to end.
@@ -122,7 +125,8 @@ impl Table {
         ensure!(height > 0, Format, "{} has a header and no rows", source.name);
         let ty = Type::new(DType::F32, &[height.into(), layout.width.into()]);
         let numbers = Array::from_vec(ty, floats)?;
-        Ok(Self { source, names: Names::new(names), layout, height, numbers, columns, text_passes: 0.into() })
+        let (names, text_passes, all_texts) = (Names::new(names), 0.into(), OnceCell::new());
+        Ok(Self { source, names, layout, height, numbers, columns, text_passes, all_texts })
     }
 
     /// The names of the columns, or none without a header.
@@ -257,21 +261,28 @@ impl Table {
     }
 
     fn cells(&self, column: usize) -> Result<impl Iterator<Item = &str>> {
-        if self.columns[column].texts.get().is_none() {
-            let is_single = self.text_passes.fetch_add(1, Relaxed) < MAX_SINGLE_PASSES;
-            let wanted = if is_single { column..column + 1 } else { 0..self.width() };
-            let mut all = Vec::from_iter(wanted.clone().map(|_| Box::<Texts>::default()));
-            self.layout.for_each_row(&self.source, |_, cells| {
-                for (texts, column) in all.iter_mut().zip(wanted.clone()) {
-                    texts.joined.push_str(cells[column].trim());
-                    texts.ends.push(texts.joined.len());
-                }
-                Ok(())
-            })?;
-            self.columns[wanted].iter().zip(all).for_each(|(column, texts)| _ = column.texts.set(texts));
-        }
-        let Texts { joined, ends } = &**self.columns[column].texts.wait();
+        let single = &self.columns[column].texts;
+        let is_single = single.get().is_some()
+            || self.all_texts.get().is_none() && self.text_passes.fetch_add(1, Relaxed) < MAX_SINGLE_PASSES;
+        let Texts { joined, ends } = if is_single {
+            &single.get_or_try_init(|| self.read_texts(column..column + 1))?[0]
+        } else {
+            &self.all_texts.get_or_try_init(|| self.read_texts(0..self.width()))?[column]
+        };
         Ok(ends.iter().scan(0, |start, &end| Some(&joined[std::mem::replace(start, end)..end])))
+    }
+
+    /// In one pass over the file.
+    fn read_texts(&self, columns: std::ops::Range<usize>) -> Result<Box<[Texts]>> {
+        let mut all = Box::from_iter(columns.clone().map(|_| Texts::default()));
+        self.layout.for_each_row(&self.source, |_, cells| {
+            for (texts, column) in all.iter_mut().zip(columns.clone()) {
+                texts.joined.push_str(cells[column].trim());
+                texts.ends.push(texts.joined.len());
+            }
+            Ok(())
+        })?;
+        Ok(all)
     }
 
     /// `cause` is for a cell that gives no integer.
