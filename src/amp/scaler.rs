@@ -41,7 +41,12 @@ impl LossScaler {
     #[track_caller]
     pub fn new() -> Self {
         let (scale, good_steps) = (Tensor::scalar(2f32.powi(24)), Tensor::scalar(0i64));
-        Self { scale: Parameter::frozen(scale), good_steps: Parameter::frozen(good_steps), factor: 2.0, window: 2000 }
+        Self {
+            scale: Parameter::state(scale, None),
+            good_steps: Parameter::frozen(good_steps),
+            factor: 2.0,
+            window: 2000,
+        }
     }
 
     /// The first scale.
@@ -55,7 +60,7 @@ impl LossScaler {
             );
             Ok(Tensor::scalar(scale as f32))
         });
-        Self { scale: Parameter::frozen(scale), ..self }
+        Self { scale: Parameter::state(scale, None), ..self }
     }
 
     /// What the scale is multiplied and divided by. With 1 it is fixed. It never falls below 1.

@@ -1,7 +1,9 @@
 //! Models and their state: [`Cell`], [`Parameter`], and the walk over a value's fields that finds them.
 
 mod affine;
+mod cast;
 mod containers;
+pub(crate) mod conversion;
 mod flag;
 mod generator;
 mod gradient_call;
@@ -21,6 +23,7 @@ mod tuple;
 mod walk;
 
 use crate::backend::Device;
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::tensor::operation_with;
 pub(crate) use affine::{AffineOptions, affine};
@@ -128,6 +131,30 @@ pub trait Cell: Argument + Send + Sync {
             self.get_parameters().iter().try_for_each(|own| state::write(own, &own.value().to(device)))?;
             transaction.commit()
         })
+    }
+
+    /// Rounds every parameter of floats to `dtype`, frozen ones and running statistics too. They stay the same parameters, so
+    /// ties, hooks and optimizers hold. Integers, plain tensor fields, and the state of an optimizer or a loss scaler stay as they
+    /// are.
+    ///
+    /// Values that have not been computed or read yet are converted when they are. So a new cell that is cast and then loaded never
+    /// has weights of another type. Otherwise a narrower type takes the memory of one more parameter at a time.
+    ///
+    /// ```
+    /// # use sporecast::prelude::*;
+    /// let net = nn::Dense::new(4, 2);
+    /// net.cast(DType::BF16)?;
+    /// assert_eq!(net.call(&Tensor::ones([3, 4]).cast(DType::BF16)).dtype(), DType::BF16);
+    /// # Ok::<(), sporecast::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If `dtype` is no float, a finite number would become infinite, a parameter carries an error, or the call is inside `#[jit]` or a
+    /// gradient call. Then no parameter changes. A value that has yet to be computed or read carries its own error when it is used.
+    #[doc(alias = "half", alias = "bfloat16", alias = "to_dtype")]
+    #[track_caller]
+    fn cast(&self, dtype: DType) -> Result<()> {
+        operation_with("Cell::cast", &[], || cast::cast(&self.get_parameters(), dtype))
     }
 
     /// Its [`CellSettings`] field. The derive writes this.

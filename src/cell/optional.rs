@@ -1,4 +1,4 @@
-//! State that the library keeps beside users' parameters, and that a checkpoint may lack: zeros are a right start for it.
+//! State that the library keeps beside users' parameters. A checkpoint may lack the optional kind: zeros are a right start for it.
 
 use super::Parameter;
 use super::parameter::Kind;
@@ -10,6 +10,14 @@ use crate::shape::{Shard, Size};
 use crate::tensor::Tensor;
 
 impl Parameter {
+    /// A frozen one that keeps its type when a cell is cast. `value` is the part that the layout names.
+    #[track_caller]
+    pub(crate) fn state(value: Tensor, layout: Option<&Shard>) -> Self {
+        let state = Self::of_kind(value, layout, Kind::State);
+        state.set_requires_grad(false);
+        state
+    }
+
     /// Frozen zeros, which take no memory until they are used.
     #[track_caller]
     pub(crate) fn optional_state(dtype: DType, shape: &[Size], device: Device) -> Self {

@@ -1,8 +1,9 @@
 //! The one mutable thing: a place that holds a tensor.
 
+use super::conversion::convert_lazily;
 use super::flag::{Flag, Holder};
 use super::records::Stamp;
-use super::shards::LastPart;
+use super::shards::Splits;
 use super::{Argument, Cell, Item, Walk, state};
 use crate::backend::world::World;
 use crate::error::{Operation, Result, ensure};
@@ -14,8 +15,10 @@ use parking_lot::RwLock;
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-/// A weight or a statistic of a model: a tensor of fixed shape and type that can be replaced.
+/// A weight or a statistic of a model: a tensor that can be replaced by another of its shape. Only
+/// [`cast`](Cell::cast) changes its type.
 ///
 /// A clone is the *same* parameter, which is how weights are tied. Compiled code reads the present value on every
 /// call, and what it assigns takes effect when the call succeeds.
@@ -36,14 +39,17 @@ pub(crate) struct Shared {
     value: RwLock<Tensor>,
     requires_grad: Flag,
     layout: Option<Box<Shard>>,
-    pub(super) last_part: LastPart,
+    pub(super) splits: Splits,
     pub(super) kind: Kind,
-    is_half: bool,
+    /// Whether the value has half precision, which can be asked without a lock and without a trace noticing.
+    is_half: AtomicBool,
 }
 
 pub(super) enum Kind {
     Plain,
-    /// A checkpoint may lack it, and it is zeros then.
+    /// That of an optimizer or a loss scaler, which keeps its type when a cell is cast.
+    State,
+    /// As `State`, but a checkpoint may lack it, and it is zeros then.
     Optional,
     /// The state of a generator.
     Random(Box<super::generator::Stream>),
@@ -64,16 +70,18 @@ impl Parameter {
 
     #[track_caller]
     pub(super) fn of_kind(value: Tensor, layout: Option<&Shard>, kind: Kind) -> Self {
-        // An update may write over the elements of a handle that nobody else has.
-        let stays = value.is_lazy() && value.handles() == 1;
         let value = operation("Parameter::new", &[&value], || {
             crate::tensor::trace::break_here("it makes a parameter; make it outside and pass it in");
-            Ok(if stays { value.clone() } else { Tensor::stored(value.elements()?.row_major()?.into_owned()) })
+            // Either way the handle is new: traces and tapes tell parameters apart by their handles.
+            if value.can_wait() {
+                return convert_lazily("the parameter", &value, value.dtype());
+            }
+            Ok(Tensor::stored(value.elements()?.row_major()?.into_owned()))
         });
         let (requires_grad, layout) = (Flag::new(value.dtype().is_float()), layout.cloned().map(Box::new));
-        let (is_half, last_part) = (value.dtype().is_half(), LastPart::default());
+        let (is_half, splits) = (value.dtype().is_half().into(), Splits::default());
         Self(
-            Arc::new(Shared { value: RwLock::new(value), requires_grad, layout, last_part, kind, is_half }),
+            Arc::new(Shared { value: RwLock::new(value), requires_grad, layout, splits, kind, is_half }),
             Stamp::default(),
         )
     }
@@ -143,7 +151,13 @@ impl Parameter {
 
     #[inline]
     pub(crate) fn is_half(&self) -> bool {
-        self.0.is_half
+        self.0.is_half.load(Relaxed)
+    }
+
+    /// Keeps [`is_half`](Self::is_half) true to the value that is being put in its slot.
+    #[inline]
+    pub(super) fn note_type_of(&self, value: &Tensor) {
+        self.0.is_half.store(value.dtype().is_half(), Relaxed);
     }
 
     #[inline]

@@ -3,27 +3,37 @@
 use super::Parameter;
 use super::parameter::{Kind, Shared};
 use crate::backend::world::World;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::ops::split::gather_parts;
 use crate::shape::{Axis, Shard};
-use crate::tensor::{Tensor, operation, operation_with};
+use crate::tensor::{Remembered, Tensor, operation, operation_with};
 use parking_lot::Mutex;
-use rustc_hash::FxHashSet;
-use std::sync::{Arc, Weak};
+use rustc_hash::FxHashMap;
+use std::sync::{Arc, OnceLock, Weak};
 
-/// The part that was last split from a parameter, and the value that the parameter had then.
+/// How a parameter and the parts that have been split from it know one another.
 #[derive(Default)]
-pub(super) struct LastPart(Mutex<Option<(Weak<Shared>, Tensor)>>);
+pub(super) struct Splits {
+    /// The latest part along each axis.
+    parts: Mutex<Vec<Part>>,
+    /// What it is a part of. This only keeps the identity from being used again.
+    whole: OnceLock<Weak<Shared>>,
+}
 
-impl LastPart {
-    fn of(&self, value: &Tensor) -> Option<Parameter> {
-        self.0
-            .lock()
-            .as_ref()
-            .filter(|last| last.1.identity() == value.identity())?
-            .0
-            .upgrade()
-            .map(|part| Parameter(part, Default::default()))
+struct Part {
+    parameter: Parameter,
+    /// The values of the whole and of the part, when it was split.
+    values: [Remembered; 2],
+}
+
+impl Part {
+    fn axis(&self) -> Option<usize> {
+        self.parameter.layout().map(|layout| layout.axis)
+    }
+
+    /// Whether it still is what splitting this value would give.
+    fn is_unchanged(&self, whole: &Tensor) -> bool {
+        self.values[0].is(whole) && self.values[1].is(&self.parameter.value())
     }
 }
 
@@ -33,8 +43,8 @@ impl Parameter {
     ///
     /// Its [`value`](Self::value), its gradient and what it is assigned are parts. Checkpoints hold the whole.
     ///
-    /// Tied weights stay tied if every layer splits its own along the same axis: they all get one part. Another axis is an
-    /// error, and so is a gradient call for a cell that has both the whole and the part.
+    /// Tied weights stay tied if every layer splits its own along the same axis: they all get one part, as long as
+    /// neither that nor the whole has changed. A gradient call for a cell that has the weight in two ways is an error.
     ///
     /// ```
     /// # use sporecast::prelude::*;
@@ -46,28 +56,45 @@ impl Parameter {
     #[must_use]
     pub fn shard(&self, axis: impl Axis) -> Self {
         let value = self.value();
-        let earlier = self.layout().map(|_| self.clone()).or_else(|| self.0.last_part.of(&value));
         let layout = operation_with("shard", &[&value], || {
             let (world, axis) = (World::get()?, value.axis(axis)?.0);
-            let Some(layout) = earlier.as_ref().and_then(Self::layout) else {
+            let Some(layout) = self.layout() else {
                 return Shard::new(value.shape().to_vec(), axis, world.rank, world.size);
             };
             ensure!(layout.axis == axis, Value, "the parameter is split along axis {} already", layout.axis);
             Ok(layout.clone())
         });
-        let part = match (layout, earlier) {
-            (Ok(_), Some(earlier)) => return earlier,
-            (Ok(layout), None) => {
-                let kind = if self.is_optional() { Kind::Optional } else { Kind::Plain };
-                let part = Self::of_kind(own_part(&value, &layout).into(), Some(&layout), kind);
-                *self.0.last_part.0.lock() = Some((Arc::downgrade(&part.0), value));
-                part
-            }
-            (Err(error), _) => Self::new(Tensor::failed(error)),
+        match layout {
+            Ok(_) if self.layout().is_some() => self.clone(),
+            Ok(layout) => self.part(&value, &layout),
+            Err(error) => self.with_same_flags(Self::new(Tensor::failed(error))),
+        }
+    }
+
+    /// The part that an earlier call has given, if neither has changed since, or else a new one.
+    #[track_caller]
+    fn part(&self, value: &Tensor, layout: &Shard) -> Self {
+        let mut parts = self.0.splits.parts.lock();
+        parts.retain(|part| part.is_unchanged(value));
+        if let Some(earlier) = parts.iter().find(|part| part.axis() == Some(layout.axis)) {
+            return earlier.parameter.clone();
+        }
+        let kind = match self.0.kind {
+            Kind::State => Kind::State,
+            Kind::Optional => Kind::Optional,
+            Kind::Plain | Kind::Random(_) => Kind::Plain,
         };
-        part.set_requires_grad(self.requires_grad());
-        part.set_sparse_grad(self.has_sparse_grad());
+        let part = self.with_same_flags(Self::of_kind(own_part(value, layout).into(), Some(layout), kind));
+        _ = part.0.splits.whole.set(Arc::downgrade(&self.0));
+        parts.push(Part { parameter: part.clone(), values: [value.remember(), part.value().remember()] });
         part
+    }
+
+    #[track_caller]
+    fn with_same_flags(&self, other: Self) -> Self {
+        other.set_requires_grad(self.requires_grad());
+        other.set_sparse_grad(self.has_sparse_grad());
+        other
     }
 
     /// The whole value. If the parameter is split, every rank must ask, and go on with it alike: the gradient is that of
@@ -111,23 +138,30 @@ impl Parameter {
     }
 }
 
-/// Refuses parameters among which a weight is both whole and split: the two would be trained apart.
+/// Refuses distinct parameters of which two come from one weight: they would be trained apart.
 pub(super) fn check_ties(parameters: &[Parameter]) -> Result<()> {
-    let parts = parameters.iter().filter(|parameter| parameter.layout().is_some());
-    let parts = FxHashSet::from_iter(parts.map(Parameter::identity));
-    let has_part_here = |whole: &Parameter| {
-        whole.0.last_part.0.lock().as_ref().is_some_and(|(part, _)| parts.contains(&part.as_ptr().addr()))
-    };
-    ensure!(
-        parts.is_empty() || !parameters.iter().any(has_part_here),
-        Value,
-        "a tied weight is split in one layer and whole in another; split it along the same axis in both"
-    );
+    if parameters.iter().all(|parameter| parameter.layout().is_none()) {
+        return Ok(());
+    }
+    let mut seen = FxHashMap::default();
+    for parameter in parameters {
+        let whole = parameter.0.splits.whole.get().map_or(parameter.identity(), |whole| whole.as_ptr().addr());
+        let axis = parameter.layout().map(|layout| layout.axis);
+        let cause = match seen.insert(whole, axis).map(|other| other.zip(axis)) {
+            None => continue,
+            Some(None) => "split in one layer and whole in another; split it along the same axis in both".into(),
+            Some(Some((a, b))) if a == b => "split twice, and has changed in between; split both layers first".into(),
+            Some(Some((a, b))) => {
+                format!("split along axis {a} in one layer and along axis {b} in another; choose one")
+            }
+        };
+        return Err(error!(Value, "a tied weight is {cause}"));
+    }
     Ok(())
 }
 
 /// A view would keep the memory of the whole.
-fn own_part(whole: &Tensor, layout: &Shard) -> Result<Tensor> {
+pub(super) fn own_part(whole: &Tensor, layout: &Shard) -> Result<Tensor> {
     let part = whole.shard_of(layout);
     if part.is_lazy() { Ok(part) } else { crate::tensor::apply(crate::ir::Op::Copy, &[&part]) }
 }

@@ -155,19 +155,25 @@ fn lock_all<'a, G>(parameters: &'a [Parameter], lock: impl Fn(&'a Parameter) -> 
 }
 
 /// Distinct parameters that no other thread can read or write for now.
-pub(crate) struct Locked<'a>(Vec<RwLockWriteGuard<'a, Tensor>>);
+pub(crate) struct Locked<'a> {
+    parameters: &'a [Parameter],
+    guards: Vec<RwLockWriteGuard<'a, Tensor>>,
+}
 
 impl<'a> Locked<'a> {
     pub fn new(parameters: &'a [Parameter]) -> Self {
-        Self(lock_all(parameters, |parameter| parameter.slot().write()).collect())
+        Self { parameters, guards: lock_all(parameters, |parameter| parameter.slot().write()).collect() }
     }
 
     pub fn values(&self) -> impl Iterator<Item = &Tensor> {
-        self.0.iter().map(|guard| &**guard)
+        self.guards.iter().map(|guard| &**guard)
     }
 
     pub fn replace(mut self, values: impl IntoIterator<Item = Tensor>) {
-        self.0.iter_mut().zip(values).for_each(|(guard, value)| **guard = value);
+        for ((parameter, guard), value) in self.parameters.iter().zip(&mut self.guards).zip(values) {
+            parameter.note_type_of(&value);
+            **guard = value;
+        }
         COMMITS.fetch_add(1, SeqCst);
     }
 }

@@ -4,9 +4,8 @@
 //! program can write to it. So where the old values take much memory, the file is first copied to a private one on disk. The
 //! parameters then get tensors that have yet to be read from that, which frees the old values before the new ones come.
 
-use super::conversion;
-use crate::cell::Parameter;
 use crate::cell::state::{Locked, Transaction, in_transaction};
+use crate::cell::{Parameter, conversion};
 use crate::error::Result;
 use crate::shape::guards::example;
 use crate::tensor::{Tensor, tape};

@@ -16,7 +16,6 @@ mod assignment;
 mod burn;
 #[cfg(feature = "encryption")]
 mod cipher;
-mod conversion;
 mod dump;
 mod extent;
 mod files;

@@ -1,10 +1,14 @@
 //! Settings for reading and writing files.
 
-/// How a file is protected, and what an exported graph calls its inputs and outputs.
+use crate::dtype::DType;
+use crate::error::{Result, ensure};
+
+/// How a file is protected, which type its weights get, and what an exported graph calls its inputs and outputs.
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Options {
     pub(super) key: Option<Vec<u8>>,
+    dtype: Option<DType>,
     pub(super) is_cbc: bool,
     pub(super) has_crc: bool,
     pub(super) input_names: Option<Vec<String>>,
@@ -15,6 +19,38 @@ impl Options {
     /// Plain files.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// The type that all floats get when [`Weights`](super::Weights) are opened or saved. Other elements keep theirs. A file's
+    /// tensors are converted a mebibyte at a time as they are read, so none is ever whole in the file's type. It is an error
+    /// if a finite number would become infinite.
+    ///
+    /// ```
+    /// # use sporecast::prelude::*;
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let path = folder.path().join("model.safetensors");
+    /// io::save_checkpoint(&nn::Dense::new(4, 2), &path)?;
+    /// let weights = io::Weights::open_with(&path, &io::Options::new().dtype(DType::BF16))?;
+    /// assert_eq!(weights.tensors["weight"].dtype(), DType::BF16);
+    /// # Ok::<(), sporecast::Error>(())
+    /// ```
+    #[doc(alias = "torch_dtype")]
+    pub fn dtype(self, dtype: DType) -> Self {
+        Self { dtype: Some(dtype), ..self }
+    }
+
+    /// The type that floats get, if one has been named.
+    pub(super) fn float_type(&self) -> Result<Option<DType>> {
+        if let Some(dtype) = self.dtype {
+            ensure!(dtype.is_float(), DType, "the option `dtype` must be f16, bf16, f32 or f64, not {dtype}");
+        }
+        Ok(self.dtype)
+    }
+
+    /// Refuses what does not apply to a graph.
+    pub(super) fn check_for_graph(&self) -> Result<()> {
+        ensure!(self.dtype.is_none(), Value, "the option `dtype` is only for weights; cast a cell, and export that");
+        Ok(())
     }
 
     /// Encrypts what is written with AES-GCM, and decrypts what is read. The key has 16, 24 or 32 bytes, and is used as it
@@ -49,6 +85,9 @@ impl Options {
 /// It does not show the key.
 impl std::fmt::Debug for Options {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Options").field("has_key", &self.key.is_some()).finish_non_exhaustive()
+        f.debug_struct("Options")
+            .field("has_key", &self.key.is_some())
+            .field("dtype", &self.dtype)
+            .finish_non_exhaustive()
     }
 }

@@ -1,9 +1,9 @@
 //! Between a cell's parameters and tensors with names.
 
+use super::Weights;
 use super::assignment::{Assignment, assign_all};
-use super::{Weights, conversion};
 use crate::backend::world::World;
-use crate::cell::{Cell, Parameter, paths};
+use crate::cell::{Cell, Parameter, conversion, paths};
 use crate::error::{Result, ensure, error};
 use crate::ops::collective::gather_value;
 use crate::tensor::{Tensor, operation_with};

@@ -23,7 +23,7 @@ pub(super) fn open(index: &Path, options: &Options) -> Result<Weights> {
     for shard in BTreeSet::from_iter(places.values()) {
         let path = files::beside(index, shard)?;
         let contents = about(Path::new(shard), || safetensors::read(files::open(&path, options)?))?;
-        let weights = Weights::lazy(contents, &path)?;
+        let weights = Weights::lazy(contents, &path, options)?;
         tensors.extend(weights.tensors.into_iter().filter(|(name, _)| places.get(name).is_none_or(|at| at == shard)));
         texts.extend(weights.texts);
     }

@@ -3,6 +3,7 @@
 use super::extent::{self, Extent, Sink};
 use super::files::about;
 use crate::backend::{Array, Device};
+use crate::cell::conversion::{convert, convert_lazily};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::ir::Type;
@@ -12,6 +13,7 @@ use crate::tensor::Tensor;
 use crate::tensor::lazy::Backing;
 use bytes::Bytes;
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -136,12 +138,31 @@ impl Unread {
         self.checked(self.ty.clone(), self.extent.to_vec()?)
     }
 
-    fn read_part(&self, shard: &Shard) -> Result<Stored> {
-        let (ty, size) = (self.ty.resized(shard.axis, shard.range.len().into()), self.ty.dtype.size());
-        let (mut bytes, mut filled) = (extent::zeroed(byte_len(&ty))?, 0);
-        for run in shard.runs() {
-            self.extent.read_at((run.start * size) as u64, &mut bytes[filled..][..run.len() * size])?;
-            filled += run.len() * size;
+    /// All of it or one part, as elements of this type.
+    fn read_as(&self, dtype: DType, part: Option<&Shard>) -> Result<Stored> {
+        let shape =
+            part.map_or_else(|| self.ty.clone(), |part| self.ty.resized(part.axis, part.range.len().into())).shape;
+        let (ty, size) = (Type { dtype, shape }, self.ty.dtype.size() as u64);
+        let run = |run: Range<usize>| self.extent.slice(run.start as u64 * size, run.len() as u64 * size);
+        let whole = part.is_none().then(|| self.extent.clone());
+        let extents = whole.into_iter().chain(part.into_iter().flat_map(Shard::runs).map(run));
+        let mut bytes = extent::zeroed(byte_len(&ty))?;
+        let mut reader = Runs { extents, current: None };
+        if dtype == self.ty.dtype {
+            reader.fill(&mut bytes)?;
+            return self.checked(ty, bytes);
+        }
+        let piece_len = extent::BUFFER_LEN / self.ty.dtype.size();
+        let mut buffer = extent::zeroed(piece_len.min(bytes.len() / dtype.size()) as u64 * size)?;
+        for target in bytes.chunks_mut(piece_len * dtype.size()) {
+            let len = target.len() / dtype.size();
+            let source = &mut buffer[..len * self.ty.dtype.size()];
+            reader.fill(source)?;
+            let piece = Array::from_bytes(Device::CPU, Type::new(self.ty.dtype, &[len.into()]), source)?;
+            convert(&self.name, &Tensor::stored(piece), dtype)?.array()?.read(|converted| {
+                target.copy_from_slice(converted);
+                Ok(())
+            })?;
         }
         self.checked(ty, bytes)
     }
@@ -151,14 +172,36 @@ impl Unread {
         check_elements(&self.name, ty.dtype, &bytes).map(|()| Stored { ty, bytes: bytes.into() })
     }
 
-    /// A tensor on the default device that is read from the file at `path` when it is first used.
-    pub fn lazy(self, path: Arc<Path>) -> Result<Tensor> {
+    /// A tensor on the default device that is read from the file at `path` when it is first used. Floats get the type
+    /// `floats`, if there is one.
+    pub fn lazy(self, path: Arc<Path>, floats: Option<DType>) -> Result<Tensor> {
         let files = Vec::from_iter(self.extent.file().map(|file| file.clone() as Arc<dyn Backing>));
-        let (ty, device) = (self.ty.clone(), Device::default_device()?);
+        let dtype = floats.filter(|_| self.ty.dtype.is_float()).unwrap_or(self.ty.dtype);
+        let (ty, device) = (Type::new(dtype, &self.ty.shape), Device::default_device()?);
         Ok(Tensor::lazy_from_files(ty, device, files, move |part| {
-            let stored = about(&path, || part.map_or_else(|| self.read(), |part| self.read_part(part)));
+            let stored = about(&path, || self.read_as(dtype, part));
             stored.and_then(|stored| Array::from_bytes(device, stored.ty, &stored.bytes)).map(Tensor::stored).into()
         }))
+    }
+}
+
+/// Reads extents as though they were one.
+struct Runs<I> {
+    extents: I,
+    /// What is left of the latest.
+    current: Option<Extent>,
+}
+
+impl<I: Iterator<Item = Extent>> Runs<I> {
+    fn fill(&mut self, mut buffer: &mut [u8]) -> Result<()> {
+        while !buffer.is_empty() {
+            let extent = self.current.take().filter(|extent| extent.len() > 0).or_else(|| self.extents.next());
+            let extent = extent.ok_or_else(|| error!(Format, "it is cut short"))?;
+            let (front, rest) = buffer.split_at_mut(extent.len().min(buffer.len() as u64) as usize);
+            extent.read_at(0, front)?;
+            (self.current, buffer) = (Some(extent.slice(front.len() as u64, u64::MAX)), rest);
+        }
+        Ok(())
     }
 }
 
@@ -186,6 +229,13 @@ impl Unwritten {
             return Ok(Self { ty: tensor.ty()?.into_owned(), tensor: tensor.clone() });
         }
         Ok(tensor.elements()?.into_owned().into())
+    }
+
+    /// If it has floats, they get this type while they are written.
+    pub fn with_floats_as(self, name: &str, floats: Option<DType>) -> Result<Self> {
+        let Some(dtype) = floats.filter(|_| self.ty.dtype.is_float()) else { return Ok(self) };
+        let tensor = guards::paused(|| convert_lazily(name, &self.tensor, dtype))?;
+        Ok(Self { ty: Type { dtype, ..self.ty }, tensor })
     }
 
     /// Shows `reader` all its bytes at once.

@@ -53,19 +53,19 @@ impl Weights {
         Self::open_with(path, &Options::new())
     }
 
-    /// As [`open`](Self::open), with a key.
+    /// As [`open`](Self::open), with a key or [a type for the floats](Options::dtype).
     ///
     /// # Errors
-    /// As for [`open`](Self::open), or if the key is wrong.
+    /// As for [`open`](Self::open), or if the key is wrong or the type is no float.
     #[track_caller]
     pub fn open_with(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
         operation_with("Weights::open", &[], || open_path(path.as_ref(), options))
     }
 
     /// The contents of the file at `path`.
-    pub(super) fn lazy(Contents { tensors, texts }: Contents<Unread>, path: &Path) -> Result<Self> {
-        let path = Arc::<Path>::from(path);
-        let tensors = tensors.into_iter().map(|(name, tensor)| Ok((name, tensor.lazy(path.clone())?)));
+    pub(super) fn lazy(Contents { tensors, texts }: Contents<Unread>, path: &Path, options: &Options) -> Result<Self> {
+        let (path, floats) = (Arc::<Path>::from(path), options.float_type()?);
+        let tensors = tensors.into_iter().map(|(name, tensor)| Ok((name, tensor.lazy(path.clone(), floats)?)));
         Ok(Self { tensors: tensors.collect::<Result<_>>()?, texts })
     }
 
@@ -174,7 +174,7 @@ impl Weights {
         self.save_with(path, &Options::new())
     }
 
-    /// As [`save`](Self::save), with a key or a CRC.
+    /// As [`save`](Self::save), with a key, a CRC or [a type for the floats](Options::dtype).
     ///
     /// # Errors
     /// As for [`save`](Self::save), or if the options do not suit the format.
@@ -187,7 +187,11 @@ impl Weights {
             if trace::is_in_body() {
                 return Ok(());
             }
-            let tensors = self.tensors.iter().map(|(name, tensor)| Ok((name.clone(), Unwritten::of(tensor)?)));
+            let floats = options.float_type()?;
+            let tensors = self
+                .tensors
+                .iter()
+                .map(|(name, tensor)| Ok((name.clone(), Unwritten::of(tensor)?.with_floats_as(name, floats)?)));
             let contents = Contents { tensors: tensors.collect::<Result<_>>()?, texts: self.texts.clone() };
             about(path, || match Format::of(path) {
                 Format::Safetensors => files::write(path, options, |sink| safetensors::write(&contents, sink)),
@@ -275,7 +279,7 @@ fn open_file(path: &Path, options: &Options) -> Result<Weights> {
             Format::Checkpoint => super::mindspore::read_checkpoint(files::open(path, options)?)?,
             other => return files::open(path, options).and(Err(other.refusal("weights"))),
         };
-        Weights::lazy(contents, path)
+        Weights::lazy(contents, path, options)
     })
 }
 

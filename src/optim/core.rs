@@ -20,8 +20,8 @@ pub(super) struct Core {
     global_step: Parameter,
     /// For each kind of moment, one for each parameter.
     pub moments: Vec<ParameterTuple>,
-    /// For each parameter of half precision, its value in `f32`.
-    masters: Vec<Option<Parameter>>,
+    /// For each parameter, its value in `f32`. That is used, and takes memory, only once the parameter has half precision.
+    masters: Vec<Parameter>,
     /// For each parameter, the steps that it has had no part in. It is empty if the rule does not count steps.
     missed_steps: Vec<Parameter>,
     /// One for each parameter.
@@ -103,13 +103,13 @@ pub(super) fn counters(parameters: &ParameterTuple, device: Device) -> Vec<Param
 
 /// Frozen parameters in the shapes of these, which start at a number.
 pub(super) fn state_like(parameters: &ParameterTuple, name: &str, first: f64) -> ParameterTuple {
-    let lazy = |value: &Tensor| {
-        let ty = value.ty()?;
-        Ok(filled_lazily(first, Type::new(ty.dtype.widened(), &ty.shape), value.device()))
+    let state = |(path, parameter): (&String, &Parameter)| {
+        let value = parameter.value();
+        let filled =
+            value.ty().map(|ty| filled_lazily(first, Type::new(ty.dtype.widened(), &ty.shape), value.device()));
+        (format!("{name}.{path}"), Parameter::state(filled.into(), parameter.layout()))
     };
-    let state = parameters.clone_with(name, |value| lazy(value).into());
-    state.set_requires_grad(false);
-    state
+    ParameterTuple::unchecked(parameters.names().iter().zip(parameters).map(state))
 }
 
 impl Core {
@@ -121,10 +121,10 @@ impl Core {
             weight_decay: matches!(name.rsplit('.').next(), Some("gamma" | "beta")).then_some(0.0),
         };
         Self {
-            learning_rate: Parameter::frozen(rate(learning_rate).to(device)),
+            learning_rate: Parameter::state(rate(learning_rate).to(device), None),
             global_step: Parameter::frozen(Tensor::scalar(0i64).to(device)),
             moments: moments.iter().map(|&(name, first)| state_like(&parameters, name, first)).collect(),
-            masters: parameters.iter().map(|parameter| parameter.is_half().then(|| parameter.new_master())).collect(),
+            masters: parameters.iter().map(Parameter::new_master).collect(),
             missed_steps: Vec::new(),
             settings: parameters.names().iter().map(setting).collect(),
             parameters,
@@ -162,7 +162,7 @@ impl Core {
         self.is_sharded = true;
         self.moments = Vec::from_iter(self.moments.iter().map(|moments| self.laid_out(moments)));
         let masters = self.masters.iter().zip(&self.parameters);
-        self.masters = masters.map(|(master, parameter)| Some(self.split(master.as_ref()?, parameter))).collect();
+        self.masters = masters.map(|(master, parameter)| self.split(master, parameter)).collect();
     }
 
     /// One for each parameter, which start at a number.
@@ -185,9 +185,14 @@ impl Core {
         axis.map_or_else(|| state.clone(), |axis| state.shard(axis))
     }
 
+    #[inline]
+    fn master(&self, index: usize) -> Option<&Parameter> {
+        self.parameters[index].is_half().then(|| &self.masters[index])
+    }
+
     /// The part of a whole parameter for which this rank has the moments, if that is not all.
     fn own_part(&self, index: usize) -> Option<&Shard> {
-        let state = self.moments.first().map(|moments| &moments[index]).or(self.masters[index].as_ref());
+        let state = self.moments.first().map(|moments| &moments[index]).or(self.master(index));
         state?.layout().filter(|_| self.parameters[index].layout().is_none())
     }
 
@@ -235,7 +240,7 @@ impl Core {
                     .zip(&update.moments)
                     .try_for_each(|(moment, new)| reach.write(&moment[index], new))?;
                 let new = update.value - if factor == 1.0 { change } else { change * factor };
-                self.masters[index].iter().try_for_each(|master| reach.write(master, &new))?;
+                self.master(index).into_iter().try_for_each(|master| reach.write(master, &new))?;
                 match self.own_part(index) {
                     Some(part) => parts.push((&self.parameters[index], part, new)),
                     None => reach.write(&self.parameters[index], &new)?,
@@ -277,7 +282,7 @@ impl Core {
             |state: &Parameter| rows.iter().fold(state.value(), |whole, rows| whole.index_select(0, rows.indices()));
         let [gradient, value] = [gradient.clone(), read(parameter)]
             .map(|whole| part.iter().fold(whole, |whole, part| whole.shard_of(part)));
-        let value = self.masters[index].iter().fold(value, |value, master| unrounded(&value, &read(master)));
+        let value = self.master(index).into_iter().fold(value, |value, master| unrounded(&value, &read(master)));
         let moments = self.moments.iter().map(|moment| read(&moment[index])).collect();
         Ok((Update { index, gradient: gradient.cast(value.dtype()), value, moments, weight_decay }, reach))
     }
@@ -317,7 +322,7 @@ impl Argument for Core {
             walk.key(&(setting.lr_factor.to_bits(), setting.weight_decay.unwrap_or(self.weight_decay).to_bits()));
         }
         for (index, name) in self.parameters.names().iter().enumerate() {
-            self.masters[index].iter().for_each(|master| walk.field(format_args!("master_weights.{name}"), master));
+            self.master(index).into_iter().for_each(|master| walk.field(format_args!("master_weights.{name}"), master));
             self.missed_steps
                 .get(index)
                 .into_iter()

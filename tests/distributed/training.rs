@@ -190,7 +190,9 @@ fn split_layers_match_one_process() {
         let [head, other] = [(); 2].map(|()| nn::Dense::from_parameters(words.embedding_table.clone(), None));
         let (words, head) = (words.shard(0), head.shard_outputs());
         assert!(words.embedding_table == head.weight && head.weight.shard(0) == head.weight);
-        assert_fails(&other.shard_inputs().weight.value(), ErrorKind::Value, "along axis 0 already");
+        assert_fails(&head.weight.shard(1).value(), ErrorKind::Value, "along axis 0 already");
+        let refusal = value_and_grad(&(&words, other.shard_inputs()), || Tensor::ones([]));
+        assert_error(&refusal.unwrap_err(), ErrorKind::Value, "along axis 0 in one layer and along axis 1 in another");
         Ok(())
     });
 }
@@ -394,6 +396,35 @@ fn whole_parameters_between_split_layers_learn_from_all_the_parts() {
         };
         let [expected, _] = gradients(false);
         gradients(true).iter().for_each(|actual| assert_close(actual, &expected, TOLERANCE, "the gradients"));
+        Ok(())
+    });
+}
+
+#[test]
+fn split_layers_are_cast_and_read_their_parts_in_a_named_type() {
+    on_ranks(&[2], |rank, _| {
+        let (whole, path) = (Net::new(false), folder().unwrap().join(format!("whole{rank}.safetensors")));
+        io::save_checkpoint(&whole, &path)?;
+        let rounded =
+            |x: &Tensor| Vec::from_iter(values(x).into_iter().map(|x| sporecast::bf16::from_f32(x as f32).to_f64()));
+        let (started, used, loaded) = (Net::new(true), Net::new(true), Net::new(true));
+        used.call(&integers(&[1, 2]).unsqueeze(0)).check()?;
+        loaded.get_parameters().iter().try_for_each(|part| part.assign(&part.value().zeros_like()))?;
+        (&started, &used, &loaded).cast(DType::BF16)?;
+        io::Weights::open_with(&path, &io::Options::new().dtype(DType::BF16))?.load_into(&loaded)?;
+        for net in [started, used, loaded] {
+            for (part, exact) in net.get_parameters().iter().zip(&whole.get_parameters()) {
+                assert_eq!((part.value().dtype(), values(&part.gather())), (DType::BF16, rounded(&exact.value())));
+            }
+            assert_eq!(net.call(&integers(&[1, 2]).unsqueeze(0)).dtype(), DType::BF16);
+        }
+
+        // The optimizer is split before the cast, and each of its steps alone would round to nothing.
+        let w = Parameter::new(Tensor::ones([3]));
+        let opt = optim::SGD::new(w.clone(), 1e-3).sharded();
+        w.cast(DType::BF16)?;
+        (0..16).try_for_each(|_| opt.step(&value_and_grad(&w, || w.value().sum_all())?.1))?;
+        assert_eq!(values(&w.value()), [1.0 - 4.0 / 256.0; 3]);
         Ok(())
     });
 }

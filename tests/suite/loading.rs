@@ -133,7 +133,7 @@ fn a_load_that_would_change_a_number_is_refused() {
         (pair(127i8, -3), F32, ErrorKind::DType, "`1` has i8 elements, but its parameter is f32; quantized"),
         (pair(255u8, 3), BF16, ErrorKind::DType, "has u8 elements"),
         (pair(1i32, 3), F32, ErrorKind::DType, "has i32 elements"),
-        (pair(bf16::ONE, bf16::from_f32(1e5)), F16, ErrorKind::Value, "99840.0, which would become inf in its f16"),
+        (pair(bf16::ONE, bf16::from_f32(1e5)), F16, ErrorKind::Value, "99840.0, which would become inf in f16"),
         (pair(f32::INFINITY, -65520.0), F16, ErrorKind::Value, "-65520.0, which would become -inf"),
         (pair(f32::MAX, 0.0), BF16, ErrorKind::Value, "would become inf"),
         (pair(f64::NAN, 1e300), F32, ErrorKind::Value, "1e300, which would become inf"),

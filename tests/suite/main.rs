@@ -6,6 +6,7 @@ mod arguments;
 mod attention;
 mod bad_files;
 mod caches;
+mod casting;
 mod cells;
 mod changed_files;
 mod checkpoints;

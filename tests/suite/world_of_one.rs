@@ -89,3 +89,17 @@ fn a_tied_weight_cannot_be_split_in_only_one_of_its_layers() {
     );
     assert_eq!(gradients(&head.shard_outputs()).unwrap().1.len(), 1);
 }
+
+#[test]
+fn a_part_does_not_depend_on_whether_earlier_ones_are_kept() -> Result<()> {
+    for is_kept in [false, true] {
+        let whole = Parameter::new(Tensor::ones([2, 2]));
+        let trained = whole.shard(0);
+        trained.assign(&Tensor::zeros([2, 2]))?;
+        let _kept = is_kept.then_some(trained);
+        for axis in [0, 1] {
+            assert_values(&whole.shard(axis).value(), &[1.0; 4]);
+        }
+    }
+    Ok(())
+}

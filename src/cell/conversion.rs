@@ -1,11 +1,12 @@
-//! Which tensors a parameter of another type takes. Rounding is all that a load may do to a number.
+//! Weights in another type. Rounding is all that a load or a cast may do to a number.
 
 use crate::dtype::{Convert, DType, Number, with_element};
 use crate::error::{Result, ensure, error};
+use crate::ir::Type;
 use crate::tensor::Tensor;
 
 /// Refuses what is wrong whatever the elements are.
-pub(super) fn check_types(name: &str, from: DType, to: DType) -> Result<()> {
+pub(crate) fn check_types(name: &str, from: DType, to: DType) -> Result<()> {
     ensure!(
         !(from.is_integer() && to.is_float()),
         DType,
@@ -20,7 +21,7 @@ fn may_lose(from: DType, to: DType) -> bool {
     from.promote(to) != Some(to)
 }
 
-pub(super) fn check_elements(name: &str, tensor: &Tensor, to: DType) -> Result<()> {
+pub(crate) fn check_elements(name: &str, tensor: &Tensor, to: DType) -> Result<()> {
     let from = tensor.dtype();
     if !may_lose(from, to) {
         return Ok(());
@@ -36,7 +37,28 @@ pub(super) fn check_elements(name: &str, tensor: &Tensor, to: DType) -> Result<(
         Number::Float(float) => format!("{float:?}"),
         other => other.to_string(),
     });
-    Err(error!(Value, "`{name}` has the {from} {before}, which would become {after} in its {to} parameter"))
+    Err(error!(Value, "`{name}` has the {from} {before}, which would become {after} in {to}"))
+}
+
+/// The floats of the weight `name` in another type of floats, unless a finite one would become infinite.
+pub(crate) fn convert(name: &str, floats: &Tensor, to: DType) -> Result<Tensor> {
+    let converted = floats.cast(to);
+    converted.check()?;
+    // The device is quick to say that all is well. Only otherwise does the host look for the cause.
+    if may_lose(floats.dtype(), to) && !converted.is_finite().all_all().item::<bool>()? {
+        check_elements(name, floats, to)?;
+    }
+    Ok(converted)
+}
+
+/// A new handle that is [converted](convert) when it is first used, and holds `floats` only until then. If those have not been
+/// computed or read yet, they never keep their elements, and a part of the result takes only that part of them.
+pub(crate) fn convert_lazily(name: &str, floats: &Tensor, to: DType) -> Result<Tensor> {
+    let (ty, name, source) = (Type::new(to, &floats.ty()?.shape), name.to_owned(), floats.clone());
+    Ok(Tensor::lazy_from_files(ty, floats.device(), floats.files(), move |part| {
+        let wanted = part.map_or_else(|| Ok(source.clone()), |part| super::shards::own_part(&source, part));
+        wanted.and_then(|wanted| convert(&name, &wanted.uncached()?, to)).into()
+    }))
 }
 
 /// The largest finite number, if it becomes infinite.
