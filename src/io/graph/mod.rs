@@ -208,6 +208,7 @@ pub fn load_with(path: impl AsRef<Path>, options: &Options) -> Result<GraphCell>
     let path = path.as_ref();
     operation_with("load", &[], || {
         trace::break_here("it reads a file");
+        options.check_for_graph()?;
         about(path, || match Format::of_existing(path) {
             Format::Safetensors | Format::Sporecast => run::load(read_file(path, options)?),
             #[cfg(feature = "mindspore")]
@@ -258,6 +259,7 @@ pub fn export_with<In: Argument + Output + 'static, Out: Output>(
     options: &Options,
 ) -> Result<()> {
     let (origin, path) = (Origin::of("export"), path.as_ref());
+    origin.run(|| options.check_for_graph())?;
     let captured = capture::capture(&origin, cell, example, options)?;
     origin.run(|| {
         about(path, || match Format::of(path) {
