@@ -224,6 +224,15 @@ macro_rules! with_element {
             F64 f64, F32 f32, F16 half::f16, BF16 half::bf16, I8 i8, I16 i16, I32 i32, I64 i64,
             U8 u8, U16 u16, U32 u32, U64 u64, Bool bool)
     };
+    (@some $dtype:expr, $T:ident, $body:expr, $($name:ident $ty:ty),*) => {
+        match $dtype {
+            $($crate::dtype::DType::$name => {
+                type $T = $ty;
+                $body
+            })*
+            other => unreachable!("no kernel is prepared for {other} here"),
+        }
+    };
     (@arms $dtype:expr, $T:ident, $body:expr, $($name:ident $ty:ty),*) => {
         match $dtype {
             $($crate::dtype::DType::$name => {

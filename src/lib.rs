@@ -22,11 +22,12 @@ pub mod optim;
 mod shape;
 mod sparse;
 mod tensor;
+mod thread;
 pub mod train;
 mod transform;
 
 pub use autodiff::grad;
-pub use backend::Device;
+pub use backend::{Device, num_threads, set_num_threads};
 pub use cell::{
     Argument, Cell, CellSettings, Generator, Gradients, HookHandle, HookResult, Mode, Output, Parameter,
     ParameterTuple, Summary, Walk, value_and_grad, value_and_grad_at, value_and_grad_aux,

@@ -17,13 +17,12 @@ pub use scaler::LossScaler;
 use crate::cell::Parts;
 use crate::jit::{Dispatch, Site};
 use crate::ops::precision::SCOPE;
-use crate::tensor::watch::setting;
 use crate::{Argument, Cell, CellSettings, Construct, DType, Output, Tensor, Walk};
 
 /// Runs `function` with this thread's operations following the policy. Scopes nest, and the innermost counts. The
 /// backward pass uses the types of the forward one, wherever the gradient call is.
 pub fn autocast<R>(policy: Policy, function: impl FnOnce() -> R) -> R {
-    setting(&SCOPE, Some(policy).filter(|policy| *policy != Policy::new(Level::O0, policy.dtype)), function)
+    SCOPE.during(Some(policy).filter(|policy| *policy != Policy::new(Level::O0, policy.dtype)), function)
 }
 
 /// A cell that calls `cell` inside [`autocast`], and gives its half-precision results as `f32`. The parameters keep their

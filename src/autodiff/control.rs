@@ -2,24 +2,17 @@
 //! branch is a branch, and that of a loop is a loop over its steps in reverse. Both compute their bodies again, so a
 //! loop keeps only its carries.
 
-use super::rules::{Gradients, missing};
+use super::rules::missing;
 use super::wide_zeros;
 use crate::backend::Device;
 use crate::error::{Result, ensure};
 use crate::ir::{Cond, Graph, Loop, Op, Trips};
 use crate::shape::guards::current_trace;
 use crate::tensor::body::{Branches, Steps, inline};
+use crate::tensor::heavy::{Gradients, Step};
 use crate::tensor::replay::Replay;
 use crate::tensor::tape::{CustomRule, Recording};
 use crate::tensor::{Tensor, apply, make, trace};
-
-/// One recorded primitive, and the gradients of those of its results that have one.
-pub(super) struct Step<'a> {
-    pub operands: &'a [Tensor],
-    pub results: &'a [Tensor],
-    pub incoming: &'a [Option<Tensor>],
-    pub wanted: &'a [bool],
-}
 
 pub(super) fn pull_back(op: &Op, step: &Step) -> Result<Gradients> {
     let reads = trace::reads();
@@ -52,16 +45,11 @@ fn custom(rule: &CustomRule, step: &Step) -> Result<Gradients> {
     Ok(std::iter::repeat_n(None, outputs).chain(gradients.into_iter().map(Some)).collect())
 }
 
-impl Step<'_> {
-    fn gradient(&self, result: usize) -> Tensor {
-        self.incoming[result].clone().unwrap_or_else(|| self.results[result].uniform_like(0.0))
-    }
-
-    fn spread(&self, operands: &[usize], gradients: impl IntoIterator<Item = Tensor>) -> Gradients {
-        let mut all = vec![None; self.operands.len()];
-        operands.iter().zip(gradients).for_each(|(&operand, gradient)| all[operand] = Some(gradient));
-        all
-    }
+/// The gradients of some operands, in their places among all.
+fn spread(step: &Step, operands: &[usize], gradients: impl IntoIterator<Item = Tensor>) -> Gradients {
+    let mut all = vec![None; step.operands.len()];
+    operands.iter().zip(gradients).for_each(|(&operand, gradient)| all[operand] = Some(gradient));
+    all
 }
 
 /// From the gradients of some of a body's outputs to those of its `watched` inputs.
@@ -89,7 +77,7 @@ fn section(graph: &Graph, step: &Step) -> Result<Gradients> {
     let inputs = step.operands[first..].iter().map(|input| apply(Op::Barrier, &[input])).collect::<Result<_>>()?;
     let seeds = step.incoming.iter().enumerate().filter_map(|(output, seed)| Some((output, seed.clone()?)));
     let watched = Vec::from_iter(wanted.iter().map(|operand| operand - first));
-    Ok(step.spread(&wanted, through(graph, inputs, &watched, seeds, step.results[0].device())?))
+    Ok(spread(step, &wanted, through(graph, inputs, &watched, seeds, step.results[0].device())?))
 }
 
 fn branch(cond: &Cond, step: &Step) -> Result<Gradients> {
@@ -100,7 +88,7 @@ fn branch(cond: &Cond, step: &Step) -> Result<Gradients> {
         let seeds = step.incoming.iter().enumerate().filter_map(|(output, seed)| Some((output, seed.clone()?)));
         through(&cond.branches[usize::from(!taken)], step.operands[1..].to_vec(), &watched, seeds, device)
     })?;
-    Ok(step.spread(&wanted, branches.apply(predicate)?))
+    Ok(spread(step, &wanted, branches.apply(predicate)?))
 }
 
 fn repeat(own: &Loop, step: &Step) -> Result<Gradients> {
@@ -133,5 +121,5 @@ fn repeat(own: &Loop, step: &Step) -> Result<Gradients> {
     for stack in &mut gradients[carries.len()..] {
         *stack = stack.flip(0);
     }
-    Ok(step.spread(&wanted, gradients))
+    Ok(spread(step, &wanted, gradients))
 }

@@ -80,7 +80,7 @@ fn is_linear(tape: &Tape, Entry { rule, operands, .. }: &Entry) -> bool {
     match op {
         Op::Binary(Binary::Div) => !tape.tracks(&operands[1]),
         Op::Binary(Binary::Mul) => !operands.iter().all(|own| tape.tracks(own)),
-        Op::Binary(Binary::Add | Binary::Sub) | Op::Unary(Unary::Neg) | Op::Reduce(Reduction::Sum, _) => true,
+        Op::Binary(Binary::Add | Binary::Sub) | Op::Unary(Unary::Neg) | Op::Reduce(Reduction::Sum, ..) => true,
         Op::Select | Op::Cast(_) | Op::Reshape(_) | Op::Broadcast(_) | Op::Concat(_) => true,
         _ => false,
     }

@@ -2,9 +2,9 @@
 //! differentiated by an enclosing gradient call.
 
 mod collective;
-mod composite;
 mod control;
 mod divisor;
+mod heavy;
 mod pointwise;
 mod rules;
 mod sum;
@@ -16,6 +16,7 @@ use crate::error::{Result, ensure};
 use crate::ir::Op;
 use crate::shape::Size;
 use crate::shape::guards::{equal, show};
+use crate::tensor::heavy::Step;
 use crate::tensor::tape::{Entry, Recording, Rule, Tape};
 use crate::tensor::{Tensor, operation_with, watch};
 use rustc_hash::FxHashMap;
@@ -92,7 +93,7 @@ pub(crate) fn pull_back(tape: Tape, seeds: &[(Tensor, Tensor)]) -> Result<Vec<Te
 }
 
 fn backward<R>(work: impl FnOnce() -> R) -> R {
-    watch::setting(&watch::IS_BACKWARD, true, work)
+    watch::IS_BACKWARD.during(true, work)
 }
 
 /// Is given the position and the dense gradient of each watched tensor, as soon as nothing more will be added to that.
@@ -143,11 +144,11 @@ fn pass_through(Entry { rule, operands, results, .. }: &Entry, wanted: &[bool], 
         Ok(total.map(|total| if rounds { total.cast(result.dtype()) } else { total }))
     };
     let incoming = results.iter().map(take).collect::<Result<Vec<_>>>()?;
+    let step = &Step { operands, results, incoming: &incoming, wanted, is_decomposed: false };
     let outgoing = match (rule, &incoming[0]) {
         (Rule::Custom(pullback), _) => pullback(&incoming)?,
-        (Rule::Primitive(op @ (Op::Cond(_) | Op::Loop(_) | Op::Custom(..))), _) => {
-            control::pull_back(op, &control::Step { operands, results, incoming: &incoming, wanted })?
-        }
+        (Rule::Primitive(op @ (Op::Cond(_) | Op::Loop(_) | Op::Custom(..))), _) => control::pull_back(op, step)?,
+        (Rule::Primitive(Op::Heavy(own)), _) => heavy::pull_back(own, step)?,
         (Rule::Primitive(Op::Slice(span)), Some(gradient)) => {
             return sums.entry(operands[0].identity()).or_default().add_slice(&operands[0], span, gradient.clone());
         }
@@ -156,9 +157,7 @@ fn pass_through(Entry { rule, operands, results, .. }: &Entry, wanted: &[bool], 
             sums.entry(operands[0].identity()).or_default().add_lookup(adds, operands[1].clone(), gradient);
             return Ok(());
         }
-        (Rule::Primitive(op), Some(gradient)) => {
-            rules::pull_back(op, &rules::Step { operands, results, gradient, wanted })?
-        }
+        (Rule::Primitive(op), Some(gradient)) => rules::pull_back(op, step, gradient)?,
         (Rule::Primitive(op), None) => return Err(rules::missing(op)),
     };
     for ((operand, gradient), _) in operands.iter().zip(outgoing).zip(wanted).filter(|(_, wanted)| **wanted) {

@@ -1,10 +1,11 @@
 //! The gradient rules of elementwise functions. Slopes are applied with `chain`, so an element whose gradient is
 //! zero passes zero on, even where its slope is infinite.
 
-use super::rules::{Gradients, Step, missing};
+use super::rules::missing;
 use crate::error::Result;
 use crate::ir::{Binary, Op, Unary};
 use crate::ops::where_;
+use crate::tensor::heavy::{Gradients, Step};
 use crate::tensor::{Tensor, apply};
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
@@ -58,8 +59,8 @@ fn flat_beyond(x: &Tensor) -> Tensor {
     x.clamp(-40, 40)
 }
 
-pub(super) fn binary(binary: Binary, step: &Step) -> Result<Gradients> {
-    let (a, b, y, g) = (&step.operands[0], &step.operands[1], &step.results[0], step.gradient);
+pub(super) fn binary(binary: Binary, step: &Step, g: &Tensor) -> Result<Gradients> {
+    let (a, b, y) = (&step.operands[0], &step.operands[1], &step.results[0]);
     if binary == Binary::FloorDiv {
         return Ok(Vec::new());
     }

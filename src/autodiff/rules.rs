@@ -1,36 +1,13 @@
-//! The gradient rules of the primitives that move, reduce and multiply.
+//! The gradient rules of the primitives that move and reduce elements.
 
-use super::{collective, composite, pointwise};
+use super::{collective, pointwise};
 use crate::dtype::DType;
 use crate::error::{Error, Result, error};
 use crate::ir::{Op, Reduction, Span};
 use crate::ops::where_;
 use crate::shape::{AxisList, Size};
-use crate::tensor::{Tensor, apply, make, tape};
-
-/// One recorded primitive, and the gradient of its first result.
-pub(super) struct Step<'a> {
-    pub operands: &'a [Tensor],
-    pub results: &'a [Tensor],
-    pub gradient: &'a Tensor,
-    /// Which operands need a gradient.
-    pub wanted: &'a [bool],
-}
-
-/// One for each operand; `None` is zero.
-pub(super) type Gradients = Vec<Option<Tensor>>;
-
-impl Step<'_> {
-    /// Asks `rule` for the gradient of each operand that needs one.
-    pub fn each(&self, mut rule: impl FnMut(usize) -> Result<Tensor>) -> Result<Gradients> {
-        self.wanted.iter().enumerate().map(|(operand, wanted)| wanted.then(|| rule(operand)).transpose()).collect()
-    }
-
-    /// Whether an enclosing gradient call will differentiate what the rule computes.
-    pub fn is_nested(&self) -> bool {
-        self.operands.iter().chain([self.gradient]).any(tape::may_be_differentiated)
-    }
-}
+use crate::tensor::heavy::{Gradients, Step};
+use crate::tensor::{Tensor, apply, make};
 
 pub(super) fn missing(op: &Op) -> Error {
     error!(Gradient, "there is no gradient rule for {op:?}")
@@ -45,19 +22,20 @@ pub(super) fn passes_any_type(op: &Op) -> bool {
         || matches!(op, Op::IndexSelect(_) | Op::Gather(_) | Op::Cond(_) | Op::Loop(_))
 }
 
-pub(super) fn pull_back(op: &Op, step: &Step) -> Result<Gradients> {
-    let Step { operands, gradient: g, .. } = *step;
+/// `g` is the gradient of the first result.
+pub(super) fn pull_back(op: &Op, step: &Step, g: &Tensor) -> Result<Gradients> {
+    let operands = step.operands;
     let (x, y) = (&operands[0], &step.results[0]);
     let shape = &x.ty()?.shape;
     let only = match op {
-        Op::Unary(_) | Op::Binary(_) if x.dtype().is_half() => return widened(op, step),
+        Op::Unary(_) | Op::Binary(_) if x.dtype().is_half() => return widened(op, step, g),
         Op::Unary(unary) => return Ok(vec![pointwise::unary(*unary, x, y, g)?]),
-        Op::Binary(binary) => return pointwise::binary(*binary, step),
+        Op::Binary(binary) => return pointwise::binary(*binary, step, g),
         Op::Select => return step.each(|side| Ok(if side == 1 { where_(x, g, 0) } else { where_(x, 0, g) })),
         Op::Cast(_) => g.cast(x.dtype().widened()),
         Op::Copy | Op::Barrier => g.clone(),
         Op::Collective(own) => collective::pull_back(*own, g)?,
-        Op::Append => return split(0, step),
+        Op::Append => return split(0, step, g),
         Op::CumulativeSum => g.flip(-1).cumsum(-1).flip(-1),
         Op::StopGradient => return Ok(vec![None, Some(g.clone())]),
         Op::Reshape(_) => g.reshaped(shape.clone())?,
@@ -69,40 +47,38 @@ pub(super) fn pull_back(op: &Op, step: &Step) -> Result<Gradients> {
         Op::Broadcast(to) => {
             let repeated: AxisList =
                 (0..to.len()).filter(|&axis| shape[axis] == Size::ONE && to[axis] != Size::ONE).collect();
-            g.widened().sum_keepdim(&repeated[..])
+            crate::ops::wide_sum(g, &repeated)?
         }
         Op::Unslice(span) => apply(Op::Slice(Span { len: shape[span.axis].clone(), ..span.clone() }), &[g])?,
-        Op::Concat(axis) => return split(*axis, step),
-        Op::Reduce(Reduction::Sum, _) => apply(Op::Broadcast(shape.clone()), &[g])?,
-        Op::Reduce(Reduction::Max | Reduction::Min, axes) => {
+        Op::Concat(axis) => return split(*axis, step, g),
+        Op::Reduce(Reduction::Sum, ..) => apply(Op::Broadcast(shape.clone()), &[g])?,
+        Op::Reduce(Reduction::Max | Reduction::Min, axes, _) => {
             let winners = x.eq(y) | x.is_nan();
             where_(&winners, g.in_full_precision(|g| Ok(g / winners.cast(g.dtype()).sum_keepdim(&axes[..])))?, 0)
         }
-        Op::Reduce(Reduction::Prod, axes) => g.chain(product_of_others(&x.widened(), axes[0], step.is_nested())?),
-        Op::MatMul(_) => return step.each(|side| Ok(matmul(side, x, &operands[1], g))),
+        Op::Reduce(Reduction::Prod, axes, _) => g.chain(product_of_others(&x.widened(), axes[0], step.is_nested())?),
         Op::IndexAdd(axis) | Op::ScatterAdd(axis) => {
             let read = if matches!(op, Op::IndexAdd(_)) { Op::IndexSelect(*axis) } else { Op::Gather(*axis) };
             return step.each(|side| if side == 0 { Ok(g.clone()) } else { apply(read.clone(), &[g, &operands[1]]) });
         }
-        Op::Composite(own) => return composite::pull_back(own, step),
         op => return Err(missing(op)),
     };
     Ok(vec![Some(only)])
 }
 
 /// A slope can overflow half precision where the gradient does not.
-fn widened(op: &Op, step: &Step) -> Result<Gradients> {
+fn widened(op: &Op, step: &Step, g: &Tensor) -> Result<Gradients> {
     let wide = |tensors: &[Tensor]| Vec::from_iter(tensors.iter().map(|x| x.cast(DType::F32)));
-    let (operands, results, gradient) = (&wide(step.operands), &wide(step.results), &step.gradient.cast(DType::F32));
-    pull_back(op, &Step { operands, results, gradient, ..*step })
+    let (operands, results) = (&wide(step.operands), &wide(step.results));
+    pull_back(op, &Step { operands, results, ..*step }, &g.cast(DType::F32))
 }
 
-fn split(axis: usize, step: &Step) -> Result<Gradients> {
+fn split(axis: usize, step: &Step, g: &Tensor) -> Result<Gradients> {
     let mut edges = vec![Size::ZERO];
     for part in step.operands {
         edges.push(&edges[edges.len() - 1] + &part.ty()?.shape[axis]);
     }
-    step.each(|part| step.gradient.part(axis, edges[part].clone(), &edges[part + 1] - &edges[part]))
+    step.each(|part| g.part(axis, edges[part].clone(), &edges[part + 1] - &edges[part]))
 }
 
 /// For each element, the product of the others along the axis.
@@ -114,13 +90,4 @@ fn product_of_others(x: &Tensor, axis: usize, nested: bool) -> Result<Tensor> {
         return Ok(others.prod(-1).transpose(axis, -1));
     }
     crate::ops::product_of_others(x, axis)
-}
-
-fn matmul(side: usize, a: &Tensor, b: &Tensor, g: &Tensor) -> Tensor {
-    if side == 0 {
-        return g.matmul(&b.t());
-    }
-    let rows = |x: &Tensor| if b.rank() == 2 { x.unsqueeze(0).flatten(0, -2) } else { x.clone() };
-    // The gradient of a transposed weight then comes out in the weight's own layout.
-    if b.is_transposed() { rows(g).t().matmul(&rows(a)).t() } else { rows(a).t().matmul(&rows(g)) }
 }

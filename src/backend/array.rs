@@ -2,15 +2,14 @@
 
 use super::Device;
 use super::cpu::Storage;
-#[cfg(feature = "__cube")]
-use super::cube::Buffer;
-use super::device::Kind;
+use super::growth::Room;
 use crate::compiler::Layout;
-use crate::dtype::{Convert, DType, Element, Number, with_element};
+use crate::dtype::{Convert, Element, Number, with_element};
 use crate::error::{Result, ensure, error};
 use crate::ir::{Literal, Op, Span, Type};
 use crate::shape::{Size, Sizes};
 use smallvec::SmallVec;
+use std::any::Any;
 use std::borrow::Cow;
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
@@ -25,30 +24,39 @@ pub(crate) struct Array {
 
 pub(crate) type Arrays = SmallVec<[Array; 1]>;
 
-pub(super) enum Memory {
+pub(super) struct Memory {
+    pub contents: Contents,
+    /// Set if arrays can grow in it.
+    pub room: Option<Arc<Room>>,
+}
+
+pub(super) enum Contents {
     Host(Storage),
-    #[cfg(feature = "__cube")]
-    Device(Buffer),
+    /// Whatever the device's back end keeps.
+    #[allow(dead_code, reason = "a build may have no other back end")]
+    Device(Device, Box<dyn Any + Send + Sync>),
+}
+
+impl From<Contents> for Arc<Memory> {
+    #[inline]
+    fn from(contents: Contents) -> Self {
+        Self::new(Memory { contents, room: None })
+    }
+}
+
+impl From<Storage> for Arc<Memory> {
+    #[inline]
+    fn from(storage: Storage) -> Self {
+        Contents::Host(storage).into()
+    }
 }
 
 impl Memory {
-    /// `bytes` are elements of `dtype`.
-    #[inline]
-    #[cfg_attr(not(feature = "__cube"), expect(unused_variables))]
-    fn holding(device: Device, dtype: DType, bytes: &[u8]) -> Result<Arc<Self>> {
-        Ok(Arc::new(match device.0 {
-            Kind::Cpu => Self::Host(Storage::holding(bytes)?),
-            #[cfg(feature = "__cube")]
-            Kind::Cube(runtime) => Self::Device(Buffer::holding(runtime, dtype, bytes)?),
-        }))
-    }
-
     #[inline]
     pub fn host(&self) -> &Storage {
-        match self {
-            Self::Host(storage) => storage,
-            #[cfg(feature = "__cube")]
-            Self::Device(_) => unreachable!("operands are checked to be on their operation's device"),
+        match &self.contents {
+            Contents::Host(storage) => storage,
+            Contents::Device(..) => unreachable!("operands are checked to be on their operation's device"),
         }
     }
 }
@@ -57,18 +65,19 @@ impl Array {
     /// `bytes` are valid elements in row-major order, exactly as many as the type has.
     pub fn from_bytes(device: Device, ty: Type, bytes: &[u8]) -> Result<Self> {
         assert_eq!(ty.len().constant(), Some((bytes.len() / ty.dtype.size()) as i64));
-        Ok(Self { storage: Memory::holding(device, ty.dtype, bytes)?, layout: Layout::ROW_MAJOR, ty })
+        Ok(Self { storage: device.backend().upload(ty.dtype, bytes)?.into(), layout: Layout::ROW_MAJOR, ty })
     }
 
     /// On the host, without a second copy of the elements at any time. They are exactly as many as the type has.
     pub fn from_vec<T: Element>(ty: Type, elements: Vec<T>) -> Result<Self> {
         assert_eq!((ty.dtype, ty.len().constant()), (T::DTYPE, Some(elements.len() as i64)));
-        Ok(Self { storage: Arc::new(Memory::Host(Storage::draining(elements)?)), layout: Layout::ROW_MAJOR, ty })
+        Ok(Self { storage: Storage::draining(elements)?.into(), layout: Layout::ROW_MAJOR, ty })
     }
 
     /// One stored element that stands for all.
     pub fn filled(device: Device, value: Number, ty: Type) -> Result<Self> {
-        let storage = with_element!(ty.dtype, T => Memory::holding(device, ty.dtype, bytemuck::bytes_of(&T::from_number(value))))?;
+        let upload = |bytes: &[u8]| device.backend().upload(ty.dtype, bytes);
+        let storage = with_element!(ty.dtype, T => upload(bytemuck::bytes_of(&T::from_number(value))))?.into();
         Ok(Self { storage, layout: Layout::uniform(&ty.shape), ty })
     }
 
@@ -79,10 +88,9 @@ impl Array {
 
     #[inline]
     pub fn device(&self) -> Device {
-        match &*self.storage {
-            Memory::Host(_) => Device::CPU,
-            #[cfg(feature = "__cube")]
-            Memory::Device(buffer) => Device::on(buffer.runtime),
+        match self.storage.contents {
+            Contents::Host(_) => Device::CPU,
+            Contents::Device(device, _) => device,
         }
     }
 
@@ -102,7 +110,7 @@ impl Array {
 
     /// Whether no other array sees this memory.
     pub fn is_sole_owner(&self) -> bool {
-        let sole = Arc::strong_count(&self.storage) == 1 && self.storage.room().is_none();
+        let sole = Arc::strong_count(&self.storage) == 1 && self.storage.room.is_none();
         // Whoever let go of the memory has finished reading it.
         fence(Ordering::Acquire);
         sole
@@ -130,7 +138,7 @@ impl Array {
     }
 
     pub(super) fn copied(&self) -> Result<Self> {
-        Ok(self.device().run(&Op::Copy, &[self], [self.ty.clone()].into())?.remove(0))
+        Ok(self.device().apply(&Op::Copy, &[self])?.remove(0))
     }
 
     pub fn row_major(&self) -> Result<Cow<'_, Self>> {
@@ -140,10 +148,9 @@ impl Array {
     /// Shows `reader` the elements in row-major order.
     pub fn read<R>(&self, reader: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
         let array = self.row_major()?;
-        match &*array.storage {
-            Memory::Host(_) => reader(array.bytes()),
-            #[cfg(feature = "__cube")]
-            Memory::Device(buffer) => reader(buffer.download(&array)?.bytes()),
+        match array.storage.contents {
+            Contents::Host(_) => reader(array.bytes()),
+            Contents::Device(device, _) => reader(device.backend().download(&array)?.bytes()),
         }
     }
 
@@ -162,20 +169,25 @@ impl Array {
 
     /// Waits until the elements exist, and gives the error that a kernel met on the way to them.
     pub fn wait(&self) -> Result<()> {
-        match &*self.storage {
-            Memory::Host(_) => Ok(()),
-            #[cfg(feature = "__cube")]
-            Memory::Device(buffer) => buffer.wait(),
-        }
+        self.device().backend().wait(self)
     }
 
     /// As [`Self::wait`], but it waits only if some kernel could have met an error.
     pub fn check_fault(&self) -> Result<()> {
-        match &*self.storage {
-            Memory::Host(_) => Ok(()),
-            #[cfg(feature = "__cube")]
-            Memory::Device(buffer) => buffer.check_fault(),
+        self.device().backend().check_fault(self)
+    }
+
+    /// Refuses it as an input of a plan on `device`, unless it is there, row-major and of the type `wanted`.
+    #[inline]
+    pub(super) fn check_input(&self, device: Device, wanted: &Type) -> Result<()> {
+        #[cold]
+        fn refuse(array: &Array, device: Device, wanted: &Type) -> Result<()> {
+            device.check_holds(array)?;
+            ensure!(array.is_row_major(), Compile, "a compiled graph was given {} that is not row-major", array.ty);
+            Err(error!(Compile, "a compiled graph was given {} where {wanted} belongs", array.ty))
         }
+        let fits = self.ty == *wanted && self.is_row_major() && self.device() == device;
+        if fits { Ok(()) } else { refuse(self, device, wanted) }
     }
 
     pub fn to_literal(&self) -> Result<Literal> {

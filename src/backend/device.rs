@@ -1,17 +1,26 @@
 //! Where tensors live, and what each such place can do.
 
-#[cfg(feature = "__cube")]
-use super::cube::{self, Runtime};
-use super::{Array, Arrays, cpu};
-use crate::compiler::Layout;
-use crate::compiler::Target;
+use super::contract::Backend;
+use super::cpu::Host;
+use super::{Array, Arrays, BACKENDS};
+use crate::compiler::{ElementTypes, Layout, Support, Target};
 use crate::dtype::DType;
 use crate::error::{Error, Result, ensure, error};
-use crate::ir::{Literal, Op, Type, Types};
+use crate::ir::{Fusion, Heavy, Literal, Op, Type, Types};
 use crate::shape::AxisList;
+use indexmap::IndexMap;
+use parking_lot::Mutex;
 use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::panic::{RefUnwindSafe, UnwindSafe};
 use std::str::FromStr;
 use std::sync::LazyLock;
+
+/// The kinds of device that a feature of the same name adds.
+const KINDS: [&str; 3] = ["cuda", "wgpu", "cubecl-cpu"];
+
+/// The devices that have been started, by kind and number.
+static OPEN: LazyLock<Mutex<IndexMap<(&str, usize), Device>>> = LazyLock::new(Mutex::default);
 
 /// A place where tensors live and operations run. It parses from its name: `cpu`, or with the Cargo
 /// feature of the same name `wgpu`, `cuda` (`cuda:1` for the second GPU) or `cubecl-cpu`.
@@ -25,22 +34,33 @@ use std::sync::LazyLock;
 /// # Ok::<(), sporecast::Error>(())
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Device(pub(super) Kind);
+pub struct Device(Option<Other>);
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Kind {
-    Cpu,
-    #[cfg(feature = "__cube")]
-    Cube(&'static Runtime),
+/// A device other than the host. Each has one back end, which never moves.
+#[derive(Clone, Copy)]
+struct Other(&'static dyn Backend);
+
+impl PartialEq for Other {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::addr_eq(self.0, other.0)
+    }
 }
 
-/// The kinds of device that a feature adds, and whether this build has it.
-const FEATURES: [(&str, bool); 3] =
-    [("cuda", cfg!(feature = "cuda")), ("wgpu", cfg!(feature = "wgpu")), ("cubecl-cpu", cfg!(feature = "cubecl-cpu"))];
+impl Eq for Other {}
+
+impl Hash for Other {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        std::ptr::from_ref(self.0).addr().hash(state);
+    }
+}
+
+// It is only a name.
+impl UnwindSafe for Device {}
+impl RefUnwindSafe for Device {}
 
 impl Device {
     /// The native CPU back end.
-    pub const CPU: Self = Self(Kind::Cpu);
+    pub const CPU: Self = Self(None);
 
     /// The devices that this program can use, the CPU first. Listing them starts their drivers.
     pub fn all() -> Vec<Self> {
@@ -49,9 +69,13 @@ impl Device {
         std::iter::once(Self::CPU).chain(gpus).chain(others).collect()
     }
 
-    #[cfg(feature = "__cube")]
-    pub(super) fn on(runtime: &'static Runtime) -> Self {
-        Self(Kind::Cube(runtime))
+    pub(super) fn on(backend: &'static dyn Backend) -> Self {
+        Self(Some(Other(backend)))
+    }
+
+    #[inline]
+    pub(super) fn backend(self) -> &'static dyn Backend {
+        self.0.map_or(&Host, |other| other.0)
     }
 
     #[inline]
@@ -73,11 +97,6 @@ impl Device {
         DEFAULT.clone()
     }
 
-    /// Whether composites of this type have kernels here. Those that do not are decomposed.
-    pub(crate) fn implements_composites(self, dtype: DType) -> bool {
-        dtype == DType::F32
-    }
-
     /// Checks one operation by its type rule, and runs it now.
     #[inline]
     pub(crate) fn apply(self, op: &Op, operands: &[&Array]) -> Result<Arrays> {
@@ -85,13 +104,13 @@ impl Device {
         self.run(op, operands, op.infer(&types)?)
     }
 
-    /// Runs one operation now. `types` are what its rule gave for these operands.
-    pub(crate) fn run(self, op: &Op, operands: &[&Array], mut types: Types) -> Result<Arrays> {
+    /// `types` are what the rule gave for these operands.
+    fn run(self, op: &Op, operands: &[&Array], mut types: Types) -> Result<Arrays> {
         let array = match op {
             Op::Constant(literal) => Array::from_bytes(self, literal.ty.clone(), &literal.bytes)?,
             Op::Fill(value, ty) => Array::filled(self, *value, ty.clone())?,
             Op::Custom(results, _) => return Ok(operands[..*results].iter().copied().cloned().collect()),
-            Op::Append => operands[0].append(operands[1])?,
+            Op::Append => self.check_holds(operands[1]).and_then(|()| operands[0].append(operands[1]))?,
             Op::Collective(own) => super::world::communicate(*own, operands[0])?,
             Op::Observe(observer) => {
                 super::observer::show(&**observer, operands.iter().copied().cloned().collect());
@@ -102,7 +121,7 @@ impl Device {
                 operands[0].clone()
             }
             op if op.is_view() => operands[0].view(op, types.remove(0))?,
-            Op::MatMul(_) if operands[0].ty.rank() != operands[1].ty.rank() => {
+            op if op.fusion() == Fusion::Product && operands[0].ty.rank() != operands[1].ty.rank() => {
                 let matrix = |ty: &Type| Layout::ROW_MAJOR.as_matrix(ty).map_or_else(|| ty.clone(), |(own, _)| own);
                 let rows = operands[0].view(&Op::Reshape(Default::default()), matrix(&operands[0].ty))?;
                 let product = self.run_kernel(op, &[&rows, operands[1]], [matrix(&types[0])].into())?.remove(0);
@@ -116,73 +135,95 @@ impl Device {
     #[inline]
     fn run_kernel(self, op: &Op, operands: &[&Array], types: Types) -> Result<Arrays> {
         operands.iter().try_for_each(|array| self.check_holds(array))?;
-        match self.0 {
-            Kind::Cpu => cpu::run(op, operands, types),
-            #[cfg(feature = "__cube")]
-            Kind::Cube(runtime) => cube::run(runtime, op, operands, types),
+        if let Op::Heavy(heavy) = op {
+            let elements: ElementTypes =
+                operands.iter().map(|array| &array.ty).chain(&types).map(|ty| ty.dtype).collect();
+            if !self.backend().has_kernel(heavy, &elements) {
+                ensure!(self != Self::CPU, Compile, "`{}` has no kernel for {elements:?}", heavy.name());
+                let moved = operands.iter().map(|array| array.to(Self::CPU)).collect::<Result<Vec<_>>>()?;
+                return Self::CPU
+                    .run_kernel(op, &Vec::from_iter(&moved), types)?
+                    .iter()
+                    .map(|own| own.to(self))
+                    .collect();
+            }
         }
+        // SAFETY: `apply` has asked the rule.
+        unsafe { self.backend().run(op, operands, types) }
     }
 }
 
 impl Target for Device {
-    fn evaluate(&self, op: &Op, operands: &[&Literal], result: &Type) -> Option<Literal> {
+    fn support(&self, heavy: &Heavy, types: &[DType]) -> Support {
+        match self.backend().has_kernel(heavy, types) {
+            true => Support::Kernel,
+            false if *self != Self::CPU && Host.has_kernel(heavy, types) => Support::Host,
+            false => Support::None,
+        }
+    }
+
+    fn has_widening_reductions(&self) -> bool {
+        true
+    }
+
+    fn evaluate(&self, op: &Op, operands: &[&Literal]) -> Option<Literal> {
         let load = |literal: &&Literal| Array::from_bytes(Self::CPU, literal.ty.clone(), &literal.bytes).ok();
         let operands: Vec<_> = operands.iter().map(load).collect::<Option<_>>()?;
-        let results = Self::CPU.run(op, &operands.iter().collect::<Vec<_>>(), [result.clone()].into()).ok()?;
-        results[0].to_literal().ok()
+        Self::CPU.apply(op, &Vec::from_iter(&operands)).ok()?[0].to_literal().ok()
     }
 
     fn image_order(&self, images: &[usize], weights: &[usize], groups: usize) -> AxisList {
-        match self.0 {
-            Kind::Cpu => cpu::image_order(images, weights, groups),
-            #[cfg(feature = "__cube")]
-            Kind::Cube(runtime) => {
-                if runtime.wants_channels_last(weights, groups) { [0, 2, 3, 1] } else { [0, 1, 2, 3] }.into()
-            }
-        }
+        self.backend().image_order(images, weights, groups)
     }
 
     fn most_region_buffers(&self) -> Option<usize> {
-        match self.0 {
-            Kind::Cpu => None,
-            #[cfg(feature = "__cube")]
-            Kind::Cube(runtime) => Some(runtime.most_region_buffers()),
-        }
+        self.backend().most_region_buffers()
     }
+}
+
+/// Frees the memory that every device keeps for reuse.
+pub(crate) fn release_memory() {
+    let open = Vec::from_iter(OPEN.lock().values().copied());
+    [Device::CPU].into_iter().chain(open).for_each(|device| device.backend().release_memory());
+}
+
+/// The sum of float arrays of one type on each of their devices, if those can exchange them directly.
+pub(crate) fn sum_on_devices(arrays: &[&Array]) -> Result<Option<Vec<Array>>> {
+    arrays.first().map_or(Ok(None), |first| first.device().backend().sum_across(arrays))
 }
 
 impl FromStr for Device {
     type Err = Error;
 
-    #[cfg_attr(not(feature = "__cube"), expect(unused_variables))]
     fn from_str(name: &str) -> Result<Self> {
         let (kind, index) = match name.strip_prefix("cuda:").map(str::parse::<usize>) {
             Some(Ok(index)) => ("cuda", index),
+            _ if name == "cpu" => return Ok(Self::CPU),
             _ => (name, 0),
         };
-        match FEATURES.iter().find(|(feature, _)| *feature == kind) {
-            None if name == "cpu" => Ok(Self::CPU),
-            None => Err(error!(
+        let Some(kind) = KINDS.into_iter().find(|known| *known == kind) else {
+            return Err(error!(
                 Device,
                 "`{name}` is not the name of a device; use `cpu`, `wgpu`, `cuda`, `cuda:1` and so on, or `cubecl-cpu`"
-            )),
-            #[cfg(feature = "__cube")]
-            Some((_, true)) => Runtime::open(kind, index).map(Self::on),
-            Some(_) => Err(error!(
+            ));
+        };
+        let mut open = OPEN.lock();
+        if let Some(device) = open.get(&(kind, index)) {
+            return Ok(*device);
+        }
+        let Some(backend) = BACKENDS.iter().find_map(|open| open(kind, index)) else {
+            return Err(error!(
                 Device,
                 "this build has no back end for the device `{name}`; turn on sporecast's feature `{kind}`, or use `cpu`"
-            )),
-        }
+            ));
+        };
+        Ok(*open.entry((kind, index)).or_insert(Self::on(backend?)))
     }
 }
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.0 {
-            Kind::Cpu => f.pad("cpu"),
-            #[cfg(feature = "__cube")]
-            Kind::Cube(runtime) => f.pad(runtime.name()),
-        }
+        f.pad(self.backend().name())
     }
 }
 

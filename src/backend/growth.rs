@@ -2,18 +2,15 @@
 //! room. Arrays that exist see none of it, so they stay as they are.
 
 use super::array::Memory;
-use super::{Array, cpu};
+use super::{Array, Device};
 use crate::compiler::Layout;
-use crate::dtype::Number;
 use crate::error::Result;
-use crate::ir::{Op, Type};
+use crate::ir::Type;
 use crate::shape::Size;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 const MIN_SPARE_ROWS: i64 = 16;
-/// How many times its rows an array on the host has room for. Windows charges for memory that has not been written.
-const HOST_GROWTH: i64 = if cfg!(windows) { 2 } else { 8 };
 
 /// How many elements of some memory belong to arrays, and how many it holds.
 pub(super) struct Room {
@@ -21,87 +18,74 @@ pub(super) struct Room {
     capacity: usize,
 }
 
-impl Memory {
-    pub(super) fn room(&self) -> Option<&Room> {
-        match self {
-            Self::Host(storage) => storage.room.as_deref(),
-            #[cfg(feature = "__cube")]
-            Self::Device(buffer) => buffer.room.as_deref(),
-        }
+/// Memory for an array, which has yet to be written from some element on. Nothing else touches that part.
+pub(super) struct Claim(pub Arc<Memory>);
+
+fn len_of(ty: &Type) -> usize {
+    ty.len().constant().unwrap_or(0) as usize
+}
+
+impl Claim {
+    /// New memory for the whole of an array of the type `ty`. A slice or a fork is often appended to only once, and the
+    /// room that suits one that `keeps_growing` would be slower for it.
+    pub fn new(device: Device, ty: &Type, keeps_growing: bool) -> Result<Self> {
+        let (backend, rows) = (device.backend(), ty.shape[0].constant().unwrap_or(0));
+        let reserve = |spare: i64, keeps_growing| {
+            let whole = ty.resized(0, rows.saturating_add(spare).into());
+            whole.check_limits()?;
+            let room = Room { used: len_of(ty).into(), capacity: len_of(&whole) };
+            let contents = backend.reserve(ty.dtype, room.capacity, keeps_growing)?;
+            Ok(Self(Arc::new(Memory { contents, room: Some(room.into()) })))
+        };
+        let spare = backend.spare_rows(rows.max(MIN_SPARE_ROWS), keeps_growing).max(MIN_SPARE_ROWS);
+        reserve(spare, keeps_growing).or_else(|_: crate::Error| reserve(0, false))
     }
 
-    fn set_room(&mut self, room: Room) {
-        match self {
-            Self::Host(storage) => storage.room = Some(room.into()),
-            #[cfg(feature = "__cube")]
-            Self::Device(buffer) => buffer.room = Some(room.into()),
+    /// Memory for an array of the type `ty` that starts with the elements of `old`: its own, if the room after it is free.
+    pub fn after(old: &Array, ty: &Type) -> Result<Self> {
+        let (len, total) = (old.len(), len_of(ty));
+        let room = old.storage.room.as_deref().filter(|_| old.layout == Layout::ROW_MAJOR);
+        let claim =
+            |room: &Room| total <= room.capacity && room.used.compare_exchange(len, total, Relaxed, Relaxed).is_ok();
+        if room.is_some_and(claim) {
+            return Ok(Self(old.storage.clone()));
         }
+        let keeps_growing = len == 0 || room.is_some_and(|room| room.used.load(Relaxed) == len);
+        let empty = Self::new(old.device(), ty, keeps_growing)?.array(ty.resized(0, Size::ZERO));
+        // SAFETY: the memory is new.
+        unsafe { old.device().backend().write_after(&empty, old) }.map(Self)
+    }
+
+    /// For a plan's buffer of the type `ty`, whose home is `Appended`.
+    pub fn for_plan(device: Device, old: Option<&Array>, old_len: i64, ty: &Type) -> Result<Self> {
+        old.map_or_else(|| Self::new(device, ty, old_len == 0), |old| Self::after(old, ty))
+    }
+
+    /// The first elements, which nothing may read before they have been written.
+    pub fn array(&self, ty: Type) -> Array {
+        Array { storage: self.0.clone(), layout: Layout::ROW_MAJOR, ty }
     }
 }
 
 impl Array {
-    /// This array followed by the rows of `new`, which fit it.
+    /// This array followed by the rows of `new`, which fit it and are on its device.
     pub(super) fn append(&self, new: &Array) -> Result<Array> {
+        let shared_room = self.storage.room.as_ref().zip(new.storage.room.as_ref());
+        if shared_room.is_some_and(|(own, other)| Arc::ptr_eq(own, other)) {
+            return self.append(&new.copied()?);
+        }
         let ty = self.ty.resized(0, &self.ty.shape[0] + &new.ty.shape[0]);
-        let (len, total) = (self.len(), self.len() + new.len());
-        let room = self.storage.room().filter(|_| self.layout.is_row_major());
-        let room = room.filter(|_| self.layout.offset == Size::ZERO && !Arc::ptr_eq(&self.storage, &new.storage));
-        let claim =
-            |room: &Room| total <= room.capacity && room.used.compare_exchange(len, total, Relaxed, Relaxed).is_ok();
-        if room.is_some_and(claim) {
-            // SAFETY: the elements from `len` to `total` exist, and this thread has just claimed them.
-            let storage = unsafe {
-                match &*self.storage {
-                    Memory::Host(_) => cpu::write_after(self, new).map(|()| self.storage.clone()),
-                    #[cfg(feature = "__cube")]
-                    Memory::Device(_) => super::cube::write_after(self, new),
-                }
-            };
-            return Ok(Array { storage: storage?, layout: Layout::ROW_MAJOR, ty });
-        }
-        let rows = ty.shape[0].constant().unwrap_or(0);
-        // A slice or a fork is often appended to only once, and fresh pages would be slower for it than used ones.
-        let keeps_growing = len == 0 || room.is_some_and(|room| room.used.load(Relaxed) == len);
-        let moved = match &*self.storage {
-            Memory::Host(_) if keeps_growing => self.in_reserve(new, &ty, rows.max(MIN_SPARE_ROWS) * HOST_GROWTH),
-            Memory::Host(_) => self.with_room(new, &ty, MIN_SPARE_ROWS),
-            #[cfg(feature = "__cube")]
-            Memory::Device(_) => self.with_room(new, &ty, (rows / 2).max(MIN_SPARE_ROWS)),
-        };
-        moved.or_else(|_| self.with_room(new, &ty, 0))
-    }
-
-    /// On the host, with addresses for so many `rows`. Memory is taken only as they are written.
-    fn in_reserve(&self, new: &Array, ty: &Type, rows: i64) -> Result<Array> {
-        let whole = ty.resized(0, rows.into());
-        whole.check_limits()?;
-        let capacity = whole.len().constant().unwrap_or(0) as usize;
-        let mut memory = Memory::Host(cpu::Storage::reserved(capacity * ty.dtype.size())?);
-        memory.set_room(Room { used: (self.len() + new.len()).into(), capacity });
-        let storage = Arc::new(memory);
-        let filled = |ty: Type| Array { storage: storage.clone(), layout: Layout::ROW_MAJOR, ty };
-        // SAFETY: the memory is new, and has room for both.
-        unsafe {
-            cpu::write_after(&filled(ty.resized(0, Size::ZERO)), self)?;
-            cpu::write_after(&filled(self.ty.clone()), new)?;
-        }
-        Ok(filled(ty.clone()))
-    }
-
-    fn with_room(&self, new: &Array, ty: &Type, spare: i64) -> Result<Array> {
-        let spare = Array::filled(self.device(), Number::Int(0), ty.resized(0, spare.into()))?;
-        let mut joined = self.device().apply(&Op::Concat(0), &[self, new, &spare])?.remove(0);
-        let room = Room { used: (self.len() + new.len()).into(), capacity: joined.len() };
-        Arc::get_mut(&mut joined.storage).expect("the memory is new").set_room(room);
-        Ok(Array { ty: ty.clone(), ..joined })
+        let old = Claim::after(self, &ty)?.array(self.ty.clone());
+        // SAFETY: the rest has just been claimed.
+        let storage = unsafe { self.device().backend().write_after(&old, new) }?;
+        Ok(Array { storage, layout: Layout::ROW_MAJOR, ty })
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::backend::Device;
-    use crate::dtype::DType;
+    use crate::dtype::{DType, Number};
 
     #[test]
     fn appending_seldom_moves_and_changes_no_other_array() {
@@ -112,7 +96,7 @@ mod tests {
         };
         let mut stages = vec![rows(0, 0)];
         (0..300).for_each(|row| stages.push(stages[row as usize].append(&rows(row, 1)).unwrap()));
-        let place = |array: &Array| array.storage.room().map(std::ptr::from_ref);
+        let place = |array: &Array| array.storage.room.as_ref().map(Arc::as_ptr);
         let on_host = if cfg!(windows) { 5 } else { 2 };
         let moves = if device == Device::CPU { on_host } else { 8 };
         assert_eq!(stages.windows(2).filter(|pair| place(&pair[0]) != place(&pair[1])).count(), moves);

@@ -1,13 +1,15 @@
-//! Devices, the arrays that live on them, and the code that runs single operations and planned graphs there.
+//! Devices, the arrays that live on them, and the code that runs single operations and planned graphs there. A back end
+//! is a folder that implements [`contract::Backend`], and only this file names the optional ones.
 
 mod array;
+mod contract;
 mod cpu;
 #[cfg(feature = "__cube")]
 mod cube;
 mod device;
 mod display;
-mod executable;
 mod growth;
+mod kernels;
 pub(crate) mod observer;
 mod routine;
 mod sizes;
@@ -15,24 +17,15 @@ pub(crate) mod timeline;
 pub(crate) mod world;
 
 pub(crate) use array::{Array, Arrays};
+pub use cpu::{HostArray, num_threads, set_num_threads};
 pub(crate) use cpu::{Small, uniform_runs};
 pub use device::Device;
-#[cfg(all(test, feature = "__cube"))]
-use executable::Executable;
+pub(crate) use device::{release_memory, sum_on_devices};
+pub use kernels::Kernels;
 pub(crate) use routine::{Late, Runnable, Stop};
 
-/// Frees the memory that every device keeps for reuse.
-pub(crate) fn release_memory() {
-    cpu::release_memory();
+/// The back ends of this build, besides the host's.
+const BACKENDS: &[contract::Open] = &[
     #[cfg(feature = "__cube")]
-    cube::release_memory();
-}
-
-/// The sum of float arrays of one type on each of their devices, if those can exchange them directly.
-#[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
-pub(crate) fn sum_on_devices(arrays: &[&Array]) -> crate::Result<Option<Vec<Array>>> {
-    #[cfg(feature = "cuda")]
-    return cube::nccl::sum(arrays);
-    #[cfg(not(feature = "cuda"))]
-    Ok(None)
-}
+    cube::open,
+];

@@ -2,15 +2,15 @@
 //! functions may read, so what it has to show waits until it has ended.
 
 use super::Array;
+use crate::thread::{Name, Part};
 use std::any::Any;
 use std::cell::RefCell;
 use std::sync::Arc;
 
 type Shared = Arc<dyn Any + Send + Sync>;
+type Observation = (Shared, Vec<Array>);
 
-thread_local! {
-    static WAITING: RefCell<Vec<(Shared, Vec<Array>)>> = const { RefCell::new(Vec::new()) };
-}
+const WAITING: Part<RefCell<Vec<Observation>>> = Part::new(Name::Observations);
 
 /// What the primitive `Observe` holds, unless it has been silenced.
 pub(crate) struct Observer(pub Box<dyn Fn(Vec<Array>) + Send + Sync>);

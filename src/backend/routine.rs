@@ -1,8 +1,8 @@
 //! Runs a compiled graph: one plan, or stages between which the host acts.
 
-use super::executable::Executable;
+use super::contract::Executable;
 use super::sizes::Sizes;
-use super::{Array, Device, display, observer, world};
+use super::{Array, Device, display, observer};
 use crate::compiler::{Compiled, Plan, Routine, Source, Stage, Work};
 use crate::dtype::{DType, Number};
 use crate::error::{Error, Result};
@@ -20,11 +20,11 @@ const MOST_BINDINGS: usize = 8;
 pub(crate) struct Runnable(Kind);
 
 enum Kind {
-    Whole(Executable),
+    Whole(Box<dyn Executable>),
     Staged(Staged),
 }
 
-type Bindings = Vec<(SmallVec<[i64; 2]>, Arc<Executable>)>;
+type Bindings = Vec<(SmallVec<[i64; 2]>, Arc<dyn Executable>)>;
 
 struct Staged {
     device: Device,
@@ -58,7 +58,7 @@ impl Runnable {
     /// `symbols` meet the guards under which the graph was traced.
     pub fn bind(device: Device, compiled: &Compiled, symbols: &[i64]) -> Result<Self> {
         Ok(Self(match compiled {
-            Compiled::Plan(plan) => Kind::Whole(Executable::bind(device, plan, symbols)?),
+            Compiled::Plan(plan) => Kind::Whole(device.backend().bind(plan, symbols)?),
             Compiled::Routine(routine, plans) => {
                 let bindings = (0..*plans).map(|_| Mutex::default()).collect();
                 Kind::Staged(Staged { device, routine: routine.clone(), bindings })
@@ -77,7 +77,7 @@ impl Runnable {
         emit: &mut dyn FnMut(Array),
     ) -> Result<(), Stop> {
         let staged = match &self.0 {
-            Kind::Whole(executable) => return Ok(executable.run(symbols, input, expendable, emit)?),
+            Kind::Whole(executable) => return Ok(executable.run(input, expendable, emit)?),
             Kind::Staged(staged) => staged,
         };
         if late.found.is_empty() {
@@ -166,7 +166,7 @@ impl Run<'_> {
             Work::Kernels { plan, number, late } => {
                 let mut results = Vec::with_capacity(plan.outputs.len());
                 let (bound, emit) = (self.bound(plan, *number, late)?, &mut |array| results.push(array));
-                bound.run(self.late.found, &|index| operands[index], expendable, emit)?;
+                bound.run(&|index| operands[index], expendable, emit)?;
                 return Ok(results);
             }
             Work::Cond { branches, results } => {
@@ -177,8 +177,6 @@ impl Run<'_> {
                 return self.repeat(body, trips, [*carries, *scanned], stacks, operands);
             }
             Work::Bind(symbol) => self.bind(*symbol, operands[0].to_size()?)?,
-            Work::Append => return Ok(vec![operands[0].append(operands[1])?]),
-            Work::Collective(own) => return Ok(vec![world::communicate(*own, operands[0])?]),
             Work::Observe(observer) => {
                 let arrays = Vec::from_iter(operands.iter().copied().cloned());
                 if !self.late.is_silent {
@@ -193,13 +191,13 @@ impl Run<'_> {
         Ok(vec![operands[0].clone()])
     }
 
-    fn bound(&self, plan: &Arc<Plan>, number: usize, late: &[usize]) -> Result<Arc<Executable>> {
+    fn bound(&self, plan: &Arc<Plan>, number: usize, late: &[usize]) -> Result<Arc<dyn Executable>> {
         let values: SmallVec<_> = late.iter().map(|&symbol| self.late.found[symbol]).collect();
         let mut bindings = self.staged.bindings[number].lock();
         if let Some((_, bound)) = bindings.iter().find(|(own, _)| *own == values) {
             return Ok(bound.clone());
         }
-        let bound = Arc::new(Executable::bind(self.staged.device, plan, self.late.found)?);
+        let bound = Arc::<dyn Executable>::from(self.staged.device.backend().bind(plan, self.late.found)?);
         bindings.truncate(MOST_BINDINGS - 1);
         bindings.insert(0, (values, bound.clone()));
         Ok(bound)
@@ -257,5 +255,5 @@ fn stack(device: Device, mut rows: Vec<Array>, ty: Type) -> Result<Array> {
     }
     // They are row-major.
     rows.iter_mut().for_each(|row| row.ty.shape.insert(0, Size::ONE));
-    Ok(device.run(&Op::Concat(0), &Vec::from_iter(&rows), [ty].into())?.remove(0))
+    Ok(device.apply(&Op::Concat(0), &Vec::from_iter(&rows))?.remove(0))
 }

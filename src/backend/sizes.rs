@@ -1,6 +1,6 @@
 //! The numbers behind a plan's symbolic sizes.
 
-use crate::compiler::Step;
+use crate::compiler::{Home, Plan, Step};
 use crate::error::{Error, Result, error};
 use crate::ir::Type;
 use crate::shape::Size;
@@ -30,8 +30,23 @@ impl<'a> Sizes<'a> {
         ty.check_limits().map(|()| ty)
     }
 
+    pub fn elements(&self, ty: &Type) -> i64 {
+        ty.shape.iter().fold(1, |len, size| len.saturating_mul(self.value(size)))
+    }
+
     pub fn bytes(&self, ty: &Type) -> Result<usize> {
         Ok(self.value(&self.ty(ty)?.len()) as usize * ty.dtype.size())
+    }
+
+    /// The type of each input that a plan reads.
+    pub fn inputs(&self, plan: &Plan) -> Result<Vec<Option<Type>>> {
+        let mut types = vec![None; plan.roles.len()];
+        for buffer in &plan.buffers {
+            if let Home::Input(input) = buffer.home {
+                types[input] = Some(self.ty(&buffer.ty)?);
+            }
+        }
+        Ok(types)
     }
 
     pub fn check(&self) -> Result<()> {

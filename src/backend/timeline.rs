@@ -1,13 +1,12 @@
 //! When each kernel of a plan ran, for a thread that asks.
 
 use crate::compiler::Plan;
+use crate::thread::{Name, Part};
 use std::cell::RefCell;
 use std::sync::Arc;
 use std::time::Instant;
 
-thread_local! {
-    static RUNS: RefCell<Option<Vec<Run>>> = const { RefCell::new(None) };
-}
+const RUNS: Part<RefCell<Option<Vec<Run>>>> = Part::new(Name::Timeline);
 
 /// One run of a plan.
 #[derive(Clone)]

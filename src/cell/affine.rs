@@ -19,7 +19,7 @@ pub(crate) struct AffineOptions {
 
 /// `x · weightᵀ + bias`. The operands reach the product in their own types.
 pub(crate) fn affine(x: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor {
-    biased(x.matmul(&weight.t()), bias)
+    bias.map_or_else(|| x.matmul(&weight.t()), |bias| x.matmul_add(&weight.t(), bias))
 }
 
 fn biased(product: Tensor, bias: Option<&Tensor>) -> Tensor {

@@ -7,16 +7,15 @@ use crate::error::Result;
 use crate::ir::Op;
 use crate::shape::guards::current_trace;
 use crate::tensor::{Tensor, apply, tape, trace};
+use crate::thread::{Name, Part};
 use indexmap::IndexMap;
 use parking_lot::RwLockWriteGuard;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-thread_local! {
-    static LEVELS: RefCell<Vec<Level>> = const { RefCell::new(Vec::new()) };
-    static STRANGERS: RefCell<Option<Vec<Holder>>> = const { RefCell::new(None) };
-}
+const LEVELS: Part<RefCell<Vec<Level>>> = Part::new(Name::Transactions);
+const STRANGERS: Part<RefCell<Option<Vec<Holder>>>> = Part::new(Name::CapturedParameters);
 
 /// Counts the times that parameters have changed.
 static COMMITS: AtomicU64 = AtomicU64::new(0);

@@ -1,31 +1,20 @@
 //! How much a step or a whole graph computes, moves and holds.
 
 use super::{Compiled, Home, Place, Plan, Routine, Step, Work};
-use crate::ir::{Action, Composite, Op};
+use crate::ir::{Action, Op};
 use crate::shape::Size;
 
 impl Step {
     /// The arithmetic of its definition, whatever a kernel saves. A multiplication and an addition count as two, and
     /// any other function of an element as one.
     pub fn flops(&self, value: &dyn Fn(&Size) -> i64) -> u64 {
-        let size = |place: &Place, axis: usize| value(&place.ty.shape[axis]) as u64;
         let len = |place: &Place| value(&place.ty.len()) as u64;
-        let (result, operand) = (&self.results[0], |index: usize| &self.operands[index]);
-        let convolved = |outputs: &Place, weights: &Place| 2 * len(outputs) * (len(weights) / size(weights, 0).max(1));
-        let attended = |causal: bool, first: usize, [deep, wide]: [u64; 2]| {
-            let (queries, keys) = (size(operand(first), 2), size(operand(first + 1), 2));
-            let hidden = if causal { queries.min(keys) * queries.min(keys).saturating_sub(1) / 2 } else { 0 };
-            let features = deep * size(operand(first), 3) + wide * size(operand(first + 2), 3);
-            2 * size(operand(first), 0) * size(operand(first), 1) * (queries * keys - hidden) * features
+        let operand = |index: usize| &self.operands[index];
+        let shapes = |places: &[Place]| {
+            Vec::from_iter(places.iter().map(|place| place.ty.shape.iter().map(|size| value(size) as usize).collect()))
         };
-        use Composite::*;
         match &self.op {
-            Op::MatMul(_) => 2 * len(result) * size(operand(0), operand(0).ty.rank() - 1),
-            Op::Composite(Conv(..)) => convolved(result, operand(1)),
-            Op::Composite(ConvInputGradient(..)) => convolved(operand(0), operand(1)),
-            Op::Composite(ConvWeightGradient(..)) => convolved(operand(0), result),
-            Op::Composite(Attention(own)) => attended(own.causal, 0, [1, 1]),
-            Op::Composite(AttentionGradient(own)) => attended(own.causal, 3, [3, 2]),
+            Op::Heavy(heavy) => heavy.signature.flops(&shapes(&self.operands), &shapes(&self.results)),
             Op::Region(region) => {
                 let full = region.instructions.iter().map(|instruction| match &instruction.action {
                     Action::Apply(op) if !instruction.per_row || !op.is_pointwise() => 1,
@@ -34,9 +23,7 @@ impl Step {
                 });
                 full.sum::<u64>() * len(operand(0))
             }
-            Op::Reduce(..) | Op::ArgReduce(..) | Op::CumulativeSum | Op::Composite(_) => {
-                self.operands.iter().map(len).max().unwrap_or(0)
-            }
+            Op::Reduce(..) | Op::ArgReduce(..) | Op::CumulativeSum => len(operand(0)),
             Op::IndexAdd(_) | Op::ScatterAdd(_) => len(operand(2)),
             _ => 0,
         }
@@ -107,7 +94,7 @@ impl Routine {
                 let step = body.cost(value);
                 Cost { flops: step.flops.saturating_mul(value(&trips.size()) as u64), ..step }
             }
-            Work::Bind(_) | Work::Print(_) | Work::Observe(_) | Work::Append | Work::Collective(_) => Cost::default(),
+            Work::Bind(_) | Work::Print(_) | Work::Observe(_) => Cost::default(),
         });
         stages.fold(Cost::default(), |sum, own| both(sum, own, sum.flops.saturating_add(own.flops)))
     }

@@ -3,7 +3,7 @@
 
 use super::rewrite::{keep, rewrite};
 use crate::dtype::DType;
-use crate::ir::{Binary, Composite, Graph, Node, Op, Type, Unary, Value, Values};
+use crate::ir::{Binary, Fusion, Graph, Node, Op, Type, Unary, Value, Values};
 use crate::shape::Size;
 use smallvec::smallvec;
 
@@ -26,11 +26,13 @@ fn absorbed(graph: &mut Graph, node: &Node, position: usize) -> Option<Node> {
         return None;
     }
     let mut grown = graph.node(node.operands[position]).clone();
-    let (epilogue, channel_axis) = match &mut grown.op {
-        Op::MatMul(epilogue) if graph.ty(grown.operands[1]).rank() == 2 => (epilogue, grown.types[0].rank() - 1),
-        Op::Composite(Composite::Conv(_, epilogue)) => (epilogue, 1),
-        _ => return None,
+    let Op::Heavy(heavy) = &mut grown.op else { return None };
+    let channel_axis = match heavy.signature.fusion() {
+        Fusion::Product if graph.ty(grown.operands[1]).rank() == 2 => grown.types[0].rank() - 1,
+        Fusion::Channels => 1,
+        Fusion::Product | Fusion::Rows | Fusion::None => return None,
     };
+    let epilogue = &mut heavy.epilogue;
     if epilogue.relu || grown.types != node.types {
         return None;
     }

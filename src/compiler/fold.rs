@@ -18,7 +18,7 @@ pub(super) fn fold_constants(graph: &Graph, target: &dyn Target) -> Graph {
 
 fn folded(graph: &Graph, node: &Node, target: &dyn Target) -> Option<Op> {
     let [ty] = &node.types[..] else { return None };
-    if node.op.needs_host() || matches!(node.op, Op::Custom(..)) {
+    if node.op.needs_host() || matches!(node.op, Op::Custom(..) | Op::Append | Op::Collective(_)) {
         return None;
     }
     let operands = || node.operands.iter().map(|&operand| &graph.node(operand).op);
@@ -34,9 +34,7 @@ fn folded(graph: &Graph, node: &Node, target: &dyn Target) -> Option<Op> {
         (Op::Constant(literal), _) => literal.only(),
         (Op::SizeValue(size), _) => size.constant().map(|size| Number::Int(size.into())),
         (op, Some(scalars)) if op.is_view() => scalars[0].only(),
-        (op, Some(scalars)) if op.is_pointwise() => {
-            target.evaluate(op, &scalars.iter().collect::<Vec<_>>(), &Type::new(ty.dtype, &[]))?.only()
-        }
+        (op, Some(scalars)) if op.is_pointwise() => target.evaluate(op, &scalars.iter().collect::<Vec<_>>())?.only(),
         _ => return evaluated(&node.op, operands(), ty, target),
     };
     Some(Op::Fill(value?, ty.clone()))
@@ -61,6 +59,6 @@ fn evaluated<'a>(op: &Op, operands: impl Iterator<Item = &'a Op>, ty: &Type, tar
     if op.map_sizes(&|size| size.constant().unwrap_or(-1).into()) != *op {
         return None;
     }
-    let literal = target.evaluate(op, &operands.iter().map(Arc::as_ref).collect::<Vec<_>>(), ty)?;
+    let literal = target.evaluate(op, &operands.iter().map(Arc::as_ref).collect::<Vec<_>>())?;
     Some(literal.only().map_or_else(|| Op::Constant(Arc::new(literal)), |value| Op::Fill(value, ty.clone())))
 }

@@ -88,7 +88,7 @@ impl Fuser<'_> {
         match &node.op {
             op if op.is_pointwise() => Some(around_rows.unwrap_or(operand).clone()),
             op if op.is_rowwise() => Some(operand.clone()),
-            Op::Reduce(_, axes) if axes[..] == [operand.len().wrapping_sub(1)] => {
+            Op::Reduce(_, axes, _) if axes[..] == [operand.len().wrapping_sub(1)] => {
                 let short = operand[axes[0]].constant().map_or(operand.len() > 1, |len| len <= LONGEST_ROW);
                 short.then(|| operand.clone())
             }

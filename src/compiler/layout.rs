@@ -1,7 +1,7 @@
 //! Where a value's elements lie in its buffer. Views only change this, in plans and in eager code alike.
 
 use super::Target;
-use crate::ir::{Composite, Op, Type};
+use crate::ir::{Op, Order, Type};
 use crate::shape::{AxisList, Size, Sizes, product};
 use std::cmp::Reverse;
 
@@ -40,9 +40,21 @@ impl Layout {
         }
     }
 
+    pub fn row_major_from(offset: Size) -> Self {
+        Self { offset, strides: None }
+    }
+
     /// One element that stands for all.
     pub fn uniform(shape: &[Size]) -> Self {
         Self::new(Size::ZERO, Sizes::from_elem(Size::ZERO, shape.len()), shape)
+    }
+
+    #[allow(dead_code, reason = "only the back ends of devices need it")]
+    pub fn map_sizes(&self, map: impl Fn(&Size) -> Size) -> Self {
+        Self {
+            offset: map(&self.offset),
+            strides: self.strides.as_ref().map(|own| Box::new(own.iter().map(&map).collect())),
+        }
     }
 
     pub fn is_row_major(&self) -> bool {
@@ -140,8 +152,8 @@ fn reshaped(shape: &[Size], strides: &[Size], result: &[Size]) -> Option<Sizes> 
     Some(new_strides)
 }
 
-/// The order in memory for an operation's results; `None` is row-major. Convolution and attention choose, and
-/// pointwise operations and pooling follow their operands, so a layout carries through a whole network.
+/// The order in memory for an operation's results; `None` is row-major. Heavy operations choose, and pointwise ones
+/// follow their operands, so a layout carries through a whole network.
 pub(crate) fn result_order(
     op: &Op,
     operands: &[(&Type, &Layout)],
@@ -149,21 +161,18 @@ pub(crate) fn result_order(
     estimate: &dyn Fn(&Size) -> i64,
 ) -> Option<AxisList> {
     let follow = |(ty, layout): &(&Type, &Layout)| layout.order(&ty.shape, estimate);
-    let around_conv = |images: &[Size], groups| {
-        let sizes = |shape: &[Size]| shape.iter().map(|size| estimate(size).max(0) as usize).collect::<AxisList>();
-        Some(target.image_order(&sizes(images), &sizes(&operands[1].0.shape), groups))
-    };
-    use Composite::*;
+    let sizes = |shape: &[Size]| shape.iter().map(|size| estimate(size).max(0) as usize).collect::<AxisList>();
     match op {
         Op::Region(region) if !region.has_rows() => operands.iter().find_map(follow),
         op if op.is_pointwise() => operands.iter().find_map(follow),
-        Op::Composite(Conv(conv, _)) => around_conv(&operands[0].0.shape, conv.groups),
-        Op::Composite(ConvInputGradient(conv, images)) => around_conv(images, conv.groups),
-        Op::Composite(MaxPool { .. } | MaxPoolGradient(..) | SumPool(_) | SumPoolGradient(..)) => {
-            follow(operands.last()?)
-        }
-        // Heads inside positions, as the projections on either side have them.
-        Op::Composite(Attention(_) | AttentionGradient(_)) => Some([0, 2, 1, 3].into()),
+        Op::Heavy(heavy) => match heavy.signature.order(operands[0].0) {
+            Order::RowMajor => None,
+            Order::Axes(axes) => Some(axes.into()),
+            Order::LikeLastOperand => follow(operands.last()?),
+            Order::Images { shape, groups } => {
+                Some(target.image_order(&sizes(shape), &sizes(&operands[1].0.shape), groups))
+            }
+        },
         _ => None,
     }
 }

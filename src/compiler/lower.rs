@@ -3,7 +3,7 @@
 use super::plan::{Buffer, Home, Place, Plan, Role, Step};
 use super::{Layout, Target, result_order};
 use crate::error::Origin;
-use crate::ir::{Composite, Epilogue, Graph, Literal, Node, Op, Region, Type};
+use crate::ir::{Epilogue, Fusion, Graph, Literal, Node, Op, Region, Type};
 use crate::shape::{AxisList, Size};
 use smallvec::{SmallVec, smallvec};
 use std::sync::Arc;
@@ -28,6 +28,7 @@ pub(super) fn lower(graph: &Graph, roles: &[Role], target: &dyn Target, estimate
                 smallvec![Place { ty: ty.clone(), layout: Layout::uniform(&ty.shape), ..element }]
             }
             Op::Custom(results, _) => operands[..*results].into(),
+            Op::Append => smallvec![plan.append(node, &operands[0], &operands[1])],
             op if op.is_view() => smallvec![plan.view(node, &operands[0])],
             op => {
                 let layouts: SmallVec<[_; 3]> = operands.iter().map(|place| (&place.ty, &place.layout)).collect();
@@ -65,22 +66,52 @@ impl Plan {
         }
     }
 
+    /// Writes the new rows where the old ones end, in memory that has room for them.
+    fn append(&mut self, node: &Node, old: &Place, new: &Place) -> Place {
+        let (ty, origin) = (&node.types[0], &node.origin);
+        // No kernel may read the memory that it writes, and these could be the same.
+        let may_alias = matches!(self.buffers[new.buffer].home, Home::Input(_) | Home::Appended { .. });
+        let new = if may_alias { self.copy(new, None, origin) } else { new.clone() };
+        let write = |plan: &mut Self, buffer: usize, rows: &Place, offset: Size| {
+            let to = Place { buffer, ty: rows.ty.clone(), layout: Layout::row_major_from(offset) };
+            let (operands, results) = (smallvec![rows.clone()], smallvec![to]);
+            plan.steps.push(Step { op: Op::Append, operands, results, origin: origin.clone() });
+        };
+        let (is_whole, old_len) = (self.is_whole(old), old.ty.len());
+        let buffer = match self.buffers[old.buffer].home {
+            Home::Appended { .. } if is_whole => old.buffer,
+            Home::Input(input) if is_whole => {
+                self.buffer(Home::Appended { input: Some(input), old_len }, ty, None).buffer
+            }
+            _ => {
+                let buffer = self.buffer(Home::Appended { input: None, old_len }, ty, None).buffer;
+                write(self, buffer, old, Size::ZERO);
+                buffer
+            }
+        };
+        self.buffers[buffer].ty = ty.clone();
+        write(self, buffer, &new, old.ty.len());
+        Place { buffer, ty: ty.clone(), layout: Layout::ROW_MAJOR }
+    }
+
+    fn is_whole(&self, place: &Place) -> bool {
+        place.layout == Layout::ROW_MAJOR && place.ty.len() == self.buffers[place.buffer].ty.len()
+    }
+
     fn kernel(&mut self, node: &Node, mut operands: SmallVec<[Place; 2]>, order: Option<&AxisList>) -> Places {
         let results: Places = node.types.iter().map(|ty| self.buffer(Home::Slot(0), ty, order)).collect();
         let mut written = results.clone();
-        if let Op::MatMul(epilogue) | Op::Composite(Composite::Conv(_, epilogue)) = &node.op {
-            let Epilogue { bias, addend, .. } = *epilogue;
-            if bias && !operands[2].layout.is_row_major() {
-                operands[2] = self.copy(&operands[2], None, &node.origin);
-            }
-            let last = operands.len() - 1;
-            if addend && !operands[last].layout.has_strides_of(&results[0].layout, &results[0].ty.shape) {
-                operands[last] = self.copy(&operands[last], order, &node.origin);
-            }
+        let Epilogue { bias, addend, .. } =
+            if let Op::Heavy(heavy) = &node.op { heavy.epilogue } else { Epilogue::default() };
+        let last = operands.len().saturating_sub(1);
+        if bias && !operands[2].layout.is_row_major() {
+            operands[2] = self.copy(&operands[2], None, &node.origin);
         }
-        if matches!(node.op, Op::MatMul(_)) && operands[1].ty.rank() == 2 {
-            let addend = operands.len() > 2 && matches!(node.op, Op::MatMul(Epilogue { addend: true, .. }));
-            for index in std::iter::once(0).chain(addend.then(|| operands.len() - 1)) {
+        if addend && !operands[last].layout.has_strides_of(&results[0].layout, &results[0].ty.shape) {
+            operands[last] = self.copy(&operands[last], order, &node.origin);
+        }
+        if node.op.fusion() == Fusion::Product && operands[1].ty.rank() == 2 {
+            for index in std::iter::once(0).chain(addend.then_some(last)) {
                 operands[index] = self.matrix(&operands[index], &node.origin);
             }
             written[0] = self.matrix(&results[0], &node.origin);
@@ -107,10 +138,12 @@ impl Plan {
     }
 
     fn output(&mut self, place: Place, origin: &Origin) {
-        let Buffer { home, ty } = &self.buffers[place.buffer];
-        let whole =
-            place.layout == Layout::ROW_MAJOR && place.ty.len() == ty.len() && !matches!(home, Home::Constant(_));
-        let place = if whole { place } else { self.copy(&place, None, origin) };
+        let can_stay = match self.buffers[place.buffer].home {
+            Home::Constant(_) => false,
+            Home::Appended { .. } => place.layout == Layout::ROW_MAJOR,
+            Home::Input(_) | Home::Slot(_) | Home::Result { .. } => self.is_whole(&place),
+        };
+        let place = if can_stay { place } else { self.copy(&place, None, origin) };
         if let home @ Home::Slot(_) = &mut self.buffers[place.buffer].home {
             *home = Home::Result { over: None };
         }

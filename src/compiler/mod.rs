@@ -2,11 +2,13 @@
 //! [`lower`] gives every value a layout and [`memory`] gives it a place. Sizes may stay symbolic throughout.
 //! A graph with control flow is first cut into [`stages`].
 
+mod casts;
 mod cost;
 mod epilogue;
 mod fold;
 mod fuse;
 mod layout;
+mod legalize;
 mod lower;
 mod memory;
 mod plan;
@@ -16,20 +18,41 @@ mod stages;
 #[cfg(test)]
 mod tests;
 
-use crate::ir::{Graph, Literal, Op, Type};
+use crate::dtype::DType;
+use crate::ir::{Graph, Heavy, Literal, Op};
 use crate::shape::AxisList;
 pub(crate) use cost::Cost;
 pub(crate) use layout::{Layout, result_order};
+pub(crate) use legalize::{ElementTypes, Route};
 pub(crate) use plan::{Home, Place, Plan, Role, Step};
 pub(crate) use stages::{Compiled, Routine, Source, Stage, Work, build};
 
+/// What a back end has for a heavy operation, from the worst to the best.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Support {
+    None,
+    /// Only the host has a kernel, so the operands go there and the results come back.
+    Host,
+    Kernel,
+}
+
 /// What the compiler asks of a back end.
 pub(crate) trait Target {
+    /// `types` are those of the operands' elements and then those of the results'.
+    fn support(&self, heavy: &Heavy, types: &[DType]) -> Support;
+
+    /// Whether its reductions can give `f32` from half precision.
+    fn has_widening_reductions(&self) -> bool;
+
     /// Computes an operation on constants, unless that fails.
-    fn evaluate(&self, op: &Op, operands: &[&Literal], result: &Type) -> Option<Literal>;
+    fn evaluate(&self, _op: &Op, _operands: &[&Literal]) -> Option<Literal> {
+        None
+    }
 
     /// The order in memory, outermost axis first, for the images around a convolution of about these sizes.
-    fn image_order(&self, images: &[usize], weights: &[usize], groups: usize) -> AxisList;
+    fn image_order(&self, images: &[usize], _weights: &[usize], _groups: usize) -> AxisList {
+        (0..images.len()).collect()
+    }
 
     /// The most operands and results that one region may have together, if there is a limit. It is at least 4.
     fn most_region_buffers(&self) -> Option<usize> {
@@ -59,11 +82,14 @@ pub(crate) struct Pass {
 
 const PASSES: &[Pass] = &[
     Pass { name: "dead code", level: Level::O0, rule: |graph, _| rewrite::remove_unread_results(graph) },
+    Pass { name: "legalization", level: Level::O0, rule: legalize::legalize },
     Pass { name: "constant folding", level: Level::O0, rule: fold::fold_constants },
     Pass { name: "simplification", level: Level::O0, rule: |graph, _| simplify::simplify(graph) },
     Pass { name: "common subexpressions", level: Level::O0, rule: |graph, _| rewrite::share_common(graph) },
     Pass { name: "dead code", level: Level::O0, rule: |graph, _| rewrite::remove_dead_code(graph) },
     Pass { name: "epilogues", level: Level::O1, rule: |graph, _| epilogue::absorb(graph) },
+    Pass { name: "dead code", level: Level::O1, rule: |graph, _| rewrite::remove_dead_code(graph) },
+    Pass { name: "casts", level: Level::O1, rule: casts::absorb },
     Pass { name: "dead code", level: Level::O1, rule: |graph, _| rewrite::remove_dead_code(graph) },
     Pass { name: "fusion", level: Level::O1, rule: |graph, target| fuse::fuse(graph, target.most_region_buffers()) },
 ];
@@ -76,6 +102,11 @@ impl Level {
     pub(crate) fn optimise(self, graph: Graph, target: &dyn Target) -> Graph {
         self.passes().fold(graph, |graph, pass| pass.run(&graph, target))
     }
+}
+
+/// Only drops what is not needed and makes the rest legal, for a target that runs nothing itself.
+pub(crate) fn legalized(graph: Graph, target: &dyn Target) -> Graph {
+    PASSES[..2].iter().fold(graph, |graph, pass| pass.run(&graph, target))
 }
 
 impl Pass {

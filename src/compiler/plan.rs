@@ -3,6 +3,7 @@
 use super::Layout;
 use crate::error::Origin;
 use crate::ir::{Literal, Op, Type};
+use crate::shape::Size;
 use smallvec::SmallVec;
 use std::sync::Arc;
 
@@ -11,12 +12,12 @@ pub(crate) struct Plan {
     pub roles: Vec<Role>,
     pub buffers: Vec<Buffer>,
     pub steps: Vec<Step>,
-    /// Each is row-major and fills a buffer whose home is an input or a result.
+    /// Each is row-major, and fills a buffer whose home is an input or a result, or starts one that is appended to.
     pub outputs: Vec<Place>,
     /// The number of slots in the arena. A slot is as large as the largest of its buffers.
     pub slots: usize,
     /// A device may not capture its launches.
-    #[cfg_attr(not(feature = "__cube"), expect(dead_code))]
+    #[allow(dead_code, reason = "the host launches nothing")]
     pub is_never_replayed: bool,
 }
 
@@ -46,6 +47,12 @@ pub(crate) enum Home {
     Result {
         over: Option<usize>,
     },
+    /// Memory that the caller keeps, with room for more. It starts with the elements of `input`, and is that input's own if
+    /// there is room after those. Without an input, a step writes the `old_len` elements that are appended to.
+    Appended {
+        input: Option<usize>,
+        old_len: Size,
+    },
 }
 
 /// A value within a buffer.
@@ -56,12 +63,13 @@ pub(crate) struct Place {
     pub layout: Layout,
 }
 
-/// One kernel. It is never a view, and pointwise and row-wise work is always a region.
+/// One kernel or collective. It is never a view, and pointwise and row-wise work is always a region. An `Append` is the
+/// copy of its one operand into a part of its buffer.
 #[derive(Debug)]
 pub(crate) struct Step {
     pub op: Op,
     pub operands: SmallVec<[Place; 2]>,
-    /// Each fills a buffer of its own.
+    /// Each has a buffer of its own.
     pub results: SmallVec<[Place; 1]>,
     pub origin: Origin,
 }

@@ -4,7 +4,7 @@
 use super::rewrite::{keep, rewrite};
 use crate::dtype::Number;
 use crate::error::Origin;
-use crate::ir::{Binary, Composite, Graph, Node, Op, Span, Type, Unary, Value, Values};
+use crate::ir::{Binary, Graph, Node, Op, Span, Type, Unary, Value, Values};
 use crate::shape::{AxisList, Size};
 use smallvec::smallvec;
 
@@ -14,10 +14,11 @@ const MOST_PARTS: usize = 32;
 pub(super) fn simplify(graph: &Graph) -> Graph {
     let uses = graph.use_counts();
     rewrite(graph, |new, index, mut node| {
-        if let Op::Composite(Composite::MaxPool { taps: taps @ true, .. }) = &mut node.op
-            && uses[index][1] == 0
+        if let Op::Heavy(heavy) = &mut node.op
+            && uses[index][1..].iter().all(|&count| count == 0)
+            && let Some(signature) = heavy.signature.first_result_only()
         {
-            *taps = false;
+            heavy.signature = signature;
             node.types.truncate(1);
         }
         if let Op::Custom(results, _) = node.op {

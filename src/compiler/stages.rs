@@ -1,9 +1,9 @@
-//! Cuts a graph where the host must act: at control flow, printing, hooks, appending, collectives, and sizes that depend
-//! on data. What lies between becomes a plan of kernels, so back ends know nothing of those.
+//! Cuts a graph where the host must act: at control flow, printing, hooks, and sizes that depend on data. What lies
+//! between becomes a plan of kernels, so back ends know nothing of those.
 
 use super::{Level, Plan, Role, Target, plan};
 use crate::error::Origin;
-use crate::ir::{Collective, Graph, Node, Op, Trips, Type, Value};
+use crate::ir::{Graph, Node, Op, Trips, Type, Value};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -61,8 +61,6 @@ pub(crate) enum Work {
     Bind(usize),
     Print(Arc<String>),
     Observe(Arc<dyn std::any::Any + Send + Sync>),
-    Append,
-    Collective(Collective),
 }
 
 /// Plans a graph that has been through its passes. `sizes` are examples for the symbols that are not late.
@@ -180,8 +178,6 @@ impl Cutter<'_> {
             Op::Bind(symbol) => Work::Bind(*symbol),
             Op::Print(label) => Work::Print(label.0.clone()),
             Op::Observe(observer) => Work::Observe(observer.0.clone()),
-            Op::Append => Work::Append,
-            Op::Collective(own) => Work::Collective(*own),
             op => unreachable!("{op:?} does not need the host"),
         }
     }

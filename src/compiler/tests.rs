@@ -4,7 +4,9 @@
 mod programs;
 
 use super::*;
-use crate::backend::{Device, Late, Runnable};
+use crate::backend::{Device, Late, Runnable, Stop};
+use crate::ir::{Collective, Exchange};
+use crate::tensor::apply;
 use crate::tensor::trace::{self, Tracing};
 use crate::{DType, Tensor};
 use programs::{Step, programs, run, runner, sizes};
@@ -84,4 +86,48 @@ fn the_passes_leave_few_kernels_and_the_planner_few_slots() {
             plan(&Level::O2.optimise(graph, &Device::CPU), &vec![Role::Argument; inputs.len()], &symbols, &Device::CPU);
         assert_eq!((plan.steps.len(), plan.slots), (kernels, slots), "{name}");
     }
+}
+
+/// The plan of `function` for any sizes, and the values of its symbols.
+fn whole_plan(inputs: &[Tensor], function: impl FnOnce() -> Vec<Tensor>) -> (Compiled, Vec<i64>) {
+    let (graph, inputs, symbols) = traced(inputs, function);
+    let graph = Level::O2.optimise(graph, &Device::CPU);
+    (build(&graph, Level::O2, &vec![Role::Argument; inputs.len()], &symbols, 0, &Device::CPU), symbols)
+}
+
+#[test]
+fn appends_and_collectives_are_steps_of_one_plan() {
+    let (old, new) = (Tensor::ones([3, 2]), Tensor::ones([1, 2]));
+    let (compiled, _) = whole_plan(&[old.clone(), new.clone()], || {
+        let once = apply(Op::Append, &[&old, &new.exp()]).unwrap();
+        let sum = Op::Collective(Collective { exchange: Exchange::Sum, purpose: "a test" });
+        vec![apply(Op::Append, &[&once, &apply(sum, &[&once.sum_keepdim(0)]).unwrap()]).unwrap(), once]
+    });
+    let Compiled::Plan(plan) = compiled else { panic!("the graph has been cut") };
+    let steps = Vec::from_iter(plan.steps.iter().map(|step| step.op.operations().join(" ")));
+    assert_eq!(steps, ["exp", "append", "sum", "collective", "append"]);
+}
+
+#[test]
+fn a_bound_plan_refuses_inputs_and_sizes_that_it_was_not_made_for() {
+    let x = Tensor::ones([4, 6]);
+    let (compiled, symbols) = whole_plan(std::slice::from_ref(&x), || vec![x.narrow(1, 2, 3).exp()]);
+    let runnable = Runnable::bind(Device::CPU, &compiled, &symbols).unwrap();
+    let run = |input: Tensor| {
+        let (input, late) = (
+            input.to(Device::CPU).array().unwrap().clone(),
+            Late { guards: &[], found: &mut Vec::new(), is_silent: true },
+        );
+        match runnable.run(&symbols, late, &|_| &input, &|_| false, &mut drop) {
+            Err(Stop::Failed(error)) => error.to_string(),
+            _ => String::new(),
+        }
+    };
+    let dense = |shape: [usize; 2]| Tensor::from_vec(vec![0.0f32; shape[0] * shape[1]], shape).to(Device::CPU);
+    assert_eq!(run(dense([4, 6])), "");
+    assert!(run(dense([4, 5])).contains("was given f32 [4, 5] where f32 [4, 6] belongs"));
+    assert!(run(dense([4, 6]).cast(DType::BF16)).contains("was given bf16 [4, 6] where f32 [4, 6] belongs"));
+    assert!(run(dense([6, 4]).t()).contains("not row-major"));
+    let error = Runnable::bind(Device::CPU, &compiled, &[4, 3]).err().expect("the slice does not fit");
+    assert!(error.to_string().contains("does not fit these sizes"));
 }

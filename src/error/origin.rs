@@ -1,6 +1,7 @@
 //! Where in the user's program this thread is: the public operation under way, and the cells being called.
 //! Keeping track costs a few stores; names are worked out only when an error or a trace asks.
 
+use crate::thread::{Name, Part};
 use std::any::{Any, TypeId};
 use std::cell::{Cell, RefCell};
 use std::fmt;
@@ -9,10 +10,8 @@ use std::sync::{Arc, OnceLock};
 
 pub(crate) type Line = &'static Location<'static>;
 
-thread_local! {
-    static OPERATION: Cell<Option<(&'static str, Line)>> = const { Cell::new(None) };
-    static CALLS: RefCell<Vec<Frame>> = const { RefCell::new(Vec::new()) };
-}
+const OPERATION: Part<Cell<Option<(&'static str, Line)>>> = Part::new(Name::Operation);
+const CALLS: Part<RefCell<Vec<Frame>>> = Part::new(Name::CellCalls);
 
 /// The place in the user's program that asked for an operation.
 #[derive(Clone, Debug)]

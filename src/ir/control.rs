@@ -93,10 +93,9 @@ impl Op {
         }
     }
 
-    /// Whether the host runs it, between kernels.
+    /// Whether the host runs it, between plans.
     pub fn needs_host(&self) -> bool {
-        matches!(self, Self::Cond(_) | Self::Loop(_) | Self::Bind(_) | Self::Append | Self::Collective(_))
-            || self.shows()
+        matches!(self, Self::Cond(_) | Self::Loop(_) | Self::Bind(_)) || self.shows()
     }
 
     /// Whether it shows its operands to the user.

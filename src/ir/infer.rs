@@ -1,6 +1,6 @@
 //! The type rule of each primitive. Kernels trust what these rules have checked.
 
-use super::{Composite, Conv, Op, Reduction, Span, Type, Types};
+use super::{Op, Reduction, Span, Type, Types};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::shape::guards::{all_equal, at_most, equal, example, show};
@@ -59,9 +59,9 @@ impl Op {
                 x.resized(span.axis, span.len.clone())
             }
             (Self::Concat(axis), [first, rest @ ..]) => concat(*axis, first, rest)?,
-            (Self::Reduce(reduction, axes), [x]) => {
-                accepted(reduction.accepts(x.dtype), x)?;
-                reduced(x, axes, matches!(reduction, Reduction::Max | Reduction::Min))?
+            (Self::Reduce(reduction, axes, dtype), [x]) => {
+                accepted(reduction.accepts(x.dtype) && [x.dtype, x.dtype.widened()].contains(dtype), x)?;
+                Type { dtype: *dtype, ..reduced(x, axes, matches!(reduction, Reduction::Max | Reduction::Min))? }
             }
             (Self::ArgReduce(_, axis), [x]) => Type { dtype: DType::I64, ..reduced(x, &[*axis], true)? },
             (Self::CumulativeSum, [x]) => accepted(is_wide(x.dtype), x)?,
@@ -75,7 +75,6 @@ impl Op {
             (Self::Append, [old, new]) => concat(0, old, &[new])?,
             (Self::Collective(own), [x]) => own.exchange.infer(x)?,
             (Self::Observe(_), _) => return Ok(operands.iter().copied().cloned().collect()),
-            (Self::MatMul(_), [a, b, ..]) => matmul(a, b)?,
             (Self::IndexSelect(axis), [x, indices]) => selected(x, *axis, indices)?,
             (Self::Gather(axis), [x, indices]) => gathered(x, *axis, indices)?,
             (Self::IndexAdd(axis), [x, indices, updates]) => added(x, &selected(x, *axis, indices)?, updates)?,
@@ -84,7 +83,7 @@ impl Op {
             (Self::Cond(cond), _) => return Ok(cond.infer()),
             (Self::Loop(own), _) => return own.infer(operands),
             (Self::Custom(results, _), _) => return Ok(operands[..*results].iter().copied().cloned().collect()),
-            (Self::Composite(composite), _) => return composite.infer(operands),
+            (Self::Heavy(heavy), _) => return heavy.infer(operands),
             _ => return Err(error!(Compile, "{self:?} does not take {} operands", operands.len())),
         };
         ty.check_limits()?;
@@ -92,52 +91,7 @@ impl Op {
     }
 }
 
-impl Composite {
-    /// As [`Op::infer`]. It accepts every float type, so that decompositions share its checks.
-    pub fn infer(&self, operands: &[&Type]) -> Result<Types> {
-        let per_row = |x: &Type| x.resized(x.rank() - 1, Size::ONE);
-        let types: Types = match (self, operands) {
-            (Self::Softmax | Self::LogSoftmax, [x]) => smallvec![(*x).clone()],
-            (Self::Normalize(_), [x]) => smallvec![(*x).clone(), per_row(x)],
-            (Self::NormalizeGradient, [gradient, y, _]) => smallvec![alike(gradient, y)?.clone()],
-            (Self::CrossEntropy, [logits, labels]) => {
-                alike(labels, &Type::new(DType::I64, &logits.shape[..1]))?;
-                smallvec![Type::new(logits.dtype, &labels.shape)]
-            }
-            (Self::CrossEntropyGradient, [_, logits, _]) => smallvec![(*logits).clone()],
-            (Self::Attention(_), [q, k, v, ..]) => {
-                let (depth, keys, values) = (&q.shape[3], &k.shape[2], &v.shape[2]);
-                let key_depth = &k.shape[3];
-                ensure!(equal(depth, key_depth), Shape, "queries have {depth} features but keys have {key_depth}");
-                ensure!(equal(keys, values), Shape, "there are {keys} keys but {values} values");
-                smallvec![q.resized(3, v.shape[3].clone()), q.resized(3, Size::Const(2))]
-            }
-            (Self::AttentionGradient(_), [_, _, _, q, k, v, ..]) => {
-                [q, k, v].into_iter().map(|&ty| ty.clone()).collect()
-            }
-            (Self::Conv(conv, _), [x, weights, ..]) => smallvec![convolved(conv, x, weights)?],
-            (Self::MaxPool { window, .. } | Self::SumPool(window), [x]) => {
-                let [height, width] = window.output(&x.shape[2..])?;
-                let pooled = x.resized(2, height).resized(3, width);
-                let taps =
-                    matches!(self, Self::MaxPool { taps: true, .. }).then(|| Type::new(DType::I32, &pooled.shape));
-                std::iter::once(pooled).chain(taps).collect()
-            }
-            (
-                Self::ConvInputGradient(_, shape)
-                | Self::ConvWeightGradient(_, shape)
-                | Self::MaxPoolGradient(_, shape)
-                | Self::SumPoolGradient(_, shape),
-                [gradient, ..],
-            ) => smallvec![Type::new(gradient.dtype, shape)],
-            _ => return Err(error!(Compile, "{self:?} does not take {} operands", operands.len())),
-        };
-        types.iter().try_for_each(Type::check_limits)?;
-        Ok(types)
-    }
-}
-
-fn sized(dtype: DType, shape: &[Size]) -> Result<Type> {
+pub(crate) fn sized(dtype: DType, shape: &[Size]) -> Result<Type> {
     let negative = shape.iter().any(|size| !at_most(&Size::ZERO, size));
     ensure!(!negative, Shape, "the shape {} has a negative size", show(shape));
     let ty = Type::new(dtype, shape);
@@ -154,7 +108,7 @@ fn accepted(accepts: bool, x: &Type) -> Result<Type> {
     Ok(x.clone())
 }
 
-fn alike<'a>(a: &'a Type, b: &Type) -> Result<&'a Type> {
+pub(crate) fn alike<'a>(a: &'a Type, b: &Type) -> Result<&'a Type> {
     ensure!(a.dtype == b.dtype, DType, "got {} elements where {} ones belong; cast them first", a.dtype, b.dtype);
     ensure!(all_equal(&a.shape, &b.shape), Shape, "got the shape {} where {} belongs", show(&a.shape), show(&b.shape));
     Ok(a)
@@ -190,21 +144,6 @@ fn reduced(x: &Type, axes: &[usize], needs_element: bool) -> Result<Type> {
     Ok(axes.iter().fold(x.clone(), |ty, &axis| ty.resized(axis, Size::ONE)))
 }
 
-fn matmul(a: &Type, b: &Type) -> Result<Type> {
-    let (Some((inner, _)), [batch @ .., rows, columns]) = (a.shape.split_last(), &b.shape[..]) else {
-        return Err(error!(Shape, "both operands need at least one axis"));
-    };
-    ensure!(
-        equal(inner, rows),
-        Shape,
-        "the left operand has {inner} columns but the right one has {rows} rows; these must be equal"
-    );
-    let batched = a.rank() == b.rank() && all_equal(&a.shape[..batch.len()], batch);
-    ensure!(batch.is_empty() || batched, Shape, "the batch axes of {a} and {b} differ");
-    let defined = a.dtype == b.dtype && matches!(a.dtype, DType::F32 | DType::F64 | DType::I64);
-    Ok(accepted(defined, a)?.resized(a.rank() - 1, columns.clone()))
-}
-
 fn selected(x: &Type, axis: usize, indices: &Type) -> Result<Type> {
     alike(indices, &Type::new(DType::I64, &[indices.len()]))?;
     Ok(x.resized(axis, indices.shape[0].clone()))
@@ -220,14 +159,4 @@ fn gathered(x: &Type, axis: usize, indices: &Type) -> Result<Type> {
 fn added(x: &Type, wanted: &Type, updates: &Type) -> Result<Type> {
     alike(updates, wanted)?;
     accepted(x.dtype != DType::Bool, x)
-}
-
-fn convolved(conv: &Conv, x: &Type, weights: &Type) -> Result<Type> {
-    let (groups, channels, filters) = (conv.groups, &x.shape[1], &weights.shape[0]);
-    let wanted = &weights.shape[1] * &groups.into();
-    ensure!(equal(channels, &wanted), Shape, "the images have {channels} channels but the weights expect {wanted}");
-    let whole = equal(&(&filters.floor_div(&groups.into()) * &groups.into()), filters);
-    ensure!(whole, Shape, "{filters} output channels do not divide into {groups} groups");
-    let [height, width] = conv.window.output(&x.shape[2..])?;
-    Ok(Type::new(x.dtype, &[x.shape[0].clone(), filters.clone(), height, width]))
 }

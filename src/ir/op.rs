@@ -1,7 +1,8 @@
 //! The primitives. None broadcasts or promotes: the operations that users call spell that out first.
 
 use super::{
-    Binary, Collective, Compare, Cond, Extreme, Literal, Loop, Reduction, Region, Trips, Type, Unary, Unique, Window,
+    Binary, Collective, Compare, Cond, Extreme, Fusion, Heavy, Literal, Loop, Reduction, Region, Trips, Type, Unary,
+    Unique,
 };
 use crate::dtype::{DType, Number};
 use crate::shape::{AxisList, Size, Sizes};
@@ -49,8 +50,9 @@ pub(crate) enum Op {
     Unslice(Span),
     Concat(usize),
 
-    /// Over ascending axes, which stay with size 1.
-    Reduce(Reduction, AxisList),
+    /// Over ascending axes, which stay with size 1, to a result of this type. Half precision is accumulated in `f32`, and
+    /// may give that.
+    Reduce(Reduction, AxisList, DType),
     /// Along an axis, which stays with size 1.
     ArgReduce(Extreme, usize),
     /// Running sums along the last axis.
@@ -58,8 +60,6 @@ pub(crate) enum Op {
     /// The `i64` positions of so many of the largest or smallest elements along the last axis, in that order. NaN is
     /// the largest, and equal elements keep their order. The elements are `f32`, `f64`, `i64` or `u64`.
     ArgSort(Extreme, Size),
-    /// `[batch.., m, k]` by `[batch.., k, n]`, or `[rows.., k]` by `[k, n]`.
-    MatMul(Epilogue),
 
     /// Whole slices along an axis, at a vector of indices.
     IndexSelect(usize),
@@ -90,48 +90,9 @@ pub(crate) enum Op {
     /// those to these, if this holds one, or else by a rule that only `autodiff` reads.
     Custom(usize, Unique<dyn Any + Send + Sync>),
 
-    Composite(Composite),
+    Heavy(Heavy),
     /// Operations that the compiler has fused.
     Region(Arc<Region>),
-}
-
-/// Heavy `f32` operations that a back end may implement directly. Each forward one has a decomposition into the
-/// other primitives, which serves every other case, and its gradients of higher order.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Composite {
-    /// Along the last axis, as are the three that follow.
-    Softmax,
-    LogSoftmax,
-    /// With this epsilon: the centred and scaled operand, and the reciprocal deviation of each row.
-    Normalize(Number),
-    /// From the gradient and the two results of `Normalize`.
-    NormalizeGradient,
-    /// Logits `[n, classes]` and labels `[n]` to losses `[n]`.
-    CrossEntropy,
-    /// From the gradient, the logits and the labels.
-    CrossEntropyGradient,
-    /// Queries, keys, values and perhaps an additive mask, each `[batch, heads, _, _]`, and with dropout a random
-    /// state. It gives the mixed values, and two numbers for each query: its largest score, and the reciprocal of the sum
-    /// of `exp(score - largest)`. Their log-sum-exp would lose the second to a large first.
-    Attention(Attention),
-    /// From the gradient, the two results of `Attention` and its operands, to those of queries, keys and values.
-    AttentionGradient(Attention),
-    /// Images `[n, c, h, w]` and weights `[o, c / groups, kh, kw]`.
-    Conv(Arc<Conv>, Epilogue),
-    /// From the gradient and the weights, to images of this shape.
-    ConvInputGradient(Arc<Conv>, Sizes),
-    /// From the gradient and the images, to weights of this shape.
-    ConvWeightGradient(Arc<Conv>, Sizes),
-    /// The maxima, and with `taps` also the `i32` position of each in its window.
-    MaxPool {
-        window: Arc<Window<Size>>,
-        taps: bool,
-    },
-    /// From the gradient and the taps, to images of this shape.
-    MaxPoolGradient(Arc<Window<Size>>, Sizes),
-    SumPool(Arc<Window<Size>>),
-    /// From the gradient, to images of this shape.
-    SumPoolGradient(Arc<Window<Size>>, Sizes),
 }
 
 /// The positions `start`, `start + step` and so on along an axis. The step may be negative.
@@ -143,57 +104,6 @@ pub(crate) struct Span {
     pub len: Size,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Attention {
-    pub scale: Number,
-    /// The last query sees every key, and each earlier one sees one fewer.
-    pub causal: bool,
-    pub dropout: Option<Dropout>,
-}
-
-/// Zeroes each weight whose number in what [`Op::Random`] gives for `stream` is below the probability.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Dropout {
-    pub probability: Number,
-    pub stream: u64,
-}
-
-impl Attention {
-    /// The operands before the random state, and that state with the dropout if there is one.
-    pub fn split<'a, T>(&self, operands: &'a [T]) -> (&'a [T], Option<(Dropout, &'a T)>) {
-        match self.dropout.zip(operands.split_last()) {
-            Some((dropout, (state, rest))) => (rest, Some((dropout, state))),
-            None => (operands, None),
-        }
-    }
-}
-
-impl Dropout {
-    /// Of the elements that stay.
-    pub fn factor(self) -> f64 {
-        let probability = self.probability.to_f64();
-        if probability < 1.0 { 1.0 / (1.0 - probability) } else { 0.0 }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct Conv {
-    pub window: Window<Size>,
-    pub groups: usize,
-}
-
-/// What a product or a convolution does to each result before it stores it, in this order. The bias and the addend
-/// follow the other operands. Only the compiler sets these.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(crate) struct Epilogue {
-    /// Adds a contiguous vector with one element for each column or output channel.
-    pub bias: bool,
-    /// Adds an array with the output's shape and strides.
-    pub addend: bool,
-    /// Replaces negative numbers by zero; NaN stays NaN.
-    pub relu: bool,
-}
-
 impl Op {
     /// Whether each element of the result depends on the same element of the operands alone.
     pub fn is_pointwise(&self) -> bool {
@@ -202,8 +112,11 @@ impl Op {
 
     /// Whether the results depend on whole rows of the operands, and on nothing else.
     pub fn is_rowwise(&self) -> bool {
-        use Composite::*;
-        matches!(self, Self::Composite(Softmax | LogSoftmax | Normalize(_) | NormalizeGradient))
+        self.fusion() == Fusion::Rows
+    }
+
+    pub fn fusion(&self) -> Fusion {
+        if let Self::Heavy(heavy) = self { heavy.signature.fusion() } else { Fusion::None }
     }
 
     /// Whether the result is the operand's elements, seen another way.
@@ -215,9 +128,6 @@ impl Op {
     pub fn map_sizes(&self, map: &dyn Fn(&Size) -> Size) -> Self {
         let sizes = |sizes: &Sizes| sizes.iter().map(map).collect();
         let span = |span: &Span| Span { start: map(&span.start), len: map(&span.len), ..*span };
-        let window = |window: &Window<Size>| Arc::new(window.map(map));
-        let conv = |conv: &self::Conv| Arc::new(self::Conv { window: conv.window.map(map), groups: conv.groups });
-        use Composite::*;
         match self {
             Self::Fill(value, ty) => Self::Fill(*value, ty.map_sizes(map)),
             Self::SizeValue(size) => Self::SizeValue(map(size)),
@@ -235,16 +145,7 @@ impl Op {
             Self::Broadcast(shape) => Self::Broadcast(sizes(shape)),
             Self::Slice(own) => Self::Slice(span(own)),
             Self::Unslice(own) => Self::Unslice(span(own)),
-            Self::Composite(composite) => Self::Composite(match composite {
-                Conv(own, epilogue) => Conv(conv(own), *epilogue),
-                ConvInputGradient(own, shape) => ConvInputGradient(conv(own), sizes(shape)),
-                ConvWeightGradient(own, shape) => ConvWeightGradient(conv(own), sizes(shape)),
-                MaxPool { window: own, taps } => MaxPool { window: window(own), taps: *taps },
-                MaxPoolGradient(own, shape) => MaxPoolGradient(window(own), sizes(shape)),
-                SumPool(own) => SumPool(window(own)),
-                SumPoolGradient(own, shape) => SumPoolGradient(window(own), sizes(shape)),
-                sizeless => sizeless.clone(),
-            }),
+            Self::Heavy(heavy) => Self::Heavy(heavy.map_sizes(map)),
             sizeless => sizeless.clone(),
         }
     }

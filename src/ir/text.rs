@@ -1,6 +1,6 @@
 //! Graphs for people to read: as numbered lines, and for Graphviz.
 
-use super::{Action, Composite, Graph, Node, Op, Span, Trips, Type, Value};
+use super::{Action, Attribute, Graph, Node, Op, Span, Trips, Type, Value};
 use crate::shape::Size;
 use std::fmt::Write;
 
@@ -14,10 +14,9 @@ impl Op {
             Self::Unary(own) => format!("{own:?}"),
             Self::Binary(own) => format!("{own:?}"),
             Self::Compare(own) => format!("{own:?}"),
-            Self::Reduce(own, _) => format!("{own:?}"),
+            Self::Reduce(own, ..) => format!("{own:?}"),
             Self::ArgReduce(own, _) => format!("Arg{own:?}"),
-            Self::Composite(own) => format!("{own:?}"),
-            Self::MatMul(_) => "Matmul".into(),
+            Self::Heavy(heavy) => return heavy.name().into(),
             Self::Constant(_) => "Constant".into(),
             op => format!("{op:?}"),
         };
@@ -40,7 +39,8 @@ impl Op {
                 });
                 applied.collect()
             }
-            Self::MatMul(epilogue) | Self::Composite(Composite::Conv(_, epilogue)) => {
+            Self::Heavy(heavy) => {
+                let epilogue = heavy.epilogue;
                 let extras = [(epilogue.bias, "bias"), (epilogue.addend, "add"), (epilogue.relu, "relu")];
                 let extras = extras.into_iter().filter(|extra| extra.0).map(|extra| extra.1.into());
                 [self.name()].into_iter().chain(extras).collect()
@@ -56,7 +56,7 @@ impl Op {
             Self::Fill(value, _) => value.to_string(),
             Self::SizeValue(size) => size.describe(names),
             Self::Random { stream, .. } => format!("stream {stream}"),
-            Self::Permute(axes) | Self::Reduce(_, axes) => format!("axes {axes:?}"),
+            Self::Permute(axes) | Self::Reduce(_, axes, _) => format!("axes {axes:?}"),
             Self::Slice(Span { axis, start, step, .. }) | Self::Unslice(Span { axis, start, step, .. }) => {
                 format!("axis {axis}, from {}, step {step}", start.describe(names))
             }
@@ -74,6 +74,18 @@ impl Op {
             Self::Collective(own) => format!("{:?}, for {}", own.exchange, own.purpose).to_lowercase(),
             Self::Bind(symbol) => names(*symbol),
             Self::Print(label) => format!("{:?}", &**label),
+            Self::Heavy(heavy) => {
+                let attributes = heavy.attributes().0.into_iter().filter_map(|(name, attribute)| match attribute {
+                    Attribute::Flag(flag) => flag.then(|| name.into()),
+                    Attribute::Count(count) => Some(format!("{name} {count}")),
+                    Attribute::Number(number) => Some(format!("{name} {number}")),
+                    Attribute::Window(window) => {
+                        Some(format!("kernel {:?}, stride {:?}", window.kernel, window.stride))
+                    }
+                    Attribute::Shape(_) => None,
+                });
+                Some(Vec::from_iter(attributes).join(", ")).filter(|text| !text.is_empty())?
+            }
             _ => return None,
         })
     }

@@ -5,6 +5,7 @@ use crate::cell::Return;
 use crate::compiler::Cost;
 use crate::error::{Error, Result};
 use crate::ir::Graph;
+use crate::thread::{Name, Part};
 use std::cell::RefCell;
 use std::fmt;
 use std::path::Path;
@@ -13,10 +14,8 @@ use std::time::{Duration, Instant};
 
 type Named = (&'static str, Arc<Bound>);
 
-thread_local! {
-    /// Set while [`inspect`] waits for a program.
-    static LATEST: RefCell<Option<Option<Named>>> = const { RefCell::new(None) };
-}
+/// Set while [`inspect`] waits for a program.
+const LATEST: Part<RefCell<Option<Option<Named>>>> = Part::new(Name::Inspected);
 
 /// Tells of a program that has been compiled ahead.
 pub(super) fn note(name: &'static str, bound: &Arc<Bound>) {

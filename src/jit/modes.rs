@@ -2,7 +2,8 @@
 
 use crate::cell::Return;
 use crate::error::{Error, Result, error, warn};
-use crate::tensor::watch::{self, FINDS_NAN, Watch};
+use crate::tensor::watch::{FINDS_NAN, Watch};
+use crate::thread::{Name, Part};
 use std::cell::{Cell, RefCell};
 use std::sync::LazyLock;
 
@@ -29,11 +30,9 @@ static OF_PROCESS: LazyLock<Mode> = LazyLock::new(|| match std::env::var("SPOREC
     _ => Mode::Normal,
 });
 
-thread_local! {
-    static OF_THREAD: Cell<Option<Mode>> = const { Cell::new(None) };
-    /// How the latest call that was compiled ahead came out.
-    static AHEAD: RefCell<Option<Result<()>>> = const { RefCell::new(None) };
-}
+const OF_THREAD: Part<Cell<Option<Mode>>> = Part::new(Name::JitMode);
+/// How the latest call that was compiled ahead came out.
+const AHEAD: Part<RefCell<Option<Result<()>>>> = Part::new(Name::CompiledAhead);
 
 impl Mode {
     #[inline]
@@ -42,7 +41,7 @@ impl Mode {
     }
 
     fn during<R>(self, work: impl FnOnce() -> R) -> R {
-        watch::setting(&OF_THREAD, Some(self), work)
+        OF_THREAD.during(Some(self), work)
     }
 }
 
@@ -119,5 +118,5 @@ pub fn compare_with_eager<R>(tolerance: f64, work: impl FnOnce() -> R) -> R {
 /// ```
 pub fn find_nan<R>(work: impl FnOnce() -> R) -> R {
     let _watch = Watch::start();
-    Mode::Eager.during(|| watch::setting(&FINDS_NAN, true, work))
+    Mode::Eager.during(|| FINDS_NAN.during(true, work))
 }

@@ -1,16 +1,15 @@
 //! Scaled dot-product attention.
 
-use super::composite::{composite, decompose_checked};
+use super::heavy::{self, Attention};
 use super::operand::{broadcast, expand, promote};
 use super::precision::Operations;
 use super::random::next_dropout;
 use super::split::beside;
 use super::where_;
-use crate::dtype::{DType, Number};
+use crate::dtype::DType;
 use crate::error::{Result, ensure};
-use crate::ir::{Attention, Composite};
 use crate::shape::{Size, Sizes, product};
-use crate::tensor::{Tensor, operation, tape};
+use crate::tensor::{Tensor, operation};
 
 /// Settings for [`attention`]. By default every query sees every key.
 #[derive(Clone, Debug, Default)]
@@ -76,15 +75,20 @@ pub fn attention(query: &Tensor, key: &Tensor, value: &Tensor, options: &Attenti
             batch = broadcast(&batch, &shape[..shape.len() - 2])?;
         }
         let dtype = promote(promote(query.dtype(), key.dtype())?, value.dtype())?;
-        query.cast(dtype).in_full_precision(|query| attend([query, key, value], &batch, options))
+        attend([query, key, value], if dtype.is_float() { dtype } else { DType::F32 }, &batch, options)
     })
 }
 
-fn attend([query, key, value]: [&Tensor; 3], batch: &[Size], options: &AttentionOptions) -> Result<Tensor> {
+fn attend(
+    [query, key, value]: [&Tensor; 3],
+    dtype: DType,
+    batch: &[Size],
+    options: &AttentionOptions,
+) -> Result<Tensor> {
     let (heads, items) = batch.split_last().unwrap_or((&Size::ONE, &[]));
     let batched = |matrix: [Size; 2]| batch.iter().cloned().chain(matrix).collect::<Sizes>();
     let with_four_axes = |x: &Tensor, matrix: [Size; 2]| {
-        let x = expand(&beside(x, [query, key, value])?.cast(query.dtype()), &batched(matrix.clone()))?;
+        let x = expand(&beside(x, [query, key, value])?.accumulable(dtype), &batched(matrix.clone()))?;
         x.reshaped([product(items), heads.clone()].into_iter().chain(matrix))
     };
     let own = |x: &Tensor| with_four_axes(x, [x.axis(-2)?.1, x.axis(-1)?.1]);
@@ -104,20 +108,13 @@ fn attend([query, key, value]: [&Tensor; 3], batch: &[Size], options: &Attention
         (None, Size::Const(features)) => (features as f64).sqrt().recip(),
         (None, _) => {
             let features =
-                super::Side::Size(query.dim(-1).max(1)).expanded(query.dtype(), &[], query.device())?.rsqrt();
-            operands[0] *= features;
+                super::Side::Size(query.dim(-1).max(1)).expanded(dtype.widened(), &[], query.device())?.rsqrt();
+            operands[0] = operands[0].widened() * features;
             1.0
         }
     };
     let (dropout, state) = next_dropout(options.dropout, &operands[..3])?.unzip();
     operands.extend(state);
-    let attention = Composite::Attention(Attention { scale: Number::Float(scale), causal: options.causal, dropout });
-    let operands = Vec::from_iter(&operands);
-    // No file format has an attention that draws.
-    let mixed = if dropout.is_some() && tape::is_exported() {
-        decompose_checked(&attention, &operands)?
-    } else {
-        composite(attention, &operands)?
-    };
+    let mixed = heavy::apply(Attention { scale, causal: options.causal, dropout }, dtype, &Vec::from_iter(&operands))?;
     mixed.reshaped(batched([query.axis(-2)?.1, value.axis(-1)?.1]))
 }

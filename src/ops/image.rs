@@ -1,15 +1,16 @@
 //! Convolution and pooling over images `[batch, channels, height, width]`.
 
-use super::composite::composite;
 use super::filled;
+use super::heavy::{self, Conv, Pool, apply_wide, float_type};
 use super::operand::promote;
 use super::precision::Operations;
-use crate::dtype::Number;
+use crate::dtype::{DType, Number};
 use crate::error::{Result, ensure};
-use crate::ir::{Composite, Conv, Epilogue, Type, Window};
+use crate::ir::{Type, Window};
 use crate::shape::Size;
 use crate::shape::guards::{all_equal, at_most, pin, show};
-use crate::tensor::{Tensor, operation};
+use crate::tensor::heavy::Definition;
+use crate::tensor::{Tensor, operation, tape};
 use std::sync::Arc;
 
 /// The most that a kernel size, a stride, a dilation, a padding or a number of groups can be.
@@ -103,7 +104,7 @@ impl Conv2dOptions {
         Self { groups, ..self }
     }
 
-    pub(super) fn conv(&self, images: &Type, weight: &Tensor) -> Result<Arc<Conv>> {
+    pub(super) fn conv(&self, images: &Type, weight: &Tensor) -> Result<Conv> {
         let (shape, groups) = (&weight.ty()?.shape, self.groups);
         ensure!(
             shape.len() == 4,
@@ -112,7 +113,7 @@ impl Conv2dOptions {
             show(shape)
         );
         ensure!((1..=MOST).contains(&groups), Value, "the number of groups must be from 1 to 2^20, not {groups}");
-        Ok(Arc::new(Conv { window: self.window(images, [2, 3].map(|axis| pin(&shape[axis]) as usize))?, groups }))
+        Ok(Conv { window: self.window(images, [2, 3].map(|axis| pin(&shape[axis]) as usize))?.into(), groups })
     }
 
     pub(super) fn window(&self, images: &Type, kernel: [usize; 2]) -> Result<Window<Size>> {
@@ -168,19 +169,27 @@ impl Conv2dOptions {
 pub fn conv2d(images: &Tensor, weight: &Tensor, bias: Option<&Tensor>, options: &Conv2dOptions) -> Tensor {
     let (images, weight) = (&*images.autocast(Operations::Convolution), &*weight.autocast(Operations::Convolution));
     operation("conv2d", &[images, weight, bias.unwrap_or(weight)][..2 + usize::from(bias.is_some())], || {
-        let conv = Composite::Conv(options.conv(&*images.ty()?, weight)?, Epilogue::default());
-        convolve(conv, images, weight, bias)
+        convolve(options.conv(&*images.ty()?, weight)?, images, weight, bias)
     })
 }
 
-pub(super) fn convolve(conv: Composite, images: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-    images.cast(promote(images.dtype(), weight.dtype())?).in_full_precision(|images| {
-        let sums = composite(conv, &[images, &weight.cast(images.dtype())])?;
-        let Some(bias) = bias else { return Ok(sums) };
-        let channels = [sums.axis(1)?.1];
-        ensure!(all_equal(&bias.ty()?.shape, &channels), Shape, "the bias must have the shape {}", show(&channels));
-        Ok(&sums + bias.by_channel(&sums))
-    })
+pub(super) fn convolve(
+    conv: impl Definition,
+    images: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+) -> Result<Tensor> {
+    let dtype = Some(promote(images.dtype(), weight.dtype())?).filter(|dtype| dtype.is_float()).unwrap_or(DType::F32);
+    let operands = [&images.accumulable(dtype), &weight.accumulable(dtype)];
+    let Some(bias) = bias else { return heavy::apply(conv, dtype, &operands) };
+    let sums = apply_wide(conv, &operands)?;
+    let channels = [sums.axis(1)?.1];
+    ensure!(all_equal(&bias.ty()?.shape, &channels), Shape, "the bias must have the shape {}", show(&channels));
+    Ok((&sums + bias.by_channel(&sums)).cast(dtype))
+}
+
+pub(super) fn window_maxima(images: &Tensor, window: Arc<Window<Size>>) -> Result<Tensor> {
+    heavy::apply(Pool::max(window, tape::may_be_differentiated(images)), images.dtype(), &[images])
 }
 
 /// Settings for [`max_pool2d`] and [`avg_pool2d`].
@@ -222,16 +231,7 @@ impl Pool2dOptions {
 /// The largest element of each window. NaN wins, padding never does, and the first of equals gets the gradient.
 #[track_caller]
 pub fn max_pool2d(images: &Tensor, options: &Pool2dOptions) -> Tensor {
-    operation("max_pool2d", &[images], || {
-        let window = options.window(&*images.ty()?)?;
-        let pool = |images: &Tensor| {
-            composite(
-                Composite::MaxPool { window, taps: crate::tensor::tape::may_be_differentiated(images) },
-                &[images],
-            )
-        };
-        if images.dtype().is_float() { images.in_full_precision(pool) } else { pool(images) }
-    })
+    operation("max_pool2d", &[images], || window_maxima(images, options.window(&*images.ty()?)?))
 }
 
 /// The mean of each window. Pixels of [`Padding::Pad`] count as zeros, and those of [`Padding::Same`] do not count.
@@ -239,13 +239,12 @@ pub fn max_pool2d(images: &Tensor, options: &Pool2dOptions) -> Tensor {
 pub fn avg_pool2d(images: &Tensor, options: &Pool2dOptions) -> Tensor {
     operation("avg_pool2d", &[images], || {
         let window = options.window(&*images.ty()?)?;
-        let sums = |images: &Tensor| composite(Composite::SumPool(window.clone()), &[images]);
-        images.in_full_precision(|images| {
-            if options.sweep.padding != Padding::Same {
-                return Ok(sums(images)? / (options.kernel[0] * options.kernel[1]));
-            }
-            let plane = images.ty()?.resized(0, Size::ONE).resized(1, Size::ONE);
-            Ok(sums(images)? / sums(&filled(Number::Int(1), plane, images.device())?)?)
-        })
+        let sum = |images: &Tensor| apply_wide(Pool::sum(window.clone()), &[images]);
+        let sums = sum(images)?;
+        if options.sweep.padding != Padding::Same {
+            return Ok((sums / (options.kernel[0] * options.kernel[1])).cast(float_type(images)));
+        }
+        let plane = Type { dtype: sums.dtype(), ..images.ty()?.resized(0, Size::ONE).resized(1, Size::ONE) };
+        Ok((sums / sum(&filled(Number::Int(1), plane, images.device())?)?).cast(float_type(images)))
     })
 }

@@ -1,11 +1,10 @@
 //! Loss functions.
 
-use super::composite::composite;
+use super::heavy::{CrossEntropy, apply_wide, float_type};
 use super::index::positions;
 use super::operand::expand;
 use super::precision::Operations;
-use crate::error::{ensure, error};
-use crate::ir::Composite;
+use crate::error::{Result, ensure, error};
 use crate::shape::guards::{all_equal, at_most, show};
 use crate::shape::{Size, product};
 use crate::tensor::{Tensor, operation};
@@ -22,7 +21,7 @@ use crate::tensor::{Tensor, operation};
 pub fn cross_entropy(logits: &Tensor, labels: &Tensor) -> Tensor {
     let logits = &*logits.autocast(Operations::Loss);
     operation("cross_entropy", &[logits, labels], || {
-        logits.in_full_precision(|logits| Ok(cross_entropy_per_item(logits, labels).mean_all()))
+        Ok(unrounded_losses(logits, labels)?.mean_all().cast(float_type(logits)))
     })
 }
 
@@ -34,27 +33,29 @@ pub fn cross_entropy(logits: &Tensor, labels: &Tensor) -> Tensor {
 pub fn cross_entropy_per_item(logits: &Tensor, labels: &Tensor) -> Tensor {
     let logits = &*logits.autocast(Operations::Loss);
     operation("cross_entropy_per_item", &[logits, labels], || {
-        let (shape, given) = (&logits.ty()?.shape, &labels.ty()?.shape);
-        let (classes, items) = shape.split_last().ok_or_else(|| error!(Shape, "the logits need an axis of classes"))?;
-        ensure!(at_most(&Size::ONE, classes), Shape, "the logits need at least one class");
-        let soft = labels.dtype().is_float();
-        ensure!(
-            all_equal(given, if soft { shape } else { items }),
-            Shape,
-            "the labels must be integer classes {} or float probabilities {}, not {}; classes are on the last axis",
-            show(items),
-            show(shape),
-            labels.ty()?
-        );
-        logits.in_full_precision(|logits| {
-            if soft {
-                return Ok(-labels.cast(logits.dtype()).chain(logits.log_softmax(-1)).sum(-1));
-            }
-            let (rows, labels) =
-                (logits.reshaped([product(items), classes.clone()])?, positions(labels)?.flatten(0, -1));
-            composite(Composite::CrossEntropy, &[&rows, &labels])?.reshaped(items.iter().cloned())
-        })
+        Ok(unrounded_losses(logits, labels)?.cast(float_type(logits)))
     })
+}
+
+fn unrounded_losses(logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
+    let (shape, given) = (&logits.ty()?.shape, &labels.ty()?.shape);
+    let (classes, items) = shape.split_last().ok_or_else(|| error!(Shape, "the logits need an axis of classes"))?;
+    ensure!(at_most(&Size::ONE, classes), Shape, "the logits need at least one class");
+    let soft = labels.dtype().is_float();
+    ensure!(
+        all_equal(given, if soft { shape } else { items }),
+        Shape,
+        "the labels must be integer classes {} or float probabilities {}, not {}; classes are on the last axis",
+        show(items),
+        show(shape),
+        labels.ty()?
+    );
+    if soft {
+        let logs = logits.widened().log_softmax(-1);
+        return Ok(-labels.cast(logs.dtype()).chain(logs).sum(-1));
+    }
+    let (rows, labels) = (logits.reshaped([product(items), classes.clone()])?, positions(labels)?.flatten(0, -1));
+    apply_wide(CrossEntropy, &[&rows, &labels])?.reshaped(items.iter().cloned())
 }
 
 /// The mean squared difference. The target may broadcast to the prediction's shape, but not the other way round: a

@@ -1,14 +1,13 @@
-//! Softmax and the normalisations. Half-precision elements are widened to `f32` while they are computed.
+//! Softmax and the normalisations. They compute in `f32` from half precision, and round once.
 
-use super::composite::composite;
+use super::heavy::{LogSoftmax, Normalize, Softmax, apply_wide, float_type};
 use super::operand::expand;
 use super::precision::Operations;
 use super::range::{Centred, inverse_root, largest_along, range_factor};
-use crate::dtype::Number;
 use crate::error::{Result, ensure};
-use crate::ir::Composite;
 use crate::shape::Axis;
 use crate::shape::guards::{all_equal, show};
+use crate::tensor::heavy::Definition;
 use crate::tensor::{Tensor, operation};
 
 impl Tensor {
@@ -16,27 +15,28 @@ impl Tensor {
     #[track_caller]
     pub fn softmax(&self, axis: impl Axis) -> Tensor {
         let x = &*self.autocast(Operations::Softmax);
-        operation("softmax", &[x], || x.along(axis.index(), Composite::Softmax))
+        operation("softmax", &[x], || x.along(axis.index(), Softmax::default()))
     }
 
     /// The logarithm of [`softmax`](Self::softmax), without its underflow.
     #[track_caller]
     pub fn log_softmax(&self, axis: impl Axis) -> Tensor {
         let x = &*self.autocast(Operations::Softmax);
-        operation("log_softmax", &[x], || x.along(axis.index(), Composite::LogSoftmax))
+        operation("log_softmax", &[x], || x.along(axis.index(), LogSoftmax::default()))
     }
 
     /// Each row of the last axis with a mean of 0 and a variance of 1.
     pub(crate) fn normalized(&self, epsilon: f64) -> Result<Tensor> {
         check_epsilon(epsilon).and(self.axis(-1))?;
-        self.in_full_precision(|x| composite(Composite::Normalize(Number::Float(epsilon)), &[x]))
+        Ok(apply_wide(Normalize { epsilon }, &[self])?.cast(float_type(self)))
     }
 
-    fn along(&self, axis: i64, function: Composite) -> Result<Tensor> {
+    fn along(&self, axis: i64, function: impl Definition) -> Result<Tensor> {
         if self.ty()?.rank() == 0 {
             return Ok(self.unsqueeze(0).along(axis, function)?.squeeze(0));
         }
-        self.in_full_precision(|x| Ok(composite(function, &[&x.transpose(axis, -1)])?.transpose(axis, -1)))
+        // The gradient is computed from the result, and needs its digits.
+        Ok(apply_wide(function, &[&self.transpose(axis, -1)])?.cast(float_type(self)).transpose(axis, -1))
     }
 }
 
@@ -51,7 +51,8 @@ fn scaled(x: &Tensor, gamma: &Tensor, normalize: impl FnOnce(&Tensor) -> Result<
     let first = shape.len().saturating_sub(own.len());
     let fits = !own.is_empty() && all_equal(&shape[first..], own);
     ensure!(fits, Shape, "the shape {} must end in gamma's, {}", show(shape), show(own));
-    Ok(normalize(&x.flatten(first, -1))?.reshaped(shape.clone())? * gamma.cast(x.dtype()))
+    let normal = normalize(&x.flatten(first, -1))?.reshaped(shape.clone())?;
+    Ok(&normal * gamma.cast(normal.dtype()))
 }
 
 /// `(x - mean) / sqrt(variance + epsilon) * gamma + beta`, over the last axes of `x`: those that `gamma` has.
@@ -60,8 +61,8 @@ pub fn layer_norm(x: &Tensor, gamma: &Tensor, beta: &Tensor, epsilon: f64) -> Te
     let x = &*x.autocast(Operations::Norm);
     operation("layer_norm", &[x, gamma, beta], || {
         check_epsilon(epsilon)?;
-        let normalize = |rows: &Tensor| composite(Composite::Normalize(Number::Float(epsilon)), &[rows]);
-        x.in_full_precision(|x| Ok(scaled(x, gamma, normalize)? + expand(beta, &gamma.ty()?.shape)?.cast(x.dtype())))
+        let y = scaled(x, gamma, |rows| apply_wide(Normalize { epsilon }, &[rows]))?;
+        Ok((&y + expand(beta, &gamma.ty()?.shape)?.cast(y.dtype())).cast(float_type(x)))
     })
 }
 
@@ -123,11 +124,8 @@ pub fn group_norm(x: &Tensor, groups: usize, gamma: &Tensor, beta: &Tensor, epsi
         let channels = x.dim(1);
         ensure!(groups > 0 && channels % groups == 0, Shape, "{channels} channels do not divide into {groups} groups");
         let group = x.shape()[2..].iter().fold(channels / groups, |len, &size| len * size);
-        x.in_full_precision(|x| {
-            let rows = x.reshape((x.dim(0), groups, group));
-            let normal = composite(Composite::Normalize(Number::Float(epsilon)), &[&rows])?.reshape(x.shape());
-            Ok(normal * gamma.by_channel(x) + beta.by_channel(x))
-        })
+        let normal = apply_wide(Normalize { epsilon }, &[&x.reshape((x.dim(0), groups, group))])?.reshape(x.shape());
+        Ok((&normal * gamma.by_channel(&normal) + beta.by_channel(&normal)).cast(float_type(x)))
     })
 }
 

@@ -4,12 +4,11 @@ use super::Side;
 use crate::dtype::DType;
 use crate::error::Operation;
 use crate::tensor::{Tensor, watch};
+use crate::thread::{Name, Part};
 use std::borrow::Cow;
 use std::cell::Cell;
 
-thread_local! {
-    pub(crate) static SCOPE: Cell<Option<Policy>> = const { Cell::new(None) };
-}
+pub(crate) const SCOPE: Part<Cell<Option<Policy>>> = Part::new(Name::Precision);
 
 /// A kind of operations, to which a [`Policy`] gives one precision.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,51 +61,61 @@ pub enum Level {
 pub struct Policy {
     pub(crate) dtype: DType,
     pub(crate) level: Level,
-    /// A bit for each of [`Operations`].
-    low: u16,
-    full: u16,
+    low: Kinds,
+    full: Kinds,
 }
 
-impl Operations {
-    const fn bit(self) -> u16 {
-        1 << self as u16
+bitflags::bitflags! {
+    /// A set of [`Operations`].
+    #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+    struct Kinds: u16 {
+        const PRODUCTS = 1 << Operations::MatMul as u16 | 1 << Operations::Convolution as u16 | 1 << Operations::Attention as u16;
+        const EXACT = 1 << Operations::Norm as u16 | 1 << Operations::Loss as u16;
+        const _ = !0;
     }
+}
 
-    const PRODUCTS: u16 = Self::MatMul.bit() | Self::Convolution.bit() | Self::Attention.bit();
+impl Kinds {
+    const fn of(operations: Operations) -> Self {
+        Self::from_bits_retain(1 << operations as u16)
+    }
 }
 
 impl Policy {
     /// That of a level. `dtype` is [`DType::F16`] or [`DType::BF16`]; with another, operations give an error.
     pub const fn new(level: Level, dtype: DType) -> Self {
-        let exact = Operations::Norm.bit() | Operations::Loss.bit();
         let (low, full) = match level {
-            Level::O0 => (0, 0),
-            Level::O1 => (Operations::PRODUCTS, !Operations::PRODUCTS),
-            Level::O2 => (!exact, exact),
-            Level::O3 => (!0, 0),
-            Level::Auto => (Operations::PRODUCTS, !(Operations::PRODUCTS | Operations::Arithmetic.bit())),
+            Level::O0 => (Kinds::empty(), Kinds::empty()),
+            Level::O1 => (Kinds::PRODUCTS, Kinds::PRODUCTS.complement()),
+            Level::O2 => (Kinds::EXACT.complement(), Kinds::EXACT),
+            Level::O3 => (Kinds::all(), Kinds::empty()),
+            Level::Auto => (Kinds::PRODUCTS, Kinds::PRODUCTS.union(Kinds::of(Operations::Arithmetic)).complement()),
         };
         Self { dtype, level, low, full }
     }
 
     /// Runs these in half precision.
     pub const fn low(self, operations: Operations) -> Self {
-        Self { low: self.low | operations.bit(), full: self.full & !operations.bit(), ..self }
+        Self { low: self.low.union(Kinds::of(operations)), full: self.full.difference(Kinds::of(operations)), ..self }
     }
 
     /// Runs these in `f32`.
     pub const fn full(self, operations: Operations) -> Self {
-        Self { low: self.low & !operations.bit(), full: self.full | operations.bit(), ..self }
+        Self { low: self.low.difference(Kinds::of(operations)), full: self.full.union(Kinds::of(operations)), ..self }
     }
 
     /// Runs these in the types that they are given.
     pub const fn unchanged(self, operations: Operations) -> Self {
-        Self { low: self.low & !operations.bit(), full: self.full & !operations.bit(), ..self }
+        Self {
+            low: self.low.difference(Kinds::of(operations)),
+            full: self.full.difference(Kinds::of(operations)),
+            ..self
+        }
     }
 
     /// Tells it from every other.
     pub(crate) fn word(self) -> u64 {
-        (self.dtype as u64) << 32 | u64::from(self.low) << 16 | u64::from(self.full)
+        (self.dtype as u64) << 32 | u64::from(self.low.bits()) << 16 | u64::from(self.full.bits())
     }
 
     /// Products follow the scope wherever the forward pass has them. Other operations do so only if the user calls them:
@@ -114,8 +123,8 @@ impl Policy {
     #[cold]
     #[track_caller]
     fn cast(self, x: &Tensor, operations: Operations) -> Option<Tensor> {
-        let bit = operations.bit();
-        let applies = bit & Operations::PRODUCTS != 0 || Operation::current_line().is_none();
+        let kind = Kinds::of(operations);
+        let applies = Kinds::PRODUCTS.contains(kind) || Operation::current_line().is_none();
         if !applies || watch::IS_BACKWARD.get() || !(x.dtype().is_half() || x.dtype() == DType::F32) {
             return None;
         }
@@ -123,7 +132,9 @@ impl Policy {
             let error = crate::error::error!(DType, "mixed precision needs f16 or bf16, not {}", self.dtype);
             return Some(Tensor::failed(error.during("autocast")));
         }
-        ((self.low | self.full) & bit != 0).then(|| x.cast(if self.low & bit != 0 { self.dtype } else { DType::F32 }))
+        (self.low | self.full)
+            .contains(kind)
+            .then(|| x.cast(if self.low.contains(kind) { self.dtype } else { DType::F32 }))
     }
 }
 

@@ -24,7 +24,7 @@ pub(crate) fn product_of_others(x: &Tensor, axis: usize) -> Result<Tensor> {
 }
 
 fn multiplied(x: &Tensor, axis: usize) -> Result<Tensor> {
-    apply(Op::Reduce(Reduction::Prod, [axis][..].into()), &[x])
+    apply(Op::Reduce(Reduction::Prod, [axis][..].into(), x.dtype()), &[x])
 }
 
 /// Elements taken apart, so that their product follows from sums. Each method takes the function that adds up those

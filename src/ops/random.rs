@@ -1,15 +1,17 @@
 //! Random tensors. Each draw takes the next offset of its thread's generator, and its elements depend on the seed
 //! and that offset alone: eager and compiled code get the same ones, on every device.
 
+use super::heavy::Dropout;
 use super::where_;
 use crate::backend::world::World;
 use crate::backend::{Array, Device, uniform_runs};
-use crate::dtype::{DType, Number};
+use crate::dtype::DType;
 use crate::error::{Operation, Result, ensure};
-use crate::ir::{Dropout, Op, Type};
+use crate::ir::{Op, Type};
 use crate::shape::guards::current_trace;
 use crate::shape::{IntoShape, Shard, Size, Sizes};
 use crate::tensor::{Tensor, apply, operation, operation_with, trace};
+use crate::thread::{Name, Part};
 use parking_lot::Mutex;
 use std::cell::{Cell, RefCell};
 use std::hash::{BuildHasher, RandomState};
@@ -26,14 +28,19 @@ struct Generator {
     epoch: Option<u64>,
 }
 
+impl Default for Generator {
+    /// It is behind every count of seeds.
+    fn default() -> Self {
+        Self { seed: 0, offset: 0, epoch: Some(u64::MAX) }
+    }
+}
+
 /// The seed for threads without their own, the number of seeds set, and the threads that have taken this one.
 static SHARED: LazyLock<Mutex<(u64, u64, u64)>> = LazyLock::new(|| Mutex::new((RandomState::new().hash_one(0), 0, 0)));
 
-thread_local! {
-    static GENERATOR: Cell<Generator> = const { Cell::new(Generator { seed: 0, offset: 0, epoch: Some(u64::MAX) }) };
-    /// In a trace, the state of each fork that has been entered, and its draws so far.
-    static FORKS: RefCell<Vec<(Tensor, u64)>> = const { RefCell::new(Vec::new()) };
-}
+const GENERATOR: Part<Cell<Generator>> = Part::new(Name::Generator);
+/// In a trace, the state of each fork that has been entered, and its draws so far.
+const FORKS: Part<RefCell<Vec<(Tensor, u64)>>> = Part::new(Name::GeneratorForks);
 
 /// Restarts the random numbers, so that the same program draws the same ones on every run and every device.
 ///
@@ -178,7 +185,7 @@ pub(super) fn next_dropout(p: f64, operands: &[Tensor]) -> Result<Option<(Dropou
     check_probability(p)?;
     let draw = || next_draw(operands[0].device(), operands.iter().any(Tensor::is_split));
     let drawn = (p > 0.0).then(draw).transpose()?;
-    Ok(drawn.map(|(state, stream)| (Dropout { probability: Number::Float(p), stream }, state)))
+    Ok(drawn.map(|(state, stream)| (Dropout { probability: p, stream }, state)))
 }
 
 fn check_probability(p: f64) -> Result<()> {
@@ -325,7 +332,7 @@ impl Tensor {
 pub fn dropout(x: &Tensor, p: f64) -> Tensor {
     operation("dropout", &[x], || {
         check_probability(p)?;
-        let scale = if p < 1.0 { 1.0 / (1.0 - p) } else { 0.0 };
+        let scale = Dropout::factor(p);
         Ok(if p == 0.0 { x.clone() } else { where_(&x.rand_like().ge(p), x * scale, 0) })
     })
 }

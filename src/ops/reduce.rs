@@ -61,7 +61,13 @@ fn shortcut(reduction: Option<Reduction>, x: &Tensor, axes: Option<&[i64]>, keep
 }
 
 fn primitive(reduction: Reduction, x: &Tensor, axes: &AxisList) -> Result<Tensor> {
-    if axes.is_empty() { Ok(x.clone()) } else { apply(Op::Reduce(reduction, axes.clone()), &[x]) }
+    if axes.is_empty() { Ok(x.clone()) } else { apply(Op::Reduce(reduction, axes.clone(), x.dtype()), &[x]) }
+}
+
+/// A sum over ascending axes, which stay. That of half precision is `f32`.
+pub(crate) fn wide_sum(x: &Tensor, axes: &AxisList) -> Result<Tensor> {
+    let dtype = x.dtype().widened();
+    if axes.is_empty() { Ok(x.cast(dtype)) } else { apply(Op::Reduce(Reduction::Sum, axes.clone(), dtype), &[x]) }
 }
 
 /// Bools and narrow integers are added and multiplied as `i64`.

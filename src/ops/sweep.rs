@@ -1,14 +1,14 @@
 //! Convolution and pooling as files describe them: with padding that may depend on sizes, and nothing taken on trust.
 
 use super::Conv2dOptions;
-use super::composite::composite;
-use super::image::{MOST, convolve};
+use super::heavy::{self, Conv, ConvInputGradient, Pool};
+use super::image::{MOST, convolve, window_maxima};
 use super::precision::Operations;
 use crate::error::{Result, ensure};
-use crate::ir::{Composite, Conv, Epilogue, Type, Window};
+use crate::ir::{Precision, Signature, Type, Window};
 use crate::shape::guards::all_equal;
 use crate::shape::{Dim, Size};
-use crate::tensor::{Tensor, tape};
+use crate::tensor::Tensor;
 use std::sync::Arc;
 
 #[derive(Clone, Copy)]
@@ -38,13 +38,13 @@ impl Sweep {
         Ok(Window { before: checked(self.before)?, after: checked(self.after)?, ..*window })
     }
 
-    fn conv(&self, images: &Type, weight: &Tensor) -> Result<Arc<Conv>> {
+    fn conv(&self, images: &Type, weight: &Tensor) -> Result<Conv> {
         let plain = self.options().conv(images, weight)?;
-        Ok(Arc::new(Conv { window: self.padded(&plain.window, [MOST; 2])?, groups: self.groups }))
+        Ok(Conv { window: self.padded(&plain.window, [MOST; 2])?.into(), groups: self.groups })
     }
 
     pub fn convolve(&self, images: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Result<Tensor> {
-        let conv = Composite::Conv(self.conv(&*images.ty()?, weight)?, Epilogue::default());
+        let conv = self.conv(&*images.ty()?, weight)?;
         convolve(conv, &images.autocast(Operations::Convolution), &weight.autocast(Operations::Convolution), bias)
     }
 
@@ -52,14 +52,14 @@ impl Sweep {
     pub fn spread(&self, images: &Tensor, weight: &Tensor, shape: &[Dim]) -> Result<Tensor> {
         let (result, own) = (weight.zeros_shaped(shape), weight.ty()?);
         let (ty, conv) = (result.ty()?, self.conv(&*result.ty()?, weight)?);
-        let wanted = Composite::Conv(conv.clone(), Epilogue::default()).infer(&[&ty, &own])?;
+        let wanted = conv.infer(&[&ty, &own], Precision::of(ty.dtype))?;
         ensure!(
             all_equal(&wanted[0].shape, &images.ty()?.shape),
             Shape,
             "the images {} do not spread to {shape:?}",
             images.shape()
         );
-        convolve(Composite::ConvInputGradient(conv, ty.shape.clone()), images, weight, None)
+        convolve(ConvInputGradient(conv, ty.shape.clone()), images, weight, None)
     }
 
     /// The maxima of the windows, or their sums. They have no dilation.
@@ -67,10 +67,6 @@ impl Sweep {
         let window = self.options().dilation(1).window(&*images.ty()?, kernel)?;
         let window = Arc::new(self.padded(&window, kernel.map(|size| size - 1))?);
         ensure!(images.dim(2) > 0 && images.dim(3) > 0, Shape, "the images have no pixels");
-        let pool = |images: &Tensor| {
-            let taps = tape::may_be_differentiated(images);
-            composite(if is_max { Composite::MaxPool { window, taps } } else { Composite::SumPool(window) }, &[images])
-        };
-        if images.dtype().is_float() { images.in_full_precision(pool) } else { pool(images) }
+        if is_max { window_maxima(images, window) } else { heavy::apply(Pool::sum(window), images.dtype(), &[images]) }
     }
 }

@@ -1,10 +1,10 @@
 //! The transposed convolution: the gradient of a convolution for its images.
 
+use super::heavy::ConvInputGradient;
 use super::image::convolve;
 use super::precision::Operations;
 use super::{Conv2dOptions, Padding, Pair};
 use crate::error::ensure;
-use crate::ir::Composite;
 use crate::shape::Size;
 use crate::shape::guards::{at_most, equal};
 use crate::tensor::{Tensor, operation};
@@ -45,6 +45,6 @@ pub fn conv_transpose2d(
             ensure!(at_most(&Size::ONE, size), Shape, "the padding leaves no pixels of the result");
         }
         ty.check_limits()?;
-        convolve(Composite::ConvInputGradient(options.conv(&ty, weight)?, ty.shape), images, weight, bias)
+        convolve(ConvInputGradient(options.conv(&ty, weight)?, ty.shape), images, weight, bias)
     })
 }

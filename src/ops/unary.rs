@@ -118,6 +118,11 @@ impl Tensor {
         self.cast(self.dtype().widened())
     }
 
+    /// As an operand of a heavy operation with a result of this type: as it is if that accumulates it, and else cast.
+    pub(super) fn accumulable(&self, result: DType) -> Tensor {
+        if self.dtype().widened() == result.widened() { self.clone() } else { self.cast(result.widened()) }
+    }
+
     /// The elements in another type. Floats are truncated and saturate into integers, integers wrap into narrower
     /// ones, and anything but zero is true.
     #[track_caller]

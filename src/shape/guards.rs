@@ -5,16 +5,15 @@
 
 use super::Size;
 use crate::error::{Line, Operation};
+use crate::thread::{Name, Part};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-thread_local! {
-    static SCOPE: RefCell<Option<Symbols>> = const { RefCell::new(None) };
-    static TRACE: Cell<Option<TraceId>> = const { Cell::new(None) };
-}
+const SCOPE: Part<RefCell<Option<Symbols>>> = Part::new(Name::Symbols);
+const TRACE: Part<Cell<Option<TraceId>>> = Part::new(Name::Trace);
 
 /// Tells one trace from every other in the process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -191,7 +190,7 @@ pub(crate) fn paused<R>(work: impl FnOnce() -> R) -> R {
             TRACE.set(self.0);
         }
     }
-    let _pause = Pause(TRACE.take());
+    let _pause = Pause(TRACE.replace(None));
     work()
 }
 

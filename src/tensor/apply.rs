@@ -1,7 +1,7 @@
 //! The one way in which tensors come from other tensors, and the frame around each public operation.
 
 use super::tape::{self, Rule};
-use super::{Tensor, Tensors, trace, watch};
+use super::{Tensor, Tensors, heavy, trace, watch};
 use crate::backend::{Array, Device};
 use crate::error::{Error, Operation, Origin, Result, ensure};
 use crate::ir::Op;
@@ -38,18 +38,10 @@ pub(crate) fn apply_all(op: Op, operands: &[&Tensor], device: Device) -> Result<
     for other in operands.iter().map(|operand| operand.device()) {
         ensure!(other == device, Device, "the operands are on {device} and on {other}; move one with `to`");
     }
-    let mut results = if current_trace().is_some() {
-        trace::record(&op, operands, device)?
-    } else {
-        let mut arrays = SmallVec::<[&Array; 4]>::new();
-        for operand in operands {
-            arrays.push(operand.array()?);
-        }
-        let results = device.apply(&op, &arrays)?;
-        if watch::is_on() {
-            watch::show(&op, &arrays, &results)?;
-        }
-        results.into_iter().map(Tensor::stored).collect()
+    let mut results = match &op {
+        Op::Heavy(own) => heavy::compute(&op, own, operands, device)?,
+        op if current_trace().is_some() => trace::record(op, operands, device)?,
+        op => run(op, operands, device)?,
     };
     if operands.iter().any(|operand| operand.is_split()) {
         let is_split = |result: usize| match op {
@@ -64,6 +56,20 @@ pub(crate) fn apply_all(op: Op, operands: &[&Tensor], device: Device) -> Result<
         tape::record(|| Rule::Primitive(op), operands, &results)?;
     }
     Ok(results)
+}
+
+/// Runs a primitive now, unseen by the tapes.
+#[inline]
+pub(super) fn run(op: &Op, operands: &[&Tensor], device: Device) -> Result<Tensors> {
+    let mut arrays = SmallVec::<[&Array; 4]>::new();
+    for operand in operands {
+        arrays.push(operand.array()?);
+    }
+    let results = device.apply(op, &arrays)?;
+    if watch::is_on() {
+        watch::show(op, &arrays, &results)?;
+    }
+    Ok(results.into_iter().map(Tensor::stored).collect())
 }
 
 #[inline]

@@ -50,7 +50,7 @@ impl Lazy {
 
     fn compute(&self, recipe: &Recipe) -> Result<Array> {
         let make = || self.origin.run(|| Ok((recipe.make)(None).array()?.row_major()?.into_owned()));
-        watch::setting(&watch::IS_HIDDEN, true, || guards::paused(make))
+        crate::thread::isolated(|| watch::IS_HIDDEN.during(true, make))
     }
 }
 

@@ -4,6 +4,7 @@
 mod apply;
 pub(crate) mod body;
 mod display;
+pub(crate) mod heavy;
 pub(crate) mod lazy;
 mod read;
 pub(crate) mod replay;

@@ -4,20 +4,20 @@
 use super::{Tensor, Tensors};
 use crate::error::{Origin, Result, ensure};
 use crate::ir::Op;
+use crate::thread::{Name, Part};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-thread_local! {
-    static TAPES: RefCell<Vec<Tape>> = const { RefCell::new(Vec::new()) };
-    static AWAITED: Cell<Awaited> = const { Cell::new(Awaited::No) };
-}
+const TAPES: Part<RefCell<Vec<Tape>>> = Part::new(Name::Tapes);
+const AWAITED: Part<Cell<Awaited>> = Part::new(Name::AwaitedTapes);
 
 /// Who may differentiate the graph that is being made, once it has been.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 enum Awaited {
+    #[default]
     No,
     ByHiddenTapes,
     ByReadersOfFile,

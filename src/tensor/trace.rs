@@ -9,18 +9,18 @@ use super::tape::Suspension;
 use super::{Body, Tensor, Tensors, escaped};
 use crate::backend::world::Attempt;
 use crate::backend::{Array, Device};
+use crate::compiler::Target;
 use crate::error::{Line, Operation, Origin, Result, ensure};
 use crate::ir::{Graph, Literal, Node, Op, Type, Value, Values};
 use crate::shape::Size;
 use crate::shape::guards::{self, Scope, Symbols, TraceId};
+use crate::thread::{Name, Part};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use std::cell::RefCell;
 use std::sync::Arc;
 
-thread_local! {
-    static RECORDER: RefCell<Option<Recorder>> = const { RefCell::new(None) };
-}
+const RECORDER: Part<RefCell<Option<Recorder>>> = Part::new(Name::Recorder);
 
 /// Why a trace cannot serve other calls.
 #[derive(Clone, Copy)]
@@ -39,6 +39,8 @@ impl std::fmt::Display for Break {
 
 pub(crate) struct Recorder {
     id: TraceId,
+    /// What the graph will be made legal for.
+    pub(super) target: Box<dyn Target>,
     /// The value of each stored tensor that the graph reads. Holding the handle keeps its identity its own.
     known: FxHashMap<usize, (Tensor, Value)>,
     /// What has been computed for the user to read.
@@ -95,6 +97,7 @@ impl Tracing {
         let computed = Replay::new(examples, device).silent();
         let mut recorder = Recorder {
             id: scope.0,
+            target: Box::new(device),
             known,
             computed,
             bodies,
@@ -113,6 +116,14 @@ impl Tracing {
         }
         RECORDER.set(Some(recorder));
         Ok(Self(Some(scope)))
+    }
+
+    /// Makes it the trace of a graph for another target than its device.
+    pub fn for_target(self, target: impl Target + 'static) -> Result<Self> {
+        with(|recorder| {
+            recorder.target = Box::new(target);
+            Ok(self)
+        })
     }
 
     pub fn finish(mut self) -> (Recorded, Symbols) {
@@ -252,7 +263,13 @@ pub(super) fn type_of(tensor: &Tensor) -> Result<Type> {
 }
 
 pub(super) fn is_permutation(value: Value) -> bool {
-    with(|recorder| Ok(matches!(recorder.recorded.graph.node(value).op, Op::Permute(_)))).unwrap_or(false)
+    let find = |Recorder { recorded: Recorded { graph, .. }, .. }: &mut Recorder| {
+        // A cast keeps the order of its operand in memory.
+        let node = graph.node(value);
+        let source = if let Op::Cast(_) = node.op { graph.node(node.operands[0]) } else { node };
+        Ok(matches!(source.op, Op::Permute(_)))
+    };
+    with(find).unwrap_or(false)
 }
 
 pub(crate) fn relabel(tensor: &Tensor, device: Device) -> Result<Tensor> {

@@ -4,19 +4,18 @@ use crate::backend::Array;
 use crate::dtype::DType;
 use crate::error::{Origin, Result, error};
 use crate::ir::Op;
+use crate::thread::{Name, Part};
 use std::cell::Cell;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// While there are none in the process, operations pay for one load.
 static WATCHES: AtomicUsize = AtomicUsize::new(0);
 
-thread_local! {
-    pub(crate) static FINDS_NAN: Cell<bool> = const { Cell::new(false) };
-    /// Whether a lazy tensor is being made, which is no part of what happens to need it first.
-    pub(super) static IS_HIDDEN: Cell<bool> = const { Cell::new(false) };
-    /// Whether gradient rules are running.
-    pub(crate) static IS_BACKWARD: Cell<bool> = const { Cell::new(false) };
-}
+pub(crate) const FINDS_NAN: Part<Cell<bool>> = Part::new(Name::FindsNan);
+/// Whether a lazy tensor is being made, which is no part of what happens to need it first.
+pub(super) const IS_HIDDEN: Part<Cell<bool>> = Part::new(Name::IsHidden);
+/// Whether gradient rules are running.
+pub(crate) const IS_BACKWARD: Part<Cell<bool>> = Part::new(Name::IsBackward);
 
 /// Makes every thread show its operations, until it is dropped.
 pub(crate) struct Watch(());
@@ -50,22 +49,6 @@ pub(crate) struct Watcher(pub Box<Observe>);
 #[inline]
 pub(crate) fn is_on() -> bool {
     WATCHES.load(Relaxed) > 0
-}
-
-/// Runs `work` with a variable of this thread set to `value`.
-pub(crate) fn setting<T: Copy, R>(
-    key: &'static std::thread::LocalKey<Cell<T>>,
-    value: T,
-    work: impl FnOnce() -> R,
-) -> R {
-    struct Restore<T: Copy + 'static>(&'static std::thread::LocalKey<Cell<T>>, T);
-    impl<T: Copy> Drop for Restore<T> {
-        fn drop(&mut self) {
-            self.0.set(self.1);
-        }
-    }
-    let _restore = Restore(key, key.replace(value));
-    work()
 }
 
 #[cold]

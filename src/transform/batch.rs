@@ -2,35 +2,12 @@
 
 use crate::backend::Device;
 use crate::error::Result;
-use crate::ir::{Composite, Cond, Graph, Loop, Node, Op, Span, Trips};
-use crate::shape::{AxisList, Size, Sizes, product};
+use crate::ir::{Cond, Graph, Loop, Node, Op, Span, Trips};
+use crate::shape::{AxisList, Size, Sizes};
 use crate::tensor::body::{Branches, Steps, repeat};
+use crate::tensor::heavy::Row::{Each, Shared};
+use crate::tensor::heavy::{self, Row};
 use crate::tensor::{Tensor, apply, apply_all};
-
-/// A value of the graph.
-#[derive(Clone)]
-pub(super) enum Row {
-    /// It is the same for every row of the batch.
-    Shared(Tensor),
-    /// Those of all rows, stacked.
-    Each(Tensor),
-}
-
-use Row::{Each, Shared};
-
-impl Row {
-    fn tensor(&self) -> &Tensor {
-        let (Shared(tensor) | Each(tensor)) = self;
-        tensor
-    }
-
-    fn stacked(&self, len: &Size) -> Result<Tensor> {
-        match self {
-            Each(stack) => Ok(stack.clone()),
-            Shared(one) => apply(Op::Broadcast(one.ty()?.stacked(len.clone()).shape), &[&one.unsqueeze(0)]),
-        }
-    }
-}
 
 /// A size that the graph binds could differ from row to row, and other ranks expect a collective for each row.
 pub(super) fn is_possible(graph: &Graph) -> bool {
@@ -77,7 +54,7 @@ impl Batch<'_> {
         let shifted = |axes: &AxisList| axes.iter().map(|axis| axis + 1).collect::<AxisList>();
         let span = |span: &Span| Span { axis: span.axis + 1, ..span.clone() };
         let op = match (&node.op, operands) {
-            (op, _) if op.is_pointwise() || op.is_rowwise() || matches!(op, Op::StopGradient | Op::Copy) => op.clone(),
+            (op, _) if op.is_pointwise() || matches!(op, Op::StopGradient | Op::Copy) => op.clone(),
             (op @ (Op::Barrier | Op::CumulativeSum | Op::ArgSort(..)), _) => op.clone(),
             (op @ Op::Custom(results, _), _) if op.section().is_some() => return self.stacks(&operands[..*results]),
             (Op::Reshape(shape), _) => Op::Reshape(self.shape(shape)),
@@ -86,13 +63,15 @@ impl Batch<'_> {
             (Op::Slice(own), _) => Op::Slice(span(own)),
             (Op::Unslice(own), _) => Op::Unslice(span(own)),
             (Op::Concat(axis), _) => Op::Concat(axis + 1),
-            (Op::Reduce(reduction, axes), _) => Op::Reduce(*reduction, shifted(axes)),
+            (Op::Reduce(reduction, axes, dtype), _) => Op::Reduce(*reduction, shifted(axes), *dtype),
             (Op::ArgReduce(extreme, axis), _) => Op::ArgReduce(*extreme, axis + 1),
             (Op::Gather(axis), _) => Op::Gather(axis + 1),
             (Op::ScatterAdd(axis), _) => Op::ScatterAdd(axis + 1),
-            (Op::MatMul(_), [a, b]) => return self.product(node, a, b),
             (Op::IndexSelect(axis) | Op::IndexAdd(axis), _) => return self.index(node, *axis, operands),
-            (Op::Composite(composite), _) => return self.composite(node, composite, operands),
+            (Op::Heavy(heavy), _) => {
+                let batch = heavy::Batch { heavy, len: self.len, operands, results: &node.types };
+                return heavy.definition().batch(&batch)?.map_or_else(|| self.by_rows(node, operands), Ok);
+            }
             (op, _) if prints(op) || !op.bodies().iter().all(is_possible) => return self.by_rows(node, operands),
             (Op::Cond(cond), [Shared(condition), rest @ ..]) => return self.branch(cond, condition, rest),
             (Op::Loop(own), _) => return self.repeat(own, operands),
@@ -110,24 +89,6 @@ impl Batch<'_> {
             self.apply(node.op.clone(), &Vec::from_iter(operands.iter().filter_map(operand)))
         })?;
         steps.apply(Trips::Count(self.len.clone()))
-    }
-
-    fn product(&self, node: &Node, a: &Row, b: &Row) -> Result<Vec<Tensor>> {
-        let result = &node.types[0].shape;
-        let product_of = |a: Tensor, b: Tensor| apply(node.op.clone(), &[&a, &b]);
-        let stack = match (a, b) {
-            (Each(a), Shared(b)) if b.rank() == 2 => product_of(a.clone(), b.clone())?,
-            // One product with the shared matrix, instead of one for each row.
-            (Shared(a), Each(b)) if a.rank() == 2 && b.rank() == 3 => product_of(b.t(), a.t())?.t(),
-            _ => match (a.stacked(self.len)?, b.stacked(self.len)?) {
-                (a, b) if b.rank() == 3 => {
-                    let rows = [self.len.clone(), product(&result[..result.len() - 1]), a.dim(-1).size()?];
-                    product_of(a.reshaped(rows)?, b)?.reshaped(self.shape(result))?
-                }
-                (a, b) => product_of(a, b)?,
-            },
-        };
-        Ok(vec![stack])
     }
 
     fn index(&self, node: &Node, axis: usize, operands: &[&Row]) -> Result<Vec<Tensor>> {
@@ -152,29 +113,6 @@ impl Batch<'_> {
                 self.apply(if selects { Op::Gather(axis + 1) } else { Op::ScatterAdd(axis + 1) }, &stacks)
             }
         }
-    }
-
-    /// The first axis of most composites is a batch already, and the two become one.
-    fn composite(&self, node: &Node, composite: &Composite, operands: &[&Row]) -> Result<Vec<Tensor>> {
-        use Composite::*;
-        let merged = |shape: &Sizes| [self.len * &shape[0]].into_iter().chain(shape[1..].iter().cloned()).collect();
-        let (composite, weights) = match (composite, operands) {
-            (Conv(..), [_, Shared(weights)]) => (composite.clone(), Some(weights)),
-            (ConvInputGradient(conv, shape), [_, Shared(weights)]) => {
-                (ConvInputGradient(conv.clone(), merged(shape)), Some(weights))
-            }
-            (Conv(..) | ConvInputGradient(..) | ConvWeightGradient(..), _) => return self.by_rows(node, operands),
-            (Attention(own) | AttentionGradient(own), _) if own.dropout.is_some() => {
-                return self.by_rows(node, operands);
-            }
-            (MaxPoolGradient(window, shape), _) => (MaxPoolGradient(window.clone(), merged(shape)), None),
-            (SumPoolGradient(window, shape), _) => (SumPoolGradient(window.clone(), merged(shape)), None),
-            _ => (composite.clone(), None),
-        };
-        let stacks = self.stacks(&operands[..operands.len() - weights.iter().len()])?;
-        let operands = stacks.iter().map(|stack| stack.flatten(0, 1)).chain(weights.cloned());
-        let results = self.apply(Op::Composite(composite), &Vec::from_iter(operands))?;
-        results.iter().zip(&node.types).map(|(result, ty)| result.reshaped(self.shape(&ty.shape))).collect()
     }
 
     fn branch(&self, cond: &Cond, condition: &Tensor, operands: &[&Row]) -> Result<Vec<Tensor>> {

@@ -1,7 +1,7 @@
 //! Applies a function to every row of a batch at once. It means what a `scan` without a carry does, and is one where
 //! the function cannot be batched.
 
-use super::batch::{self, Row};
+use super::batch;
 use super::loops::{Recorded, Step, length, scan_parts};
 use super::staging::{Escape, Obstacle};
 use crate::cell::{Output, Parts, Return};
@@ -9,6 +9,7 @@ use crate::error::Origin;
 use crate::ir::{Op, Trips};
 use crate::ops::Fork;
 use crate::shape::guards::current_trace;
+use crate::tensor::heavy::Row;
 use crate::tensor::replay::traced;
 use crate::tensor::{Tensor, make, trace};
 

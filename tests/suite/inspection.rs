@@ -36,7 +36,7 @@ fn a_graph_reads_with_its_lines_and_counts_its_work() {
     let folder = tempfile::tempdir().unwrap();
     inspection.save(folder.path().join("graphs")).unwrap();
     assert_eq!(folder.path().join("graphs").read_dir().unwrap().count(), 2 * (1 + inspection.passes.len()));
-    let dot = std::fs::read_to_string(folder.path().join("graphs/8_fusion.dot")).unwrap();
+    let dot = std::fs::read_to_string(folder.path().join("graphs/11_fusion.dot")).unwrap();
     assert!(dot.starts_with("digraph") && dot.contains("subgraph cluster") && dot.contains(&line), "{dot}");
     assert_eq!(dot.matches('{').count(), dot.matches('}').count());
 }

@@ -1,4 +1,4 @@
-//! The crate's modules depend one way, in the order of the table in docs/architecture.md.
+//! The crate's modules depend one way, and so do those of the CubeCL back end, in the order of the tables in docs/architecture.md.
 
 use std::path::{Path, PathBuf};
 
@@ -31,37 +31,42 @@ fn heads<'a>(code: &'a str, start: &'a str) -> impl Iterator<Item = &'a str> {
     })
 }
 
-/// The layers, and which of them has each name that the root exports.
+/// The layers of a folder, and which of them has each name that its root exports.
 struct Layers {
-    page: String,
+    folder: &'static str,
+    order: Vec<String>,
     root: String,
 }
 
 impl Layers {
     /// A packed suite has no sources.
-    fn read() -> Option<Self> {
-        let read = |path| std::fs::read_to_string(path).unwrap();
-        Path::new("src").exists().then(|| Self { page: read("docs/architecture.md"), root: read("src/lib.rs") })
+    fn read(folder: &'static str) -> Option<Self> {
+        let read = |path: &str| std::fs::read_to_string(path).unwrap();
+        let page = Path::new("src").exists().then(|| read("docs/architecture.md"))?;
+        let table = page.split(&format!("| Module in `{folder}` |")).nth(1).unwrap().split("\n\n").next().unwrap();
+        let order =
+            table.lines().skip(2).flat_map(|row| words(row.split('|').nth(1).unwrap())).map(String::from).collect();
+        Some(Self { folder, order, root: if folder == "src" { read("src/lib.rs") } else { String::new() } })
     }
 
     fn of(&self, name: &str) -> Option<usize> {
-        let table = self.page.split("| Folder in `src` |").nth(1).unwrap().split("\n\n").next().unwrap();
-        let order = || table.lines().skip(2).flat_map(|row| words(row.split('|').nth(1).unwrap()));
         let mut exports = self.root.split("\npub use ").skip(1).map(|item| item.split(';').next().unwrap());
-        let position = |name: &str| order().position(|module| module == name);
+        let position = |name: &str| self.order.iter().position(|module| module == name);
         position(name).or_else(|| position(words(exports.find(|item| words(item).any(|word| word == name))?).next()?))
     }
 
-    /// The number of paths from the root in a file, and the heads of those that lead to later layers.
+    /// The number of paths from the folder's root in a file, and the heads of those that lead to later layers.
     fn check(&self, file: &Path, text: &str) -> (usize, Vec<String>) {
-        let module = words(file.to_str().unwrap()).nth(1).unwrap();
+        let inside = file.strip_prefix(self.folder).unwrap();
+        let module = words(inside.to_str().unwrap()).next().unwrap();
         let layer = self.of(module).unwrap_or_else(|| panic!("docs/architecture.md does not list `{module}`"));
         let code = String::from_iter(text.lines().filter(|line| !line.trim_start().starts_with("//")));
         // So many steps up from the file lead to the root too.
-        let upwards = "super::".repeat(file.components().count() - 1 - usize::from(file.ends_with("mod.rs")));
+        let upwards = "super::".repeat(inside.components().count() - usize::from(file.ends_with("mod.rs")));
         let code = code.split("#[cfg(test)]mod tests {").next().unwrap();
-        let names =
-            Vec::from_iter(["crate::", "sporecast::", &upwards].into_iter().flat_map(|start| heads(code, start)));
+        let path = self.folder["src".len()..].replace('/', "::");
+        let starts = [format!("crate{path}::"), format!("sporecast{path}::"), upwards];
+        let names = Vec::from_iter(starts.iter().flat_map(|start| heads(code, start)));
         // All of the root, or its prelude, would bring in every layer.
         let is_later = |name: &&str| ["*", "prelude"].contains(name) || self.of(name).is_some_and(|used| used > layer);
         (names.len(), names.into_iter().filter(is_later).map(String::from).collect())
@@ -70,19 +75,31 @@ impl Layers {
 
 #[test]
 fn each_module_uses_only_those_before_it() {
-    let Some(layers) = Layers::read() else { return };
-    let mut uses = 0;
-    for file in sources(Path::new("src")).into_iter().filter(|file| !file.ends_with("lib.rs")) {
-        let (count, later) = layers.check(&file, &std::fs::read_to_string(&file).unwrap());
-        assert!(later.is_empty(), "{} uses {later:?}, of later layers", file.display());
-        uses += count;
+    for (folder, root, min_uses) in [("src", "lib.rs", 500), ("src/backend/cube", "mod.rs", 100)] {
+        let Some(layers) = Layers::read(folder) else { return };
+        let mut uses = 0;
+        for file in sources(Path::new(folder)).into_iter().filter(|file| *file != Path::new(folder).join(root)) {
+            let (count, later) = layers.check(&file, &std::fs::read_to_string(&file).unwrap());
+            assert!(later.is_empty(), "{} uses {later:?}, of later layers", file.display());
+            uses += count;
+        }
+        assert!(uses > min_uses, "{uses} in {folder}");
     }
-    assert!(uses > 500);
+}
+
+#[test]
+fn only_the_list_of_back_ends_names_their_feature() {
+    let names_it = |file: &PathBuf| std::fs::read_to_string(file).is_ok_and(|text| text.contains("__cube"));
+    assert!(
+        sources(Path::new("src")).iter().filter(|file| names_it(file)).all(|file| file.ends_with("backend/mod.rs"))
+    );
 }
 
 #[test]
 fn a_wrong_import_is_found_however_it_is_written() {
-    let Some(layers) = Layers::read() else { return };
+    let Some((layers, cube)) = Layers::read("src").zip(Layers::read("src/backend/cube")) else { return };
+    let code = "use super::super::runtime::Queue; use crate::backend::cube::{code::Val, eager}; use super::rows;";
+    assert_eq!(cube.check(Path::new("src/backend/cube/kernels/new.rs"), code).1, ["eager", "runtime"]);
     for (code, expected) in [
         ("use crate::nn::Dense;", &["nn"][..]),
         ("use crate::{error::{Error, Result}, optim::Adam,\n    Parameter};", &["optim", "Parameter"]),

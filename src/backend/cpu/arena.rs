@@ -43,12 +43,16 @@ thread_local! {
 }
 
 pub(super) fn with_arena<R>(work: impl FnOnce(&mut Arena) -> R) -> R {
-    ARENA.with(|arena| work(&mut arena.lock()))
+    // A user's kernel may itself make a compiled call.
+    ARENA.with(|arena| match arena.try_lock() {
+        Some(mut arena) => work(&mut arena),
+        None => work(&mut { Arena::EMPTY }),
+    })
 }
 
-/// Frees every thread's arena and every spare block.
-pub(crate) fn release_memory() {
+/// Frees every spare block, and the arena of every thread that is not using it.
+pub(super) fn release_memory() {
     let arenas: Vec<_> = ARENAS.lock().iter().filter_map(Weak::upgrade).collect();
-    arenas.iter().for_each(|arena| *arena.lock() = Arena::EMPTY);
+    arenas.iter().filter_map(|arena| arena.try_lock()).for_each(|mut arena| *arena = Arena::EMPTY);
     release_spares();
 }

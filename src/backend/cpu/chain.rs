@@ -20,11 +20,6 @@ pub(super) fn row_major(shape: &[usize]) -> Strides {
     strides
 }
 
-/// The type in which sums of `dtype` are kept.
-pub(super) fn accumulator(dtype: DType) -> DType {
-    if dtype.is_half() { DType::F32 } else { dtype }
-}
-
 /// Steps, each with the size in bytes of its output.
 #[derive(Default)]
 pub(super) struct Chain(Vec<(Box<dyn Kernel>, usize)>);
@@ -77,7 +72,7 @@ impl Chain {
     }
 }
 
-/// A chain that is run as a kernel has at least one step.
+/// Without steps it does nothing.
 impl Kernel for Chain {
     unsafe fn run(&self, inputs: &[Address], outputs: &[Address]) -> Result<()> {
         let Some(((last, _), earlier)) = self.0.split_last() else { return Ok(()) };

@@ -7,7 +7,6 @@ use super::prepare::{Geometry, prepare};
 use super::simd::Level;
 use super::storage::Storage;
 use super::{region, rows};
-use crate::backend::array::Memory;
 use crate::backend::{Array, Arrays, Device};
 use crate::compiler::{Layout, result_order};
 use crate::dtype::DType;
@@ -26,12 +25,13 @@ fn number(size: &Size) -> i64 {
 
 #[inline]
 fn allocate(ty: Type, layout: Layout) -> Result<Array> {
-    let storage = Arc::new(Memory::Host(Storage::new(number(&ty.len()) as usize * ty.dtype.size())?));
+    let storage = Storage::new(number(&ty.len()) as usize * ty.dtype.size())?.into();
     Ok(Array { storage, layout, ty })
 }
 
-/// `types` are what the operation's rule gave for these operands.
-pub(crate) fn run(op: &Op, operands: &[&Array], mut types: Types) -> Result<Arrays> {
+/// # Safety
+/// `types` are what the operation's rule gives for these operands, which are on the host.
+pub(super) unsafe fn run(op: &Op, operands: &[&Array], mut types: Types) -> Result<Arrays> {
     let flat = |array: &&Array| array.is_row_major() || array.layout.is_uniform();
     match op {
         op if op.is_pointwise() && operands[0].len() <= MOST_DIRECT && operands.iter().all(flat) => {
@@ -41,7 +41,7 @@ pub(crate) fn run(op: &Op, operands: &[&Array], mut types: Types) -> Result<Arra
             let own: SmallVec<[_; 3]> = operands.iter().map(|array| &array.ty).collect();
             run_kernel(&Op::Region(Arc::new(Region::of(op, &own, &types))), operands, types)
         }
-        Op::Reduce(reduction, axes) if axes[0] + axes.len() == operands[0].ty.rank() => {
+        Op::Reduce(reduction, axes, _) if axes[0] + axes.len() == operands[0].ty.rank() => {
             let small = operands[0].small_reduction(*reduction, axes.len(), true);
             small.map_or_else(|| run_kernel(op, operands, types), |result| Ok(smallvec![result]))
         }
@@ -53,7 +53,7 @@ pub(crate) fn run(op: &Op, operands: &[&Array], mut types: Types) -> Result<Arra
 ///
 /// # Safety
 /// The memory there exists, and nothing else touches it.
-pub(crate) unsafe fn write_after(old: &Array, new: &Array) -> Result<()> {
+pub(super) unsafe fn write_after(old: &Array, new: &Array) -> Result<()> {
     let [from, to] = [&new.layout, &Layout::ROW_MAJOR].map(|layout| Geometry::new(&new.ty, layout, number));
     let end = old.address().offset((old.len() * old.ty.dtype.size()) as isize);
     // SAFETY: the caller's promise.
@@ -102,7 +102,7 @@ impl Array {
         let outer = self.ty.shape[..self.ty.rank().checked_sub(axes).filter(|_| self.is_small())?].iter().cloned();
         let shape = outer.chain(std::iter::repeat_n(Size::ONE, if keep { axes } else { 0 })).collect();
         let result = allocate(Type { dtype: DType::F32, shape }, Layout::ROW_MAJOR).ok()?;
-        let (reduce, rows) = (rows::reduce(reduction, DType::F32), result.len());
+        let (reduce, rows) = (rows::reduce(reduction, DType::F32, DType::F32), result.len());
         // SAFETY: the operand is that many contiguous rows, and the result is new.
         unsafe { reduce(Level::chosen(), &[result.address(); 2], &[self.address(); 3], rows, self.len() / rows, 0.0) };
         Some(result)
@@ -119,15 +119,17 @@ impl Array {
             other.layout.explicit_strides().map_or([columns as i64, 1], |own| [number(&own[0]), number(&own[1])]);
         let result = allocate(Type::new(DType::F32, &[rows.into(), columns.into()]), Layout::ROW_MAJOR).ok()?;
         let [a, out] =
-            [(self, depth), (&result, columns)].map(|(own, len)| Matrix::new(own.address(), [len as isize, 1]));
-        let b = Matrix::new(
+            [(self, depth), (&result, columns)].map(|(own, len)| Matrix::<f32>::new(own.address(), [len as isize, 1]));
+        let b = Matrix::<f32>::new(
             other.address(),
             if columns == 1 { [strides[0] as isize, 1] } else { strides.map(|own| own as isize) },
         );
         let (level, sizes) = (Level::chosen(), gemm::Sizes { rows, depth, columns });
         let scratch = gemm::Scratch::new(gemm::scratch_len(level)).ok()?;
         // SAFETY: the matrices are those of the arrays, and the result is new.
-        unsafe { gemm::Product { level, sizes, a, b, target: gemm::Target::new(out, false) }.run(scratch.start()) };
+        unsafe {
+            gemm::Product::new(level, sizes, a.into(), b.into(), gemm::Target::new(out, false)).run(scratch.start())
+        };
         Some(result)
     }
 }

@@ -4,29 +4,46 @@ use super::arena::{Arena, with_arena};
 use super::memory::{ALIGN, out_of_memory};
 use super::prepare::{Geometry, Launch, Weights, prepare};
 use super::storage::Storage;
-use crate::backend::Array;
-use crate::backend::array::Memory;
+use super::threads::num_threads;
+use crate::backend::growth::Claim;
 use crate::backend::sizes::Sizes;
 use crate::backend::timeline::Stopwatch;
+use crate::backend::{Array, Device, contract};
 use crate::compiler::{Home, Layout, Place, Plan, Role, Step};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::ir::Type;
+use parking_lot::Mutex;
 use std::sync::Arc;
 
 /// Addresses are offsets from bases: the arena, then the inputs, the results and the constants.
-pub(crate) struct Executable {
+pub(super) struct Executable {
     plan: Arc<Plan>,
+    symbols: Vec<i64>,
+    /// The number of threads that its kernels were cut for, and the same plan for the number that has been set since.
+    threads: usize,
+    successor: Mutex<Option<Arc<Self>>>,
     steps: Vec<BoundStep>,
     /// The base and the offset in bytes of each step's operands and results, one step after another.
     places: Vec<(usize, isize)>,
-    /// For each input, whether all kernels that read it can do so from a packed form in its place.
-    is_replaceable: Vec<bool>,
+    inputs: Vec<Option<Input>>,
     arena_bytes: usize,
-    /// The size of each result, and the input whose memory it may take.
-    results: Vec<(usize, Option<usize>)>,
+    results: Vec<Kept>,
     constants: Vec<Storage>,
     /// The base and the type of each output.
     outputs: Vec<(usize, Type)>,
+}
+
+/// An input that is read.
+struct Input {
+    ty: Type,
+    /// Whether all kernels that read it can do so from a packed form in its place.
+    is_replaceable: bool,
+}
+
+/// Memory that outlives the run. These are the homes of the same names.
+enum Kept {
+    Result { bytes: usize, over: Option<usize> },
+    Appended { ty: Type, input: Option<usize>, old_len: i64 },
 }
 
 struct BoundStep {
@@ -37,24 +54,43 @@ struct BoundStep {
     weights: Option<(usize, Weights)>,
 }
 
+impl contract::Executable for Executable {
+    fn run<'a>(
+        &self,
+        input: &dyn Fn(usize) -> &'a Array,
+        expendable: &dyn Fn(usize) -> bool,
+        emit: &mut dyn FnMut(Array),
+    ) -> Result<()> {
+        if self.threads != num_threads() {
+            return self.successor()?.run_as_bound(input, expendable, emit);
+        }
+        self.run_as_bound(input, expendable, emit)
+    }
+}
+
 impl Executable {
+    /// Refuses values of the symbols at which a step would reach outside a buffer.
     pub fn bind(plan: &Arc<Plan>, symbols: &[i64]) -> Result<Self> {
-        let sizes = Sizes::new(symbols);
+        let (sizes, threads) = (Sizes::new(symbols), num_threads());
         let (mut slots, mut results, mut constants) = (vec![0; plan.slots], Vec::new(), Vec::new());
         let first_result = 1 + plan.roles.len();
-        let first_constant =
-            first_result + plan.buffers.iter().filter(|own| matches!(own.home, Home::Result { .. })).count();
+        let is_kept = |home: &Home| matches!(home, Home::Result { .. } | Home::Appended { .. });
+        let first_constant = first_result + plan.buffers.iter().filter(|buffer| is_kept(&buffer.home)).count();
         let mut bases = Vec::with_capacity(plan.buffers.len());
         for buffer in &plan.buffers {
+            let mut keep = |kept| {
+                results.push(kept);
+                first_result + results.len() - 1
+            };
             bases.push(match &buffer.home {
                 Home::Input(input) => 1 + input,
                 Home::Slot(slot) => {
                     slots[*slot] = sizes.bytes(&buffer.ty)?.max(slots[*slot]);
                     0
                 }
-                Home::Result { over } => {
-                    results.push((sizes.bytes(&buffer.ty)?, *over));
-                    first_result + results.len() - 1
+                Home::Result { over } => keep(Kept::Result { bytes: sizes.bytes(&buffer.ty)?, over: *over }),
+                Home::Appended { input, old_len } => {
+                    keep(Kept::Appended { ty: sizes.ty(&buffer.ty)?, input: *input, old_len: sizes.value(old_len) })
                 }
                 Home::Constant(literal) => {
                     constants.push(Storage::holding(&literal.bytes)?);
@@ -77,40 +113,53 @@ impl Executable {
         let steps =
             plan.steps.iter().map(|step| bind_step(plan, step, &sizes).map_err(|error| sizes.blame(error, step)));
         let mut steps = steps.collect::<Result<Vec<_>>>()?;
-        let is_replaceable = settle_weights(plan, &mut steps);
+        let inputs = sizes.inputs(plan)?.into_iter().zip(settle_weights(plan, &mut steps));
+        let inputs = inputs.map(|(ty, is_replaceable)| Some(Input { ty: ty?, is_replaceable })).collect();
         let outputs =
             plan.outputs.iter().map(|place| Ok((bases[place.buffer], sizes.ty(&place.ty)?))).collect::<Result<_>>()?;
-        Ok(Self { plan: plan.clone(), steps, places, is_replaceable, arena_bytes, results, constants, outputs })
+        let (plan, symbols, successor) = (plan.clone(), symbols.into(), Mutex::default());
+        Ok(Self { plan, symbols, threads, successor, steps, places, inputs, arena_bytes, results, constants, outputs })
     }
 
-    pub fn run<'a>(
+    #[cold]
+    fn successor(&self) -> Result<Arc<Self>> {
+        let mut successor = self.successor.lock();
+        match successor.clone().filter(|successor| successor.threads == num_threads()) {
+            Some(successor) => Ok(successor),
+            None => Ok(successor.insert(Self::bind(&self.plan, &self.symbols)?.into()).clone()),
+        }
+    }
+
+    #[inline]
+    fn run_as_bound<'a>(
         &self,
-        symbols: &[i64],
         input: &dyn Fn(usize) -> &'a Array,
         expendable: &dyn Fn(usize) -> bool,
         emit: &mut dyn FnMut(Array),
     ) -> Result<()> {
         with_arena(|arena| {
-            let outcome = self.place(arena, input, expendable).and_then(|()| self.launch(arena, symbols, input));
-            let inputs = self.plan.roles.len();
+            let outcome = self.place(arena, input, expendable).and_then(|()| self.launch(arena, input));
             for (base, ty) in self.outputs.iter().filter(|_| outcome.is_ok()) {
-                let (storage, layout) = match base.checked_sub(1 + inputs) {
-                    None => (input(base - 1).storage.clone(), input(base - 1).layout.clone()),
-                    Some(result) => match self.results[result].1.map(input) {
-                        Some(old) if Arc::ptr_eq(&old.storage, &arena.results[result]) => {
-                            (old.storage.clone(), old.layout.clone())
-                        }
-                        _ => (arena.results[result].clone(), Layout::ROW_MAJOR),
-                    },
+                let old = match base.checked_sub(1 + self.inputs.len()).map(|result| (result, &self.results[result])) {
+                    None => Ok(input(base - 1)),
+                    Some((result, &Kept::Result { over: Some(old), .. })) => {
+                        Some(input(old)).filter(|old| Arc::ptr_eq(&old.storage, &arena.results[result])).ok_or(result)
+                    }
+                    Some((result, _)) => Err(result),
                 };
-                emit(Array { storage, layout, ty: ty.clone() });
+                emit(match old {
+                    Ok(old) => Array { storage: old.storage.clone(), layout: old.layout.clone(), ty: ty.clone() },
+                    Err(new) => {
+                        Array { storage: arena.results[new].clone(), layout: Layout::ROW_MAJOR, ty: ty.clone() }
+                    }
+                });
             }
             arena.results.clear();
             outcome
         })
     }
 
-    /// Finds memory for everything before any kernel runs.
+    /// Checks the inputs and finds memory for everything, before any kernel runs.
     fn place<'a>(
         &self,
         arena: &mut Arena,
@@ -118,21 +167,35 @@ impl Executable {
         expendable: &dyn Fn(usize) -> bool,
     ) -> Result<()> {
         let start = arena.reserve(self.arena_bytes)?;
+        // A kernel that has panicked has left these.
+        arena.results.clear();
         arena.bases.clear();
         arena.bases.push(start);
-        let base =
-            |(index, &is_replaceable)| if is_replaceable { input(index).place() } else { input(index).address() };
-        arena.bases.extend(self.is_replaceable.iter().enumerate().map(base));
-        for &(bytes, over) in &self.results {
-            let is_free = |array: &Array| array.is_sole_owner() && array.storage.host().has_no_copies();
-            let (storage, address) = match over.filter(|&index| expendable(index) && is_free(input(index))) {
-                Some(index) => (input(index).storage.clone(), input(index).address()),
-                None => Storage::new(bytes)
-                    .map(|storage| (storage.address(), storage))
-                    .map(|(at, own)| (Arc::new(Memory::Host(own)), at))?,
+        for (index, wanted) in self.inputs.iter().enumerate() {
+            arena.bases.push(match wanted {
+                Some(Input { ty, is_replaceable }) => {
+                    let array = input(index);
+                    array.check_input(Device::CPU, ty)?;
+                    if *is_replaceable { array.place() } else { array.address() }
+                }
+                None => start,
+            });
+        }
+        let is_free = |array: &Array| array.is_sole_owner() && array.storage.host().has_no_copies();
+        for kept in &self.results {
+            let storage = match *kept {
+                Kept::Result { over: Some(old), .. } if expendable(old) && is_free(input(old)) => {
+                    arena.bases.push(input(old).address());
+                    arena.results.push(input(old).storage.clone());
+                    continue;
+                }
+                Kept::Result { bytes, .. } => Storage::new(bytes)?.into(),
+                Kept::Appended { ref ty, input: old, old_len } => {
+                    Claim::for_plan(Device::CPU, old.map(input), old_len, ty)?.0
+                }
             };
+            arena.bases.push(storage.host().address());
             arena.results.push(storage);
-            arena.bases.push(address);
         }
         arena.bases.extend(self.constants.iter().map(Storage::address));
         arena.addresses.clear();
@@ -140,8 +203,8 @@ impl Executable {
         Ok(())
     }
 
-    fn launch<'a>(&self, arena: &Arena, symbols: &[i64], input: &dyn Fn(usize) -> &'a Array) -> Result<()> {
-        let (mut addresses, mut stopwatch) = (&arena.addresses[..], Stopwatch::new(&self.plan, symbols));
+    fn launch<'a>(&self, arena: &Arena, input: &dyn Fn(usize) -> &'a Array) -> Result<()> {
+        let (mut addresses, mut stopwatch) = (&arena.addresses[..], Stopwatch::new(&self.plan, &self.symbols));
         stopwatch.iter_mut().for_each(Stopwatch::lap);
         for (step, planned) in self.steps.iter().zip(&self.plan.steps) {
             let (operands, rest) = addresses.split_at(step.operands);
@@ -163,7 +226,7 @@ impl Executable {
             // SAFETY: the plan gives each buffer memory of its own from the step that writes it to the last that
             // reads it, and lets only kernels that allow it write over an operand.
             let outcome = unsafe { step.launch.run(operands, results, packed) };
-            outcome.map_err(|error| Sizes::new(symbols).blame(error, planned))?;
+            outcome.map_err(|error| Sizes::new(&self.symbols).blame(error, planned))?;
             stopwatch.iter_mut().for_each(Stopwatch::lap);
         }
         stopwatch.into_iter().for_each(Stopwatch::stop);
@@ -200,6 +263,11 @@ fn bind_step(plan: &Plan, step: &Step, sizes: &Sizes) -> Result<BoundStep> {
         .try_for_each(|place| sizes.ty(&place.ty).map(drop))?;
     let (operands, results) = (describe(&step.operands), describe(&step.results));
     sizes.check()?;
+    for (place, geometry) in step.operands.iter().zip(&operands).chain(step.results.iter().zip(&results)) {
+        let buffer = &plan.buffers[place.buffer].ty;
+        let fits = geometry.lies_within(sizes.value(&place.layout.offset), sizes.elements(buffer));
+        ensure!(fits && place.ty.dtype == buffer.dtype, Compile, "a compiled graph does not fit these sizes");
+    }
     let launch = prepare(&step.op, &operands, &results, &|size| sizes.value(size))?;
     sizes.check()?;
     let weights = step.operands.get(1).and_then(|place| match plan.buffers[place.buffer].home {

@@ -30,7 +30,7 @@ static BYTES_OF_COPIES: AtomicUsize = AtomicUsize::new(0);
 /// How to pack some weights.
 pub(super) enum Form {
     /// The right operand of a product.
-    Matrix { shape: [usize; 2], strides: [isize; 2] },
+    Matrix { dtype: DType, shape: [usize; 2], strides: [isize; 2] },
     /// The weights of this kernel, and what tells its layout from others.
     Filters(Arc<Convolution>, u64),
 }
@@ -43,7 +43,7 @@ pub(super) enum Packing {
 impl PartialEq for Form {
     fn eq(&self, other: &Self) -> bool {
         match (self, other) {
-            (Self::Matrix { shape, strides }, Self::Matrix { shape: sizes, strides: steps }) => {
+            (Self::Matrix { shape, strides, .. }, Self::Matrix { shape: sizes, strides: steps, .. }) => {
                 (shape, strides) == (sizes, steps)
             }
             (Self::Filters(_, layout), Self::Filters(_, other)) => layout == other,
@@ -53,11 +53,11 @@ impl PartialEq for Form {
 }
 
 impl Form {
-    /// The number of weights.
-    fn len(&self) -> usize {
+    /// Those of the plain weights, if it can replace them.
+    fn bytes(&self) -> usize {
         match self {
-            Self::Matrix { shape, .. } => shape[0] * shape[1],
-            Self::Filters(conv, _) => conv.weights_len(),
+            Self::Matrix { dtype, shape, .. } => shape[0] * shape[1] * dtype.size(),
+            Self::Filters(conv, _) => conv.weights_len() * size_of::<f32>(),
         }
     }
 
@@ -67,8 +67,8 @@ impl Form {
         // SAFETY: the caller's promise.
         unsafe {
             match self {
-                Self::Matrix { shape, strides } => {
-                    let matrix = Operand { dtype: DType::F32, shape, strides };
+                Self::Matrix { dtype, shape, strides } => {
+                    let matrix = Operand { dtype: *dtype, shape, strides };
                     gemm::pack(Level::chosen(), matrix, weights).map(Packing::Matrix)
                 }
                 Self::Filters(conv, _) => conv.pack(weights).map(Packing::Filters),
@@ -226,7 +226,7 @@ impl Packings {
     /// `weights` are so many bytes of the storage that this belongs to.
     pub unsafe fn replaced(&self, weights: Address, bytes: usize) -> Option<Self> {
         self.uses.store(0, Relaxed);
-        let form = self.wanted.lock().take().filter(|form| form.len() * size_of::<f32>() == bytes)?;
+        let form = self.wanted.lock().take().filter(|form| form.bytes() == bytes)?;
         // SAFETY: the caller's promise. A form is only wanted once the plain elements are there, and has no gaps.
         let packing = unsafe { form.pack(weights) }.ok()?;
         let replacement = RwLock::new(Some(Arc::new(Replacement { form, packing })));

@@ -4,12 +4,12 @@ use super::chain::row_major;
 use super::kernel::{Address, Kernel, Operand};
 use super::packing::{Form, MAX_COPIED_BYTES, Packing};
 use super::simd::Level;
-use super::{assemble, attention, conv, copy, cross_entropy, gemm, index, ordered, pooling, random, reduce, region};
+use super::{assemble, collective, conv, copy, gemm, heavy, index, ordered, random, reduce, region};
 use crate::compiler::Layout;
 use crate::dtype::DType;
 use crate::error::{Result, error};
-use crate::ir::{Composite, Op, Type, Window};
-use crate::shape::{AxisList, Size};
+use crate::ir::{Op, Type};
+use crate::shape::Size;
 use smallvec::SmallVec;
 use std::sync::Arc;
 
@@ -32,6 +32,13 @@ impl Geometry {
                 .for_each(|axis| strides[axis - 1] = strides[axis].wrapping_mul(shape[axis] as isize)),
         }
         Self { dtype: ty.dtype, shape, strides }
+    }
+
+    /// Whether its elements lie among the first `len`, when the first of them is at `offset`.
+    pub fn lies_within(&self, offset: i64, len: i64) -> bool {
+        let spans = self.shape.iter().zip(&self.strides).map(|(&size, &stride)| (size as i128 - 1) * stride as i128);
+        let (below, above) = spans.fold((0, 0), |(below, above), span| (below + span.min(0), above + span.max(0)));
+        self.shape.contains(&0) || i128::from(offset) + below >= 0 && i128::from(offset) + above < len.into()
     }
 
     fn operand(&self) -> Operand<'_> {
@@ -58,11 +65,11 @@ pub(super) enum Weights {
 impl Launch {
     /// How it would take packed weights. They start at `offset` in a row-major array of `len` elements.
     pub fn weights(&self, weights: &Geometry, offset: usize, len: usize) -> Option<Weights> {
-        let is_small = len * size_of::<f32>() <= MAX_COPIED_BYTES;
+        let (dtype, is_small) = (weights.dtype, len * weights.dtype.size() <= MAX_COPIED_BYTES);
         let is_tight = |packed_len: usize| packed_len <= len + len / 8;
         match (self, &weights.shape[..], &weights.strides[..]) {
             (Self::Product(gemm), &[depth, columns], &[down, across]) if is_small => {
-                let form = Form::Matrix { shape: [depth, columns], strides: [down, across] };
+                let form = Form::Matrix { dtype, shape: [depth, columns], strides: [down, across] };
                 gemm.wants_packed().then(|| Weights::Copied(form.into()))
             }
             (Self::Product(gemm), &[depth, columns], &[down, across]) if gemm.accepts_packed() => {
@@ -74,7 +81,7 @@ impl Launch {
                 };
                 let fits =
                     depth * all == len && column + columns <= all && column.is_multiple_of(gemm::panel_width(level));
-                let form = Form::Matrix { shape: [depth, all], strides: [down, across] }.into();
+                let form = Form::Matrix { dtype, shape: [depth, all], strides: [down, across] }.into();
                 (fits && is_tight(depth * gemm::whole_vectors(all, level.lanes()))).then(|| Weights::Replaced {
                     form,
                     column,
@@ -114,11 +121,7 @@ impl Launch {
     }
 }
 
-pub(crate) fn image_order(images: &[usize], weights: &[usize], groups: usize) -> AxisList {
-    conv::preferred_order(Level::chosen(), images, weights, groups)
-}
-
-fn plain(kernel: impl Kernel + 'static) -> Launch {
+pub(super) fn plain(kernel: impl Kernel + 'static) -> Launch {
     Launch::Plain(Box::new(kernel))
 }
 
@@ -137,7 +140,8 @@ pub(super) fn prepare(
         // There may still be billions of rows.
         Op::Region(_) if outputs.iter().all(|output| output.len() == 0) => plain(assemble::Count { first: 0, len: 0 }),
         Op::Region(program) => plain(region::prepare(level, program, inputs, &outputs)),
-        Op::Copy => plain(copy::prepare(level, inputs[0], output)),
+        Op::Collective(own) => plain(collective::prepare(level, *own, inputs[0], output)),
+        Op::Copy | Op::Append => plain(copy::prepare(level, inputs[0], output)),
         Op::SizeValue(size) => plain(assemble::Count { first: value(size), len: 1 }),
         Op::Iota(_) => plain(assemble::Count { first: 0, len: output.len() }),
         Op::Nonzero(_) => plain(assemble::nonzero(inputs[0], output)),
@@ -146,63 +150,16 @@ pub(super) fn prepare(
         Op::Unslice(span) => {
             plain(assemble::unslice(level, span.axis, value(&span.start), span.step, inputs[0], output))
         }
-        Op::Reduce(reduction, _) => plain(reduce::prepare(level, *reduction, inputs[0], output)),
+        Op::Reduce(reduction, ..) => plain(reduce::prepare(level, *reduction, inputs[0], output)),
         Op::ArgReduce(extreme, axis) => plain(reduce::arg(level, *extreme, *axis, inputs[0], output)),
         Op::CumulativeSum => plain(ordered::cumulative_sum(level, inputs[0])),
         Op::ArgSort(extreme, _) => plain(ordered::arg_sort(level, *extreme, inputs[0], output)),
         Op::PutRows => plain(assemble::put_rows(level, inputs, output)),
-        Op::MatMul(epilogue) => Launch::Product(Box::new(gemm::prepare(level, *epilogue, inputs, output))),
         Op::IndexSelect(axis) => plain(index::select(level, *axis, inputs, output)),
         Op::IndexAdd(axis) => plain(index::add(level, *axis, inputs, output)),
         Op::Gather(axis) => plain(index::gather(level, *axis, inputs, output)),
         Op::ScatterAdd(axis) => plain(index::scatter_add(level, *axis, inputs, output)),
-        Op::Composite(composite) if !op.is_rowwise() => prepare_composite(level, composite, inputs, &outputs, value),
+        Op::Heavy(own) => heavy::prepare(level, own, [inputs, &outputs], value)?,
         op => return Err(error!(Compile, "{op:?} is not a kernel")),
     })
-}
-
-fn prepare_composite(
-    level: Level,
-    composite: &Composite,
-    inputs: &[Operand],
-    outputs: &[Operand],
-    value: &dyn Fn(&Size) -> i64,
-) -> Launch {
-    let known = |window: &Window<Size>| window.map(|padding| value(padding) as usize);
-    let options = |own: &crate::ir::Attention| attention::Options {
-        scale: own.scale.to_f64() as f32,
-        causal: own.causal,
-        dropout: own.dropout.map(|dropout| attention::Dropout {
-            probability: dropout.probability.to_f64() as f32,
-            factor: dropout.factor() as f32,
-            stream: dropout.stream,
-        }),
-    };
-    let output = outputs[0];
-    use Composite::*;
-    match composite {
-        CrossEntropy => plain(cross_entropy::forward(level, inputs, output)),
-        CrossEntropyGradient => plain(cross_entropy::backward(level, inputs, output)),
-        Attention(own) => plain(attention::forward(level, options(own), inputs, outputs)),
-        AttentionGradient(own) => plain(attention::backward(level, options(own), inputs, outputs)),
-        Conv(own, epilogue) => Launch::Convolution(Arc::new(conv::forward(
-            level,
-            &known(&own.window),
-            own.groups,
-            *epilogue,
-            inputs,
-            output,
-        ))),
-        ConvInputGradient(own, _) => {
-            plain(conv::input_gradient(level, &known(&own.window), own.groups, inputs, output))
-        }
-        ConvWeightGradient(own, _) => {
-            plain(conv::weight_gradient(level, &known(&own.window), own.groups, inputs, output))
-        }
-        MaxPool { window, .. } => plain(pooling::max(level, &known(window), inputs[0], outputs)),
-        MaxPoolGradient(window, _) => plain(pooling::max_gradient(level, &known(window), inputs, output)),
-        SumPool(window) => plain(pooling::sum(level, &known(window), inputs[0], output)),
-        SumPoolGradient(window, _) => plain(pooling::sum_gradient(level, &known(window), inputs[0], output)),
-        Softmax | LogSoftmax | Normalize(_) | NormalizeGradient => unreachable!("row-wise operations run in regions"),
-    }
 }

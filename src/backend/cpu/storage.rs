@@ -5,28 +5,26 @@ use super::memory::Block;
 use super::packing::Packings;
 use super::pages;
 use crate::backend::Array;
-use crate::backend::array::Memory;
-use crate::backend::growth::Room;
+use crate::backend::array::Contents;
 use crate::compiler::Layout;
 use crate::error::Result;
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 pub(crate) struct Storage {
     block: Block,
-    pub(in crate::backend) room: Option<Box<Room>>,
     packings: OnceLock<Box<Packings>>,
 }
 
 impl Storage {
     /// Uninitialised memory. No array may read it until a kernel has written it all.
     pub(super) fn new(bytes: usize) -> Result<Self> {
-        Ok(Self { block: Block::new(bytes)?, room: None, packings: OnceLock::new() })
+        Ok(Self { block: Block::new(bytes)?, packings: OnceLock::new() })
     }
 
     /// As [`new`](Self::new), for elements of which only the first may ever be written. The rest takes no memory.
-    pub(in crate::backend) fn reserved(bytes: usize) -> Result<Self> {
+    pub(super) fn reserved(bytes: usize) -> Result<Self> {
         let block = if bytes < pages::SMALLEST { Block::new(bytes) } else { Block::untouched(bytes) }?;
-        Ok(Self { block, room: None, packings: OnceLock::new() })
+        Ok(Self { block, packings: OnceLock::new() })
     }
 
     pub fn holding(bytes: &[u8]) -> Result<Self> {
@@ -100,7 +98,7 @@ impl Array {
     #[inline]
     pub fn wants_packing(&self) -> bool {
         let is_due = |storage: &Storage| storage.packings.get().is_some_and(|packings| packings.is_due());
-        matches!(&*self.storage, Memory::Host(storage) if is_due(storage)) && self.is_sole_owner()
+        matches!(&self.storage.contents, Contents::Host(storage) if is_due(storage)) && self.is_sole_owner()
     }
 
     /// The same elements in the form that kernels have wanted, if there is the memory for that.
@@ -109,8 +107,8 @@ impl Array {
         // SAFETY: a row-major array has those bytes.
         let packings =
             unsafe { storage.packings.get().filter(|_| self.is_row_major())?.replaced(self.place(), bytes) }?;
-        let storage = Storage { block: Block::untouched(bytes).ok()?, room: None, packings: Box::new(packings).into() };
-        Some(Self { storage: Arc::new(Memory::Host(storage)), layout: Layout::ROW_MAJOR, ty: self.ty.clone() })
+        let storage = Storage { block: Block::untouched(bytes).ok()?, packings: Box::new(packings).into() };
+        Some(Self { storage: storage.into(), layout: Layout::ROW_MAJOR, ty: self.ty.clone() })
     }
 
     /// The elements of a row-major array.

@@ -12,33 +12,43 @@ use std::time::{Duration, Instant};
 const SPIN: Duration = Duration::from_micros(200);
 const MAX_THREADS: usize = 256;
 
+/// The number of threads that the program has set, or 0.
+static ASKED: AtomicUsize = AtomicUsize::new(0);
 static CORE_LIMIT: AtomicUsize = AtomicUsize::new(usize::MAX);
 
-fn asked_count() -> Option<NonZero<usize>> {
-    std::env::var("SPORECAST_THREADS").ok()?.parse().ok()
-}
-
-/// The number of threads that share a kernel: `SPORECAST_THREADS`, or else one for each core.
-pub(crate) fn count() -> usize {
-    static COUNT: LazyLock<usize> = LazyLock::new(|| {
-        let cores = || thread::available_parallelism().map_or(1, usize::from).min(CORE_LIMIT.load(Relaxed));
-        asked_count().map_or_else(cores, NonZero::get).min(MAX_THREADS)
+/// The number of threads that share a kernel on the CPU: what [`set_num_threads`] has said, or else the environment
+/// variable `SPORECAST_THREADS`, or else one for each core.
+#[inline]
+pub fn num_threads() -> usize {
+    static DEFAULTS: LazyLock<(Option<NonZero<usize>>, usize)> = LazyLock::new(|| {
+        let named = std::env::var("SPORECAST_THREADS").ok().and_then(|count| count.parse().ok());
+        (named, thread::available_parallelism().map_or(1, usize::from))
     });
-    *COUNT
+    let (named, cores) = *DEFAULTS;
+    let asked = NonZero::new(ASKED.load(Relaxed)).or(named);
+    asked.map_or_else(|| cores.min(CORE_LIMIT.load(Relaxed)), NonZero::get).min(MAX_THREADS)
 }
 
-/// Says that other processes need all of the machine's cores but so many. If a kernel has run before, kernels keep their
-/// tasks, and fewer threads run them.
+/// Sets the number of threads that share a kernel on the CPU, the calling one included, for the whole process and from the
+/// next operation on. It is at most 256, and 0 brings back the default.
+///
+/// ```
+/// sporecast::set_num_threads(1);
+/// assert_eq!(sporecast::num_threads(), 1);
+/// ```
+pub fn set_num_threads(threads: usize) {
+    ASKED.store(threads, Relaxed);
+}
+
+/// Says that other processes need all of the machine's cores but so many.
 #[cfg(feature = "mpi")]
 pub(crate) fn limit_threads(cores: usize) {
-    if asked_count().is_none() {
-        CORE_LIMIT.store(cores.max(1), Relaxed);
-    }
+    CORE_LIMIT.store(cores.max(1), Relaxed);
 }
 
 /// How many tasks to cut a kernel into, when less than `grain` of its `work` is not worth handing to another thread.
 pub(crate) fn tasks_for(work: usize, grain: usize) -> usize {
-    (work / grain).clamp(1, count())
+    (work / grain).clamp(1, num_threads())
 }
 
 /// The part of `0..len` that task `task` of `tasks` takes.
@@ -53,7 +63,7 @@ pub(crate) fn share(len: usize, task: usize, tasks: usize) -> std::ops::Range<us
 /// then helps the others. While the pool serves another caller, this one runs its tasks itself; results must
 /// therefore depend on `tasks` alone, never on which thread ran what.
 pub(crate) fn run(tasks: usize, task: &(dyn Fn(usize) + Sync)) {
-    let threads = if tasks <= 1 { 1 } else { count().min(tasks).min(CORE_LIMIT.load(Relaxed)) };
+    let threads = if tasks <= 1 { 1 } else { num_threads().min(tasks) };
     if threads == 1 || POOL.taken.swap(true, Acquire) {
         return (0..tasks).for_each(task);
     }
@@ -64,7 +74,7 @@ pub(crate) fn run(tasks: usize, task: &(dyn Fn(usize) + Sync)) {
     POOL.job.store(std::ptr::from_ref(&job).cast_mut().cast(), SeqCst);
     POOL.round.fetch_add(1, SeqCst);
     // Waking a thread that is awake costs one atomic operation.
-    workers().iter().take(threads - 1).for_each(Thread::unpark);
+    workers(threads).for_each(Thread::unpark);
     job.work(0);
     POOL.job.store(std::ptr::null_mut(), SeqCst);
     let mut spins = 0u32;
@@ -133,17 +143,20 @@ impl Job<'_> {
     }
 }
 
-/// The workers that the system let us start. The caller does the share of any that are missing.
-fn workers() -> &'static [Thread] {
-    static WORKERS: OnceLock<Vec<Thread>> = OnceLock::new();
+/// The workers for a job of so many threads, as far as the system lets us start them. The caller does the share of any
+/// that are missing.
+fn workers(threads: usize) -> impl Iterator<Item = &'static Thread> {
+    static WORKERS: [OnceLock<Option<Thread>>; MAX_THREADS] = [const { OnceLock::new() }; MAX_THREADS];
     let start = |thread| thread::Builder::new().name(format!("sporecast-{thread}")).spawn(move || serve(thread)).ok();
-    WORKERS.get_or_init(|| (1..count()).map_while(start).map(|handle| handle.thread().clone()).collect())
+    (1..threads).filter_map(move |thread| {
+        WORKERS[thread].get_or_init(|| start(thread).map(|handle| handle.thread().clone())).as_ref()
+    })
 }
 
 fn serve(thread: usize) {
     let mut seen = 0;
     loop {
-        seen = next_round(seen);
+        seen = next_round(seen, thread);
         POOL.inside.0.fetch_add(1, SeqCst);
         // SAFETY: `run` clears the pointer and then waits for `inside` to reach zero before the job goes away.
         if let Some(job) = unsafe { POOL.job.load(SeqCst).as_ref() } {
@@ -153,9 +166,13 @@ fn serve(thread: usize) {
     }
 }
 
-fn next_round(seen: usize) -> usize {
+fn next_round(seen: usize, thread: usize) -> usize {
     let mut deadline = Instant::now() + SPIN;
     loop {
+        // One that is no longer wanted would otherwise spin along with every job.
+        if thread >= num_threads() {
+            thread::park();
+        }
         for _ in 0..64 {
             match POOL.round.load(SeqCst) {
                 round if round == seen => std::hint::spin_loop(),

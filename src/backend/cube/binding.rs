@@ -4,14 +4,17 @@
 //! computes the new value, where the compiler has found that safe, or a copy at the very end.
 
 use super::capabilities::Capabilities;
-use super::fault::Sites;
-use super::kernels::transfer::{self, Move};
-use super::schedule::{Launch, Schedule, Step};
+use super::kernels::{
+    self,
+    transfer::{self, Move},
+};
+use super::launch::{Launches, Schedule, Step};
+use super::runtime::Sites;
 use super::view::View;
 use crate::backend::sizes::Sizes;
-use crate::compiler::{Home, Place, Plan, Role};
+use crate::compiler::{self, ElementTypes, Home, Place, Plan, Role};
 use crate::error::Result;
-use crate::ir::{Literal, Type};
+use crate::ir::{Literal, Op, Type};
 use std::sync::Arc;
 
 /// What a buffer of the table is.
@@ -23,13 +26,35 @@ pub(super) enum Source {
     /// So many bytes that the caller keeps.
     Result(u64),
     Temporary(u64),
+    /// As the plan's home of this name.
+    Appended {
+        bytes: u64,
+        ty: Type,
+        input: Option<usize>,
+        old_len: i64,
+    },
+}
+
+impl Source {
+    /// Whether it is memory that this run gives to the caller.
+    pub fn is_kept(&self) -> bool {
+        matches!(self, Self::Result(_) | Self::Appended { .. })
+    }
+}
+
+/// Where a step of the plan ends among the launches.
+pub(super) struct StepEnd {
+    pub launches: usize,
+    /// If the host runs it, the buffers of its operands and then of its results.
+    pub on_host: Option<Vec<usize>>,
 }
 
 pub(super) struct Binding {
     pub sources: Vec<Source>,
-    pub launches: Vec<Launch>,
-    /// For each step of the plan, the number of launches up to its end.
-    pub step_ends: Vec<usize>,
+    pub launches: Launches,
+    pub step_ends: Vec<StepEnd>,
+    pub roles: Vec<Role>,
+    pub is_never_replayed: bool,
     pub sites: Option<Arc<Sites>>,
     /// For each input that is touched, the bytes that its elements take.
     pub inputs: Vec<Option<u64>>,
@@ -61,6 +86,10 @@ impl Binding {
                     }
                     first_slot + slot
                 }
+                Home::Appended { input, old_len } => {
+                    let (ty, old_len) = (sizes.ty(&buffer.ty)?, sizes.value(old_len));
+                    push(&mut sources, Source::Appended { bytes, ty, input: *input, old_len })
+                }
                 Home::Constant(literal) => push(&mut sources, Source::Constant(literal.clone())),
                 Home::Result { over: None } => push(&mut sources, Source::Temporary(bytes)),
             });
@@ -85,7 +114,7 @@ impl Binding {
                 inputs[to - 1] = Some(bytes);
                 commits.push(Move { from, to, bytes });
             }
-            if parameters.is_empty() && from >= first_slot {
+            if parameters.is_empty() && from >= first_slot && !sources[from].is_kept() {
                 sources[from] = Source::Result(bytes);
             }
             outputs.push((parameters.first().copied().unwrap_or(from), sizes.ty(&place.ty)?));
@@ -94,6 +123,11 @@ impl Binding {
         let (mut schedule, mut sites) = (Schedule::new(device, sources.len()), Sites::reserve(plan.steps.len()));
         let mut step_ends = Vec::with_capacity(plan.steps.len());
         for step in &plan.steps {
+            if runs_on_host(device, step) {
+                let places = step.operands.iter().chain(&step.results).map(|place| buffers[place.buffer]);
+                step_ends.push(StepEnd { launches: schedule.launches.len(), on_host: Some(places.collect()) });
+                continue;
+            }
             let view = |place: &Place| {
                 sizes.ty(&place.ty)?;
                 Ok(View::new(buffers[place.buffer], &place.ty, &place.layout, |size| sizes.value(size)))
@@ -102,21 +136,31 @@ impl Binding {
                 let operands = step.operands.iter().map(view).collect::<Result<Vec<_>>>()?;
                 let results = step.results.iter().map(view).collect::<Result<Vec<_>>>()?;
                 sizes.check()?;
-                let can_fail = schedule.can_fail(&step.op, &results);
+                let can_fail = kernels::can_fail(device, &step.op, &results);
                 let site = if can_fail { sites.add(step.origin.clone(), sizes.operands(step)) } else { 0 };
                 schedule.step = Step { site, can_fail, is_gated: results.iter().any(|view| is_updated(view.buffer)) };
-                schedule.add(&step.op, &operands, &results, &|size| sizes.value(size))?;
+                kernels::add(&mut schedule, &step.op, [&operands, &results], &|size| sizes.value(size))?;
                 sizes.check()
             };
             add().map_err(|error| sizes.blame(error, step))?;
-            step_ends.push(schedule.launches.len());
+            step_ends.push(StepEnd { launches: schedule.launches.len(), on_host: None });
         }
         for (moves, is_gated) in [(rescues, false), (commits, true)] {
             schedule.step = Step { is_gated, ..Step::default() };
             transfer::add(&mut schedule, &moves)?;
         }
         sources.extend(schedule.scratch.into_iter().map(Source::Temporary));
-        Ok(Self { sources, launches: schedule.launches, step_ends, sites: sites.finish(), inputs, outputs })
+        let is_never_replayed = plan.is_never_replayed || step_ends.iter().any(|end| end.on_host.is_some());
+        let (launches, roles) = (schedule.launches, plan.roles.clone());
+        Ok(Self { sources, launches, step_ends, roles, is_never_replayed, sites: sites.finish(), inputs, outputs })
+    }
+}
+
+fn runs_on_host(device: &Capabilities, step: &compiler::Step) -> bool {
+    let types = || ElementTypes::from_iter(step.operands.iter().chain(&step.results).map(|place| place.ty.dtype));
+    match &step.op {
+        Op::Heavy(heavy) => !kernels::has_kernel(device, heavy, &types()),
+        op => matches!(op, Op::Collective(_)),
     }
 }
 

@@ -1,9 +1,9 @@
 //! What a device can do, in the terms that choose kernels. Scheduling sees nothing else of a device.
 
-use super::code::element_type;
 use crate::dtype::DType;
 use crate::error::{Result, error};
 use cubecl::features::{Plane, TypeUsage};
+use cubecl::ir::{ElemType, FloatKind, IntKind, UIntKind};
 use cubecl::prelude::{DeviceProperties, Scalar};
 
 #[derive(Clone, Debug)]
@@ -38,6 +38,24 @@ pub(super) enum Library {
     None,
     Plain,
     TensorCores,
+}
+
+pub(super) fn element_type(dtype: DType) -> ElemType {
+    match dtype {
+        DType::F64 => ElemType::Float(FloatKind::F64),
+        DType::F32 => ElemType::Float(FloatKind::F32),
+        DType::F16 => ElemType::Float(FloatKind::F16),
+        DType::BF16 => ElemType::Float(FloatKind::BF16),
+        DType::I8 => ElemType::Int(IntKind::I8),
+        DType::I16 => ElemType::Int(IntKind::I16),
+        DType::I32 => ElemType::Int(IntKind::I32),
+        DType::I64 => ElemType::Int(IntKind::I64),
+        DType::U8 => ElemType::UInt(UIntKind::U8),
+        DType::U16 => ElemType::UInt(UIntKind::U16),
+        DType::U32 => ElemType::UInt(UIntKind::U32),
+        DType::U64 => ElemType::UInt(UIntKind::U64),
+        DType::Bool => ElemType::Bool,
+    }
 }
 
 impl Capabilities {

@@ -1,9 +1,8 @@
 //! Queues one operation, with the kernels that compiled graphs use.
 
-use super::buffer::Buffer;
-use super::fault::{Fault, Sites};
-use super::runtime::Runtime;
-use super::schedule::Schedule;
+use super::kernels;
+use super::launch::Schedule;
+use super::runtime::{Buffer, Fault, Runtime, Sites};
 use super::view::View;
 use crate::backend::array::Memory;
 use crate::backend::{Array, Arrays, Device};
@@ -18,8 +17,9 @@ fn number(size: &Size) -> i64 {
     size.constant().unwrap_or(0)
 }
 
-/// `types` are what the operation's rule gave for these operands, which are on the device.
-pub(in crate::backend) fn run(runtime: &'static Runtime, op: &Op, operands: &[&Array], types: Types) -> Result<Arrays> {
+/// # Safety
+/// `types` are what the operation's rule gives for these operands, which are on the device.
+pub(super) unsafe fn run(runtime: &'static Runtime, op: &Op, operands: &[&Array], types: Types) -> Result<Arrays> {
     match op {
         op if op.is_pointwise() || op.is_rowwise() => {
             let own: SmallVec<[_; 3]> = operands.iter().map(|array| &array.ty).collect();
@@ -41,13 +41,13 @@ fn run_kernel(runtime: &'static Runtime, op: &Op, operands: &[&Array], types: Ty
     let sizes = sizes.collect::<Result<Vec<_>>>()?;
 
     let mut schedule = Schedule::new(&runtime.capabilities, 1 + views.len());
-    schedule.step.can_fail = schedule.can_fail(op, outputs);
+    schedule.step.can_fail = kernels::can_fail(&runtime.capabilities, op, outputs);
     let mut sites = Sites::reserve(schedule.step.can_fail.into());
     if schedule.step.can_fail {
         let types: Vec<_> = operands.iter().map(|array| array.ty.to_string()).collect();
         schedule.step.site = sites.add(Origin::current(), types.join(", "));
     }
-    schedule.add(op, inputs, outputs, &number)?;
+    kernels::add(&mut schedule, op, [inputs, outputs], &number)?;
     #[cfg(feature = "cuda")]
     super::ptx::export_operation(op, inputs, outputs)?;
 
@@ -63,7 +63,7 @@ fn run_kernel(runtime: &'static Runtime, op: &Op, operands: &[&Array], types: Ty
     // SAFETY: the views are those of these very arrays. The results are new, as is a record that can be written.
     unsafe { queue.submit(&schedule, table) }?;
     let array = |(handle, (layout, ty))| Array {
-        storage: Buffer { runtime, handle, fault: fault.clone(), room: None }.into_memory(),
+        storage: Buffer { runtime, handle, fault: fault.clone() }.into_contents().into(),
         layout,
         ty,
     };
@@ -74,16 +74,17 @@ fn run_kernel(runtime: &'static Runtime, op: &Op, operands: &[&Array], types: Ty
 ///
 /// # Safety
 /// `old` starts its buffer. The memory after it exists, and nothing else touches it.
-pub(in crate::backend) unsafe fn write_after(old: &Array, new: &Array) -> Result<Arc<Memory>> {
-    let (Buffer { runtime, handle, room, .. }, from) = (Buffer::of(old), View::new(1, &new.ty, &new.layout, number));
+pub(super) unsafe fn write_after(old: &Array, new: &Array) -> Result<Arc<Memory>> {
+    let (Buffer { runtime, handle, .. }, from) = (Buffer::of(old), View::new(1, &new.ty, &new.layout, number));
     let to = View { offset: old.len() as i64, ..View::dense(2, from.dtype, &from.shape) };
     let mut schedule = Schedule::new(&runtime.capabilities, 3);
-    schedule.add(&Op::Copy, &[from], &[to], &number)?;
+    kernels::add(&mut schedule, &Op::Copy, [&[from], &[to]], &number)?;
     let mut queue = runtime.queue();
     // CubeCL would take `old` for lost too if `new` were not there.
     queue.confirm([&Buffer::of(new).handle])?;
     let fault = Fault::following(&mut queue, [old, new].into_iter(), None)?;
     // SAFETY: the caller's promise.
     unsafe { queue.submit(&schedule, vec![runtime.no_fault.clone(), Buffer::of(new).handle.clone(), handle.clone()]) }?;
-    Ok(Buffer { runtime, handle: handle.clone(), fault, room: room.clone() }.into_memory())
+    let contents = Buffer { runtime, handle: handle.clone(), fault }.into_contents();
+    Ok(Arc::new(Memory { contents, room: old.storage.room.clone() }))
 }

@@ -1,107 +1,84 @@
 //! Runs a bound plan: finds the memory for its table, and queues its launches or replays them.
 
 use super::binding::{Binding, Source};
-use super::buffer::{Buffer, encode};
-use super::fault::Fault;
-use super::replay::{self, Heat};
-use super::runtime::Runtime;
-use super::schedule;
+use super::runtime::{Buffer, Fault, Heat, Queue, Runtime, encode};
+use super::{launch, replay};
+use crate::backend::array::Memory;
+use crate::backend::growth::Claim;
+use crate::backend::sizes::Sizes;
 use crate::backend::timeline::Stopwatch;
-use crate::backend::{Array, Device};
-use crate::compiler::{Layout, Plan, Role};
-use crate::error::{Result, ensure};
+use crate::backend::{Array, Device, contract};
+use crate::compiler::{Layout, Place, Plan, Role, Step};
+use crate::error::Result;
+use crate::ir::Type;
 use crate::shape::Size;
 use cubecl::server::Handle;
 use std::borrow::Cow;
 use std::sync::Arc;
 
-pub(in crate::backend) struct Executable {
+pub(super) struct Executable {
     runtime: &'static Runtime,
-    pub(super) roles: Vec<Role>,
-    pub(super) binding: Binding,
+    plan: Arc<Plan>,
+    symbols: Vec<i64>,
+    binding: Binding,
+    /// The type of each input that is read.
+    inputs: Vec<Option<Type>>,
     /// The constants in their places, and a stand-in for every other buffer.
     table: Vec<Handle>,
-    pub(super) heat: Arc<Heat>,
-    pub(super) is_never_replayed: bool,
+    heat: Arc<Heat>,
 }
 
-impl Executable {
-    pub fn bind(runtime: &'static Runtime, plan: &Plan, symbols: &[i64]) -> Result<Self> {
-        let binding = Binding::new(&runtime.capabilities, plan, symbols)?;
-        #[cfg(feature = "cuda")]
-        super::ptx::export_plan(plan, symbols)?;
-        let handle = |source: &Source| match source {
-            Source::Constant(literal) => {
-                encode(runtime, literal.ty.dtype, &literal.bytes, |size, stored| runtime.queue().constant(size, stored))
-            }
-            _ => Ok(runtime.no_fault.clone()),
-        };
-        let table = binding.sources.iter().map(handle).collect::<Result<_>>()?;
-        let (roles, is_never_replayed) = (plan.roles.clone(), plan.is_never_replayed);
-        Ok(Self { runtime, roles, binding, table, heat: Arc::default(), is_never_replayed })
-    }
-
-    pub fn run<'a>(
+impl contract::Executable for Executable {
+    fn run<'a>(
         &self,
-        stopwatch: Option<Stopwatch>,
         input: &dyn Fn(usize) -> &'a Array,
         expendable: &dyn Fn(usize) -> bool,
         emit: &mut dyn FnMut(Array),
     ) -> Result<()> {
-        let Self { runtime, binding: Binding { sources, launches, sites, outputs, .. }, .. } = self;
-        let inputs = (0..self.roles.len()).map(|index| self.prepare(index, input(index), expendable));
+        let Self { runtime, binding: binding @ Binding { sources, sites, outputs, .. }, .. } = self;
+        let inputs = (0..self.inputs.len()).map(|index| self.prepare(index, input(index), expendable));
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
-        let used = || inputs.iter().zip(&self.binding.inputs).filter(|(_, used)| used.is_some()).map(|(own, _)| &**own);
+        let claim = |source: &Source| {
+            let Source::Appended { ty, input: old, old_len, .. } = source else { return Ok(None) };
+            Ok(Some(Claim::for_plan(Device::on(*runtime), old.map(input), *old_len, ty)?.array(ty.clone())))
+        };
+        let appended = sources.iter().map(claim).collect::<Result<Vec<_>>>()?;
+        let used = inputs.iter().zip(&binding.inputs).filter(|(_, used)| used.is_some()).map(|(own, _)| &**own);
 
         let mut queue = runtime.queue();
-        let fault = Fault::following(&mut queue, used(), sites.as_ref())?;
+        let fault = Fault::following(&mut queue, used, sites.as_ref())?;
         let mut table = self.table.clone();
-        for (handle, source) in table.iter_mut().zip(sources) {
-            match (source, &fault) {
-                (Source::Record, Some(fault)) => *handle = fault.record.clone(),
-                (Source::Input(index), _) if self.binding.inputs[*index].is_some() => {
+        for ((handle, source), appended) in table.iter_mut().zip(sources).zip(&appended) {
+            match (source, &fault, appended) {
+                (Source::Record, Some(fault), _) => *handle = fault.record.clone(),
+                (Source::Input(index), ..) if binding.inputs[*index].is_some() => {
                     *handle = Buffer::of(&inputs[*index]).handle.clone();
                 }
-                (Source::Result(bytes), _) => *handle = queue.allocate(*bytes)?,
+                (Source::Result(bytes), ..) => *handle = queue.allocate(*bytes)?,
+                (.., Some(array)) => *handle = Buffer::of(array).handle.clone(),
                 _ => {}
             }
         }
+        let stopwatch = Stopwatch::new(&self.plan, &self.symbols);
         // SAFETY: the inputs have the types that the plan was bound for, and those that are written are ours alone.
-        if stopwatch.is_some() || !unsafe { replay::run(&mut queue, self, &inputs, &table) }? {
-            for (handle, source) in table.iter_mut().zip(sources) {
-                if let Source::Temporary(bytes) = source {
-                    *handle = queue.allocate(*bytes)?;
-                }
+        unsafe {
+            if stopwatch.is_some() || !replay::run(&mut queue, (binding, &self.heat), &inputs, &table)? {
+                self.launch(queue, &mut table, fault.as_deref(), stopwatch)?;
+            } else {
+                drop(queue);
             }
-            // CubeCL would take the parameters for lost if a launch that writes them met a buffer that is not there.
-            if self.roles.iter().any(|role| matches!(role, Role::Updated(_))) {
-                queue.confirm(&table)?;
-            }
-            // SAFETY: as above, and each launch is submitted once, in order.
-            let submit = |launches| unsafe { schedule::submit(launches, queue.client, &table) };
-            let mut submitted = 0;
-            if let Some(mut stopwatch) = stopwatch {
-                queue.drain();
-                stopwatch.lap();
-                for &end in &self.binding.step_ends {
-                    submit(&launches[std::mem::replace(&mut submitted, end)..end]);
-                    queue.drain();
-                    stopwatch.lap();
-                }
-                stopwatch.stop();
-            }
-            submit(&launches[submitted..]);
         }
-        drop(queue);
 
         let mut results = vec![None; table.len()];
         let mut result = |buffer: usize| {
-            let new =
-                || Buffer { runtime, handle: table[buffer].clone(), fault: fault.clone(), room: None }.into_memory();
+            let new = || {
+                let contents = Buffer { runtime, handle: table[buffer].clone(), fault: fault.clone() }.into_contents();
+                Arc::new(Memory { contents, room: appended[buffer].as_ref().and_then(|own| own.storage.room.clone()) })
+            };
             results[buffer].get_or_insert_with(new).clone()
         };
         // With no result to carry it, a fault would never be heard of.
-        let has_carrier = sources.iter().any(|source| matches!(source, Source::Result(_)));
+        let has_carrier = outputs.iter().any(|(buffer, _)| sources[*buffer].is_kept());
         if let Some(fault) = fault.as_ref().filter(|_| !has_carrier) {
             fault.wait(runtime)?;
         }
@@ -113,6 +90,29 @@ impl Executable {
         }
         Ok(())
     }
+}
+
+impl Executable {
+    pub fn bind(runtime: &'static Runtime, plan: &Arc<Plan>, symbols: &[i64]) -> Result<Self> {
+        let binding = Binding::new(&runtime.capabilities, plan, symbols)?;
+        #[cfg(feature = "cuda")]
+        super::ptx::export_plan(plan, symbols)?;
+        let handle = |source: &Source| match source {
+            Source::Constant(literal) => {
+                encode(runtime, literal.ty.dtype, &literal.bytes, |size, stored| runtime.queue().constant(size, stored))
+            }
+            _ => Ok(runtime.no_fault.clone()),
+        };
+        let table = binding.sources.iter().map(handle).collect::<Result<_>>()?;
+        let mut inputs = Sizes::new(symbols).inputs(plan)?;
+        for (input, role) in inputs.iter_mut().zip(&plan.roles) {
+            // A parameter that is only replaced is written in place too.
+            if let (None, Role::Updated(output)) = (&input, role) {
+                *input = Some(binding.outputs[*output].1.clone());
+            }
+        }
+        Ok(Self { runtime, plan: plan.clone(), symbols: symbols.into(), binding, inputs, table, heat: Arc::default() })
+    }
 
     /// An input that starts its buffer, and that nobody else holds if it is to be overwritten.
     fn prepare<'a>(
@@ -121,15 +121,94 @@ impl Executable {
         array: &'a Array,
         expendable: &dyn Fn(usize) -> bool,
     ) -> Result<Cow<'a, Array>> {
-        let Some(bytes) = self.binding.inputs[index] else { return Ok(Cow::Borrowed(array)) };
-        Device::on(self.runtime).check_holds(array)?;
-        let has_size = self.runtime.capabilities.bytes(array.ty.dtype, array.len())? == bytes;
-        ensure!(has_size, Compile, "a compiled graph was given {} where it has another size", array.ty);
-        let is_shared = matches!(self.roles[index], Role::Updated(_)) && !(expendable(index) && array.is_sole_owner());
-        if is_shared || array.layout.offset != Size::ZERO {
+        let Some(ty) = &self.inputs[index] else { return Ok(Cow::Borrowed(array)) };
+        array.check_input(Device::on(self.runtime), ty)?;
+        let is_updated = matches!(self.plan.roles[index], Role::Updated(_));
+        if is_updated && !(expendable(index) && array.is_sole_owner()) || array.layout.offset != Size::ZERO {
             array.copied().map(Cow::Owned)
         } else {
             Ok(Cow::Borrowed(array))
         }
+    }
+
+    /// Adds the temporaries to the table, and goes through the steps.
+    ///
+    /// # Safety
+    /// As for [`launch::submit`].
+    unsafe fn launch(
+        &self,
+        mut queue: Queue,
+        table: &mut [Handle],
+        fault: Option<&Fault>,
+        mut stopwatch: Option<Stopwatch>,
+    ) -> Result<()> {
+        let (Binding { sources, launches, step_ends, roles, .. }, client) = (&self.binding, queue.client);
+        for (handle, source) in table.iter_mut().zip(sources) {
+            if let Source::Temporary(bytes) = source {
+                *handle = queue.allocate(*bytes)?;
+            }
+        }
+        // CubeCL would take the parameters and the old rows for lost if a launch that writes them met a buffer that is not there.
+        let is_appended = |source: &Source| matches!(source, Source::Appended { .. });
+        if roles.iter().any(|role| matches!(role, Role::Updated(_))) || sources.iter().any(is_appended) {
+            queue.confirm(&*table)?;
+        }
+        let mut lap = |queue: &Queue| {
+            if let Some(stopwatch) = &mut stopwatch {
+                queue.drain();
+                stopwatch.lap();
+            }
+        };
+        lap(&queue);
+        let mut submitted = 0;
+        for (end, step) in step_ends.iter().zip(&self.plan.steps) {
+            // SAFETY: the caller's promise, and each launch is submitted once, in order.
+            unsafe {
+                launch::submit(&launches[std::mem::replace(&mut submitted, end.launches)..end.launches], client, table)
+            };
+            if let Some(buffers) = &end.on_host {
+                // Other threads can use the device while this one waits.
+                drop(queue);
+                let (operands, results) = buffers.split_at(step.operands.len());
+                let arrays = self.run_on_host(step, operands.iter().map(|&buffer| &table[buffer]), fault)?;
+                queue = self.runtime.queue();
+                let pairs = arrays.iter().zip(results).map(|(array, &to)| [&Buffer::of(array).handle, &table[to]]);
+                // SAFETY: each result has a buffer of its own.
+                unsafe { queue.transfer(pairs) }?;
+            }
+            lap(&queue);
+        }
+        stopwatch.into_iter().for_each(Stopwatch::stop);
+        // SAFETY: as above.
+        unsafe { launch::submit(&launches[submitted..], client, table) };
+        Ok(())
+    }
+
+    /// Runs a step as eager code would, which moves its operands to the host and back. The results start their buffers.
+    fn run_on_host<'h>(
+        &self,
+        step: &Step,
+        handles: impl Iterator<Item = &'h Handle>,
+        fault: Option<&Fault>,
+    ) -> Result<Vec<Array>> {
+        let (runtime, sizes) = (self.runtime, Sizes::new(&self.symbols));
+        let array = |(place, handle): (&Place, &Handle)| {
+            let storage =
+                Buffer { runtime, handle: handle.clone(), fault: fault.map(Fault::so_far) }.into_contents().into();
+            Ok(Array {
+                storage,
+                layout: place.layout.map_sizes(|size| sizes.value(size).into()),
+                ty: sizes.ty(&place.ty)?,
+            })
+        };
+        let run = || {
+            let operands = step.operands.iter().zip(handles).map(array).collect::<Result<Vec<_>>>()?;
+            Device::on(runtime)
+                .apply(&step.op, &Vec::from_iter(&operands))?
+                .iter()
+                .map(Array::copied)
+                .collect::<Result<_>>()
+        };
+        run().map_err(|error| sizes.blame(error, step))
     }
 }

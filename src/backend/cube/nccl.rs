@@ -1,20 +1,19 @@
 //! Sums across the CUDA devices of this process, through CubeCL's use of NCCL.
 
-use super::buffer::Buffer;
-use super::code::element_type;
+use super::capabilities::element_type;
+use super::runtime::Buffer;
 use crate::backend::Array;
-use crate::backend::array::Memory;
 use crate::error::Result;
 use cubecl::server::ReduceOperation;
 use parking_lot::Mutex;
 
 /// Gives nothing unless the arrays are on several different devices that NCCL serves.
-pub(in crate::backend) fn sum(arrays: &[&Array]) -> Result<Option<Vec<Array>>> {
+pub(super) fn sum(arrays: &[&Array]) -> Result<Option<Vec<Array>>> {
     /// Two collectives that reach two devices in different orders would wait for each other.
     static TURN: Mutex<()> = Mutex::new(());
-    let is_served = |array: &&Array| match &*array.storage {
-        Memory::Device(buffer) => buffer.runtime.queue().client.has_device_transport() && array.len() > 0,
-        Memory::Host(_) => false,
+    let is_served = |array: &&Array| {
+        Buffer::find(array).is_some_and(|buffer| buffer.runtime.queue().client.has_device_transport())
+            && array.len() > 0
     };
     let repeats = |at: usize| arrays[..at].iter().any(|earlier| earlier.device() == arrays[at].device());
     if arrays.len() < 2 || (0..arrays.len()).any(repeats) || !arrays.iter().all(is_served) {

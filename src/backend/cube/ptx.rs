@@ -3,9 +3,8 @@
 
 use super::binding::Binding;
 use super::capabilities::{Capabilities, Library, Units};
-use super::fault;
-use super::launch::Kernel;
-use super::schedule::{Launch, Schedule};
+use super::kernels::{self, inherit};
+use super::launch::{Generated, Launches, Schedule};
 use super::view::View;
 use crate::compiler::Plan;
 use crate::dtype::DType;
@@ -16,6 +15,7 @@ use cubecl::prelude::KernelMetadata;
 use cubecl::{Compiler, define_kernel};
 use cubecl_llvm::nvptx::ptx_version::PtxVersion;
 use cubecl_llvm::{LlvmTarget, PlironArtifact, PlironCompiler, PlironOptions};
+use std::any::Any;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -45,21 +45,21 @@ pub(super) fn export_operation(op: &Op, operands: &[View], results: &[View]) -> 
     let Some(folder) = &*FOLDER else { return Ok(()) };
     let gpu = gpu();
     let mut schedule = Schedule::new(&gpu, 1 + operands.len() + results.len());
-    schedule.step.can_fail = schedule.can_fail(op, results);
-    schedule.add(op, operands, results, &|size| size.constant().unwrap_or(0))?;
+    schedule.step.can_fail = kernels::can_fail(&gpu, op, results);
+    kernels::add(&mut schedule, op, [operands, results], &|size| size.constant().unwrap_or(0))?;
     if schedule.step.can_fail {
         schedule.step.can_fail = false;
-        (1..=5).try_for_each(|records| fault::inherit(&mut schedule, records))?;
+        (1..=5).try_for_each(|records| inherit::add(&mut schedule, records))?;
     }
     export(folder, &schedule.launches)
 }
 
-fn export(folder: &Path, launches: &[Launch]) -> Result<()> {
+fn export(folder: &Path, launches: &Launches) -> Result<()> {
     for launch in launches {
-        let Launch::Generated(generated) = launch else { continue };
+        let Some(generated) = (&**launch as &dyn Any).downcast_ref::<Generated>() else { continue };
         let path = folder.join(generated.kernel.entrypoint()).with_extension("ptx");
         if !path.exists() {
-            let ptx = compile(&generated.kernel)?;
+            let ptx = compile(generated)?;
             let written = std::fs::create_dir_all(folder).and_then(|()| std::fs::write(&path, ptx));
             written.map_err(|cause| Error::io(format_args!("cannot write {}", path.display()), cause))?;
         }
@@ -67,7 +67,7 @@ fn export(folder: &Path, launches: &[Launch]) -> Result<()> {
     Ok(())
 }
 
-fn compile(kernel: &Kernel) -> Result<Vec<u8>> {
+fn compile(Generated { kernel, .. }: &Generated) -> Result<Vec<u8>> {
     let options = PlironOptions {
         sm_arch: Some(SmArch::new(90, true)),
         ptx_version: PtxVersion::for_driver(12080),

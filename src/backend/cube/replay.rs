@@ -3,21 +3,19 @@
 //! A captured graph is tied to its buffers. Parameters stay where they are, so it uses theirs. It has its own for all
 //! else: arguments are copied in and results out, so no later replay touches what the caller holds.
 
-use super::binding::Source;
-use super::executable::Executable;
-use super::fault::RECORD_BYTES;
+use super::binding::{Binding, Source};
+use super::code::record::RECORD_BYTES;
 use super::kernels::generate;
-use super::runtime::Queue;
-use super::schedule::{self, Schedule};
+use super::launch::{self, Schedule};
+use super::runtime::{Heat, Queue, Replay};
 use crate::backend::Array;
-use crate::backend::array::Memory;
 use crate::compiler::Role;
 use crate::error::Result;
 use cubecl::MemoryAllocationMode;
 use cubecl::client::Graph;
 use cubecl::server::Handle;
 use std::borrow::Cow;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 const MOST_GRAPHS: usize = 16;
@@ -25,56 +23,15 @@ const MOST_GRAPHS: usize = 16;
 const FEWEST_LAUNCHES: usize = 8;
 /// The run that is first captured. Each later try, for other parameters, comes after twice as many.
 const FIRST_CAPTURE: u64 = 4;
-/// A graph is dropped once so many compiled calls have passed it by.
-const MOST_IDLE_CALLS: u64 = 1024;
 
-/// Counts the runs of an executable that found no graph.
-#[derive(Default)]
-pub(super) struct Heat(AtomicU64);
-
-#[derive(Default)]
-pub(super) struct Replays {
-    graphs: Vec<Replay>,
-    calls: u64,
-    is_unsupported: bool,
-    #[cfg(test)]
-    pub replayed: usize,
-}
-
-struct Replay {
-    // It goes before the memory that it uses.
-    graph: Graph,
-    table: Vec<Handle>,
-    owner: Weak<Heat>,
-    parameters: Vec<Weak<Memory>>,
-    bytes: u64,
-    last_call: u64,
-}
-
-impl Replays {
-    pub fn clear(&mut self) {
-        self.graphs.clear();
-    }
-
-    /// Counts a call, and drops the graphs that no later one is likely to use.
-    fn age(&mut self) {
-        self.calls += 1;
-        self.graphs.retain(|own| {
-            let is_alive =
-                own.owner.strong_count() > 0 && own.parameters.iter().all(|memory| memory.strong_count() > 0);
-            is_alive && self.calls - own.last_call <= MOST_IDLE_CALLS
-        });
-    }
-}
-
-impl Executable {
+impl Binding {
     /// The size of a graph's own copy of a buffer, if it has one.
     fn private_bytes(&self, source: &Source) -> Option<u64> {
         match *source {
             Source::Record => Some(RECORD_BYTES),
-            Source::Input(index) => self.binding.inputs[index].filter(|_| self.roles[index] == Role::Argument),
+            Source::Input(index) => self.inputs[index].filter(|_| self.roles[index] == Role::Argument),
             Source::Constant(_) => None,
-            Source::Result(bytes) | Source::Temporary(bytes) => Some(bytes),
+            Source::Result(bytes) | Source::Temporary(bytes) | Source::Appended { bytes, .. } => Some(bytes),
         }
     }
 
@@ -85,11 +42,11 @@ impl Executable {
         [call, private]: [&[Handle]; 2],
         work: impl FnOnce(&mut Queue) -> Result<()>,
     ) -> Result<()> {
-        let copies = || self.binding.sources.iter().enumerate().filter(|(_, own)| self.private_bytes(own).is_some());
-        let inward = copies().filter(|(_, source)| matches!(source, Source::Record | Source::Input(_)));
-        let can_fail = self.binding.sites.is_some();
-        let outward =
-            copies().filter(|(_, own)| matches!(own, Source::Result(_)) || can_fail && matches!(own, Source::Record));
+        let copies = || self.sources.iter().enumerate().filter(|(_, own)| self.private_bytes(own).is_some());
+        let inward = copies()
+            .filter(|(_, source)| matches!(source, Source::Record | Source::Input(_) | Source::Appended { .. }));
+        let can_fail = self.sites.is_some();
+        let outward = copies().filter(|(_, own)| own.is_kept() || can_fail && matches!(own, Source::Record));
         // SAFETY: the graph's buffers are its own, and the caller promises the same of the results and the record.
         unsafe {
             queue.transfer(inward.map(|(at, _)| [&call[at], &private[at]]))?;
@@ -99,26 +56,26 @@ impl Executable {
     }
 }
 
-/// Runs the executable if it has a graph for these parameters, or has earned one. `table` lacks the temporaries.
+/// Runs the plan if it has a graph for these parameters, or has earned one. `table` lacks the temporaries.
 ///
 /// # Safety
-/// As for [`schedule::submit`].
+/// As for [`launch::submit`].
 pub(super) unsafe fn run(
     queue: &mut Queue,
-    executable: &Executable,
+    (binding, heat): (&Binding, &Arc<Heat>),
     inputs: &[Cow<Array>],
     table: &[Handle],
 ) -> Result<bool> {
-    let (binding, replays) = (&executable.binding, &mut queue.state.replays);
+    let replays = &mut queue.state.replays;
     replays.age();
-    if replays.is_unsupported || executable.is_never_replayed || binding.launches.len() < FEWEST_LAUNCHES {
+    if replays.is_unsupported || binding.is_never_replayed || binding.launches.len() < FEWEST_LAUNCHES {
         return Ok(false);
     }
-    let is_parameter = |&index: &usize| executable.roles[index] != Role::Argument && binding.inputs[index].is_some();
+    let is_parameter = |&index: &usize| binding.roles[index] != Role::Argument && binding.inputs[index].is_some();
     let parameters = || (0..inputs.len()).filter(is_parameter).map(|index| &inputs[index]);
     let (calls, memories) = (replays.calls, || parameters().map(|array| Arc::as_ptr(&array.storage)));
     let fits = |own: &&mut Replay| {
-        own.owner.as_ptr() == Arc::as_ptr(&executable.heat) && own.parameters.iter().map(Weak::as_ptr).eq(memories())
+        own.owner.as_ptr() == Arc::as_ptr(heat) && own.parameters.iter().map(Weak::as_ptr).eq(memories())
     };
     let found = replays.graphs.iter_mut().find(fits).map(|own| {
         own.last_call = calls;
@@ -132,53 +89,53 @@ pub(super) unsafe fn run(
         // SAFETY: the graph's table keeps its buffers alive, and they are used on this queue alone.
         let replay = |queue: &mut Queue| unsafe { graph.replay() }.map_err(|error| queue.runtime.failure(&error));
         // SAFETY: the caller's promise.
-        return unsafe { executable.staged(queue, [table, &private], replay) }.map(|()| true);
+        return unsafe { binding.staged(queue, [table, &private], replay) }.map(|()| true);
     }
 
-    let misses = executable.heat.0.fetch_add(1, Ordering::Relaxed) + 1;
-    let bytes: u64 = binding.sources.iter().filter_map(|source| executable.private_bytes(source)).sum();
+    let misses = heat.0.fetch_add(1, Ordering::Relaxed) + 1;
+    let bytes: u64 = binding.sources.iter().filter_map(|source| binding.private_bytes(source)).sum();
     let held: u64 = replays.graphs.iter().map(|own| own.bytes).sum();
     let has_room = replays.graphs.len() < MOST_GRAPHS && held + bytes <= queue.runtime.capabilities.most_bytes;
     let is_steady = parameters().all(|array| matches!(array, Cow::Borrowed(_)));
     if misses < FIRST_CAPTURE || !misses.is_power_of_two() || !has_room || !is_steady {
         return Ok(false);
     }
-    let private = own_table(queue, executable, table);
+    let private = own_table(queue, binding, table);
     if queue.confirm(&private).and_then(|()| queue.confirm(table)).is_err() {
         return Ok(false);
     }
     let work = |queue: &mut Queue| {
         // SAFETY: the caller's promise, and the rest of the table is new.
-        if let Some(graph) = unsafe { run_and_capture(queue, executable, &private) }? {
+        if let Some(graph) = unsafe { run_and_capture(queue, binding, &private) }? {
             let parameters = parameters().map(|array| Arc::downgrade(&array.storage)).collect();
-            let (table, owner) = (private.clone(), Arc::downgrade(&executable.heat));
+            let (table, owner) = (private.clone(), Arc::downgrade(heat));
             queue.state.replays.graphs.push(Replay { graph, table, owner, parameters, bytes, last_call: calls });
         }
         Ok(())
     };
     // SAFETY: the caller's promise.
-    unsafe { executable.staged(queue, [table, &private], work) }.map(|()| true)
+    unsafe { binding.staged(queue, [table, &private], work) }.map(|()| true)
 }
 
 /// The new buffers are outside CubeCL's pools, because a graph freezes every page that it touches.
-fn own_table(queue: &Queue, executable: &Executable, table: &[Handle]) -> Vec<Handle> {
+fn own_table(queue: &Queue, binding: &Binding, table: &[Handle]) -> Vec<Handle> {
     let handle = |(source, handle): (_, &Handle)| {
-        executable.private_bytes(source).map_or_else(|| handle.clone(), |bytes| queue.client.empty(bytes as usize))
+        binding.private_bytes(source).map_or_else(|| handle.clone(), |bytes| queue.client.empty(bytes as usize))
     };
     // SAFETY: the mode holds only for the allocations in between, since this thread has the queue.
     unsafe {
         queue.client.allocation_mode(MemoryAllocationMode::Dedicated);
-        let table = executable.binding.sources.iter().zip(table).map(handle).collect();
+        let table = binding.sources.iter().zip(table).map(handle).collect();
         queue.client.allocation_mode(MemoryAllocationMode::Auto);
         table
     }
 }
 
 /// Runs the launches once, as the rehearsal that CubeCL needs, and then records them without running them.
-unsafe fn run_and_capture(queue: &mut Queue, executable: &Executable, table: &[Handle]) -> Result<Option<Graph>> {
+unsafe fn run_and_capture(queue: &mut Queue, binding: &Binding, table: &[Handle]) -> Result<Option<Graph>> {
     let client = queue.client;
     // SAFETY: the caller's promise.
-    let submit = || unsafe { schedule::submit(&executable.binding.launches, client, table) };
+    let submit = || unsafe { launch::submit(&binding.launches, client, table) };
     let is_prepared = client.graph_prepare().is_ok();
     submit();
     let has_run = queue.confirm(table).is_ok();

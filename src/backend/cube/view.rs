@@ -4,6 +4,8 @@ use crate::compiler::Layout;
 use crate::dtype::DType;
 use crate::ir::Type;
 use crate::shape::Size;
+use cubecl::prelude::TensorBinding;
+use cubecl::server::Handle;
 use smallvec::SmallVec;
 use std::cmp::Reverse;
 
@@ -41,6 +43,21 @@ impl View {
 
     pub fn rank(&self) -> usize {
         self.shape.len()
+    }
+
+    /// Whether it is row-major, and starts its buffer.
+    pub fn is_dense(&self) -> bool {
+        self.offset == 0 && self.strides == Self::dense(self.buffer, self.dtype, &self.shape).strides
+    }
+
+    /// As a tensor of CubeCL's.
+    ///
+    /// # Safety
+    /// It starts its buffer of `table` and lies within it, and no stride is negative.
+    pub unsafe fn binding(&self, table: &[Handle]) -> TensorBinding {
+        let strides: Vec<_> = self.strides.iter().map(|&stride| stride as usize).collect();
+        // SAFETY: the caller's promise.
+        unsafe { TensorBinding::from_raw_parts(table[self.buffer].clone(), strides.into(), self.shape.to_vec().into()) }
     }
 
     /// `len` positions of an axis, `step` apart.

@@ -6,11 +6,10 @@
 use super::Array;
 use crate::error::{Result, ensure};
 use crate::ir::{Collective, Type};
+use crate::thread::{Name, Part};
 use std::cell::RefCell;
 
-thread_local! {
-    static JOURNAL: RefCell<Journal> = RefCell::default();
-}
+const JOURNAL: Part<RefCell<Journal>> = Part::new(Name::Journal);
 
 #[derive(Default)]
 struct Journal {

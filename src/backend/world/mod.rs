@@ -11,6 +11,7 @@ mod wire;
 use super::{Array, Device};
 use crate::error::{Result, error};
 use crate::ir::{Collective, Exchange, Op};
+use crate::thread::{Name, Part};
 pub(crate) use journal::Attempt;
 use std::cell::Cell;
 use std::sync::LazyLock;
@@ -18,16 +19,14 @@ use std::sync::LazyLock;
 /// Where Open MPI, MPICH and Slurm announce the number of ranks. `mpirun` under Slurm sets the last too.
 const SIZE_VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"];
 
-thread_local! {
-    static MET: Cell<Met> = const { Cell::new(Met { all: 0, of_split_layers: 0 }) };
-}
+const MET: Part<Cell<Met>> = Part::new(Name::Collectives);
 
 /// The purposes of the collectives of split layers.
 pub(crate) const SUM_OF_PARTS: &str = "the sum of a split layer";
 pub(crate) const JOINING_OF_PARTS: &str = "the joining of a split tensor";
 
 /// The numbers of the collectives that this thread has run or recorded.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Met {
     pub all: u64,
     pub of_split_layers: u64,
@@ -116,9 +115,7 @@ fn exchange(collective: Collective, x: &Array) -> Result<Array> {
     use std::cell::RefCell;
     use std::collections::BTreeMap;
 
-    thread_local! {
-        static BUCKETS: RefCell<BTreeMap<usize, link::Ticket>> = const { RefCell::new(BTreeMap::new()) };
-    }
+    const BUCKETS: Part<RefCell<BTreeMap<usize, link::Ticket>>> = Part::new(Name::Buckets);
     let cast = |array: Array, dtype: DType| match array.ty.dtype == dtype {
         true => Ok(array),
         false => Device::CPU.apply(&Op::Cast(dtype), &[&array]).map(|mut results| results.remove(0)),

@@ -1,10 +1,11 @@
 //! Traces a cell for a file.
 
 use super::GraphInput;
+use super::target::Files;
 use crate::backend::Device;
 use crate::cell::state::{Snapshot, Transaction, read_together};
 use crate::cell::{Argument, Item, Output, Parts, Piece, walk, walk_with_paths};
-use crate::compiler::Level;
+use crate::compiler::legalized;
 use crate::error::{Origin, Result, ensure, error};
 use crate::io::Options;
 use crate::ir::Graph;
@@ -86,7 +87,8 @@ fn capture_call(
     let start = || {
         ensure!(current_trace().is_none(), Compile, "a cell cannot be exported inside #[jit]");
         parameters.check_names()?;
-        Tracing::start(&Vec::from_iter(given), tensors.iter().chain(&values).next().map_or(Device::CPU, Tensor::device))
+        let device = tensors.iter().chain(&values).next().map_or(Device::CPU, Tensor::device);
+        Tracing::start(&Vec::from_iter(given), device)?.for_target(Files)
     };
     let (suspension, tracing, transaction) =
         (Suspension::for_export(), origin.run(start)?, Transaction::over(snapshot));
@@ -130,7 +132,7 @@ fn capture_call(
             (0..results.len()).map(|at| if results.len() == 1 { "output".into() } else { format!("output.{at}") });
         let position = |(written, _): &(_, _)| parameters.iter().position(|own| own == written);
         Ok(Captured {
-            graph: Level::O0.passes().take(1).fold(graph, |graph, pruning| pruning.run(&graph, &Device::CPU)),
+            graph: legalized(graph, &Files),
             inputs,
             sources: recorded.inputs[tensors.len()..].iter().enumerate().map(source).collect(),
             outputs: named("output", options.output_names.as_ref(), own_names.collect())?,

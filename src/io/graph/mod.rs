@@ -5,6 +5,7 @@ mod capture;
 mod file;
 mod format;
 mod run;
+mod target;
 mod write;
 
 #[cfg(feature = "onnx")]

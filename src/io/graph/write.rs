@@ -6,7 +6,7 @@ use crate::backend::{Array, Device};
 use crate::dtype::Number;
 use crate::error::{Result, ensure, error};
 use crate::io::stored::{Contents, Unwritten};
-use crate::ir::{self, Composite, Extreme, Graph, Op, Reduction, Span, Trips};
+use crate::ir::{self, Extreme, Graph, Op, Reduction, Span, Trips};
 use crate::shape::guards::Sign;
 use crate::shape::{Size, Sizes};
 
@@ -83,7 +83,7 @@ impl Writer {
                 op @ Op::Custom(count, _) if op.section().is_some() => return Ok(operands[..*count].into()),
                 Op::Observe(_) => return Ok(operands.into()),
                 // Their other results serve only the gradient kernels, which an export does without.
-                Op::Composite(_) => (node.origin.run(|| self.operation(&node.op, operands.len()))?, 1),
+                Op::Heavy(heavy) => (node.origin.run(|| heavy_operation(heavy, &node.types[0].shape))?, 1),
                 op => (node.origin.run(|| self.operation(op, operands.len()))?, node.types.len()),
             };
             steps.push((operation, if matches!(node.op, Op::Random { .. }) { Vec::new() } else { operands }));
@@ -124,15 +124,14 @@ impl Writer {
             }
             Op::Concat(axis) => O::Concat(*axis),
             Op::Append => O::Append,
-            Op::Reduce(Reduction::Sum, axes) => O::Sum(axes.to_vec()),
-            Op::Reduce(Reduction::Prod, axes) => O::Prod(axes.to_vec()),
-            Op::Reduce(Reduction::Max, axes) => O::Max(axes.to_vec()),
-            Op::Reduce(Reduction::Min, axes) => O::Min(axes.to_vec()),
+            Op::Reduce(Reduction::Sum, axes, _) => O::Sum(axes.to_vec()),
+            Op::Reduce(Reduction::Prod, axes, _) => O::Prod(axes.to_vec()),
+            Op::Reduce(Reduction::Max, axes, _) => O::Max(axes.to_vec()),
+            Op::Reduce(Reduction::Min, axes, _) => O::Min(axes.to_vec()),
             Op::ArgReduce(Extreme::Max, axis) => O::Argmax(*axis),
             Op::ArgReduce(Extreme::Min, axis) => O::Argmin(*axis),
             Op::CumulativeSum => O::Cumsum,
             Op::ArgSort(extreme, len) => O::Argsort { descending: *extreme == Extreme::Max, len: len.formula() },
-            Op::MatMul(_) => O::Matmul,
             Op::IndexSelect(axis) => O::IndexSelect(*axis),
             Op::IndexAdd(axis) => O::IndexAdd(*axis),
             Op::Gather(axis) => O::Gather(*axis),
@@ -157,21 +156,28 @@ impl Writer {
                     Trips::While(symbol) => O::While { symbol: *symbol, carries, stacked, body },
                 }
             }
-            Op::Composite(composite) => match composite {
-                Composite::Softmax => O::Softmax,
-                Composite::LogSoftmax => O::LogSoftmax,
-                Composite::Normalize(epsilon) => O::Normalize(number(*epsilon)),
-                Composite::CrossEntropy => O::CrossEntropy,
-                Composite::Attention(own) => O::Attention { scale: number(own.scale), causal: own.causal },
-                Composite::Conv(conv, _) => O::Conv(window(&conv.window, conv.groups)),
-                Composite::ConvInputGradient(conv, shape) => {
-                    O::ConvTranspose(window(&conv.window, conv.groups), sizes(shape))
-                }
-                Composite::MaxPool { window: own, .. } => O::MaxPool(window(own, 1)),
-                Composite::SumPool(own) => O::SumPool(window(own, 1)),
-                _ => return Err(unwritten()),
-            },
-            Op::Input(_) | Op::Observe(_) | Op::Region(_) | Op::Collective(_) => return Err(unwritten()),
+            Op::Input(_) | Op::Observe(_) | Op::Region(_) | Op::Heavy(_) | Op::Collective(_) => return Err(unwritten()),
         })
     }
+}
+
+fn heavy_operation(heavy: &ir::Heavy, result: &Sizes) -> Result<Operation> {
+    use Operation as O;
+    let attributes = heavy.attributes();
+    let float = |name| number(Number::Float(attributes.number(name)));
+    let pool = || window(attributes.window("window"), 1);
+    let conv = || window(attributes.window("window"), attributes.count("groups") as usize);
+    Ok(match heavy.name() {
+        "matmul" => O::Matmul,
+        "softmax" => O::Softmax,
+        "log_softmax" => O::LogSoftmax,
+        "normalize" => O::Normalize(float("epsilon")),
+        "cross_entropy" => O::CrossEntropy,
+        "attention" => O::Attention { scale: float("scale"), causal: attributes.flag("causal") },
+        "conv" => O::Conv(conv()),
+        "conv_input_gradient" => O::ConvTranspose(conv(), result.iter().map(Size::formula).collect()),
+        "max_pool" => O::MaxPool(pool()),
+        "sum_pool" => O::SumPool(pool()),
+        name => return Err(error!(Format, "a file cannot hold the operation `{name}`")),
+    })
 }

@@ -5,7 +5,7 @@ use super::schema::Attribute;
 use super::{lower_pointwise as pointwise, lower_reduce as reduce};
 use crate::dtype::DType;
 use crate::error::{Error, Result, error};
-use crate::ir::{Attention, Binary, Compare, Composite, Op, Reduction, Span, Type, Window};
+use crate::ir::{Attributes, Binary, Compare, Heavy, Op, Reduction, Span, Type, Window};
 use crate::shape::Size;
 
 fn unwritten(op: &Op) -> Error {
@@ -80,25 +80,25 @@ fn windowed(
     ))
 }
 
-fn attention(f: &mut Builder, own: &Attention, operands: &[String], types: &[&Type]) -> Result<String> {
+fn attention(f: &mut Builder, attributes: &Attributes, operands: &[String], types: &[&Type]) -> Result<String> {
     let (t, query, value, keys) = (
         types[0].dtype,
         &operands[0],
         &operands[2],
         f.with("Transpose", &[&operands[1]], &[ints("perm", &[0, 1, 3, 2])]),
     );
-    let mut scores = nodes!(f t (Mul (MatMul query keys) [own.scale.to_f64()]));
+    let mut scores = nodes!(f t (Mul (MatMul query keys) [attributes.number("scale")]));
     if let Some(mask) = operands.get(3) {
         scores = nodes!(f t (Add scores mask));
     }
     let [queries, keys] = [0, 1].map(|at| &types[at].shape[2]);
-    if own.causal {
+    if attributes.flag("causal") {
         let [rows, columns, lead, last] =
             [counting(f, queries)?, counting(f, keys)?, f.size(&(keys - queries))?, f.integers(&[1])];
         scores = nodes!(f t (Where (Greater columns (Unsqueeze (Add rows lead) last)) [f64::NEG_INFINITY] scores));
     }
     // A query that sees no key gives zeros.
-    let weights = if own.causal || operands.len() > 3 {
+    let weights = if attributes.flag("causal") || operands.len() > 3 {
         nodes!(f t (Where (Equal scores [f64::NEG_INFINITY]) [0.0] (Softmax scores)))
     } else {
         nodes!(f t (Softmax scores))
@@ -106,40 +106,44 @@ fn attention(f: &mut Builder, own: &Attention, operands: &[String], types: &[&Ty
     Ok(nodes!(f t (MatMul weights value)))
 }
 
-fn composite(f: &mut Builder, own: &Composite, operands: &[String], types: &[&Type], result: &Type) -> Result<String> {
+fn heavy(f: &mut Builder, heavy: &Heavy, operands: &[String], types: &[&Type], result: &Type) -> Result<String> {
     let (x, t) = (&operands[0], result.dtype);
-    Ok(match own {
-        Composite::Softmax => nodes!(f t (Softmax x)),
-        Composite::LogSoftmax => nodes!(f t (LogSoftmax x)),
-        Composite::Normalize(epsilon) => {
+    let settings = &heavy.attributes();
+    Ok(match heavy.name() {
+        "matmul" => f.node("MatMul", &[x, &operands[1]]),
+        "softmax" => nodes!(f t (Softmax x)),
+        "log_softmax" => nodes!(f t (LogSoftmax x)),
+        "normalize" => {
             let one = f.number(1.0, t);
             let ones = f.expand(&one, &result.shape[result.rank() - 1..], t)?;
             // A row whose squares could overflow is scaled down, to a size at which epsilon still counts for nothing.
             let (last, limit) = (f.integers(&[-1]), 2f64.powi(40));
             let x = nodes!(f t (Mul x (Div [limit] (Max (ReduceMax (Abs x) last) [limit]))));
-            f.with("LayerNormalization", &[&x, &ones], &[float("epsilon", epsilon.to_f64())])
+            f.with("LayerNormalization", &[&x, &ones], &[float("epsilon", settings.number("epsilon"))])
         }
-        Composite::CrossEntropy => {
+        "cross_entropy" => {
             let (last, labels) = (f.integers(&[1]), checked_indices(f, &operands[1]));
             let [logs, labels] = [nodes!(f t (LogSoftmax x)), nodes!(f t (Unsqueeze labels last))];
             let picked = f.with("GatherElements", &[&logs, &labels], &[int("axis", 1)]);
             nodes!(f t (Neg (Squeeze picked last)))
         }
-        Composite::Attention(own) => attention(f, own, operands, types)?,
-        Composite::Conv(conv, _) => {
-            let (x, attributes) = windowed(f, x, &conv.window, 0.0, t)?;
+        "attention" => attention(f, settings, operands, types)?,
+        "conv" => {
+            let (window, groups) = (settings.window("window"), settings.count("groups") as usize);
+            let (x, attributes) = windowed(f, x, window, 0.0, t)?;
             f.with(
                 "Conv",
                 &[&x, &operands[1]],
-                &[attributes, vec![ints("dilations", &conv.window.dilation), int("group", conv.groups)]].concat(),
+                &[attributes, vec![ints("dilations", &window.dilation), int("group", groups)]].concat(),
             )
         }
-        Composite::ConvInputGradient(conv, shape) => {
-            let Window { stride, dilation, before, .. } = &conv.window;
+        "conv_input_gradient" => {
+            let (window, groups, shape) = (settings.window("window"), settings.count("groups") as usize, &result.shape);
+            let Window { stride, dilation, before, .. } = window;
             let whole = f.with(
                 "ConvTranspose",
                 &[x, &operands[1]],
-                &[ints("strides", stride), ints("dilations", dilation), int("group", conv.groups)],
+                &[ints("strides", stride), ints("dilations", dilation), int("group", groups)],
             );
             // The last window may end up to a stride before the image does.
             let longer = pad(f, &whole, &[2, 3], &[0, 0, stride[0], stride[1]].map(Size::from), 0.0, t)?;
@@ -151,19 +155,20 @@ fn composite(f: &mut Builder, own: &Composite, operands: &[String], types: &[&Ty
                 )
             })?
         }
-        Composite::MaxPool { window, .. } => windowed(f, x, window, f64::NEG_INFINITY, t)
+        "max_pool" => windowed(f, x, settings.window("window"), f64::NEG_INFINITY, t)
             .map(|(x, attributes)| reduce::max_pool(f, &x, &attributes, t))?,
-        Composite::SumPool(window) => {
+        "sum_pool" => {
+            let window = settings.window("window");
             let (x, attributes) = windowed(f, x, window, 0.0, t)?;
             let means = f.with("AveragePool", &[&x], &[attributes, vec![int("count_include_pad", 1)]].concat());
             nodes!(f t (Mul means [(window.kernel[0] * window.kernel[1]) as f64]))
         }
-        other => return Err(unwritten(&Op::Composite(other.clone()))),
+        _ => return Err(unwritten(&Op::Heavy(heavy.clone()))),
     })
 }
 
 fn compares_along_axis(op: &Op) -> bool {
-    matches!(op, Op::Reduce(Reduction::Max | Reduction::Min, _) | Op::ArgReduce(..) | Op::ArgSort(..))
+    matches!(op, Op::Reduce(Reduction::Max | Reduction::Min, ..) | Op::ArgReduce(..) | Op::ArgSort(..))
 }
 
 /// The type in which the file computes with elements of `dtype`. ONNX or ONNX Runtime lacks most operators for half
@@ -269,7 +274,7 @@ fn primitive(
             f.with("Concat", &Vec::from_iter(operands.iter().map(String::as_str)), &[int("axis", *axis)])
         }
         (Op::Append, [old, new]) => f.with("Concat", &[old, new], &[int("axis", 0)]),
-        (Op::Reduce(reduction, axes), [x]) => reduce::reduce(f, *reduction, x, axes, types[0], t),
+        (Op::Reduce(reduction, axes, _), [x]) => reduce::reduce(f, *reduction, x, axes, types[0], t),
         (Op::ArgReduce(extreme, axis), [x]) => reduce::arg_reduce(f, *extreme, x, *axis, t),
         (Op::CumulativeSum, [x]) => {
             let last = f.integer(-1);
@@ -278,7 +283,6 @@ fn primitive(
         (Op::ArgSort(extreme, len), [x]) => {
             f.sizes(std::slice::from_ref(len)).map(|count| reduce::arg_sort(f, *extreme, x, &count, t))?
         }
-        (Op::MatMul(_), [a, b]) => nodes!(f t (MatMul a b)),
         (Op::IndexSelect(axis) | Op::Gather(axis), [x, indices]) => {
             let op_type = if matches!(op, Op::Gather(_)) { "GatherElements" } else { "Gather" };
             let indices = checked_indices(f, indices);
@@ -296,7 +300,7 @@ fn primitive(
             let first = f.integers(&[0]);
             nodes!(f t (Squeeze (NonZero mask) first))
         }
-        (Op::Composite(own), _) => composite(f, own, operands, types, result)?,
+        (Op::Heavy(own), _) => heavy(f, own, operands, types, result)?,
         _ => return Err(unwritten(op)),
     })
 }

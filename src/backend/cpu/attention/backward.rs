@@ -3,7 +3,7 @@
 
 use super::scores::{Queries, transposed_copy};
 use super::{Attention, Head, KEY_BLOCK, Strides, Workspace, clear, dropout, fetch};
-use crate::backend::cpu::gemm::{Matrix, blocks};
+use crate::backend::cpu::gemm::{AnyMatrix, Matrix, blocks};
 use crate::backend::cpu::kernel::{Address, Kernel};
 use crate::backend::cpu::simd::math::exp_bounded;
 use crate::backend::cpu::simd::{Vector, vectorize};
@@ -23,10 +23,18 @@ impl Kernel for Backward {
         let attention = &self.attention;
         let Attention { queries, keys, query_block, key_features, value_features, .. } = *attention;
         let len = (key_features + 2 * value_features + 2 * KEY_BLOCK + 3) * query_block;
+        let ([_, k, v], [grad_q, grad_k, grad_v]) = (attention.qkv, self.gradients);
+        let blocks = k.room(KEY_BLOCK, key_features)
+            + v.room(KEY_BLOCK, value_features)
+            + grad_q.room(query_block, key_features);
+        let len = len + blocks + grad_k.room(keys, key_features) + grad_v.room(keys, value_features);
         attention.share(attention.items * attention.heads, len, &|heads, workspace| {
             for place in heads.map(|index| attention.place(index)) {
                 let [grad_out, out, statistics] = [0, 1, 2].map(|at| self.results[at].matrix(inputs[at], place));
-                let [grad_q, grad_k, grad_v] = [0, 1, 2].map(|at| self.gradients[at].matrix(outputs[at], place));
+                let [grad_q, of_keys, of_values] = [0, 1, 2].map(|at| self.gradients[at].matrix(outputs[at], place));
+                let mut workspace = workspace;
+                let grad_k = workspace.sums_for(of_keys, keys, key_features);
+                let grad_v = workspace.sums_for(of_values, keys, value_features);
                 // SAFETY: the caller's promise; `len` covers what a pass takes, and tasks have different heads.
                 unsafe {
                     let head = attention.head(&inputs[3..], place);
@@ -40,6 +48,8 @@ impl Kernel for Backward {
                         let range = start..queries.min(start + query_block);
                         vectorize!(attention.level, |simd| pass.differentiate(simd, range));
                     }
+                    workspace.store(grad_k, keys, key_features, of_keys);
+                    workspace.store(grad_v, keys, value_features, of_values);
                 }
             }
         })
@@ -50,10 +60,10 @@ impl Kernel for Backward {
 struct Pass<'a> {
     attention: &'a Attention,
     head: Head,
-    grad_out: Matrix,
-    out: Matrix,
-    statistics: Matrix,
-    grad_q: Matrix,
+    grad_out: AnyMatrix,
+    out: AnyMatrix,
+    statistics: AnyMatrix,
+    grad_q: AnyMatrix,
     grad_k: Matrix,
     grad_v: Matrix,
     workspace: Workspace,
@@ -64,13 +74,15 @@ impl Pass<'_> {
     unsafe fn differentiate<S: Simd>(&self, simd: S, range: Range<usize>) {
         let Self { attention, ref head, mut workspace, .. } = *self;
         let Attention { key_features, value_features, .. } = *attention;
-        let [q, grad_q, grad_out] = [head.q, self.grad_q, self.grad_out].map(|matrix| matrix.skip(range.start, 0));
+        let [q, of_queries, grad_out] = [head.q, self.grad_q, self.grad_out].map(|matrix| matrix.skip(range.start, 0));
         let (len, seen) = (range.len(), attention.keys_seen_before(range.end));
+        let grad_q = workspace.sums_for(of_queries, len, key_features);
         let (scale, follows_others) = (Vector::splat(simd, attention.options.scale), range.end < attention.queries);
         // SAFETY: the promise of `run`. Every block has `width` columns, and is written before it is read.
         unsafe {
             if seen == 0 {
-                return clear(grad_q, len, key_features);
+                clear(grad_q, len, key_features);
+                return workspace.store(grad_q, len, key_features, of_queries);
             }
             for (matrix, features) in
                 [(head.q, key_features), (self.grad_out, value_features), (self.out, value_features)]
@@ -93,14 +105,21 @@ impl Pass<'_> {
                 mean.store(means.add(lane));
             }
             for keys in blocks(seen, KEY_BLOCK) {
-                let [k, v, grad_k, grad_v] =
-                    [head.k, head.v, self.grad_k, self.grad_v].map(|all| all.skip(keys.start, 0));
+                let [k, v] = [head.k, head.v].map(|all| all.skip(keys.start, 0));
+                let [grad_k, grad_v] = [self.grad_k, self.grad_v].map(|all| all.skip(keys.start, 0));
                 if !follows_others {
                     fetch(k, 0..keys.len(), key_features);
                     fetch(v, 0..keys.len(), value_features);
                 }
-                queries.score(simd, keys.clone(), weights);
-                workspace.multiply([keys.len(), value_features, queries.width], [v, grad_columns, grad_scores], false);
+                let mut workspace = workspace;
+                let (k, v) =
+                    (workspace.widened(k, keys.len(), key_features), workspace.widened(v, keys.len(), value_features));
+                queries.score(simd, keys.clone(), k, weights);
+                workspace.multiply(
+                    [keys.len(), value_features, queries.width],
+                    (v, grad_columns.into(), grad_scores),
+                    false,
+                );
                 let mut kept = None;
                 if let Some(mask) = head.dropped {
                     let factors =
@@ -114,8 +133,8 @@ impl Pass<'_> {
                     let (weights, grad_scores) = (weights.skip(0, lane), grad_scores.skip(0, lane));
                     for key in 0..keys.len() {
                         if lane == 0 && !follows_others {
-                            fetch(grad_v, key..key + 1, value_features);
-                            fetch(grad_k, key..key + 1, key_features);
+                            fetch(grad_v.into(), key..key + 1, value_features);
+                            fetch(grad_k.into(), key..key + 1, key_features);
                         }
                         // Rounding can leave a huge score above the largest.
                         let exponent = (Vector::load(simd, weights.at(key, 0)) - offset).at_most(scale.constant(0.0));
@@ -128,11 +147,12 @@ impl Pass<'_> {
                 if let Some(kept) = kept {
                     dropout::apply(simd, weights, kept, keys.len(), queries.width);
                 }
-                workspace.multiply([keys.len(), len, value_features], [weights, grad_out, grad_v], follows_others);
-                workspace.multiply([keys.len(), len, key_features], [grad_scores, q, grad_k], follows_others);
-                let matrices = [grad_scores.transposed(), k, grad_q];
+                workspace.multiply([keys.len(), len, value_features], (weights, grad_out, grad_v), follows_others);
+                workspace.multiply([keys.len(), len, key_features], (grad_scores, q, grad_k), follows_others);
+                let matrices = (grad_scores.transposed(), k.into(), grad_q);
                 workspace.multiply([len, keys.len(), key_features], matrices, keys.start > 0);
             }
+            workspace.store(grad_q, len, key_features, of_queries);
         }
     }
 }

@@ -62,7 +62,7 @@ impl Mask {
                 let start = self.first + query * attention.keys;
                 fill_run(runs.at(row, 0), self.key, start + keys.start..start + keys.end);
             }
-            copy_panel(attention.level, runs.transposed(), keys.len(), queries.len(), factors);
+            copy_panel(attention.level, runs.transposed().into(), keys.len(), queries.len(), factors);
             for lanes in blocks(keys.len() * width, S::F32_LANES) {
                 let at = factors.start.add(lanes.start);
                 Vector::load(simd, at).if_less(probability, zero, factor).store(at);

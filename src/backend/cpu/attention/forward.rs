@@ -3,7 +3,7 @@
 
 use super::scores::{Queries, scale_row};
 use super::{Attention, Head, KEY_BLOCK, Strides, Workspace, clear, dropout};
-use crate::backend::cpu::gemm::{Matrix, blocks, copy_panel, whole_vectors};
+use crate::backend::cpu::gemm::{AnyMatrix, Matrix, blocks, copy_panel, whole_vectors};
 use crate::backend::cpu::kernel::{Address, Kernel};
 use crate::backend::cpu::simd::math::exp_bounded;
 use crate::backend::cpu::simd::{Vector, vectorize};
@@ -25,10 +25,12 @@ pub(super) struct Forward {
 impl Kernel for Forward {
     unsafe fn run(&self, inputs: &[Address], outputs: &[Address]) -> Result<()> {
         let attention = &self.attention;
-        let Attention { level, queries, query_block, key_features, .. } = *attention;
+        let Attention { level, queries, query_block, key_features, value_features, .. } = *attention;
         let are_lone = queries <= MOST_LONE_QUERIES && attention.options.dropout.is_none();
         let blocks_in_head = queries.div_ceil(query_block);
         let len = (key_features + KEY_BLOCK + 3) * query_block + if are_lone { attention.keys } else { 0 };
+        let len =
+            len + attention.qkv[1].room(KEY_BLOCK, key_features) + self.results[0].room(query_block, value_features);
         attention.share(attention.items * attention.heads * blocks_in_head, len, &|units, workspace| {
             for unit in units {
                 let (index, turn) = (unit / blocks_in_head, unit % blocks_in_head);
@@ -39,7 +41,8 @@ impl Kernel for Forward {
                 let [out, statistics] = [0, 1].map(|at| self.results[at].matrix(outputs[at], place));
                 // SAFETY: the caller's promise; `len` covers what a pass takes, and units have different queries.
                 unsafe {
-                    let pass = Pass { attention, head: attention.head(inputs, place), out, statistics, workspace };
+                    let (head, statistics) = (attention.head(inputs, place), statistics.of());
+                    let pass = Pass { attention, head, out, statistics, workspace };
                     if are_lone {
                         range.for_each(|query| vectorize!(level, |simd| pass.attend_alone(simd, query)));
                     } else {
@@ -55,7 +58,7 @@ impl Kernel for Forward {
 struct Pass<'a> {
     attention: &'a Attention,
     head: Head,
-    out: Matrix,
+    out: AnyMatrix,
     statistics: Matrix,
     workspace: Workspace,
 }
@@ -64,7 +67,8 @@ impl Pass<'_> {
     #[inline(always)]
     unsafe fn attend<S: Simd>(&self, simd: S, range: Range<usize>) {
         let Self { attention, ref head, mut workspace, .. } = *self;
-        let (out, features, len) = (self.out.skip(range.start, 0), attention.value_features, range.len());
+        let (result, features, len) = (self.out.skip(range.start, 0), attention.value_features, range.len());
+        let out = workspace.sums_for(result, len, features);
         let (zero, seen) = (Vector::splat(simd, 0.0), attention.keys_seen_before(range.end));
         // SAFETY: the promise of `run`. Every block has `width` columns, and is written before it is read.
         unsafe {
@@ -79,7 +83,8 @@ impl Pass<'_> {
                 clear(out, len, features);
             }
             for keys in blocks(seen, KEY_BLOCK) {
-                queries.score(simd, keys.clone(), scores);
+                let k = { workspace }.widened(head.k.skip(keys.start, 0), keys.len(), attention.key_features);
+                queries.score(simd, keys.clone(), k, scores);
                 for lane in blocks(len, S::F32_LANES).map(|lanes| lanes.start) {
                     let (before, scores) = (Vector::load(simd, largest.add(lane)), scores.skip(0, lane));
                     let now = largest_of(before, scores, keys.len());
@@ -97,7 +102,7 @@ impl Pass<'_> {
                 if keys.start > 0 {
                     scale_rows(simd, out, len, features, factors);
                 }
-                let matrices = [scores.transposed(), head.v.skip(keys.start, 0), out];
+                let matrices = (scores.transposed(), head.v.skip(keys.start, 0), out);
                 workspace.multiply([len, keys.len(), features], matrices, keys.start > 0);
             }
             for lanes in blocks(len, S::F32_LANES) {
@@ -108,6 +113,7 @@ impl Pass<'_> {
                     (*largest.add(lane), *factors.add(lane));
             }
             scale_rows(simd, out, len, features, factors);
+            workspace.store(out, len, features, result);
         }
     }
 
@@ -115,7 +121,8 @@ impl Pass<'_> {
     unsafe fn attend_alone<S: Simd>(&self, simd: S, query: usize) {
         let Self { attention, ref head, mut workspace, .. } = *self;
         let Attention { level, key_features, value_features, .. } = *attention;
-        let (lanes, seen, out) = (S::F32_LANES, attention.keys_seen_before(query + 1), self.out.skip(query, 0));
+        let (lanes, seen, result) = (S::F32_LANES, attention.keys_seen_before(query + 1), self.out.skip(query, 0));
+        let out = workspace.sums_for(result, 1, value_features);
         let q = workspace.take(1, whole_vectors(key_features, lanes));
         let (scores, vectors) = (workspace.take(1, whole_vectors(seen, lanes)), seen.div_ceil(lanes));
         // SAFETY: the promise of `run`. The scores are padded to whole vectors with hidden keys.
@@ -125,15 +132,16 @@ impl Pass<'_> {
             if let Some(mask) = head.mask {
                 copy_panel(level, mask.skip(query, 0), 1, seen, scores);
             }
-            workspace.multiply([1, key_features, seen], [q, head.k.transposed(), scores], head.mask.is_some());
+            workspace.multiply([1, key_features, seen], (q, head.k.transposed(), scores), head.mask.is_some());
             (seen..vectors * lanes).for_each(|key| *scores.at(0, key) = f32::NEG_INFINITY);
             let folded = Matrix::with_rows(scores.start, lanes);
             let largest = largest_of(Vector::splat(simd, LOWEST), folded, vectors);
             let largest = largest.constant(simd.reduce_max_f32s(largest.raw));
             let sum = largest.constant(weigh(folded, vectors, largest).sum());
-            workspace.multiply([1, seen, value_features], [scores, head.v, out], false);
+            workspace.multiply([1, seen, value_features], (scores, head.v, out), false);
             let factor = inverse_or_zero(sum).as_slice()[0];
             scale_row(simd, out.start, value_features, factor);
+            workspace.store(out, 1, value_features, result);
             (*self.statistics.at(query, 0), *self.statistics.at(query, 1)) = (largest.as_slice()[0], factor);
         }
     }

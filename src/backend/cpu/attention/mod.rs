@@ -8,11 +8,15 @@ mod scores;
 #[cfg(test)]
 mod tests;
 
-use super::gemm::{Matrix, Product, Scratch, Sizes, Target, panel_width, scratch_len};
+use super::gemm::{
+    AnyMatrix, Matrix, Product, Scratch, Sizes, Target, copy_panel, panel_width, scratch_len, store_rounded,
+    whole_vectors,
+};
 use super::kernel::{Address, Kernel, Operand};
 use super::memory::ALIGN;
-use super::simd::{Level, prefetch};
+use super::simd::{Level, MOST_LANES, prefetch};
 use super::threads;
+use crate::dtype::DType;
 use crate::error::Result;
 pub(crate) use dropout::Dropout;
 use dropout::Mask;
@@ -32,7 +36,7 @@ pub(crate) struct Options {
     pub dropout: Option<Dropout>,
 }
 
-/// Prepares attention in F32. The inputs are `q [B, H, Tq, D]`, `k [B, H, Tk, D]`, `v [B, H, Tk, Dv]`, optionally an
+/// Prepares attention, whose floats but `statistics` may have half precision. The inputs are `q [B, H, Tq, D]`, `k [B, H, Tk, D]`, `v [B, H, Tk, Dv]`, optionally an
 /// additive mask `[B, H, Tq, Tk]`, and with dropout a random state. The outputs are `out [B, H, Tq, Dv]`, which need only
 /// have contiguous rows, and `statistics [B, H, Tq, 2]`: each query's largest score, and the factor that normalises its
 /// weights. A query that sees no key gets zeros, the lowest finite number and 0.
@@ -53,21 +57,26 @@ pub(crate) fn backward(level: Level, options: Options, inputs: &[Operand], outpu
     }
 }
 
-/// The steps between batch items, heads, positions and features.
+/// The steps between batch items, heads, positions and features, in elements of a type.
 #[derive(Clone, Copy)]
-struct Strides([isize; 4]);
+struct Strides([isize; 4], DType);
 
 impl Strides {
     fn of(operand: &Operand) -> Self {
         let has_one_feature = operand.shape.get(3).is_none_or(|&len| len <= 1);
         let strides = operand.strides;
-        Self([strides[0], strides[1], strides[2], if has_one_feature { 1 } else { strides[3] }])
+        Self([strides[0], strides[1], strides[2], if has_one_feature { 1 } else { strides[3] }], operand.dtype)
     }
 
     /// The matrix of one head of one batch item.
-    fn matrix(self, address: Address, [item, head]: [usize; 2]) -> Matrix {
-        let Self([item_stride, head_stride, strides @ ..]) = self;
-        Matrix::new(address, strides).shifted(item as isize * item_stride + head as isize * head_stride)
+    fn matrix(self, address: Address, [item, head]: [usize; 2]) -> AnyMatrix {
+        let Self([item_stride, head_stride, strides @ ..], dtype) = self;
+        AnyMatrix::new(address, dtype, strides).shifted(item as isize * item_stride + head as isize * head_stride)
+    }
+
+    /// The elements of workspace that stand in for so much of a matrix, if it has half precision.
+    fn room(self, rows: usize, columns: usize) -> usize {
+        if self.1.is_half() { rows * whole_vectors(columns, MOST_LANES) } else { 0 }
     }
 }
 
@@ -89,10 +98,10 @@ struct Attention {
 
 /// The inputs of one head.
 struct Head {
-    q: Matrix,
-    k: Matrix,
-    v: Matrix,
-    mask: Option<Matrix>,
+    q: AnyMatrix,
+    k: AnyMatrix,
+    v: AnyMatrix,
+    mask: Option<AnyMatrix>,
     dropped: Option<Mask>,
 }
 
@@ -169,24 +178,60 @@ impl Workspace {
         matrix
     }
 
+    /// Where sums for `out` are taken: there if it is `f32`, and else in the free part, until they are [stored](Self::store).
+    #[inline]
+    fn sums_for(&mut self, out: AnyMatrix, rows: usize, columns: usize) -> Matrix {
+        if out.dtype.is_half() { self.take(rows, whole_vectors(columns, MOST_LANES)) } else { out.of() }
+    }
+
+    /// # Safety
+    /// Both are valid for the sizes, and have contiguous rows.
+    #[inline]
+    unsafe fn store(&self, sums: Matrix, rows: usize, columns: usize, out: AnyMatrix) {
+        if out.dtype.is_half() {
+            // SAFETY: the caller's promise.
+            unsafe { store_rounded(self.level, sums, rows, columns, out) }
+        }
+    }
+
+    /// The first rows of a matrix as `f32`: where they are, or converted into the free part.
+    ///
+    /// # Safety
+    /// The matrix is valid for the sizes, and there is room.
+    #[inline]
+    unsafe fn widened(&mut self, matrix: AnyMatrix, rows: usize, columns: usize) -> Matrix {
+        let wide = self.sums_for(matrix, rows, columns);
+        if matrix.dtype.is_half() {
+            // SAFETY: the caller's promise.
+            unsafe { copy_panel(self.level, matrix, rows, columns, wide) }
+        }
+        wide
+    }
+
     /// Adds `a` times `b` to `out` if `accumulate`, and otherwise stores it there.
     ///
     /// # Safety
     /// The matrices are valid for the sizes, and `out` has contiguous rows.
     #[inline]
-    unsafe fn multiply(&self, [rows, depth, columns]: [usize; 3], [a, b, out]: [Matrix; 3], accumulate: bool) {
+    unsafe fn multiply(
+        &self,
+        [rows, depth, columns]: [usize; 3],
+        (a, b, out): (Matrix, AnyMatrix, Matrix),
+        accumulate: bool,
+    ) {
         let (sizes, target) = (Sizes { rows, depth, columns }, Target::new(out, accumulate));
         // SAFETY: the caller's promise, and `share` reserved the scratch.
-        unsafe { Product { level: self.level, sizes, a, b, target }.run(self.panels) }
+        unsafe { Product::new(self.level, sizes, a.into(), b, target).run(self.panels) }
     }
 }
 
 /// Asks for `rows` of a head's matrix, if they are contiguous. They are short runs far apart, which the processor does
 /// not foresee, and a head is done in little more time than they take to arrive one by one.
 #[inline(always)]
-fn fetch(matrix: Matrix, rows: Range<usize>, features: usize) {
+fn fetch(matrix: AnyMatrix, rows: Range<usize>, features: usize) {
     for row in rows.filter(|_| matrix.column_stride == 1) {
-        (0..features).step_by(ALIGN / size_of::<f32>()).for_each(|feature| prefetch(matrix.at(row, feature)));
+        let start = matrix.skip(row, 0).start;
+        (0..features * matrix.dtype.size()).step_by(ALIGN).for_each(|byte| prefetch(start.offset(byte as isize).0));
     }
 }
 

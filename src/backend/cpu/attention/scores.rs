@@ -2,7 +2,7 @@
 //! so that a softmax never reduces across lanes and the keys are read where they are.
 
 use super::{Attention, Head, Workspace};
-use crate::backend::cpu::gemm::{Matrix, blocks, copy_panel, whole_vectors};
+use crate::backend::cpu::gemm::{AnyMatrix, Matrix, blocks, copy_panel, whole_vectors};
 use crate::backend::cpu::simd::{MOST_LANES, Vector};
 use pulp::Simd;
 use std::ops::Range;
@@ -44,12 +44,12 @@ impl<'a> Queries<'a> {
         }
     }
 
-    /// Writes the masked scores of `keys`.
+    /// Writes the masked scores of `keys`, which are the rows of `k`.
     ///
     /// # Safety
     /// The head has these keys, and `scores` has a row of `width` for each.
     #[inline(always)]
-    pub unsafe fn score<S: Simd>(&self, simd: S, keys: Range<usize>, scores: Matrix) {
+    pub unsafe fn score<S: Simd>(&self, simd: S, keys: Range<usize>, k: Matrix, scores: Matrix) {
         let Self { attention, head, ref range, .. } = *self;
         // SAFETY: the caller's promise.
         unsafe {
@@ -57,8 +57,8 @@ impl<'a> Queries<'a> {
                 let mask = mask.skip(range.start, keys.start).transposed();
                 copy_panel(attention.level, mask, keys.len(), range.len(), scores);
             }
-            let (sizes, k) = ([keys.len(), attention.key_features, self.width], head.k.skip(keys.start, 0));
-            self.workspace.multiply(sizes, [k, self.columns, scores], head.mask.is_some());
+            let sizes = [keys.len(), attention.key_features, self.width];
+            self.workspace.multiply(sizes, (k, self.columns.into(), scores), head.mask.is_some());
         }
         let (zero, hidden) = (Vector::splat(simd, 0.0), Vector::splat(simd, f32::NEG_INFINITY));
         for key in attention.keys_seen_before(range.start + 1).max(keys.start)..keys.end {
@@ -80,7 +80,7 @@ impl<'a> Queries<'a> {
 /// # Safety
 /// The matrix has these rows of `features` elements, and the workspace has the room.
 pub(super) unsafe fn transposed_copy(
-    matrix: Matrix,
+    matrix: AnyMatrix,
     rows: Range<usize>,
     features: usize,
     workspace: &mut Workspace,

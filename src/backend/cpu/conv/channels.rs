@@ -69,6 +69,8 @@ impl Panels {
     /// # Safety
     /// `weights` is valid for `gather`.
     pub unsafe fn pack(&self, gather: &Gather, weights: Address) -> Result<Block> {
+        // SAFETY: the caller's promise.
+        let (weights, _memory) = unsafe { gather.widening.apply(weights) }?;
         let packed = Block::new(self.packed_len().saturating_mul(4))?;
         // SAFETY: the shape lies within the weights and within its panel, which no other task touches.
         self.for_each_panel(gather, weights, &packed, |shape, plain, panel| unsafe {

@@ -1,4 +1,4 @@
-//! Convolution of `f32` images and its two gradients. Shapes are always `[N, C, H, W]` and `[O, C / groups, KH, KW]`.
+//! Convolution and its two gradients, in `f32`: half precision is converted as it is staged. Shapes are always `[N, C, H, W]` and `[O, C / groups, KH, KW]`.
 //! Vectors run over the batch when channels are few, and over the channels otherwise.
 
 mod batch;
@@ -12,11 +12,13 @@ mod winograd;
 
 pub(crate) use weight_gradient::weight_gradient;
 
+use super::chain::{Chain, row_major};
 use super::copy::staging::{BATCH_LAST, CHANNELS_LAST, Staging, suits};
 use super::kernel::{Address, AxisOrder, Epilogue, Kernel, Operand};
 use super::memory::Block;
 use super::simd::Level;
 use super::threads;
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::Window;
 use channels::Panels;
@@ -131,6 +133,9 @@ struct Gather {
     filters: Filters,
     /// The weights' strides for a group, a target channel, a source channel, and a tap down and across.
     weight_strides: [isize; 5],
+    /// What makes weights of half precision those, and the strides that the operand has itself.
+    widening: Chain,
+    given_strides: [isize; 4],
     sweeps: [Sweep; 2],
     source: Staging,
     target: Staging,
@@ -165,7 +170,11 @@ impl Convolution {
     ) -> Self {
         let (source, weights, batch) = (inputs[0], inputs[1], target.shape[0]);
         let filters = Filters::new(direction, weights.shape, groups);
-        let [output, input, down, across] = std::array::from_fn(|axis| weights.strides[axis]);
+        let (widening, strides) = match weights.dtype.is_half() {
+            true => (Chain::dense(level, weights, DType::F32), row_major(weights.shape)),
+            false => (Chain::default(), weights.strides.into()),
+        };
+        let [output, input, down, across] = std::array::from_fn(|axis| strides[axis]);
         let group = output * (weights.shape[0] / groups) as isize;
         let weight_strides = match direction {
             Direction::Forward => [group, output, input, down, across],
@@ -186,7 +195,12 @@ impl Convolution {
         let sweeps = sweeps(window, direction, source, target);
         let (source, target) =
             (Staging::padded(level, source, order, [0; 4], after), Staging::new(level, target, order));
-        Self { gather: Gather { level, batch, filters, weight_strides, sweeps, source, target }, epilogue, method }
+        let given_strides = std::array::from_fn(|axis| weights.strides[axis]);
+        Self {
+            gather: Gather { level, batch, filters, weight_strides, widening, given_strides, sweeps, source, target },
+            epilogue,
+            method,
+        }
     }
 
     /// Names the layout that [`Self::pack`] gives the weights, if the kernel gains from one.
@@ -197,7 +211,12 @@ impl Convolution {
             Method::OverChannels(panels) => (panels, None),
             Method::Winograd(winograd) => (&winograd.panels, Some(winograd.direction)),
         };
-        Some(rustc_hash::FxBuildHasher.hash_one((self.gather.filters, self.gather.weight_strides, layout)))
+        Some(rustc_hash::FxBuildHasher.hash_one((
+            self.gather.filters,
+            self.gather.weight_strides,
+            self.gather.given_strides,
+            layout,
+        )))
     }
 
     pub fn weights_len(&self) -> usize {
@@ -207,7 +226,8 @@ impl Convolution {
 
     /// The number of packed weights, if the kernel needs no others and they can be [unpacked](Self::unpack).
     pub fn replacing_len(&self) -> Option<usize> {
-        if let Method::OverChannels(panels) = &self.method { Some(panels.packed_len()) } else { None }
+        let Method::OverChannels(panels) = &self.method else { return None };
+        self.gather.widening.is_empty().then(|| panels.packed_len())
     }
 
     /// # Safety
@@ -252,7 +272,10 @@ impl Convolution {
                 relu: epilogue.relu,
             };
             match &self.method {
-                Method::OverBatch => batch::run(gather, Arrays { weights: inputs[1], ..arrays }),
+                Method::OverBatch => {
+                    let (weights, _memory) = gather.widening.apply(inputs[1])?;
+                    batch::run(gather, Arrays { weights, ..arrays });
+                }
                 Method::OverChannels(panels) => panels.run(gather, arrays, None),
                 Method::Winograd(winograd) => winograd.run(gather, arrays, inputs[1])?,
             }

@@ -4,11 +4,13 @@
 use super::product::{LANEWISE, Loop, Product, Row, SCALAR, SHARED, block_width, even_part, most_vectors};
 use super::sweep::Direction;
 use super::{Filters, at, offset, slack, working_order};
+use crate::backend::cpu::chain::Chain;
 use crate::backend::cpu::copy::staging::{BATCH_LAST, Staging};
 use crate::backend::cpu::kernel::{Address, Kernel, Operand};
 use crate::backend::cpu::memory::Block;
 use crate::backend::cpu::simd::{Level, Vector, vectorize};
 use crate::backend::cpu::{copy, threads};
+use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::Window;
 use std::ops::Range;
@@ -30,6 +32,8 @@ pub(crate) struct WeightGradient {
     tap_steps: [isize; 2],
     /// The whole sum, with the image on the left and the gradient on the right.
     loops: [Loop; 3],
+    /// What rounds the sums, if the output has half precision.
+    rounding: Chain,
 }
 
 /// The inputs are the output's gradient and the image. The output is row-major and contiguous.
@@ -67,7 +71,8 @@ pub(crate) fn weight_gradient(
     };
     let (tap_steps, tasks) =
         ([step(2, window.dilation[0]), step(3, window.dilation[1])], filters.tasks(batch * height * width));
-    WeightGradient { level, filters, over_batch, tasks, gradient, image, tap_steps, loops }
+    let rounding = Chain::dense(level, Operand { dtype: DType::F32, ..output }, output.dtype);
+    WeightGradient { level, filters, over_batch, tasks, gradient, image, tap_steps, loops, rounding }
 }
 
 /// The weights that one series of products computes: some rows of some output channels.
@@ -84,15 +89,16 @@ impl Kernel for WeightGradient {
         let (channels, rows) = (filters.groups * filters.targets, filters.sources * filters.taps());
         // SAFETY: the caller's promise covers the operands, and staging gives them the layouts that the loops assume.
         unsafe {
+            let wide = if self.rounding.is_empty() { None } else { Some(Block::new(4 * channels * rows)?) };
+            let sums = wide.as_ref().map_or(outputs[0], Block::address);
             if channels * rows == 0 || self.loops.iter().any(|pixels| pixels.count == 0) {
-                outputs[0].cast::<f32>().write_bytes(0, channels * rows);
-                return Ok(());
+                sums.cast::<f32>().write_bytes(0, channels * rows);
+            } else {
+                let (gradient, image) = (self.gradient.read(inputs[0])?, self.image.read(inputs[1])?);
+                let run = if self.over_batch { Self::run_over_batch } else { Self::run_over_channels };
+                run(self, image.address, gradient.address, sums)?;
             }
-            let (gradient, image) = (self.gradient.read(inputs[0])?, self.image.read(inputs[1])?);
-            match self.over_batch {
-                true => self.run_over_batch(image.address, gradient.address, outputs[0]),
-                false => self.run_over_channels(image.address, gradient.address, outputs[0]),
-            }
+            self.rounding.run(&[sums], outputs)
         }
     }
 }

@@ -1,6 +1,7 @@
-//! Copies between two layouts of one shape, for any element type.
+//! Copies between two layouts of one shape, for any element type, and between half precision and `f32`.
 //! Two axes form a plane that is cut into tiles; the others are walked.
 
+mod convert;
 pub(crate) mod staging;
 #[cfg(test)]
 mod tests;
@@ -25,7 +26,8 @@ const LONG_RUN: usize = 2048;
 /// A prepared copy, with one input and one output.
 pub(crate) struct StridedCopy {
     level: Level,
-    element: usize,
+    /// Those that are read and written.
+    types: [DType; 2],
     outer: Axes,
     plane: Plane,
     /// The rows and columns in a whole tile.
@@ -38,6 +40,14 @@ struct Plane {
     shape: [usize; 2],
     to: [isize; 2],
     from: [isize; 2],
+}
+
+impl Plane {
+    fn transpose(&mut self) {
+        self.shape.reverse();
+        self.from.reverse();
+        self.to.reverse();
+    }
 }
 
 /// `from` has any strides. `to` need not be dense, but none of its elements share an address.
@@ -56,7 +66,7 @@ pub(crate) fn prepare(level: Level, from: Operand, to: Operand) -> StridedCopy {
     let strides = |side: usize| [rows.strides[side], columns.strides[side]];
     let plane = Plane { shape: [rows.len, columns.len], to: strides(0), from: strides(1) };
     let tile = [area >> columns.len.min(width).next_power_of_two().ilog2(), width];
-    StridedCopy { level, element, outer, plane, tile }
+    StridedCopy { level, types: [from.dtype, to.dtype], outer, plane, tile }
 }
 
 /// Copies four-byte elements at once. Each side is an address and its strides.
@@ -64,15 +74,34 @@ pub(crate) fn prepare(level: Level, from: Operand, to: Operand) -> StridedCopy {
 /// # Safety
 /// As for [`Kernel::run`].
 pub(crate) unsafe fn floats(level: Level, shape: &[usize], from: (Address, &[isize]), to: (Address, &[isize])) {
-    let operand = |strides| Operand { dtype: DType::F32, shape, strides };
     // SAFETY: the caller's promise.
-    unsafe { prepare(level, operand(from.1), operand(to.1)).run(&[from.0], &[to.0]) }.expect("a copy cannot fail")
+    unsafe { typed(level, shape, [DType::F32; 2], from, to) }
+}
+
+/// The same for elements of these types.
+///
+/// # Safety
+/// As for [`Kernel::run`].
+pub(crate) unsafe fn typed(
+    level: Level,
+    shape: &[usize],
+    types: [DType; 2],
+    from: (Address, &[isize]),
+    to: (Address, &[isize]),
+) {
+    let copy = prepare(
+        level,
+        Operand { dtype: types[0], shape, strides: from.1 },
+        Operand { dtype: types[1], shape, strides: to.1 },
+    );
+    // SAFETY: the caller's promise.
+    unsafe { copy.run(&[from.0], &[to.0]) }.expect("a copy cannot fail")
 }
 
 impl Kernel for StridedCopy {
     unsafe fn run(&self, inputs: &[Address], outputs: &[Address]) -> Result<()> {
         let ([rows, columns], planes) = (self.plane.shape, self.outer.len());
-        let (from, to, bytes) = (inputs[0], outputs[0], planes * rows * columns * self.element);
+        let (from, to, bytes) = (inputs[0], outputs[0], planes * rows * columns * self.types[1].size());
         if bytes == 0 {
             return Ok(());
         }
@@ -99,10 +128,11 @@ impl StridedCopy {
         let mut walk = self.outer.walk(tiles.start / (grid[0] * grid[1]));
         let (mut row, mut column) = (tiles.start / grid[1] % grid[0] * height, tiles.start % grid[1] * width);
         for _ in tiles {
-            let corner = |start: Address, outer: isize, [down, across]: [isize; 2]| {
-                start.offset((outer + row as isize * down + column as isize * across) * self.element as isize)
+            let corner = |start: Address, outer: isize, [down, across]: [isize; 2], dtype: DType| {
+                start.offset((outer + row as isize * down + column as isize * across) * dtype.size() as isize)
             };
-            let (to, from) = (corner(to, walk.offsets()[0], plane.to), corner(from, walk.offsets()[1], plane.from));
+            let to = corner(to, walk.offsets()[0], plane.to, self.types[1]);
+            let from = corner(from, walk.offsets()[1], plane.from, self.types[0]);
             let shape = [height.min(plane.shape[0] - row), width.min(plane.shape[1] - column)];
             // SAFETY: the tile lies within the plane.
             unsafe { self.copy_plane(Plane { shape, ..plane }, from, to) };
@@ -119,10 +149,24 @@ impl StridedCopy {
 
     /// # Safety
     /// Every element of `plane` is readable at `from` and writable at `to`.
+    #[inline]
     unsafe fn copy_plane(&self, plane: Plane, from: Address, to: Address) {
+        let [source, target] = self.types;
+        // SAFETY: the caller's promise.
+        unsafe {
+            if source == target {
+                self.move_plane(target.size(), plane, from, to)
+            } else {
+                self.convert_plane(plane, from, to)
+            }
+        }
+    }
+
+    /// As [`Self::copy_plane`], for elements of this size on both sides.
+    unsafe fn move_plane(&self, element: usize, plane: Plane, from: Address, to: Address) {
         // SAFETY: the caller's promise; each arm has the strides and the element size that its function needs.
         unsafe {
-            match (self.element, plane.from, plane.to[1]) {
+            match (element, plane.from, plane.to[1]) {
                 (4, [_, 1], 1) if plane.shape[1] * 4 < LONG_RUN => {
                     vectorize!(self.level, |simd| copy_short_runs(simd, plane, from.cast(), to.cast()))
                 }
@@ -163,9 +207,7 @@ unsafe fn copy_short_runs<S: Simd>(simd: S, plane: Plane, from: *const f32, to: 
 /// As for [`StridedCopy::copy_plane`].
 unsafe fn copy_elements<T: Copy>(mut plane: Plane, from: *const T, to: *mut T) {
     if plane.shape[1] < plane.shape[0].min(8) {
-        plane.shape.reverse();
-        plane.from.reverse();
-        plane.to.reverse();
+        plane.transpose();
     }
     let [rows, len] = plane.shape;
     for row in 0..rows as isize {

@@ -1,9 +1,10 @@
-//! Presents an image of four-byte elements to a kernel in the layout that it needs:
+//! Presents an image to a kernel as four-byte elements in the layout that it needs:
 //! where it lies if that will do, and otherwise through scratch memory.
 
 use crate::backend::cpu::kernel::{Address, Operand};
 use crate::backend::cpu::memory::Block;
 use crate::backend::cpu::simd::Level;
+use crate::dtype::DType;
 use crate::error::Result;
 use std::array::from_fn;
 
@@ -15,6 +16,7 @@ pub(crate) const CHANNELS_LAST: [usize; 4] = [0, 2, 3, 1];
 /// How a kernel sees one operand of rank 4.
 pub(crate) struct Staging {
     level: Level,
+    dtype: DType,
     shape: [usize; 4],
     given: [isize; 4],
     /// The strides that the kernel sees. The innermost axis of the order is contiguous.
@@ -45,7 +47,7 @@ impl Staging {
     pub fn padded(level: Level, operand: Operand, order: [usize; 4], before: [usize; 4], after: [usize; 4]) -> Self {
         let (shape, given) = (from_fn(|axis| operand.shape[axis]), from_fn(|axis| operand.strides[axis]));
         let room: [usize; 4] = from_fn(|axis| shape[axis].saturating_add(before[axis]).saturating_add(after[axis]));
-        let room = (room != shape || !suits(operand, order)).then_some(room);
+        let room = (room != shape || !suits(operand, order) || operand.dtype.is_half()).then_some(room);
         let mut strides = given;
         if let Some(room) = room {
             let mut stride = 1isize;
@@ -53,7 +55,7 @@ impl Staging {
                 (strides[axis], stride) = (stride, stride.wrapping_mul(room[axis] as isize));
             }
         }
-        Self { level, shape, given, strides, room, corner: before }
+        Self { level, dtype: operand.dtype, shape, given, strides, room, corner: before }
     }
 
     /// Memory for the kernel to write the operand at `given` to, before [`Self::write_back`].
@@ -77,9 +79,10 @@ impl Staging {
             }
             if !self.shape.contains(&0) {
                 let corner: isize = (0..4).map(|axis| self.corner[axis] as isize * self.strides[axis]).sum();
-                super::floats(
+                super::typed(
                     self.level,
                     &self.shape,
+                    [self.dtype, self.dtype.widened()],
                     (given, &self.given),
                     (staged.address.offset(corner * 4), &self.strides),
                 );
@@ -93,7 +96,15 @@ impl Staging {
     pub unsafe fn write_back(&self, staged: Staged, given: Address) {
         if self.room.is_some() {
             // SAFETY: the caller's promise.
-            unsafe { super::floats(self.level, &self.shape, (staged.address, &self.strides), (given, &self.given)) };
+            unsafe {
+                super::typed(
+                    self.level,
+                    &self.shape,
+                    [self.dtype.widened(), self.dtype],
+                    (staged.address, &self.strides),
+                    (given, &self.given),
+                )
+            };
         }
     }
 

@@ -1,17 +1,18 @@
 //! Fetches the operands of the next block, a few cache lines at a time, while this one is multiplied. They can take
 //! as long to arrive from memory as to multiply, and the processor does not foresee short runs that lie far apart.
 
-use super::matrix::Matrix;
+use super::matrix::AnyMatrix;
+use crate::backend::cpu::memory::ALIGN;
 use crate::backend::cpu::simd::prefetch;
 
-/// The elements in a cache line.
+/// The `f32` in a cache line.
 pub(super) const LINE: usize = 16;
 
-/// Runs of cache lines that are yet to be fetched.
+/// Runs of cache lines that are yet to be fetched. It counts bytes.
 #[derive(Clone, Copy)]
 pub(super) struct Ahead {
-    next: *const f32,
-    run_end: *const f32,
+    next: *const u8,
+    run_end: *const u8,
     run_len: usize,
     run_stride: isize,
     /// The calls of `fetch` that still have something to do.
@@ -31,15 +32,16 @@ impl Ahead {
 
     /// Spreads `rows` by `columns` of a matrix over at most `rounds`, if its rows or its columns are contiguous.
     #[inline]
-    pub fn new(matrix: Matrix, rows: usize, columns: usize, rounds: usize) -> Self {
+    pub fn new(matrix: AnyMatrix, rows: usize, columns: usize, rounds: usize) -> Self {
         let (runs, run_len, run_stride) = match (matrix.row_stride, matrix.column_stride) {
             (stride, 1) if stride == columns as isize => (1, rows * columns, 0),
             (stride, 1) => (rows, columns, stride),
             (1, stride) => (columns, rows, stride),
             _ => return Self::NOTHING,
         };
-        let (next, run_len) = (matrix.start.cast_const(), run_len.next_multiple_of(LINE));
-        let lines = runs * run_len / LINE;
+        let (next, size) = (matrix.start.0.cast_const(), matrix.dtype.size());
+        let (run_len, run_stride) = ((run_len * size).next_multiple_of(ALIGN), run_stride.wrapping_mul(size as isize));
+        let lines = runs * run_len / ALIGN;
         let lines_in_round = lines.div_ceil(rounds.max(1)).max(1);
         let rounds = lines.div_ceil(lines_in_round);
         Self { next, run_end: next.wrapping_add(run_len), run_len, run_stride, rounds, lines_in_round }
@@ -58,7 +60,7 @@ impl Ahead {
         self.rounds -= 1;
         for _ in 0..self.lines_in_round {
             prefetch(self.next);
-            self.next = self.next.wrapping_add(LINE);
+            self.next = self.next.wrapping_add(ALIGN);
             if self.next == self.run_end {
                 self.run_end = self.run_end.wrapping_offset(self.run_stride);
                 self.next = self.run_end.wrapping_sub(self.run_len);

@@ -3,7 +3,7 @@
 
 use super::matrix::Matrix;
 use super::target::Target;
-use crate::backend::cpu::simd::{MOST_LANES, Vector};
+use crate::backend::cpu::simd::{Float, MOST_LANES, Vector};
 use pulp::Simd;
 
 /// Multiplies the `depth` contiguous elements at `row` by at most a vector's worth of `columns` of `b`.
@@ -11,7 +11,14 @@ use pulp::Simd;
 /// # Safety
 /// The operands and the target are valid for these sizes, and `columns` is not 0.
 #[inline(always)]
-pub(super) unsafe fn dots<S: Simd>(simd: S, row: *const f32, b: Matrix, depth: usize, columns: usize, target: Target) {
+pub(super) unsafe fn dots<S: Simd, T: Float>(
+    simd: S,
+    row: *const f32,
+    b: Matrix<T>,
+    depth: usize,
+    columns: usize,
+    target: Target,
+) {
     let lanes = S::F32_LANES;
     let mut totals = [Vector::splat(simd, 0.0); MOST_LANES];
     // SAFETY: the row and each column have `depth` elements.
@@ -36,10 +43,10 @@ pub(super) unsafe fn dots<S: Simd>(simd: S, row: *const f32, b: Matrix, depth: u
 
 /// Adds at most a vector's worth of `terms` to the total of each column.
 #[inline(always)]
-unsafe fn add_terms<S: Simd>(
+unsafe fn add_terms<S: Simd, T: Float>(
     totals: &mut [Vector<S>; MOST_LANES],
     row: *const f32,
-    b: Matrix,
+    b: Matrix<T>,
     terms: usize,
     columns: usize,
 ) {
@@ -49,7 +56,7 @@ unsafe fn add_terms<S: Simd>(
         let factor = Vector::load_up_to(simd, row, terms);
         for (column, total) in totals[..S::F32_LANES].iter_mut().enumerate() {
             if column < columns {
-                *total = factor.mul_add(Vector::load_up_to(simd, start, terms), *total);
+                *total = factor.mul_add(T::load_up_to(simd, start, terms), *total);
             }
             start = start.wrapping_offset(b.column_stride);
         }

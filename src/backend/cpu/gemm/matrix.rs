@@ -1,6 +1,7 @@
 //! Strided views of matrices in memory.
 
 use crate::backend::cpu::kernel::Address;
+use crate::dtype::{DType, Element};
 use std::ops::Range;
 
 /// The first element of a matrix, and the steps in elements to the next row and the next column.
@@ -44,6 +45,51 @@ impl<T: Copy> Matrix<T> {
     #[inline(always)]
     pub fn transposed(self) -> Self {
         Self { start: self.start, row_stride: self.column_stride, column_stride: self.row_stride }
+    }
+}
+
+/// A [`Matrix`] whose type of element is a value.
+#[derive(Clone, Copy)]
+pub(crate) struct AnyMatrix {
+    pub start: Address,
+    pub dtype: DType,
+    pub row_stride: isize,
+    pub column_stride: isize,
+}
+
+impl<T: Element> From<Matrix<T>> for AnyMatrix {
+    #[inline(always)]
+    fn from(Matrix { start, row_stride, column_stride }: Matrix<T>) -> Self {
+        Self { start: Address::of(start), dtype: T::DTYPE, row_stride, column_stride }
+    }
+}
+
+impl AnyMatrix {
+    #[inline(always)]
+    pub fn new(start: Address, dtype: DType, [row_stride, column_stride]: [isize; 2]) -> Self {
+        Self { start, dtype, row_stride, column_stride }
+    }
+
+    /// `T` is the type of its elements.
+    #[inline(always)]
+    pub fn of<T: Copy>(self) -> Matrix<T> {
+        Matrix::new(self.start, [self.row_stride, self.column_stride])
+    }
+
+    #[inline(always)]
+    pub fn skip(self, row: usize, column: usize) -> Self {
+        let down = (row as isize).wrapping_mul(self.row_stride);
+        self.shifted(down.wrapping_add((column as isize).wrapping_mul(self.column_stride)))
+    }
+
+    #[inline(always)]
+    pub fn shifted(self, elements: isize) -> Self {
+        Self { start: self.start.offset(elements.wrapping_mul(self.dtype.size() as isize)), ..self }
+    }
+
+    #[inline(always)]
+    pub fn transposed(self) -> Self {
+        Self { row_stride: self.column_stride, column_stride: self.row_stride, ..self }
     }
 }
 

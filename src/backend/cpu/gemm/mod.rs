@@ -1,12 +1,15 @@
 //! Matrix products of strided operands, with batch axes and an epilogue. This file walks the batch and hands parts
-//! to threads; `product` cuts a part into cache-sized blocks, and `tile` multiplies in registers.
+//! to threads; `product` picks the method for a part, `block` cuts it to fit the caches, and `tile` multiplies in registers.
 
 mod ahead;
+mod block;
 mod dots;
 mod matrix;
+mod pairs;
 mod panels;
 mod plain;
 mod product;
+mod rows;
 mod scratch;
 mod split;
 mod target;
@@ -14,9 +17,9 @@ mod target;
 pub(super) mod tests;
 mod tile;
 
-pub(super) use matrix::{Matrix, Sizes, blocks};
+pub(super) use matrix::{AnyMatrix, Matrix, Sizes, blocks};
 pub(crate) use panels::{Packed, pack};
-pub(super) use panels::{copy_panel, whole_vectors};
+pub(super) use panels::{copy_panel, store_rounded, whole_vectors};
 pub(super) use product::{Product, scratch_len};
 pub(super) use scratch::Scratch;
 pub(super) use target::Target;
@@ -27,17 +30,22 @@ use super::simd::{Level, vectorize};
 use super::threads;
 use crate::dtype::DType;
 use crate::error::Result;
+use num_traits::Num;
 use smallvec::SmallVec;
 use split::Split;
 use std::num::Wrapping;
 
 /// From this depth, adding up the lanes of a dot product is a small part of its time.
 const LONG: usize = 512;
+/// From this many rows, multiplying pairs of `bf16` repays copying both operands.
+const MIN_PAIRED_ROWS: usize = 24;
 
 /// A prepared product.
 pub(crate) struct Gemm {
     level: Level,
-    dtype: DType,
+    /// Those of `a`, `b` and the output.
+    types: [DType; 3],
+    in_pairs: bool,
     epilogue: Epilogue,
     sizes: Sizes,
     a_strides: [isize; 2],
@@ -54,8 +62,8 @@ struct BatchAxis {
     b_stride: isize,
 }
 
-/// Prepares `a [batch.., M, K]` times `b [batch.., K, N]` in F32, F64 or I64, into a row-major output. Only F32
-/// without batch axes may have an epilogue.
+/// Prepares `a [batch.., M, K]` times `b [batch.., K, N]` into a row-major output: all in F64, all in I64, or each in F32 or half
+/// precision. Only the last, without batch axes, may have an epilogue.
 pub(crate) fn prepare(level: Level, epilogue: Epilogue, inputs: &[Operand], output: Operand) -> Gemm {
     let (a, b, rank) = (inputs[0], inputs[1], output.shape.len() - 2);
     let mut sizes = Sizes { rows: a.shape[rank], depth: a.shape[rank + 1], columns: b.shape[rank + 1] };
@@ -75,7 +83,9 @@ pub(crate) fn prepare(level: Level, epilogue: Epilogue, inputs: &[Operand], outp
     let products = if is_empty { 0 } else { batch.iter().map(|axis| axis.len).product() };
     let b_strides = [b.strides[rank], if sizes.columns == 1 { 1 } else { b.strides[rank + 1] }];
     let split = Split::new(products, sizes, panel_width(level), a_strides[1] == 1);
-    Gemm { level, dtype: output.dtype, epilogue, sizes, a_strides, b_strides, batch, products, split }
+    let types = [a.dtype, b.dtype, output.dtype];
+    let in_pairs = types[..2] == [DType::BF16; 2] && sizes.rows >= MIN_PAIRED_ROWS && pairs::are_faster(level);
+    Gemm { level, types, in_pairs, epilogue, sizes, a_strides, b_strides, batch, products, split }
 }
 
 impl Gemm {
@@ -91,7 +101,7 @@ impl Gemm {
     }
 
     pub fn accepts_packed(&self) -> bool {
-        self.dtype == DType::F32 && self.products == 1 && self.sizes.depth > 0
+        self.types[1].widened() == DType::F32 && self.products == 1 && self.sizes.depth > 0
     }
 
     /// As [`Kernel::run`]. With `packed`, which has `b` from this column on, `b` is not read.
@@ -105,23 +115,23 @@ impl Gemm {
         packed: Option<(&Packed, usize)>,
     ) -> Result<()> {
         let (level, out) = (self.level, outputs[0]);
-        let is_bare = self.epilogue == Epilogue::default() && packed.is_none();
+        let is_bare = self.epilogue == Epilogue::default() && packed.is_none() && self.types == [DType::F32; 3];
         // SAFETY: the caller's promise; tasks write different parts of the output.
         threads::try_run(self.split.tasks, &|task| unsafe {
-            match self.dtype {
+            match self.types[2] {
                 DType::F64 => self.run_plain::<f64>(task, inputs, out, |sizes, matrices| {
                     vectorize!(level, |_simd| plain::by_blocks(sizes, matrices))
                 }),
                 DType::I64 => self
                     .run_plain::<Wrapping<i64>>(task, inputs, out, |sizes, matrices| plain::by_blocks(sizes, matrices)),
                 _ if is_bare && plain::is_tiny(self.sizes) => self.run_tiny::<f32>(task, inputs, out),
-                _ => return self.run_f32(task, inputs, out, packed),
+                _ => return self.run_floats(task, inputs, out, packed),
             }
             Ok(())
         })
     }
 
-    unsafe fn run_f32(
+    unsafe fn run_floats(
         &self,
         task: usize,
         inputs: &[Address],
@@ -131,11 +141,17 @@ impl Gemm {
         let (level, Epilogue { bias, addend, relu }) = (self.level, self.epilogue);
         let addend = addend.then(|| inputs[2 + usize::from(bias)].cast::<f32>().cast_const());
         let bias = bias.then(|| inputs[2].cast::<f32>().cast_const());
-        let scratch = packed.is_none().then(|| Scratch::new(scratch_len(level))).transpose()?;
+        let len = match self.types {
+            [DType::F32, _, DType::F32] => packed.is_none().then(|| scratch_len(level)),
+            _ => Some(product::mixed_scratch_len(level)),
+        };
+        let scratch = len.map(Scratch::new).transpose()?;
         let scratch = scratch.as_ref().map_or(std::ptr::null_mut(), Scratch::start);
         self.for_each_part(task, inputs, out, |[row, column], sizes, [a, b, out]| {
-            let target = Target { out, bias, addend, relu }.skip(row, column);
-            let product = Product { level, sizes, a: a.skip(row, 0), b: b.skip(0, column), target };
+            let target = Target { out: out.of(), bias, addend, relu }.skip(row, column);
+            let (a, b, rounded) =
+                (a.skip(row, 0), b.skip(0, column), out.dtype.is_half().then(|| out.skip(row, column)));
+            let product = Product { level, sizes, a, b, target, rounded, in_pairs: self.in_pairs };
             let packed = packed.map(|(packed, first)| (packed, first + column));
             // SAFETY: the promise of `run_with`.
             unsafe { product.run_with(scratch, packed) };
@@ -144,7 +160,7 @@ impl Gemm {
     }
 
     #[inline(never)]
-    unsafe fn run_plain<T: plain::Number>(
+    unsafe fn run_plain<T: Copy + Num>(
         &self,
         task: usize,
         inputs: &[Address],
@@ -156,30 +172,38 @@ impl Gemm {
             return unsafe { self.run_tiny::<T>(task, inputs, out) };
         }
         self.for_each_part(task, inputs, out, |[row, column], sizes, [a, b, out]| {
-            multiply(sizes, [a.skip(row, 0), b.skip(0, column), out.skip(row, column)]);
+            multiply(sizes, [a.of().skip(row, 0), b.of().skip(0, column), out.of().skip(row, column)]);
         });
     }
 
     #[inline(never)]
-    unsafe fn run_tiny<T: plain::Number>(&self, task: usize, inputs: &[Address], out: Address) {
-        self.for_each_part::<T>(task, inputs, out, |[row, column], sizes, [a, b, out]| {
+    unsafe fn run_tiny<T: Copy + Num>(&self, task: usize, inputs: &[Address], out: Address) {
+        self.for_each_part(task, inputs, out, |[row, column], sizes, [a, b, out]| {
             // SAFETY: the promise of `run_with`.
-            unsafe { plain::by_elements(sizes, [a.skip(row, 0), b.skip(0, column), out.skip(row, column)]) }
+            unsafe {
+                plain::by_elements::<T>(
+                    sizes,
+                    [a.of().skip(row, 0), b.of().skip(0, column), out.of().skip(row, column)],
+                )
+            }
         });
     }
 
     /// Calls `visit` for each part of a task, with its first row and column, its sizes, and the whole `a`, `b` and
     /// output of its product.
     #[inline(always)]
-    fn for_each_part<T: Copy>(
+    fn for_each_part(
         &self,
         task: usize,
         inputs: &[Address],
         out: Address,
-        visit: impl Fn([usize; 2], Sizes, [Matrix<T>; 3]),
+        visit: impl Fn([usize; 2], Sizes, [AnyMatrix; 3]),
     ) {
-        let out = Matrix::with_rows(out.cast(), self.sizes.columns);
-        let whole = [Matrix::new(inputs[0], self.a_strides), Matrix::new(inputs[1], self.b_strides), out];
+        let whole = [
+            AnyMatrix::new(inputs[0], self.types[0], self.a_strides),
+            AnyMatrix::new(inputs[1], self.types[1], self.b_strides),
+            AnyMatrix::new(out, self.types[2], [self.sizes.columns as isize, 1]),
+        ];
         let parts = self.split.parts();
         let (mut product, mut part, count) = match self.split.tasks {
             1 => (0, 0, self.products * parts),
@@ -214,7 +238,7 @@ impl Gemm {
 
     /// The matrices of a product, and the number of products after it along the innermost batch axis.
     #[inline]
-    fn locate<T: Copy>(&self, [mut a, mut b, out]: [Matrix<T>; 3], product: usize) -> ([Matrix<T>; 3], usize) {
+    fn locate(&self, [mut a, mut b, out]: [AnyMatrix; 3], product: usize) -> ([AnyMatrix; 3], usize) {
         let mut rest = product;
         for axis in &self.batch {
             let index = (rest % axis.len) as isize;

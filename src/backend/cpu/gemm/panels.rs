@@ -1,11 +1,13 @@
 //! Copies of the right operand in the layout that tiles read best: panels of a few columns, each one contiguous.
 
-use super::matrix::{Matrix, blocks};
+use super::matrix::{AnyMatrix, Matrix, blocks};
 use super::tile::{TILE_ROWS, panel_width};
 use crate::backend::cpu::kernel::{Address, Operand};
 use crate::backend::cpu::memory::Block;
-use crate::backend::cpu::simd::{Level, MOST_LANES, Vector, vectorize};
+use crate::backend::cpu::rows::fold::each_span;
+use crate::backend::cpu::simd::{Float, Level, MOST_LANES, Vector, vectorize, with_float};
 use crate::backend::cpu::{copy, threads};
+use crate::dtype::DType;
 use crate::error::Result;
 use pulp::Simd;
 use std::mem::MaybeUninit;
@@ -16,9 +18,10 @@ const GRAIN: usize = 1 << 16;
 /// The rows that are copied together, so that each is read along its length.
 pub(super) const BAND: usize = 8;
 
-/// A kept copy of a right operand. It serves any number of rows on the left, at the level that packed it.
+/// A kept copy of a right operand, in its own type. It serves any number of rows on the left, at the level that packed it.
 pub(crate) struct Packed {
     pub(in crate::backend::cpu) block: Block,
+    dtype: DType,
     depth: usize,
     columns: usize,
     lanes: usize,
@@ -32,18 +35,18 @@ impl Packed {
     /// `to` is writable for that matrix, with these strides.
     pub(in crate::backend::cpu) unsafe fn unpack(&self, level: Level, to: Address, strides: [isize; 2]) {
         for columns in blocks(self.columns, self.width) {
-            let (from, to) = (self.panel(columns.start), Matrix::<f32>::new(to, strides).skip(0, columns.start));
-            let [from, to] = [from, to].map(|side| (Address::of(side.start), [side.row_stride, side.column_stride]));
+            let (from, to) =
+                (self.panel(columns.start), AnyMatrix::new(to, self.dtype, strides).skip(0, columns.start));
             // SAFETY: the caller's promise, and the panel has these columns.
-            unsafe { copy::floats(level, &[self.depth, columns.len()], (from.0, &from.1), (to.0, &to.1)) };
+            unsafe { copy_matrix(level, from, [self.depth, columns.len()], to) };
         }
     }
 
     /// The panel that begins at `column`.
     #[inline]
-    pub(super) fn panel(&self, column: usize) -> Matrix {
+    pub(super) fn panel(&self, column: usize) -> AnyMatrix {
         let width = self.width.min(whole_vectors(self.columns - column, self.lanes));
-        Matrix::with_rows(self.block.address().cast::<f32>().wrapping_add(column * self.depth), width)
+        AnyMatrix::new(self.block.address(), self.dtype, [width as isize, 1]).shifted((column * self.depth) as isize)
     }
 }
 
@@ -53,7 +56,7 @@ pub(crate) fn whole_vectors(len: usize, lanes: usize) -> usize {
     (len + lanes - 1) & !(lanes - 1)
 }
 
-/// Packs `b`, an F32 matrix.
+/// Packs `b`, a matrix of `f32` or of half precision.
 ///
 /// # Safety
 /// `address` is valid for `b`.
@@ -63,16 +66,49 @@ pub(crate) unsafe fn pack(level: Level, b: Operand, address: Address) -> Result<
     };
     let (lanes, width) = (level.lanes(), panel_width(level));
     let len = depth.saturating_mul(whole_vectors(columns, lanes));
-    let packed = Packed { block: Block::new(len.saturating_mul(size_of::<f32>()))?, depth, columns, lanes, width };
+    let packed =
+        Packed { block: Block::new(len.saturating_mul(b.dtype.size()))?, dtype: b.dtype, depth, columns, lanes, width };
     let tasks = threads::tasks_for(len, GRAIN);
     threads::run(tasks, &|task| {
         for first in threads::share(columns.div_ceil(width), task, tasks).map(|panel| panel * width) {
-            let from = Matrix::new(address, [row_stride, column_stride]).skip(0, first);
+            let from = AnyMatrix::new(address, b.dtype, [row_stride, column_stride]).skip(0, first);
+            let (to, columns) = (packed.panel(first), width.min(columns - first));
             // SAFETY: the caller vouches for `b`, and the block has room for every panel.
-            unsafe { copy_panel(level, from, depth, width.min(columns - first), packed.panel(first)) };
+            unsafe {
+                if b.dtype == DType::F32 {
+                    copy_panel(level, from, depth, columns, to.of());
+                    continue;
+                }
+                if columns < to.row_stride as usize {
+                    to.start.0.write_bytes(0, depth * to.row_stride as usize * b.dtype.size());
+                }
+                copy_matrix(level, from, [depth, columns], to);
+            }
         }
     });
     Ok(packed)
+}
+
+/// # Safety
+/// Both are valid for the shape, and have one type.
+unsafe fn copy_matrix(level: Level, from: AnyMatrix, shape: [usize; 2], to: AnyMatrix) {
+    let [steps, places] = [from, to].map(|side| [side.row_stride, side.column_stride]);
+    // SAFETY: the caller's promise.
+    unsafe { copy::typed(level, &shape, [from.dtype; 2], (from.start, &steps), (to.start, &places)) }
+}
+
+/// Rounds sums to the type of `to`.
+///
+/// # Safety
+/// Both are valid for the sizes, and have contiguous rows.
+pub(crate) unsafe fn store_rounded(level: Level, sums: Matrix, rows: usize, columns: usize, to: AnyMatrix) {
+    // SAFETY: the caller's promise.
+    with_float!(to.dtype, T => vectorize!(level, |simd| unsafe {
+        for row in 0..rows {
+            let (from, to) = (sums.at(row, 0), to.of::<T>().at(row, 0));
+            each_span!(simd, columns, |span| span.store(to, span.load(from)));
+        }
+    }))
 }
 
 /// Copies a left operand whose columns are contiguous, so that each tile's terms follow each other.
@@ -97,23 +133,23 @@ pub(super) unsafe fn copy_tiles(from: Matrix, rows: usize, depth: usize, to: *mu
     }
 }
 
-/// Copies `rows` by `columns` elements, and pads each row with zeros to a whole number of vectors.
+/// Copies `rows` by `columns` elements as `f32`, and pads each row with zeros to a whole number of vectors.
 ///
 /// # Safety
 /// `from` is readable for these sizes; `to` has contiguous rows and is writable, padding included.
-pub(crate) unsafe fn copy_panel(level: Level, from: Matrix, rows: usize, columns: usize, to: Matrix) {
+pub(crate) unsafe fn copy_panel(level: Level, from: AnyMatrix, rows: usize, columns: usize, to: Matrix) {
     // SAFETY: the caller's promise.
     unsafe {
-        if from.row_stride == 1 && from.column_stride.unsigned_abs() > 1 {
-            vectorize!(level, |simd| copy_columns(simd, from, rows, columns, to))
+        with_float!(from.dtype, T => if from.row_stride == 1 && from.column_stride.unsigned_abs() > 1 {
+            vectorize!(level, |simd| copy_columns(simd, from.of::<T>(), rows, columns, to))
         } else {
-            vectorize!(level, |simd| copy_rows(simd, from, rows, columns, to))
-        }
+            vectorize!(level, |simd| copy_rows(simd, from.of::<T>(), rows, columns, to))
+        })
     }
 }
 
 #[inline(always)]
-unsafe fn copy_rows<S: Simd>(simd: S, from: Matrix, rows: usize, columns: usize, to: Matrix) {
+unsafe fn copy_rows<S: Simd, T: Float>(simd: S, from: Matrix<T>, rows: usize, columns: usize, to: Matrix) {
     let (lanes, rest) = (S::F32_LANES, columns % S::F32_LANES);
     for row in 0..rows {
         let (source, destination) = (from.at(row, 0), to.at(row, 0));
@@ -121,10 +157,10 @@ unsafe fn copy_rows<S: Simd>(simd: S, from: Matrix, rows: usize, columns: usize,
         unsafe {
             if from.column_stride == 1 {
                 for at in (0..columns / lanes).map(|vector| vector * lanes) {
-                    Vector::load(simd, source.add(at)).store(destination.add(at));
+                    T::load(simd, source.add(at)).store(destination.add(at));
                 }
                 if rest > 0 {
-                    Vector::load_first(simd, source.add(columns - rest), rest).store(destination.add(columns - rest));
+                    T::load_first(simd, source.add(columns - rest), rest).store(destination.add(columns - rest));
                 }
                 continue;
             }
@@ -133,8 +169,8 @@ unsafe fn copy_rows<S: Simd>(simd: S, from: Matrix, rows: usize, columns: usize,
             }
             let destination = std::slice::from_raw_parts_mut(destination.cast::<MaybeUninit<f32>>(), columns);
             match from.column_stride {
-                0 if columns > 0 => destination.fill(MaybeUninit::new(*source)),
-                _ => (0..columns).for_each(|column| _ = destination[column].write(*from.at(row, column))),
+                0 if columns > 0 => destination.fill(MaybeUninit::new(source.read().widen())),
+                _ => (0..columns).for_each(|column| _ = destination[column].write(from.at(row, column).read().widen())),
             }
         }
     }
@@ -142,7 +178,7 @@ unsafe fn copy_rows<S: Simd>(simd: S, from: Matrix, rows: usize, columns: usize,
 
 /// Reads contiguous columns, and turns square blocks of them into rows in registers.
 #[inline(always)]
-unsafe fn copy_columns<S: Simd>(simd: S, from: Matrix, rows: usize, columns: usize, to: Matrix) {
+unsafe fn copy_columns<S: Simd, T: Float>(simd: S, from: Matrix<T>, rows: usize, columns: usize, to: Matrix) {
     let lanes = S::F32_LANES;
     for across in blocks(columns, lanes) {
         for down in blocks(rows, lanes) {
@@ -160,13 +196,13 @@ unsafe fn copy_columns<S: Simd>(simd: S, from: Matrix, rows: usize, columns: usi
 }
 
 #[inline(always)]
-unsafe fn transpose_block<S: Simd>(simd: S, from: Matrix, rows: usize, columns: usize, to: Matrix) {
+unsafe fn transpose_block<S: Simd, T: Float>(simd: S, from: Matrix<T>, rows: usize, columns: usize, to: Matrix) {
     let lanes = S::F32_LANES;
     let mut block = [Vector::splat(simd, 0.0); MOST_LANES];
     for (column, vector) in block[..lanes].iter_mut().enumerate() {
         if column < columns {
             // SAFETY: the column has `rows` contiguous elements.
-            *vector = unsafe { Vector::load_up_to(simd, from.at(0, column), rows) };
+            *vector = unsafe { T::load_up_to(simd, from.at(0, column), rows) };
         }
     }
     // Each perfect shuffle rotates the bits of an element's index by one place.

@@ -1,16 +1,11 @@
 //! Products in plain Rust, which the compiler vectorises: for `f64` and `i64`, and for matrices of a few elements.
 
 use super::matrix::{Matrix, Sizes, blocks};
-use std::ops::{Add, Mul};
+use num_traits::Num;
 
 const BLOCK_DEPTH: usize = 256;
 const TILE_ROWS: usize = 4;
 const TILE_COLUMNS: usize = 8;
-
-/// An element whose default is zero.
-pub(super) trait Number: Copy + Default + Add<Output = Self> + Mul<Output = Self> {}
-
-impl<T: Copy + Default + Add<Output = T> + Mul<Output = T>> Number for T {}
 
 /// Whether setting up a tile would take longer than the whole product.
 pub(super) fn is_tiny(sizes: Sizes) -> bool {
@@ -20,11 +15,11 @@ pub(super) fn is_tiny(sizes: Sizes) -> bool {
 /// # Safety
 /// The three matrices are valid for the sizes.
 #[inline(always)]
-pub(super) unsafe fn by_elements<T: Number>(sizes: Sizes, [a, b, out]: [Matrix<T>; 3]) {
+pub(super) unsafe fn by_elements<T: Copy + Num>(sizes: Sizes, [a, b, out]: [Matrix<T>; 3]) {
     // Two rows meet two columns at a time; an odd one out is taken twice.
     for rows in blocks(sizes.rows, 2).map(|rows| [rows.start, rows.end - 1]) {
         for columns in blocks(sizes.columns, 2).map(|columns| [columns.start, columns.end - 1]) {
-            let mut sums = [[T::default(); 2]; 2];
+            let mut sums = [[T::zero(); 2]; 2];
             for term in 0..sizes.depth {
                 for (row, column) in [(0, 0), (0, 1), (1, 0), (1, 1)] {
                     // SAFETY: the caller's promise.
@@ -43,8 +38,8 @@ pub(super) unsafe fn by_elements<T: Number>(sizes: Sizes, [a, b, out]: [Matrix<T
 /// # Safety
 /// The three matrices are valid for the sizes.
 #[inline(always)]
-pub(super) unsafe fn by_blocks<T: Number>(sizes: Sizes, [a, b, out]: [Matrix<T>; 3]) {
-    let mut panel = [[T::default(); TILE_COLUMNS]; BLOCK_DEPTH];
+pub(super) unsafe fn by_blocks<T: Copy + Num>(sizes: Sizes, [a, b, out]: [Matrix<T>; 3]) {
+    let mut panel = [[T::zero(); TILE_COLUMNS]; BLOCK_DEPTH];
     // An empty sum still takes one pass, to write its zeros.
     for terms in blocks(sizes.depth.max(1), BLOCK_DEPTH) {
         let panel = &mut panel[..terms.len().min(sizes.depth)];
@@ -56,7 +51,7 @@ pub(super) unsafe fn by_blocks<T: Number>(sizes: Sizes, [a, b, out]: [Matrix<T>;
                 }
             }
             for rows in blocks(sizes.rows, TILE_ROWS) {
-                let mut sums = [[T::default(); TILE_COLUMNS]; TILE_ROWS];
+                let mut sums = [[T::zero(); TILE_COLUMNS]; TILE_ROWS];
                 for (term, factors) in terms.clone().zip(&*panel) {
                     for (row, sums) in sums.iter_mut().enumerate() {
                         // SAFETY: the caller's promise; a short tile repeats its last row.

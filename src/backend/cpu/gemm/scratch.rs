@@ -5,7 +5,7 @@ use crate::backend::cpu::memory::Block;
 use crate::error::Result;
 use std::cell::Cell;
 
-const MOST_BYTES_KEPT: usize = 1 << 20;
+const MOST_BYTES_KEPT: usize = 2 << 20;
 
 thread_local!(static KEPT: Cell<Block> = const { Cell::new(Block::EMPTY) });
 

@@ -1,6 +1,7 @@
 //! Products against plain `f64` loops, at every level, for many sizes and layouts.
 
 use super::*;
+use crate::backend::cpu::simd::Float;
 use crate::dtype::Element;
 
 /// How an array lies in memory.
@@ -107,10 +108,10 @@ pub(crate) fn assert_close(actual: &[f64], expected: &[f64], tolerance: f64, cas
     }
 }
 
-fn reference<T: plain::Number>(a: &[T], b: &[T], products: usize, [m, k, n]: [usize; 3]) -> Vec<T> {
+fn reference<T: Copy + Num>(a: &[T], b: &[T], products: usize, [m, k, n]: [usize; 3]) -> Vec<T> {
     let element = |index: usize| {
         let (row, column) = (index / n, index % n);
-        (0..k).fold(T::default(), |sum, term| sum + a[row * k + term] * b[(row / m * k + term) * n + column])
+        (0..k).fold(T::zero(), |sum, term| sum + a[row * k + term] * b[(row / m * k + term) * n + column])
     };
     (0..products * m * n).map(element).collect()
 }
@@ -160,6 +161,7 @@ fn operands_may_have_any_strides() {
         for sizes in [[1, 1, 1], [2, 3, 2], [1, 40, 33], [33, 40, 1], [19, 70, 85]] {
             check(&[], sizes, layouts);
         }
+        check(&[], [1, 1030, 270], layouts);
     }
 }
 
@@ -249,6 +251,62 @@ fn doubles_keep_their_precision_and_integers_wrap() {
             let (a, b) = (doubles(&[3, m, k]), doubles(&[3, k, n]));
             let expected = reference(&a.to_vec(), &b.to_vec(), 3, [m, k, n]);
             assert_close(&multiply(level, &a, &b, &[3, m, n], f64::NAN).to_vec(), &expected, 1e-12, layout);
+        }
+    }
+}
+
+/// The operands hold small integers, so that every sum is exact in `f32` and is rounded once to the output's type.
+fn check_types<A: Float, B: Float, C: Float>([m, k, n]: [usize; 3], layouts: [Layout; 2]) {
+    fn integers<T: Float>(shape: &[usize], layout: Layout, seed: u64) -> Array<T> {
+        let mut next = bits(seed);
+        Array::new(shape, layout, T::narrow(f32::NAN), || T::narrow(((next() >> 40) % 9) as f32))
+    }
+    fn wide<T: Float>(array: &Array<T>) -> Vec<f32> {
+        array.to_vec().into_iter().map(T::widen).collect()
+    }
+    let (a, b) = (integers::<A>(&[m, k], layouts[0], 1), integers::<B>(&[k, n], layouts[1], 2));
+    let bias = integers::<f32>(&[n], Layout::RowMajor, 3);
+    let sums = reference(&wide(&a), &wide(&b), 1, [m, k, n]).into_iter().zip(bias.data.iter().cycle());
+    let expected = Vec::from_iter(sums.map(|(sum, bias)| C::narrow((sum + bias).max(0.0)).widen()));
+    for level in Level::available() {
+        // Narrower levels spell the instruction out.
+        let has_pairs = [A::DTYPE, B::DTYPE] == [DType::BF16; 2] && (level.lanes() < 16 || pairs::are_faster(level));
+        for (in_pairs, packs) in
+            [(false, false), (false, true), (has_pairs, false), (has_pairs, true)][..2 << has_pairs as u8].to_vec()
+        {
+            let mut out = integers::<C>(&[m, n], Layout::RowMajor, 4);
+            let epilogue = Epilogue { bias: true, addend: false, relu: true };
+            let gemm = Gemm {
+                in_pairs,
+                ..prepare(level, epilogue, &[a.operand(), b.operand(), bias.operand()], out.operand())
+            };
+            // SAFETY: the addresses are those of the operands.
+            unsafe {
+                let packed = packs.then(|| pack(level, b.operand(), b.address()).unwrap());
+                let inputs = [a.address(), b.address(), bias.address()];
+                gemm.run_with(&inputs, &[out.address_mut()], packed.as_ref().map(|packed| (packed, 0))).unwrap();
+            }
+            let case = (level.name(), [A::DTYPE, B::DTYPE, C::DTYPE], [m, k, n], layouts, in_pairs, packs);
+            assert!(wide(&out) == expected, "{case:?}");
+        }
+    }
+}
+
+#[test]
+fn half_precision_is_summed_in_f32_and_rounded_once() {
+    use Layout::*;
+    use half::{bf16, f16};
+    let small = [[0, 3, 4], [2, 0, 5], [1, 1, 1], [1, 1100, 300], [2, 41, 19], [13, 35, 48], [29, 33, 70], [150, 7, 9]];
+    for (sizes, layouts) in
+        small.into_iter().flat_map(|sizes| LAYOUTS.map(|a| LAYOUTS.map(|b| (sizes, [a, b])))).flatten()
+    {
+        check_types::<bf16, bf16, bf16>(sizes, layouts);
+    }
+    for sizes in small.into_iter().chain(LARGE).chain([[1500, 3, 200], [100, 2700, 3]]) {
+        for layouts in [[RowMajor, Transposed], [RowMajor, RowMajor], [Transposed, RowMajor]] {
+            check_types::<bf16, bf16, bf16>(sizes, layouts);
+            check_types::<f16, f16, f32>(sizes, layouts);
+            check_types::<f32, bf16, f16>(sizes, layouts);
         }
     }
 }

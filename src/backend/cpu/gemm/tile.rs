@@ -2,9 +2,10 @@
 //! `a`, so that operand may have any strides, and loads whole vectors from the rows of `b`.
 
 use super::ahead::Ahead;
-use super::matrix::Matrix;
+use super::matrix::{AnyMatrix, Matrix};
+use super::pairs::Pair;
 use super::target::Target;
-use crate::backend::cpu::simd::{Level, Vector, with_token};
+use crate::backend::cpu::simd::{Float, Level, Vector, enter, with_float, with_token};
 use pulp::Simd;
 use std::hint::black_box;
 
@@ -28,13 +29,44 @@ pub(crate) fn panel_width(level: Level) -> usize {
     with_token!(level, |simd| width(simd))
 }
 
+/// An element of `b`, as tiles multiply by it. The functions need an instruction set that has been [entered](Self::enter).
+pub(super) trait Factor: Copy {
+    /// # Safety
+    /// A whole vector is readable.
+    unsafe fn factors<S: Simd>(simd: S, from: *const Self) -> Vector<S>;
+
+    unsafe fn add_product<S: Simd>(sum: Vector<S>, a: Vector<S>, b: Vector<S>) -> Vector<S>;
+
+    /// # Safety
+    /// The processor has what this type needs.
+    unsafe fn enter<S: Simd>(simd: S, body: impl FnOnce());
+}
+
+impl<T: Float> Factor for T {
+    #[inline(always)]
+    unsafe fn factors<S: Simd>(simd: S, from: *const Self) -> Vector<S> {
+        // SAFETY: the caller's promise.
+        unsafe { T::load(simd, from) }
+    }
+
+    #[inline(always)]
+    unsafe fn add_product<S: Simd>(sum: Vector<S>, a: Vector<S>, b: Vector<S>) -> Vector<S> {
+        a.mul_add(b, sum)
+    }
+
+    #[inline(always)]
+    unsafe fn enter<S: Simd>(simd: S, body: impl FnOnce()) {
+        enter(simd, body)
+    }
+}
+
 /// Any number of rows of a product, by at least one and at most [`panel_width`] columns.
 pub(super) struct Strip<'a> {
     pub a: Matrix,
     /// The elements from one full tile of `a` to the next, if it has been copied tile by tile.
     pub tile_step: Option<usize>,
     /// Has contiguous rows that are readable up to a whole number of vectors.
-    pub b: Matrix,
+    pub b: AnyMatrix,
     pub depth: usize,
     pub columns: usize,
     pub target: Target,
@@ -52,16 +84,39 @@ impl Strip<'_> {
     #[inline]
     pub unsafe fn run(&mut self, level: Level, rows: usize) {
         // SAFETY: the caller's promise.
-        unsafe { with_token!(level, |simd| self.cut(simd, rows)) }
+        unsafe { with_token!(level, |simd| with_float!(self.b.dtype, T => self.cut::<_, T>(simd, rows))) }
+    }
+
+    /// # Safety
+    /// As for [`Self::run`], where both operands hold [`Pair`]s and the processor can multiply those.
+    pub unsafe fn run_pairs(&mut self, level: Level, rows: usize) {
+        #[inline(always)]
+        unsafe fn run<S: Simd>(strip: &mut Strip, simd: S, rows: usize) {
+            if const { S::F32_LANES == 16 || cfg!(test) } {
+                // SAFETY: the caller's promise.
+                unsafe { strip.cut::<S, Pair>(simd, rows) }
+            } else {
+                unreachable!()
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { with_token!(level, |simd| run(self, simd, rows)) }
     }
 
     #[inline(always)]
-    unsafe fn cut<S: Simd>(&mut self, simd: S, rows: usize) {
+    unsafe fn cut<S: Simd, T: Factor>(&mut self, simd: S, rows: usize) {
         let by_rows = match self.columns.div_ceil(S::F32_LANES) {
-            1 => Self::by_rows::<S, 1>(),
-            3 if const { S::REGISTER_COUNT >= 32 } => Self::by_rows::<S, 3>(),
-            4 if const { S::REGISTER_COUNT >= 32 } => Self::by_rows::<S, 4>(),
-            _ => Self::by_rows::<S, 2>(),
+            1 => Self::by_rows::<S, T, 1>(),
+            vectors @ 3.. => {
+                if const { S::REGISTER_COUNT < 32 } {
+                    unreachable!("a strip is at most a panel wide")
+                } else if vectors == 3 {
+                    Self::by_rows::<S, T, 3>()
+                } else {
+                    Self::by_rows::<S, T, 4>()
+                }
+            }
+            _ => Self::by_rows::<S, T, 2>(),
         };
         // A tile of one or two rows is slow, so the last two tiles share what is left.
         let (full, rest) = match (rows / TILE_ROWS, rows % TILE_ROWS) {
@@ -78,19 +133,19 @@ impl Strip<'_> {
     }
 
     #[inline(always)]
-    fn by_rows<S: Simd, const VECTORS: usize>() -> &'static [Tiles<S>; TILE_ROWS] {
+    fn by_rows<S: Simd, T: Factor, const VECTORS: usize>() -> &'static [Tiles<S>; TILE_ROWS] {
         &[
-            tiles::<S, 1, VECTORS>,
-            tiles::<S, 2, VECTORS>,
-            tiles::<S, 3, VECTORS>,
-            tiles::<S, 4, VECTORS>,
-            tiles::<S, 5, VECTORS>,
-            tiles::<S, 6, VECTORS>,
+            tiles::<S, T, 1, VECTORS>,
+            tiles::<S, T, 2, VECTORS>,
+            tiles::<S, T, 3, VECTORS>,
+            tiles::<S, T, 4, VECTORS>,
+            tiles::<S, T, 5, VECTORS>,
+            tiles::<S, T, 6, VECTORS>,
         ]
     }
 
     #[inline(always)]
-    unsafe fn sum<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    unsafe fn sum<S: Simd, T: Factor, const ROWS: usize, const VECTORS: usize>(
         &mut self,
         simd: S,
     ) -> [[Vector<S>; VECTORS]; ROWS] {
@@ -106,7 +161,8 @@ impl Strip<'_> {
             }
             // If it sees how the rows are related, the compiler spends an addition on each of them for each term.
             let rows = black_box(std::array::from_fn(|row| self.a.at(row, done).cast_const()));
-            let mut terms = Terms::<ROWS> { rows, offset: 0, stride: self.a.column_stride, b: self.b.skip(done, 0) };
+            let mut terms =
+                Terms::<T, ROWS> { rows, offset: 0, stride: self.a.column_stride, b: self.b.of().skip(done, 0) };
             done += left;
             // SAFETY: the promise of `run`; the terms number `depth` in all.
             unsafe {
@@ -126,34 +182,35 @@ impl Strip<'_> {
 }
 
 /// Each size is a function of its own, so that the compiler gives it all the registers.
-unsafe fn tiles<S: Simd, const ROWS: usize, const VECTORS: usize>(strip: &mut Strip, simd: S, count: usize) {
-    simd.vectorize(
-        #[inline(always)]
-        move || {
-            for _ in 0..count {
-                // SAFETY: the promise of `run`.
-                unsafe {
-                    let sums = strip.sum::<S, ROWS, VECTORS>(simd);
+unsafe fn tiles<S: Simd, T: Factor, const ROWS: usize, const VECTORS: usize>(strip: &mut Strip, simd: S, count: usize) {
+    // SAFETY: the promise of `run`.
+    unsafe {
+        T::enter(
+            simd,
+            #[inline(always)]
+            move || {
+                for _ in 0..count {
+                    let sums = strip.sum::<S, T, ROWS, VECTORS>(simd);
                     strip.target.store(simd, sums, strip.columns - (VECTORS - 1) * S::F32_LANES);
+                    strip.a = strip.tile_step.map_or(strip.a.skip(ROWS, 0), |step| strip.a.shifted(step as isize));
+                    strip.target = strip.target.skip(ROWS, 0);
                 }
-                strip.a = strip.tile_step.map_or(strip.a.skip(ROWS, 0), |step| strip.a.shifted(step as isize));
-                strip.target = strip.target.skip(ROWS, 0);
-            }
-        },
-    )
+            },
+        )
+    }
 }
 
 /// The terms that a tile has yet to sum.
 #[derive(Clone, Copy)]
-struct Terms<const ROWS: usize> {
+struct Terms<T, const ROWS: usize> {
     rows: [*const f32; ROWS],
     /// Where the next term is in each of the `rows` of `a`, and the step to the one after.
     offset: isize,
     stride: isize,
-    b: Matrix,
+    b: Matrix<T>,
 }
 
-impl<const ROWS: usize> Terms<ROWS> {
+impl<T: Factor, const ROWS: usize> Terms<T, ROWS> {
     /// Adds most of `count` terms, and gives the number left. `stride` is the terms' own, as a constant.
     #[inline(always)]
     unsafe fn add_unrolled<S: Simd, const VECTORS: usize>(
@@ -208,13 +265,14 @@ impl<const ROWS: usize> Terms<ROWS> {
         let mut factors = sums[0];
         for (vector, factor) in factors.iter_mut().enumerate() {
             // SAFETY: a term is left, and the row is readable in whole vectors.
-            *factor = unsafe { Vector::load(simd, self.b.start.add(vector * S::F32_LANES)) };
+            *factor = unsafe { T::factors(simd, self.b.start.add(vector * S::F32_LANES)) };
         }
         for (row, sums) in sums.iter_mut().enumerate() {
             // SAFETY: a term is left.
             let element = Vector::splat(simd, unsafe { *self.rows[row].offset(self.offset) });
             for vector in 0..VECTORS {
-                sums[vector] = element.mul_add(factors[vector], sums[vector]);
+                // SAFETY: `tiles` has entered the instruction set.
+                sums[vector] = unsafe { T::add_product(sums[vector], element, factors[vector]) };
             }
         }
         *self = self.skip(1);

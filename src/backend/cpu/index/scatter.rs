@@ -2,7 +2,7 @@
 
 use super::Target;
 use crate::backend::cpu::axes::{Axes, Axis};
-use crate::backend::cpu::chain::{Chain, accumulator, row_major};
+use crate::backend::cpu::chain::{Chain, row_major};
 use crate::backend::cpu::kernel::{Address, Kernel, Operand};
 use crate::backend::cpu::loops::{self, Source};
 use crate::backend::cpu::simd::Level;
@@ -30,7 +30,7 @@ pub(super) struct Scatter {
 impl Scatter {
     pub fn new(level: Level, axis: usize, inputs: &[Operand], index_strides: &[isize]) -> Self {
         let (base, indices, updates) = (inputs[0], inputs[1], inputs[2]);
-        let dtype = accumulator(base.dtype);
+        let dtype = base.dtype.widened();
         let (target, strides) = Target::new(axis, Operand { strides: &row_major(base.shape), ..base }, indices);
         let (mut start, mut finish) = (Chain::dense(level, base, dtype), Chain::default());
         if start.is_empty() {

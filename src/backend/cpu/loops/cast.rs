@@ -1,9 +1,12 @@
-//! Conversions between element types, as [`Convert`] defines them. The common ones to and from `f32` are written
-//! without branches, so that they vectorise.
+//! Conversions between element types, as [`Convert`] defines them. The common ones to and from `f32` are vectorised.
 
-use super::Loop;
 use super::drivers::{blocked, plain, vectors};
+use super::{Loop, Source};
+use crate::backend::cpu::kernel::Address;
+use crate::backend::cpu::rows::fold::each_span;
+use crate::backend::cpu::simd::{Float, Level, Vector, vectorize};
 use crate::dtype::{Convert, DType, with_element};
+use half::{bf16, f16};
 
 /// Between equal types, this is a copy or a fill.
 pub(crate) fn cast(from: DType, to: DType) -> Loop {
@@ -17,10 +20,10 @@ pub(crate) fn cast(from: DType, to: DType) -> Loop {
         },
         (Bool | U8, F32) => blocked!(|x: u8, _: (), _: ()| f32::from(x)),
         (F32, Bool) => blocked!(|x: f32, _: (), _: ()| u8::from(x != 0.0)),
-        (BF16, F32) => blocked!(|x: u16, _: (), _: ()| u32::from(x) << 16),
-        (F32, BF16) => blocked!(|x: f32, _: (), _: ()| to_brain(x)),
-        (F16, F32) => blocked!(|x: u16, _: (), _: ()| from_half(x)),
-        (F32, F16) => blocked!(|x: f32, _: (), _: ()| to_half(x)),
+        (BF16, F32) => floats::<bf16, f32>,
+        (F32, BF16) => floats::<f32, bf16>,
+        (F16, F32) => floats::<f16, f32>,
+        (F32, F16) => floats::<f32, f16>,
         _ => with_element!(from, A => with_element!(to, B => convert::<A, B>())),
     }
 }
@@ -29,43 +32,16 @@ fn convert<A: Convert, B: Convert>() -> Loop {
     plain!(|x: A, _: (), _: ()| B::from_number(x.to_number()))
 }
 
-/// Drops the low `places` bits, rounding halves to even.
-#[inline(always)]
-fn round_off(bits: u32, places: u32) -> u32 {
-    bits.wrapping_add((1 << (places - 1)) - 1 + (bits >> places & 1)) >> places
-}
-
-#[inline(always)]
-fn to_brain(x: f32) -> u16 {
-    const QUIET: u32 = 1 << 6;
-    let (truncated, rounded) = (x.to_bits() >> 16 | QUIET, round_off(x.to_bits(), 16));
-    std::hint::select_unpredictable(x.is_nan(), truncated, rounded) as u16
-}
-
-/// How many more mantissa bits `f32` has than `f16`.
-const EXTRA_BITS: u32 = 13;
-/// The difference between the exponent biases of `f32` and `f16`, in place among the bits of an `f32`.
-const EXTRA_BIAS: u32 = (127 - 15) << 23;
-const HALF_INFINITY: u32 = 0x7c00;
-const HALF_SIGN: u32 = 0x8000;
-const HALF_SMALLEST_NORMAL: u32 = 0x0400;
-/// The steps between `f32` numbers just above this are those between denormal `f16` numbers.
-const DENORMAL_BASE: f32 = 0.5;
-
-#[inline(always)]
-fn from_half(x: u16) -> u32 {
-    let (sign, magnitude) = (u32::from(x) & HALF_SIGN, u32::from(x) & !HALF_SIGN);
-    let denormal = f32::from_bits(DENORMAL_BASE.to_bits() + magnitude) - DENORMAL_BASE;
-    let normal = (magnitude << EXTRA_BITS) + if magnitude < HALF_INFINITY { EXTRA_BIAS } else { 2 * EXTRA_BIAS };
-    sign << 16 | if magnitude < HALF_SMALLEST_NORMAL { denormal.to_bits() } else { normal }
-}
-
-#[inline(always)]
-fn to_half(x: f32) -> u16 {
-    const QUIET: u32 = 1 << 9;
-    let magnitude = x.abs().to_bits();
-    let denormal = (x.abs() + DENORMAL_BASE).to_bits().wrapping_sub(DENORMAL_BASE.to_bits());
-    let normal = round_off(magnitude.wrapping_sub(EXTRA_BIAS), EXTRA_BITS).min(HALF_INFINITY);
-    let number = if magnitude < (HALF_SMALLEST_NORMAL << EXTRA_BITS) + EXTRA_BIAS { denormal } else { normal };
-    (x.to_bits() >> 16 & HALF_SIGN | number | if x.is_nan() { QUIET } else { 0 }) as u16
+unsafe fn floats<A: Float, B: Float>(level: Level, out: Address, &[source, ..]: &[Source; 3], len: usize) -> bool {
+    let (from, to) = (source.address.cast::<A>(), out.cast::<B>());
+    // SAFETY: the contract of `Loop`.
+    vectorize!(level, |simd| unsafe {
+        if source.scalar {
+            let value = Vector::splat(simd, from.read().widen());
+            each_span!(simd, len, |span| span.store(to, value));
+        } else {
+            each_span!(simd, len, |span| span.store(to, span.load(from)));
+        }
+    });
+    true
 }

@@ -64,7 +64,14 @@ unsafe fn search_vectors<const LARGEST: bool>(arg: &Arg, first: Address) -> usiz
     let (mut best, reduction) = (0f32, if LARGEST { Reduction::Max } else { Reduction::Min });
     // SAFETY: the caller passes the start of a contiguous line.
     let line = unsafe {
-        rows::reduce(reduction, DType::F32)(arg.level, &[Address::of(&raw mut best); 2], &[first; 3], 1, arg.len, 0.0);
+        rows::reduce(reduction, DType::F32, DType::F32)(
+            arg.level,
+            &[Address::of(&raw mut best); 2],
+            &[first; 3],
+            1,
+            arg.len,
+            0.0,
+        );
         std::slice::from_raw_parts(first.cast::<f32>(), arg.len)
     };
     let matches = |&x: &f32| (x == best) | x.is_nan();

@@ -7,7 +7,7 @@ mod stage;
 #[cfg(test)]
 mod tests;
 
-use super::chain::{Chain, Map, Strides, accumulator, row_major};
+use super::chain::{Chain, Map, Strides, row_major};
 use super::kernel::{Kernel, Operand};
 use super::loops;
 use super::simd::Level;
@@ -28,10 +28,11 @@ struct Group {
 
 /// The output has the input's rank, with 1 on the axes to reduce.
 pub(crate) fn prepare(level: Level, reduction: Reduction, input: Operand, output: Operand) -> impl Kernel + use<> {
-    let (dtype, wide) = (input.dtype, accumulator(input.dtype));
+    let (dtype, wide) = (input.dtype, input.dtype.widened());
     if input.shape.contains(&0) {
         let mut chain = Chain::default();
-        chain.push(Stage::new(level, reduction, dtype, [output.len(), 0, 1]), dtype, output.len());
+        chain.push(Stage::new(level, reduction, wide, [output.len(), 0, 1]), wide, output.len());
+        chain.cast(level, wide, output.dtype, output.len());
         return chain;
     }
     // A broadcast axis is read once. If it is kept, the last copy restores it; if summed, a multiplication does.
@@ -44,13 +45,13 @@ pub(crate) fn prepare(level: Level, reduction: Reduction, input: Operand, output
     let shape: Sizes = order.iter().map(|&axis| input.shape[axis]).collect();
     let strides: Strides = order.iter().map(|&axis| input.strides[axis]).collect();
 
-    let mut chain = Chain::dense(level, Operand { dtype, shape: &shape, strides: &strides }, wide);
+    let mut chain = Chain::dense(level, Operand { dtype, shape: &shape, strides: &strides }, dtype);
     let groups = order.iter().map(|&axis| Group { len: input.shape[axis], reduced: reduced(axis) });
-    let len = push_stages(&mut chain, level, reduction, wide, groups.collect());
+    let len = push_stages(&mut chain, level, reduction, dtype, groups.collect());
     if reduction == Reduction::Sum && repeats > 1 {
         chain.push(scaling(level, wide, len, repeats), wide, len);
     }
-    chain.cast(level, wide, dtype, len);
+    chain.cast(level, wide, output.dtype, len);
 
     let kept: Sizes = order.iter().map(|&axis| output.shape[axis]).collect();
     let mut strides = Strides::from_elem(0, output.shape.len());
@@ -63,12 +64,13 @@ pub(crate) fn prepare(level: Level, reduction: Reduction, input: Operand, output
     chain
 }
 
-/// Reduces a dense array, the longest group first, and returns the number of elements that are left.
+/// Reduces a dense array, the longest group first, and returns the number of elements that are left. Those of half
+/// precision are `f32` by then.
 fn push_stages(
     chain: &mut Chain,
     level: Level,
     reduction: Reduction,
-    dtype: DType,
+    mut dtype: DType,
     mut groups: SmallVec<[Group; 8]>,
 ) -> usize {
     let len = |groups: &[Group]| groups.iter().map(|group| group.len).product::<usize>();
@@ -80,10 +82,14 @@ fn push_stages(
             merges
         });
         let candidates = (0..groups.len()).filter(|&index| groups[index].reduced);
-        let Some(index) = candidates.max_by_key(|&index| groups[index].len) else { return len(&groups) };
+        let Some(index) = candidates.max_by_key(|&index| groups[index].len) else {
+            chain.cast(level, dtype, dtype.widened(), len(&groups));
+            return len(&groups);
+        };
         let sizes = [len(&groups[..index]), groups[index].len, len(&groups[index + 1..])];
         let stage = Stage::new(level, reduction, dtype, sizes);
         groups[index].len = stage.blocks;
+        dtype = dtype.widened();
         chain.push(stage, dtype, len(&groups));
     }
 }

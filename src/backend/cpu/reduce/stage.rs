@@ -4,7 +4,7 @@
 use crate::backend::cpu::kernel::{Address, Kernel};
 use crate::backend::cpu::loops::{self, Source};
 use crate::backend::cpu::rows::fold::{Fold, Max, Min, Product, Sum, each_span};
-use crate::backend::cpu::simd::{Level, vectorize};
+use crate::backend::cpu::simd::{Float, Level, vectorize, with_float};
 use crate::backend::cpu::{rows, threads};
 use crate::dtype::DType;
 use crate::error::Result;
@@ -40,8 +40,13 @@ impl Stage {
         Self { level, reduction, dtype, outer, len, inner, blocks }
     }
 
-    fn element(&self, array: Address, index: usize) -> Address {
-        array.offset((index * self.dtype.size()) as isize)
+    fn element(&self, input: Address, index: usize) -> Address {
+        input.offset((index * self.dtype.size()) as isize)
+    }
+
+    /// Half precision gives `f32`.
+    fn total(&self, output: Address, index: usize) -> Address {
+        output.offset((index * self.dtype.widened().size()) as isize)
     }
 
     /// The first element and the length of a block, counting blocks through the whole array.
@@ -51,12 +56,12 @@ impl Stage {
     }
 
     unsafe fn along_rows(&self, input: Address, output: Address, blocks: Range<usize>) {
-        let reduce = rows::reduce(self.reduction, self.dtype);
+        let reduce = rows::reduce(self.reduction, self.dtype, self.dtype.widened());
         let together = if self.blocks == 1 { blocks.len().max(1) } else { 1 };
         for block in blocks.step_by(together) {
             let (first, len) = self.block(input, block);
             // SAFETY: blocks that are whole rows lie side by side in the input, and no other task has them.
-            unsafe { reduce(self.level, &[self.element(output, block); 2], &[first; 3], together, len, 0.0) };
+            unsafe { reduce(self.level, &[self.total(output, block); 2], &[first; 3], together, len, 0.0) };
         }
     }
 
@@ -66,7 +71,7 @@ impl Stage {
             let (block, skipped) = (piece / panels, piece % panels * PANEL);
             let (first, rows) = self.block(input, block);
             let panel = Panel {
-                totals: self.element(output, block * self.inner + skipped),
+                totals: self.total(output, block * self.inner + skipped),
                 first: self.element(first, skipped),
                 rows,
                 columns: PANEL.min(self.inner - skipped),
@@ -74,12 +79,12 @@ impl Stage {
             };
             // SAFETY: the panel is within the arrays, and no other task has its totals.
             unsafe {
-                match (self.reduction, self.dtype) {
-                    (Reduction::Sum, DType::F32) => panel.fold::<Sum>(self.level),
-                    (Reduction::Prod, DType::F32) => panel.fold::<Product>(self.level),
-                    (Reduction::Max, DType::F32) => panel.fold::<Max>(self.level),
-                    (Reduction::Min, DType::F32) => panel.fold::<Min>(self.level),
-                    _ => self.fold_plainly(panel),
+                match self.reduction {
+                    _ if self.dtype.widened() != DType::F32 => self.fold_plainly(panel),
+                    Reduction::Sum => panel.fold::<Sum>(self.level, self.dtype),
+                    Reduction::Prod => panel.fold::<Product>(self.level, self.dtype),
+                    Reduction::Max => panel.fold::<Max>(self.level, self.dtype),
+                    Reduction::Min => panel.fold::<Min>(self.level, self.dtype),
                 }
             }
         }
@@ -128,19 +133,19 @@ struct Panel {
 }
 
 impl Panel {
-    unsafe fn fold<F: Fold>(self, level: Level) {
-        // SAFETY: the caller's promise that the panel is valid and holds `f32`.
-        unsafe { vectorize!(level, |simd| self.fold_vectors::<F, _>(simd)) }
+    unsafe fn fold<F: Fold>(self, level: Level, dtype: DType) {
+        // SAFETY: the caller's promise that the panel is valid and holds `dtype`.
+        unsafe { with_float!(dtype, T => vectorize!(level, |simd| self.fold_vectors::<F, T, _>(simd))) }
     }
 
     #[inline(always)]
-    unsafe fn fold_vectors<F: Fold, S: Simd>(self, simd: S) {
+    unsafe fn fold_vectors<F: Fold, T: Float, S: Simd>(self, simd: S) {
         let Self { rows, columns, stride, .. } = self;
-        let (totals, first) = (self.totals.cast::<f32>(), self.first.cast::<f32>());
-        // The first row stands in for the totals until they have been written.
-        let (mut so_far, mut row) = (first, 1);
+        let (totals, first) = (self.totals.cast::<f32>(), self.first.cast::<T>());
+        let mut row = 1;
         // SAFETY: every row is within the panel.
         unsafe {
+            each_span!(simd, columns, |span| span.store(totals, span.load(first)));
             while row + DEPTH <= rows {
                 let top = first.add(row * stride);
                 each_span!(simd, columns, |span| {
@@ -148,12 +153,12 @@ impl Panel {
                     for below in 1..DEPTH {
                         sum = F::combine(sum, span.load(top.add(below * stride)));
                     }
-                    span.store(totals, F::combine(span.load(so_far), sum));
+                    span.store(totals, F::combine(span.load(totals), sum));
                 });
-                (so_far, row) = (totals, row + DEPTH);
+                row += DEPTH;
             }
             each_span!(simd, columns, |span| {
-                let mut sum = span.load(so_far);
+                let mut sum = span.load(totals);
                 for row in row..rows {
                     sum = F::combine(sum, span.load(first.add(row * stride)));
                 }

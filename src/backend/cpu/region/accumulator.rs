@@ -1,9 +1,9 @@
-//! Runs a stretch of cheap `f32` operations in one pass. A few vectors at a time stay in the processor's registers
+//! Runs a stretch of cheap float operations in one pass. A few vectors of `f32` at a time stay in the processor's registers
 //! from one operation to the next, so intermediate values are not stored, and waiting for one operand's memory or for
-//! a division overlaps the rest. Each operation rounds as its own loop does.
+//! a division overlaps the rest. Each operation rounds as its own loop does, to half precision too.
 
 use super::super::loops::Source;
-use super::super::simd::{Level, Vector, vectorize};
+use super::super::simd::{Float, Level, Vector, vectorize, with_float};
 use crate::dtype::DType;
 use crate::ir::{Action, Binary, Instruction, Op, Region, Unary};
 use pulp::Simd;
@@ -16,6 +16,8 @@ const WIDTH: usize = 8;
 #[derive(Clone, Copy)]
 enum Code {
     Store,
+    /// To the step's type.
+    Round,
     Neg,
     Relu,
     Sqrt,
@@ -42,6 +44,8 @@ enum With {
 
 pub(super) struct Step {
     code: Code,
+    /// That of `a`.
+    dtype: DType,
     a: usize,
     b: usize,
 }
@@ -66,9 +70,11 @@ fn unary(unary: Unary) -> Option<Code> {
         .map(|own| own.1)
 }
 
-pub(super) fn takes(instruction: &Instruction) -> bool {
-    instruction.dtype == DType::F32
+pub(super) fn takes(region: &Region, position: usize) -> bool {
+    let instruction = &region.instructions[position];
+    instruction.dtype.widened() == DType::F32
         && match &instruction.action {
+            Action::Apply(Op::Cast(_)) => region.instructions[instruction.operands[0]].dtype.widened() == DType::F32,
             Action::MultiplyAdd => true,
             Action::Apply(Op::Binary(own)) => binary(*own).is_some(),
             Action::Apply(Op::Unary(own)) => unary(*own).is_some(),
@@ -83,17 +89,17 @@ pub(super) fn translate(
     last_uses: &[usize],
     is_scalar: &dyn Fn(usize) -> bool,
 ) -> Vec<Step> {
-    let with = |with, a| Step { code: if is_scalar(a) { Code::Scalar(with) } else { Code::Array(with) }, a, b: a };
-    let plain = |code, a| Step { code, a, b: a };
+    let plain = |code, a: usize| Step { code, dtype: region.instructions[a].dtype, a, b: a };
+    let with = |with, a| plain(if is_scalar(a) { Code::Scalar(with) } else { Code::Array(with) }, a);
     let (mut steps, mut held) = (Vec::new(), None);
     for &position in positions {
-        let Instruction { action, operands, .. } = &region.instructions[position];
+        let Instruction { action, operands, dtype, .. } = &region.instructions[position];
         let is_held = |value| held == Some(value);
         let multiply = |a, b| if a == b { plain(Code::Square, a) } else { with(With::Mul, b) };
         // The operand that has to be in the accumulator, and what is then done to it.
         let (first, rest) = match (action, &operands[..]) {
             (Action::MultiplyAdd, &[a, b, c]) if is_held(c) && is_scalar(b) && !is_scalar(a) => {
-                (c, vec![Step { code: Code::AddScaled, a, b }])
+                (c, vec![Step { b, ..plain(Code::AddScaled, a) }])
             }
             (Action::MultiplyAdd, &[a, b, c]) if is_held(b) => (b, vec![multiply(b, a), with(With::Add, c)]),
             (Action::MultiplyAdd, &[a, b, c]) => (a, vec![multiply(a, b), with(With::Add, c)]),
@@ -103,6 +109,7 @@ pub(super) fn translate(
                 forward => (a, Vec::from_iter(forward.map(|(forward, _)| with(forward, b)))),
             },
             (Action::Apply(Op::Unary(own)), &[a]) => (a, Vec::from_iter(unary(*own).map(|code| plain(code, a)))),
+            (Action::Apply(Op::Cast(_)), &[a]) => (a, Vec::new()),
             _ => unreachable!("the accumulator does not take {action:?}"),
         };
         if let Some(held) = held {
@@ -112,6 +119,8 @@ pub(super) fn translate(
             }
         }
         steps.extend((!is_held(first)).then(|| with(With::Load, first)).into_iter().chain(rest));
+        let is_exact = matches!(action, Action::Apply(Op::Unary(Unary::Neg | Unary::Relu) | Op::Binary(Binary::Gate)));
+        steps.extend((dtype.is_half() && !is_exact).then(|| plain(Code::Round, position)));
         held = Some(position);
     }
     steps.extend(held.map(|held| plain(Code::Store, held)));
@@ -124,26 +133,48 @@ pub(super) unsafe fn run(level: Level, steps: &[Step], values: &[Source], len: u
     let whole = len - len % (WIDTH * level.lanes());
     // Moving a range into each closure keeps it from being called through a shim, outside the instruction set.
     let (blocks, rest) = (0..whole, whole..len);
+    // The many steps for half precision would slow the others down.
+    let has_halves = steps.iter().any(|step| step.dtype.is_half());
     // SAFETY: the caller's promise.
     unsafe {
-        if !blocks.is_empty() {
-            vectorize!(level, |simd| pass::<_, WIDTH>(simd, steps, values, blocks));
+        match has_halves {
+            _ if blocks.is_empty() => {}
+            true => vectorize!(level, |simd| pass::<_, WIDTH, true>(simd, steps, values, blocks)),
+            false => vectorize!(level, |simd| pass::<_, WIDTH, false>(simd, steps, values, blocks)),
         }
-        if !rest.is_empty() {
-            vectorize!(level, |simd| pass::<_, 1>(simd, steps, values, rest));
+        match has_halves {
+            _ if rest.is_empty() => {}
+            true => vectorize!(level, |simd| pass::<_, 1, true>(simd, steps, values, rest)),
+            false => vectorize!(level, |simd| pass::<_, 1, false>(simd, steps, values, rest)),
         }
     }
 }
 
 /// Only with one vector at a time may the last be partial.
 #[inline(always)]
-unsafe fn pass<S: Simd, const VECTORS: usize>(simd: S, steps: &[Step], values: &[Source], elements: Range<usize>) {
+unsafe fn pass<S: Simd, const VECTORS: usize, const HAS_HALVES: bool>(
+    simd: S,
+    steps: &[Step],
+    values: &[Source],
+    elements: Range<usize>,
+) {
     let (lanes, zero) = (S::F32_LANES, Vector::splat(simd, 0.0));
     let (mut start, mut held) = (elements.start, [zero; VECTORS]);
     while start < elements.end {
         let len = if VECTORS == 1 { elements.end - start } else { lanes };
         for step in steps {
-            let a = values[step.a].address.cast::<f32>();
+            let a = values[step.a].address;
+            /// Runs `$body` with `$T` naming the step's type.
+            macro_rules! typed {
+                ($T:ident => $body:expr) => {
+                    if const { HAS_HALVES } {
+                        with_float!(step.dtype, $T => $body)
+                    } else {
+                        type $T = f32;
+                        $body
+                    }
+                };
+            }
             /// Replaces each vector `$x` of the accumulator, which is number `$index`.
             macro_rules! each {
                 (|$index:pat, $x:ident| $new:expr) => {
@@ -173,24 +204,28 @@ unsafe fn pass<S: Simd, const VECTORS: usize>(simd: S, steps: &[Step], values: &
             }
             // SAFETY: the promise of `run`; these elements lie within the values.
             unsafe {
-                let at = a.wrapping_add(start);
                 match step.code {
-                    Code::Store => {
+                    Code::Store => typed!(T => {
                         for (index, x) in held.iter().enumerate() {
-                            x.store_up_to(at.add(index * lanes), len);
+                            let to = a.cast::<T>().add(start + index * lanes);
+                            if len >= lanes { T::store_rounded(*x, to) } else { T::store_first(*x, to, len) }
                         }
-                    }
+                    }),
+                    Code::Round => typed!(T => each!(|_, x| <T as Float>::round(x))),
                     Code::Neg => each!(|_, x| -x),
                     Code::Relu => each!(|_, x| x.relu()),
                     Code::Sqrt => each!(|_, x| x.sqrt()),
                     Code::Square => each!(|_, x| x * x),
                     Code::AddScaled => {
-                        let scale = Vector::splat(simd, *values[step.b].address.cast());
+                        let (at, scale) =
+                            (a.cast::<f32>().add(start), Vector::splat(simd, *values[step.b].address.cast()));
                         each!(|index, x| Vector::load_up_to(simd, at.add(index * lanes), len) * scale + x);
                     }
-                    Code::Array(with) => with!(with, |index| Vector::load_up_to(simd, at.add(index * lanes), len)),
+                    Code::Array(with) => {
+                        typed!(T => with!(with, |index| T::load_up_to(simd, a.cast::<T>().add(start + index * lanes), len)))
+                    }
                     Code::Scalar(with) => {
-                        let scalar = Vector::splat(simd, *a);
+                        let scalar = Vector::splat(simd, typed!(T => a.cast::<T>().read().widen()));
                         with!(with, |_| scalar);
                     }
                 }

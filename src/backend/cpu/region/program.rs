@@ -1,12 +1,13 @@
 //! A region's instructions as calls of loops, with a register for each value that lives only within a tile.
 
+use super::super::heavy;
 use super::super::loops::{self, Loop, Source};
 use super::super::rows::{self, RowLoop};
 use super::super::simd::Level;
 use super::accumulator::{self, Step};
 use super::stream::Tile;
 use crate::dtype::DType;
-use crate::ir::{Action, Binary, Composite, Instruction, Op, Region, Unary};
+use crate::ir::{Action, Binary, Instruction, Op, Region, Unary};
 use smallvec::SmallVec;
 
 pub(super) struct Program {
@@ -61,12 +62,10 @@ fn function(region: &Region, instruction: &Instruction) -> Option<Function> {
         Action::Load(_) | Action::Second => return None,
         Action::MultiplyAdd => Function::Pointwise { run: loops::multiply_add(), per_row },
         Action::Expand => rows(rows::expand(dtype)),
-        Action::Apply(Op::Reduce(reduction, _)) => rows(rows::reduce(*reduction, dtype)),
-        Action::Apply(Op::Composite(Composite::Softmax)) => rows(rows::SOFTMAX),
-        Action::Apply(Op::Composite(Composite::LogSoftmax)) => rows(rows::LOG_SOFTMAX),
-        Action::Apply(Op::Composite(Composite::NormalizeGradient)) => rows(rows::NORMALIZE_GRADIENT),
-        Action::Apply(Op::Composite(Composite::Normalize(epsilon))) => {
-            Function::Rows { run: rows::NORMALIZE, parameter: epsilon.to_f64() as f32 }
+        Action::Apply(Op::Reduce(reduction, _, result)) => rows(rows::reduce(*reduction, dtype, *result)),
+        Action::Apply(Op::Heavy(own)) => {
+            let (run, parameter) = heavy::row_loop(own);
+            Function::Rows { run, parameter }
         }
         Action::Apply(op) => Function::Pointwise { run: pointwise_loop(op, dtype), per_row },
     })
@@ -76,10 +75,14 @@ fn cost(instruction: &Instruction) -> usize {
     let cost = match &instruction.action {
         Action::Load(_) | Action::Second => 0,
         Action::Apply(Op::Unary(Unary::Neg | Unary::Abs | Unary::Relu | Unary::Not)) => 1,
-        Action::Apply(Op::Unary(_) | Op::Binary(Binary::Div | Binary::Pow) | Op::Composite(_)) => 8,
+        Action::Apply(Op::Unary(_) | Op::Binary(Binary::Div | Binary::Pow) | Op::Heavy(_)) => 8,
         _ => 1,
     };
-    cost * if instruction.dtype == DType::F32 { 1 } else { 4 }
+    cost * match instruction.dtype {
+        DType::F32 => 1,
+        DType::F16 | DType::BF16 => 2,
+        _ => 4,
+    }
 }
 
 impl Program {
@@ -89,13 +92,16 @@ impl Program {
         let is_temporary =
             |value: usize| !matches!(instructions[value].action, Action::Load(_)) && !region.results.contains(&value);
         let (mut calls, mut register_of) = (SmallVec::new(), SmallVec::from_elem(0, instructions.len()));
-        let (mut registers, mut free) = (0, SmallVec::<[usize; 8]>::new());
+        let (mut registers, mut free) = (0, SmallVec::<[(usize, usize); 8]>::new());
+        let size = |value: usize| instructions[value].dtype.size();
         for (position, instruction) in instructions.iter().enumerate() {
             let Some(function) = function(region, instruction) else { continue };
             let second = instructions.get(position + 1).is_some_and(|next| next.action == Action::Second);
             let written = position..position + 1 + usize::from(second);
             for value in written.clone().filter(|&value| is_temporary(value)) {
-                register_of[value] = free.pop().unwrap_or_else(|| {
+                // A stretch writes a register before it has read all that was there, so the elements must line up.
+                let alike = free.iter().rposition(|&(_, element)| element == size(value));
+                register_of[value] = alike.map(|position| free.remove(position).0).unwrap_or_else(|| {
                     registers += 1;
                     registers - 1
                 });
@@ -104,8 +110,8 @@ impl Program {
             for value in
                 read.chain(written.filter(|&value| last_uses[value] == value)).filter(|&value| is_temporary(value))
             {
-                if !free.contains(&register_of[value]) {
-                    free.push(register_of[value]);
+                if !free.contains(&(register_of[value], size(value))) {
+                    free.push((register_of[value], size(value)));
                 }
             }
             let operands =
@@ -122,18 +128,21 @@ impl Program {
 
     /// Whether the accumulator can run it all, so that no value waits in the cache for a later pass.
     pub fn is_one_pass(&self, region: &Region) -> bool {
-        self.calls.len() == 1 || self.calls.iter().all(|call| accumulator::takes(&region.instructions[call.result]))
+        self.calls.len() == 1 || self.calls.iter().all(|call| accumulator::takes(region, call.result))
     }
 
     /// Gives neighbouring calls to the accumulator, once it is known which operands are scalars.
     pub fn join_stretches(&mut self, region: &Region, is_scalar: &dyn Fn(usize) -> bool) {
-        let kind = |call: &Call| {
-            Some(&region.instructions[call.result]).filter(|own| accumulator::takes(own)).map(|own| own.per_row)
+        let kind =
+            |call: &Call| accumulator::takes(region, call.result).then(|| region.instructions[call.result].per_row);
+        // The loop of one such operation would take three passes.
+        let is_half = |call: &Call| {
+            [call.result, call.operands[0]].iter().all(|&value| region.instructions[value].dtype.is_half())
         };
         let (mut start, mut last_uses) = (0, None);
         while let Some(first) = self.calls.get(start) {
             let end = start + self.calls[start..].iter().take_while(|call| kind(call) == kind(first)).count();
-            start = match kind(first).filter(|_| end > start + 1) {
+            start = match kind(first).filter(|_| end > start + 1 || is_half(first)) {
                 Some(per_row) => {
                     let positions: Vec<_> = self.calls[start..end].iter().map(|call| call.result).collect();
                     let last_uses = last_uses.get_or_insert_with(|| region.last_uses());

@@ -1,6 +1,6 @@
-//! Passes along one row of `f32`, a vector at a time, and the ways to fold its vectors into a number.
+//! Passes along one row of floats, a vector at a time, and the ways to fold its vectors into a number.
 
-use crate::backend::cpu::simd::Vector;
+use crate::backend::cpu::simd::{Float, Vector};
 use pulp::Simd;
 
 /// An associative way to combine numbers.
@@ -79,12 +79,12 @@ impl<S: Simd> Span<S> {
     /// # Safety
     /// `row` is readable for the length that the pass was given.
     #[inline(always)]
-    pub unsafe fn load(self, row: *const f32) -> Vector<S> {
+    pub unsafe fn load<T: Float>(self, row: *const T) -> Vector<S> {
         // SAFETY: the span lies within that length.
         unsafe {
             match self.partial {
-                None => Vector::load(self.simd, row.add(self.start)),
-                Some(len) => Vector::load_first(self.simd, row.add(self.start), len),
+                None => T::load(self.simd, row.add(self.start)),
+                Some(len) => T::load_first(self.simd, row.add(self.start), len),
             }
         }
     }
@@ -92,12 +92,12 @@ impl<S: Simd> Span<S> {
     /// # Safety
     /// `row` is writable for the length that the pass was given.
     #[inline(always)]
-    pub unsafe fn store(self, row: *mut f32, vector: Vector<S>) {
+    pub unsafe fn store<T: Float>(self, row: *mut T, vector: Vector<S>) {
         // SAFETY: the span lies within that length.
         unsafe {
             match self.partial {
-                None => vector.store(row.add(self.start)),
-                Some(len) => vector.store_first(row.add(self.start), len),
+                None => T::store(vector, row.add(self.start)),
+                Some(len) => T::store_first(vector, row.add(self.start), len),
             }
         }
     }

@@ -3,19 +3,25 @@
 use super::RowLoop;
 use super::fold::{Fold, Max, Min, Product, Sum, each_span, fold_spans};
 use crate::backend::cpu::kernel::Address;
-use crate::backend::cpu::simd::{Level, Vector, vectorize};
+use crate::backend::cpu::simd::{Float, Level, Vector, vectorize, with_float};
 use crate::dtype::{Convert, DType, Element, Number, with_element};
 use crate::ir::Reduction;
 use pulp::Simd;
 use std::slice::from_raw_parts;
 
-/// Writes one element a row. Rows without columns give 0, or 1 for a product.
-pub(crate) fn reduce(reduction: Reduction, dtype: DType) -> RowLoop {
+/// Writes one element a row, of the type `result`. Rows without columns give 0, or 1 for a product.
+pub(crate) fn reduce(reduction: Reduction, dtype: DType, result: DType) -> RowLoop {
+    fn floats<A: Float, B: Float>(reduction: Reduction) -> RowLoop {
+        match reduction {
+            Reduction::Sum => reduce_floats::<Sum, A, B>,
+            Reduction::Prod => reduce_floats::<Product, A, B>,
+            Reduction::Max => reduce_floats::<Max, A, B>,
+            Reduction::Min => reduce_floats::<Min, A, B>,
+        }
+    }
     match (reduction, dtype) {
-        (Reduction::Sum, DType::F32) => reduce_single::<Sum>,
-        (Reduction::Prod, DType::F32) => reduce_single::<Product>,
-        (Reduction::Max, DType::F32) => reduce_single::<Max>,
-        (Reduction::Min, DType::F32) => reduce_single::<Min>,
+        _ if result == DType::F32 => with_float!(dtype, T => floats::<T, f32>(reduction)),
+        _ if result.is_half() => with_float!(dtype, T => floats::<T, T>(reduction)),
         (Reduction::Sum, _) => with_element!(dtype, T => accumulate::<T, false>),
         (Reduction::Prod, _) => with_element!(dtype, T => accumulate::<T, true>),
         (Reduction::Max, _) => with_element!(dtype, T => extremes::<T, true>),
@@ -36,7 +42,7 @@ pub(crate) fn expand(dtype: DType) -> RowLoop {
     }
 }
 
-unsafe fn reduce_single<F: Fold>(
+unsafe fn reduce_floats<F: Fold, A: Float, B: Float>(
     level: Level,
     &[out, _]: &[Address; 2],
     &[input, ..]: &[Address; 3],
@@ -45,14 +51,23 @@ unsafe fn reduce_single<F: Fold>(
     _: f32,
 ) {
     // SAFETY: the contract of `RowLoop`.
-    unsafe { vectorize!(level, |simd| fold_rows::<F, _>(simd, out.cast(), input.cast(), rows, columns)) }
+    unsafe { vectorize!(level, |simd| fold_rows::<F, A, B, _>(simd, out.cast(), input.cast(), rows, columns)) }
 }
 
 #[inline(always)]
-unsafe fn fold_rows<F: Fold, S: Simd>(simd: S, out: *mut f32, input: *const f32, rows: usize, columns: usize) {
+unsafe fn fold_rows<F: Fold, A: Float, B: Float, S: Simd>(
+    simd: S,
+    out: *mut B,
+    input: *const A,
+    rows: usize,
+    columns: usize,
+) {
     for row in 0..rows {
         // SAFETY: the row is within the tile.
-        unsafe { out.add(row).write(fold_spans!(F, simd, columns, |span| span.load(input.add(row * columns)))) };
+        unsafe {
+            let total = fold_spans!(F, simd, columns, |span| span.load(input.add(row * columns)));
+            out.add(row).write(B::narrow(total));
+        }
     }
 }
 

@@ -48,7 +48,7 @@ fn rows_reduce_in_every_type() {
             });
             for level in Level::available() {
                 let out = Sample::blank(dtype, &shape[..1]);
-                call(reduce(reduction, dtype), level, &[&out], &[&input], shape);
+                call(reduce(reduction, dtype, dtype), level, &[&out], &[&input], shape);
                 out.assert_close(&expected, 0.0, &format!("{reduction:?} of {dtype} {shape:?} at {}", level.name()));
             }
         }
@@ -61,7 +61,9 @@ fn a_long_row_sums_accurately() {
     for level in Level::available() {
         let inputs = [Address::of(row.as_ptr()); 3];
         // SAFETY: there is one row of this length.
-        unsafe { reduce(Reduction::Sum, DType::F32)(level, &[out.address(); 2], &inputs, 1, row.len(), 0.0) };
+        unsafe {
+            reduce(Reduction::Sum, DType::F32, DType::F32)(level, &[out.address(); 2], &inputs, 1, row.len(), 0.0)
+        };
         out.assert_close(&[300_000.1], 1e-6, level.name());
     }
 }

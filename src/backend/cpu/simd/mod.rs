@@ -3,7 +3,10 @@
 //! A kernel is an `#[inline(always)]` function generic over [`Simd`], entered through [`vectorize!`]. Everything
 //! between that entry and the vector operations must be inlined, or it loses the instruction set.
 
+mod float;
 pub(crate) mod math;
+
+pub(crate) use float::{Float, with_float};
 
 use pulp::Simd;
 use std::any::Any;
@@ -28,7 +31,7 @@ impl Level {
         let levels = [
             Some(Self::Portable),
             #[cfg(target_arch = "x86_64")]
-            pulp::x86::V3::try_new().map(Self::Avx2),
+            pulp::x86::V3::try_new().filter(|_| is_x86_feature_detected!("f16c")).map(Self::Avx2),
             #[cfg(target_arch = "x86_64")]
             pulp::x86::V4::try_new().map(Self::Avx512),
             #[cfg(target_arch = "aarch64")]
@@ -90,7 +93,7 @@ macro_rules! with_token {
 /// Evaluates `$body`, compiled for the instruction set `$level`, with `$simd` bound to its [`Simd`] token.
 macro_rules! vectorize {
     ($level:expr, |$simd:ident| $body:expr) => {
-        $crate::backend::cpu::simd::with_token!($level, |$simd| pulp::Simd::vectorize(
+        $crate::backend::cpu::simd::with_token!($level, |$simd| $crate::backend::cpu::simd::enter(
             $simd,
             #[inline(always)]
             || $body
@@ -99,6 +102,23 @@ macro_rules! vectorize {
 }
 
 pub(crate) use {vectorize, with_token};
+
+/// Runs `body`, compiled for the instruction set of `simd`.
+#[inline(always)]
+pub(crate) fn enter<S: Simd, R>(simd: S, body: impl FnOnce() -> R) -> R {
+    if const { cfg!(target_arch = "x86_64") && S::F32_LANES == 8 } {
+        /// `pulp`'s own entry lacks the conversions of `f16`.
+        #[inline]
+        #[cfg_attr(target_arch = "x86_64", target_feature(enable = "avx2,bmi1,bmi2,f16c,fma,lzcnt,popcnt"))]
+        unsafe fn avx2<R>(body: impl FnOnce() -> R) -> R {
+            body()
+        }
+        // SAFETY: only `Level::Avx2` has a token of this width.
+        unsafe { avx2(body) }
+    } else {
+        simd.vectorize(body)
+    }
+}
 
 /// `simd`, if it is the token `T`. The compiler settles this.
 #[inline(always)]
@@ -111,7 +131,7 @@ pub(crate) const MOST_LANES: usize = 16;
 
 /// Asks for the cache line at `address`, which need not be valid, to be brought to the second-level cache.
 #[inline(always)]
-pub(crate) fn prefetch(address: *const f32) {
+pub(crate) fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: every x86-64 has the instruction, and it never faults.
     unsafe {

@@ -1,8 +1,7 @@
 //! The primitives on elements of each type, with the meaning that the native CPU gives them.
 
-use super::{Code, Val};
-use crate::backend::cube::fault::Cause;
-use crate::backend::cube::launch::Word;
+use super::record::Cause;
+use super::{Code, Val, Word};
 use crate::dtype::DType::{self, *};
 use crate::ir::{Binary, Compare, Op, Reduction, Unary};
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};

@@ -3,9 +3,11 @@
 
 mod elementary;
 mod elements;
+mod header;
+pub mod record;
 mod value;
 
-use super::launch::{Header, Slot, Word};
+use super::capabilities::element_type;
 use crate::dtype::DType;
 use cubecl::frontend::{assign, cast_value};
 use cubecl::ir::dialect::atomic::{AtomicExchangeOp, AtomicLoadOp, AtomicStoreOp};
@@ -16,27 +18,10 @@ use cubecl::ir::dialect::synchronization::{SyncOp, SyncScope};
 use cubecl::ir::pliron::basic_block::BasicBlock;
 use cubecl::ir::prelude::{Context, OneResultInterface, Ptr, TypeHandle, Value};
 use cubecl::ir::types::{ArrayType, AtomicType, VectorType};
-use cubecl::ir::{Builtin, ElemType, FloatKind, IntKind, Scope, UIntKind, read_value};
+use cubecl::ir::{Builtin, ElemType, Scope, read_value};
 use cubecl::prelude::KernelBuilder;
+pub(super) use header::{Binding, Header, Slot, Word};
 pub(super) use value::Val;
-
-pub(super) fn element_type(dtype: DType) -> ElemType {
-    match dtype {
-        DType::F64 => ElemType::Float(FloatKind::F64),
-        DType::F32 => ElemType::Float(FloatKind::F32),
-        DType::F16 => ElemType::Float(FloatKind::F16),
-        DType::BF16 => ElemType::Float(FloatKind::BF16),
-        DType::I8 => ElemType::Int(IntKind::I8),
-        DType::I16 => ElemType::Int(IntKind::I16),
-        DType::I32 => ElemType::Int(IntKind::I32),
-        DType::I64 => ElemType::Int(IntKind::I64),
-        DType::U8 => ElemType::UInt(UIntKind::U8),
-        DType::U16 => ElemType::UInt(UIntKind::U16),
-        DType::U32 => ElemType::UInt(UIntKind::U32),
-        DType::U64 => ElemType::UInt(UIntKind::U64),
-        DType::Bool => ElemType::Bool,
-    }
-}
 
 fn vector_type(scope: &Scope, dtype: DType, width: usize) -> TypeHandle {
     let scalar = element_type(dtype).to_type(scope.ctx());

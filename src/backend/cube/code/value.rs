@@ -1,7 +1,6 @@
 //! A scalar or a short vector in a kernel, and the instructions that every device has for it.
 
-use super::{Code, element_type, vector_type};
-use crate::backend::cube::launch::Word;
+use super::{Code, Word, element_type, vector_type};
 use crate::dtype::DType;
 use cubecl::frontend::{broadcast_value, cast_value, reinterpret_value};
 use cubecl::ir::dialect::bitwise::*;

@@ -4,19 +4,18 @@
 use super::generate::{Draw, element};
 use super::product::multiply;
 use super::rows::{Rows, Team};
-use crate::backend::cube::code::{Code, Val};
-use crate::backend::cube::launch::{Call, Program, Slot, Walk, Word};
-use crate::backend::cube::schedule::Schedule;
+use crate::backend::cube::code::{Code, Slot, Val, Word};
+use crate::backend::cube::launch::{Call, Program, Schedule, Walk};
 use crate::backend::cube::view::{Axis, Space, View};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::ir::{Attention, Dropout};
+use crate::ir::Attributes;
 
 const MOST_SCORE_BYTES: u64 = 1 << 29;
 
 /// From queries, keys, values, perhaps a mask and perhaps a random state, to the mixed values and each query's statistics.
-pub fn forward(schedule: &mut Schedule, options: &Attention, operands: &[View], results: &[View]) -> Result<()> {
-    let (operands, state) = options.split(operands);
+pub fn forward(schedule: &mut Schedule, options: &Attributes, operands: &[View], results: &[View]) -> Result<()> {
+    let (operands, state) = split(options, operands);
     in_parts(schedule, &operands[0], &operands[1], |schedule, first, part| {
         let [q, k, v, out, statistics] = [&operands[0], &operands[1], &operands[2], &results[0], &results[1]].map(part);
         let (weights, mask) = (pair_products(schedule, &q, &k)?, operands.get(3).map(part));
@@ -26,8 +25,8 @@ pub fn forward(schedule: &mut Schedule, options: &Attention, operands: &[View], 
 }
 
 /// From the gradient, the results and the operands of [`forward`], to the gradients of queries, keys and values.
-pub fn backward(schedule: &mut Schedule, options: &Attention, operands: &[View], results: &[View]) -> Result<()> {
-    let (operands, state) = options.split(operands);
+pub fn backward(schedule: &mut Schedule, options: &Attributes, operands: &[View], results: &[View]) -> Result<()> {
+    let (operands, state) = split(options, operands);
     in_parts(schedule, &operands[3], &operands[4], |schedule, first, part| {
         let [gradient, statistics, q, k, v] = [0, 2, 3, 4, 5].map(|at| part(&operands[at]));
         let (weights, slopes) = (pair_products(schedule, &q, &k)?, pair_products(schedule, &gradient, &v)?);
@@ -37,6 +36,12 @@ pub fn backward(schedule: &mut Schedule, options: &Attention, operands: &[View],
         multiply(schedule, &transposed(&slopes), &q, &part(&results[1]))?;
         multiply(schedule, &transposed(&weights), &gradient, &part(&results[2]))
     })
+}
+
+/// The operands before the random state, and that state if there is dropout.
+fn split<'a>(options: &Attributes, operands: &'a [View]) -> (&'a [View], Option<&'a View>) {
+    let (operands, state) = operands.split_at(operands.len() - options.find("dropout").iter().len());
+    (operands, state.first())
 }
 
 /// Calls `work` for each block of batch items or of heads, with the position of its first score among all, and the
@@ -82,16 +87,16 @@ fn pair_products(schedule: &mut Schedule, a: &View, b: &View) -> Result<View> {
 /// turns the gradient of the weights into that of the products. Dropout comes with its state and the first position.
 fn weigh(
     schedule: &mut Schedule,
-    options: &Attention,
+    options: &Attributes,
     [weights, statistics]: [&View; 2],
     mask: Option<View>,
-    dropout: Option<((Dropout, &View), u64)>,
+    dropout: Option<(&View, u64)>,
     slopes: Option<&View>,
 ) -> Result<()> {
     let (queries, keys) = (weights.shape[2], weights.shape[3]);
     let axis = |axis: usize| {
         let masked = mask.as_ref().map_or(0, |mask| mask.strides[axis]);
-        let position = i64::from(axis == 2 && options.causal);
+        let position = i64::from(axis == 2 && options.flag("causal"));
         Axis::new(weights.shape[axis], [weights.strides[axis], statistics.strides[axis], masked, position])
     };
     let (space, team) = (Space::new(4, (0..3).map(axis)), Team::new(schedule, keys, 3)?);
@@ -100,15 +105,15 @@ fn weigh(
         weights: call.output(weights),
         slopes: slopes.map(|view| call.output(view)),
         statistics: (call.bind(statistics, 1, slopes.is_none()), call.word(statistics.strides[3])),
-        dropout: dropout.map(|((dropout, state), first)| Dropping {
-            draw: Draw::new(&mut call, state, dropout.stream),
+        dropout: dropout.map(|(state, first)| Dropping {
+            draw: Draw::new(&mut call, state, options.count("stream")),
             first: [first as u32, (first >> 32) as u32].map(|half| call.word(half)),
-            probability: call.word((dropout.probability.to_f64() as f32).to_bits()),
-            factor: call.word((dropout.factor() as f32).to_bits()),
+            probability: call.word((options.number("dropout") as f32).to_bits()),
+            factor: call.word((options.number("factor") as f32).to_bits()),
         }),
         mask: mask.as_ref().map(|mask| (call.input(mask), call.word(mask.strides[3]))),
-        scale: call.word((options.scale.to_f64() as f32).to_bits()),
-        lead: call.word(keys as i64 - if options.causal { queries as i64 } else { 0 }),
+        scale: call.word((options.number("scale") as f32).to_bits()),
+        lead: call.word(keys as i64 - if options.flag("causal") { queries as i64 } else { 0 }),
         walk: call.walk(&space),
         rows: team.rows(&mut call, keys),
     };

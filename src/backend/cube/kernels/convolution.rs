@@ -2,9 +2,10 @@
 //! The groups are the batch.
 
 use super::image::Sight;
-use super::product::{BIAS, COLUMN, LEFT, OUT, Product, RIGHT, ROW, axis};
-use crate::backend::cube::library::{Pass, Routine};
-use crate::backend::cube::schedule::Schedule;
+use super::library::{Pass, Routine};
+use super::product::{Product, axis};
+use super::tiles::{BIAS, COLUMN, LEFT, OUT, RIGHT, ROW};
+use crate::backend::cube::launch::Schedule;
 use crate::backend::cube::view::{Axis, View};
 use crate::error::Result;
 use crate::ir::{Epilogue, Window};
@@ -25,7 +26,8 @@ impl Convolution {
         let [groups, filters, channels] = self.channel_axes((RIGHT, images), (LEFT, weights), (OUT, out));
         let axes =
             [vec![groups], vec![filters], pixels(sight, (OUT, out), images), taps(sight, channels, (LEFT, weights))];
-        let routine = Routine::convolution(schedule, Pass::Forward, self, [images, weights, out])?;
+        let routine =
+            Routine::convolution(schedule, Pass::Forward, (&self.window, self.groups), [images, weights, out])?;
         Product { left: weights, right: images, out, axes, sight: Some(sight), epilogue, terms: (&operands[2..], 1) }
             .add(schedule, routine)
     }
@@ -35,7 +37,8 @@ impl Convolution {
         let [groups, filters, channels] = self.channel_axes((OUT, out), (LEFT, weights), (RIGHT, gradient));
         let axes =
             [vec![groups], vec![channels], pixels(sight, (OUT, out), gradient), taps(sight, filters, (LEFT, weights))];
-        let routine = Routine::convolution(schedule, Pass::InputGradient, self, [out, weights, gradient])?;
+        let routine =
+            Routine::convolution(schedule, Pass::InputGradient, (&self.window, self.groups), [out, weights, gradient])?;
         plain(weights, gradient, out, axes, sight).add(schedule, routine)
     }
 
@@ -44,7 +47,8 @@ impl Convolution {
         let [groups, filters, channels] = self.channel_axes((RIGHT, images), (OUT, out), (LEFT, gradient));
         let axes =
             [vec![groups], vec![filters], taps(sight, channels, (OUT, out)), pixels(sight, (LEFT, gradient), images)];
-        let routine = Routine::convolution(schedule, Pass::WeightGradient, self, [images, out, gradient])?;
+        let routine =
+            Routine::convolution(schedule, Pass::WeightGradient, (&self.window, self.groups), [images, out, gradient])?;
         plain(gradient, images, out, axes, sight).add(schedule, routine)
     }
 

@@ -1,10 +1,9 @@
 //! The cross-entropy of rows of logits against labels, and its gradient.
 
 use super::rows::{Rows, Team};
-use crate::backend::cube::code::Code;
-use crate::backend::cube::fault::Cause;
-use crate::backend::cube::launch::{Call, Program, Slot, Word};
-use crate::backend::cube::schedule::Schedule;
+use crate::backend::cube::code::record::Cause;
+use crate::backend::cube::code::{Code, Slot, Word};
+use crate::backend::cube::launch::{Call, Program, Schedule};
 use crate::backend::cube::view::View;
 use crate::dtype::DType;
 use crate::error::Result;

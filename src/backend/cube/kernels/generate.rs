@@ -1,8 +1,7 @@
 //! Kernels that make elements from their position: zeros, consecutive integers, and random numbers.
 
-use crate::backend::cube::code::{Code, Val};
-use crate::backend::cube::launch::{Call, Program, Slot, Word};
-use crate::backend::cube::schedule::Schedule;
+use crate::backend::cube::code::{Code, Slot, Val, Word};
+use crate::backend::cube::launch::{Call, Program, Schedule};
 use crate::backend::cube::view::View;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};

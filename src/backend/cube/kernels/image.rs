@@ -1,7 +1,7 @@
 //! Finding the pixels under a window, for convolution and pooling.
 
-use crate::backend::cube::code::{Code, Val};
-use crate::backend::cube::launch::{Call, Word, check_count};
+use crate::backend::cube::code::{Code, Val, Word};
+use crate::backend::cube::launch::{Call, check_count};
 use crate::backend::cube::view::View;
 use crate::error::Result;
 use crate::ir::Window;

@@ -1,10 +1,9 @@
 //! Reading and adding at the positions that an array of indices gives along one axis.
 
 use super::region;
-use crate::backend::cube::code::{Code, Val};
-use crate::backend::cube::fault::Cause;
-use crate::backend::cube::launch::{Call, Program, Slot, Walk, Word};
-use crate::backend::cube::schedule::Schedule;
+use crate::backend::cube::code::record::Cause;
+use crate::backend::cube::code::{Code, Slot, Val, Word};
+use crate::backend::cube::launch::{Call, Program, Schedule, Walk};
 use crate::backend::cube::view::{Space, View};
 use crate::dtype::DType;
 use crate::error::Result;

@@ -1,9 +1,8 @@
 //! Lists the true elements of a vector: units count them in stretches, learn how many come before their own, and
 //! then write their positions.
 
-use crate::backend::cube::code::Code;
-use crate::backend::cube::launch::{Call, Program, Slot, Word};
-use crate::backend::cube::schedule::Schedule;
+use crate::backend::cube::code::{Code, Slot, Word};
+use crate::backend::cube::launch::{Call, Program, Schedule};
 use crate::backend::cube::view::View;
 use crate::dtype::DType;
 use crate::error::Result;

@@ -2,9 +2,8 @@
 
 use super::reduce::beats;
 use super::{generate, region};
-use crate::backend::cube::code::Code;
-use crate::backend::cube::launch::{Call, Program, Slot, Walk, Word};
-use crate::backend::cube::schedule::Schedule;
+use crate::backend::cube::code::{Code, Slot, Word};
+use crate::backend::cube::launch::{Call, Program, Schedule, Walk};
 use crate::backend::cube::view::{Space, View};
 use crate::dtype::DType;
 use crate::error::Result;

@@ -2,23 +2,14 @@
 //! that make up rows, columns and depth. This file chooses how to compute one, and [`tiles`](super::tiles) does it.
 
 use super::image::Sight;
-use super::tiles::{SIDE, Tiles, Tiling};
+use super::library::Routine;
+use super::tiles::{BIAS, LEFT, OUT, RIGHT, SIDE, Tiles, Tiling};
 use super::{reduce, region};
 use crate::backend::cube::capabilities::Units;
-use crate::backend::cube::launch::{Call, check_count};
-use crate::backend::cube::library::Routine;
-use crate::backend::cube::schedule::{Launch, Schedule};
+use crate::backend::cube::launch::{Call, Schedule, check_count};
 use crate::backend::cube::view::{Axis, Space, View};
 use crate::error::Result;
 use crate::ir::{Epilogue, Reduction};
-
-/// The arrays for which a product's axes have strides. The last two are a pixel's coordinates in the right operand.
-pub const LEFT: usize = 0;
-pub const RIGHT: usize = 1;
-pub const OUT: usize = 2;
-pub const BIAS: usize = 3;
-pub const ROW: usize = 4;
-pub const COLUMN: usize = 5;
 
 /// The least and the most terms of a sum that is worth splitting among units, and that one unit adds up.
 const PART_TERMS: [usize; 2] = [256, 8192];
@@ -66,10 +57,11 @@ pub fn multiply(schedule: &mut Schedule, left: &View, right: &View, out: &View) 
 impl Product<'_> {
     /// Schedules the library's `routine` if there is one, with the tiled kernel to stand in for it.
     pub fn add(self, schedule: &mut Schedule, routine: Option<Routine>) -> Result<()> {
-        let Some(routine) = routine else { return self.add_tiles(schedule) };
+        let Some(mut routine) = routine else { return self.add_tiles(schedule) };
         let Self { epilogue, terms, out, .. } = self;
         let fallback = schedule.aside(|schedule| Self { epilogue: Epilogue::default(), ..self }.add(schedule, None))?;
-        schedule.push(Launch::Library(Box::new(routine), fallback));
+        routine.fallback = fallback;
+        schedule.push(routine);
         region::finish(schedule, epilogue, terms.0, terms.1, out)
     }
 
@@ -89,7 +81,7 @@ impl Product<'_> {
             let whole = axis(1, &[]);
             let axes = std::iter::once(&whole).chain(self.axes[..3].iter().flatten()).cloned().collect();
             let total = Space { axes, arrays: 6 }.view(OUT, self.out);
-            let partial = schedule.scratch(total.dtype, &[&[parts], &total.shape[1..]].concat())?;
+            let partial = schedule.scratch(total.dtype.widened(), &[&[parts], &total.shape[1..]].concat())?;
             let axes = self.axes[..3].iter_mut().flatten();
             axes.zip(&partial.strides[1..]).for_each(|(axis, &stride)| axis.strides[OUT] = stride);
             split = Some((partial, total));
@@ -98,7 +90,8 @@ impl Product<'_> {
         let spaces = self.axes.map(|axes| Space::new(6, axes));
         let mut call = Call::new(schedule, self.out.len().saturating_mul(depth) / SIDE);
         let tiles = Tiles {
-            dtype: self.out.dtype,
+            dtype: self.out.dtype.widened(),
+            result: split.as_ref().map_or(self.out, |(partial, _)| partial).dtype,
             tiling,
             out: call.output(split.as_ref().map_or(self.out, |(partial, _)| partial)),
             operands: [call.input(self.left), call.input(self.right)],

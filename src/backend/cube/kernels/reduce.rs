@@ -2,9 +2,8 @@
 //! That keeps the device busy whatever the shape, and makes long sums pairwise.
 
 use crate::backend::cube::capabilities::Units;
-use crate::backend::cube::code::{Code, Val};
-use crate::backend::cube::launch::{Call, Program, Slot, Walk, Word};
-use crate::backend::cube::schedule::Schedule;
+use crate::backend::cube::code::{Code, Slot, Val, Word};
+use crate::backend::cube::launch::{Call, Program, Schedule, Walk};
 use crate::backend::cube::view::{Axis, Space, View};
 use crate::dtype::DType;
 use crate::error::Result;

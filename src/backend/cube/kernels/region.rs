@@ -2,17 +2,38 @@
 //! elements anew each time: they are in cache, and registers could not hold a row of any length.
 
 use super::rows::{Row, Rows, Team};
-use crate::backend::cube::code::{Code, Val};
-use crate::backend::cube::launch::{Call, Program, Slot, Walk, Word};
-use crate::backend::cube::schedule::Schedule;
+use crate::backend::cube::code::{Code, Slot, Val, Word};
+use crate::backend::cube::launch::{Call, Program, Schedule, Walk};
 use crate::backend::cube::view::{Axis, Space, View};
+use crate::backend::kernels::{SINGLE, Table};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::ir::{Action, Binary, Composite, Epilogue, Instruction, Op, Reduction, Region, Unary};
+use crate::ir::{Action, Binary, Epilogue, Heavy, Instruction, Op, Reduction, Region, Unary};
 use std::sync::Arc;
 
 /// The elements that a unit loads and stores at once, where the layouts allow.
 const WIDTH: usize = 4;
+
+/// The heavy operations that run inside regions.
+#[derive(Clone, Copy, PartialEq)]
+pub enum RowOperation {
+    Softmax,
+    LogSoftmax,
+    Normalize,
+    NormalizeGradient,
+}
+
+impl RowOperation {
+    pub fn find(heavy: &Heavy, types: &[DType]) -> Option<Self> {
+        static NAMES: Table<RowOperation> = Table(&[
+            ("softmax", SINGLE, RowOperation::Softmax),
+            ("log_softmax", SINGLE, RowOperation::LogSoftmax),
+            ("normalize", SINGLE, RowOperation::Normalize),
+            ("normalize_gradient", SINGLE, RowOperation::NormalizeGradient),
+        ]);
+        NAMES.find(heavy, types.iter().copied()).copied()
+    }
+}
 
 pub fn add(schedule: &mut Schedule, region: &Arc<Region>, operands: &[View], results: &[View]) -> Result<()> {
     region.instructions.iter().try_for_each(|own| schedule.device.stored(own.dtype).map(drop))?;
@@ -144,7 +165,7 @@ struct Writer<'c> {
     starts: Vec<Val<'c>>,
     /// The values that are known for the whole row.
     per_row: Vec<Option<Val<'c>>>,
-    /// What each row-wise composite has learnt of the row.
+    /// What each row-wise operation has learnt of the row.
     statistics: Vec<Option<Statistics<'c>>>,
 }
 
@@ -175,16 +196,14 @@ impl<'c> Writer<'c> {
                 self.code.load(self.fused.slots[array], self.offset(array, column))
             }
             (Action::MultiplyAdd, _) => x[0] * x[1] + x[2],
-            (Action::Apply(Op::Composite(composite)), Some(Statistics { pair: [first, second], unit })) => {
-                match composite {
-                    Composite::Softmax => (x[0] - first).exp() * second,
-                    Composite::LogSoftmax => x[0] - first - second,
-                    Composite::Normalize(_) => {
-                        (unit.map_or(x[0], |[origin, factor]| (x[0] - origin) * factor) - first) * second
-                    }
-                    _ => (x[0] - first - x[1] * second) * x[2],
+            (_, Some(Statistics { operation, pair: [first, second], unit })) => match operation {
+                RowOperation::Softmax => (x[0] - first).exp() * second,
+                RowOperation::LogSoftmax => x[0] - first - second,
+                RowOperation::Normalize => {
+                    (unit.map_or(x[0], |[origin, factor]| (x[0] - origin) * factor) - first) * second
                 }
-            }
+                RowOperation::NormalizeGradient => (x[0] - first - x[1] * second) * x[2],
+            },
             (Action::Apply(op), _) => self.code.apply(op, instructions[operands[x.len() - 1]].dtype, &x),
             (Action::Expand, _) => x[0],
             (Action::Second, _) => unreachable!("a second result is known for the whole row"),
@@ -206,13 +225,13 @@ impl<'c> Writer<'c> {
         let (instructions, width) = (&self.fused.region.instructions, self.fused.width);
         for (position, Instruction { action, operands, dtype, per_row }) in instructions.iter().enumerate() {
             match action {
-                Action::Apply(Op::Reduce(reduction, _)) => {
+                Action::Apply(Op::Reduce(reduction, ..)) => {
                     let folded = row.fold(*reduction, *dtype, width, |column| self.values(operands, Some(column))[0]);
                     let is_choice = matches!(reduction, Reduction::Max | Reduction::Min);
                     self.per_row[position] = Some(if is_choice { folded } else { folded.settled(*dtype) });
                 }
-                Action::Apply(Op::Composite(composite)) => {
-                    self.statistics[position] = Some(self.measure(row, composite, operands));
+                Action::Apply(Op::Heavy(heavy)) => {
+                    self.statistics[position] = Some(self.measure(row, heavy, operands));
                 }
                 Action::Second => self.per_row[position] = self.statistics[position - 1].map(Statistics::scale),
                 _ if *per_row => self.per_row[position] = Some(self.values(&[position], None)[0]),
@@ -225,23 +244,24 @@ impl<'c> Writer<'c> {
         }
     }
 
-    fn measure(&self, row: &Row<'c>, composite: &Composite, operands: &[usize]) -> Statistics<'c> {
-        let width = self.fused.width;
+    fn measure(&self, row: &Row<'c>, heavy: &Heavy, operands: &[usize]) -> Statistics<'c> {
+        let (width, operation) = (self.fused.width, RowOperation::find(heavy, &[]).expect("the graph is legal"));
         let x = |column| self.values(&operands[..1], Some(column))[0];
         let count = (row.columns * width as u32).convert(DType::F32);
         let mut unit = None;
-        let pair = match composite {
-            Composite::Softmax | Composite::LogSoftmax => {
+        let pair = match operation {
+            RowOperation::Softmax | RowOperation::LogSoftmax => {
                 let peak = row.max(width, x);
                 let sum = row.sum(width, |column| (x(column) - peak).exp());
-                [peak, if *composite == Composite::Softmax { sum.recip() } else { sum.log() }]
+                [peak, if operation == RowOperation::Softmax { sum.recip() } else { sum.log() }]
             }
-            Composite::Normalize(epsilon) => {
+            RowOperation::Normalize => {
+                let epsilon = heavy.attributes().number("epsilon");
                 // As in `ops::range`: from the element nearest to 0, and in a unit in which the squares fit.
                 let (highest, lowest) = (row.max(width, x), row.fold(Reduction::Min, DType::F32, width, x));
                 let origin = lowest.larger(0) + highest.smaller(0);
                 let reach = (highest - origin).larger(origin - lowest);
-                let raised = if epsilon.to_f64() < 2f64.powi(-80) { 2f64.powi(80) } else { 1.0 };
+                let raised = if epsilon < 2f64.powi(-80) { 2f64.powi(80) } else { 1.0 };
                 let small = reach.lt(2f64.powi(-40)).select(reach.like(raised), 1);
                 let factor = reach.gt(2f64.powi(40)).select(reach.like(2f64.powi(-80)), small);
                 let x = |column| (x(column) - origin) * factor;
@@ -251,9 +271,9 @@ impl<'c> Writer<'c> {
                     let centred = x(column) - mean;
                     centred * centred
                 });
-                [mean, (squares / count + factor * epsilon.to_f64() * factor).sqrt().recip()]
+                [mean, (squares / count + factor * epsilon * factor).sqrt().recip()]
             }
-            _ => {
+            RowOperation::NormalizeGradient => {
                 let products = row.sum(width, |column| {
                     let factors = self.values(&operands[..2], Some(column));
                     factors[0] * factors[1]
@@ -261,13 +281,14 @@ impl<'c> Writer<'c> {
                 [row.sum(width, x) / count, products / count]
             }
         };
-        Statistics { pair, unit }
+        Statistics { operation, pair, unit }
     }
 }
 
-/// The numbers from which a row-wise composite's elements follow.
+/// The numbers from which a row-wise operation's elements follow.
 #[derive(Clone, Copy)]
 struct Statistics<'c> {
+    operation: RowOperation,
     pair: [Val<'c>; 2],
     /// A norm's `pair` is that of elements which have first been moved to this origin and multiplied by this factor.
     unit: Option<[Val<'c>; 2]>,

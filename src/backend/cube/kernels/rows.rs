@@ -2,9 +2,8 @@
 //! through shared memory.
 
 use crate::backend::cube::capabilities::Units;
-use crate::backend::cube::code::{Code, Val};
-use crate::backend::cube::launch::{Call, Word};
-use crate::backend::cube::schedule::Schedule;
+use crate::backend::cube::code::{Code, Val, Word};
+use crate::backend::cube::launch::{Call, Schedule};
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::Reduction;

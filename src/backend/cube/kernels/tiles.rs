@@ -1,11 +1,18 @@
 //! The tiled kernel for sums of products. Each unit keeps a square block of sums in registers.
 
 use super::image::Image;
-use super::product::{BIAS, COLUMN, LEFT, OUT, RIGHT, ROW};
-use crate::backend::cube::code::{Code, Val};
-use crate::backend::cube::launch::{Point, Program, Slot, Walk, Word};
+use crate::backend::cube::code::{Code, Slot, Val, Word};
+use crate::backend::cube::launch::{Point, Program, Walk};
 use crate::dtype::DType;
 use crate::ir::{Binary, Unary};
+
+/// The arrays for which a product's axes have strides. The last two are a pixel's coordinates in the right operand.
+pub const LEFT: usize = 0;
+pub const RIGHT: usize = 1;
+pub const OUT: usize = 2;
+pub const BIAS: usize = 3;
+pub const ROW: usize = 4;
+pub const COLUMN: usize = 5;
 
 /// The units along each side of a cube that stages its operands, and the depth that it stages at once.
 pub const SIDE: usize = 16;
@@ -36,7 +43,9 @@ impl Tiling {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Tiles {
+    /// That of the sums, and that of the array which they go to.
     pub dtype: DType,
+    pub result: DType,
     pub tiling: Tiling,
     pub operands: [Slot; 2],
     pub out: Slot,
@@ -202,7 +211,8 @@ impl<'c> Tile<'c> {
                 let at = start + row.1 + column.1;
                 let sum = kernel.bias.map_or(sum, |bias| sum + code.load(bias, first_bias + row.2 + column.2));
                 let sum = kernel.addend.map_or(sum, |addend| sum + code.load(addend, at));
-                code.store(kernel.out, at, if kernel.relu { sum.unary(Unary::Relu) } else { sum });
+                let sum = if kernel.relu { sum.unary(Unary::Relu) } else { sum };
+                code.store(kernel.out, at, sum.settled(kernel.result));
             });
         }
     }

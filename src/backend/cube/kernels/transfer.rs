@@ -1,8 +1,7 @@
 //! Copies of whole buffers, several in one launch.
 
-use crate::backend::cube::code::Code;
-use crate::backend::cube::launch::{Call, Program, Slot, Word};
-use crate::backend::cube::schedule::Schedule;
+use crate::backend::cube::code::{Code, Slot, Word};
+use crate::backend::cube::launch::{Call, Program, Schedule};
 use crate::backend::cube::view::View;
 use crate::dtype::DType;
 use crate::error::Result;

@@ -1,7 +1,7 @@
 //! The cache on disk is opened once for a process, so this test starts some.
 
 use super::*;
-use crate::backend::cube::cache::CACHE;
+use crate::backend::cube::launch::cache::CACHE;
 use crate::ir::Unary;
 use std::path::Path;
 use std::process::Command;
@@ -35,7 +35,7 @@ fn kernels_are_kept_and_a_damaged_cache_is_rebuilt() {
         return println!("misses: {} ", MISSES.load(Ordering::Relaxed));
     }
     let folder = tempfile::tempdir().unwrap();
-    let entries = 1 + runtimes().iter().filter(|runtime| runtime.name() == "wgpu").count();
+    let entries = 1 + runtimes().iter().filter(|runtime| runtime.name == "wgpu").count();
     assert_eq!([misses(folder.path()), misses(folder.path())], [entries, 0]);
     let damages: [fn(&mut Vec<u8>); 4] = [
         |bytes| bytes.fill(0x5a),

@@ -72,7 +72,8 @@ fn check(devices: &[Device], ops: &[Op], tolerance: [f64; 2], make: impl Fn(Devi
             let region = Region { results: (on_cpu.len()..instructions.len()).collect(), instructions };
             let types = batch.iter().map(|(_, result)| result.ty().clone()).collect();
             let found =
-                device.run(&Op::Region(Arc::new(region)), &make(device).iter().collect::<Vec<_>>(), types).unwrap();
+                // SAFETY: the types are those of the region's results.
+                unsafe { device.backend().run(&Op::Region(Arc::new(region)), &Vec::from_iter(&make(device)), types) }.unwrap();
             for ((op, expected), found) in batch.iter().zip(&found) {
                 assert_close(found, expected, tolerance, &format!("{op:?} of {}", on_cpu[0].ty().dtype));
             }

@@ -2,14 +2,14 @@
 
 use super::limits::assert_refused;
 use super::*;
-use crate::backend::Executable;
+use crate::backend::contract::Executable;
 use crate::backend::cube::binding::Binding;
-use crate::backend::cube::runtime::Queue;
-use crate::backend::cube::schedule::Launch;
-use crate::backend::cube::{Buffer, replay};
+use crate::backend::cube::launch::Generated;
+use crate::backend::cube::replay;
+use crate::backend::cube::runtime::{Buffer, Queue};
 use crate::compiler::{Level, Plan, Role, plan};
 use crate::error::{ErrorKind, Operation, Origin};
-use crate::ir::{Attention, Binary, Composite, Graph, Node, Reduction, Unary, Value};
+use crate::ir::{Binary, Graph, Node, Reduction, Unary, Value};
 use DType::*;
 use cubecl::prelude::KernelMetadata;
 use std::collections::HashSet;
@@ -37,11 +37,11 @@ impl Builder {
     }
 
     fn sum(&mut self, x: Value, axis: usize) -> Value {
-        self.op(Op::Reduce(Reduction::Sum, [axis].as_slice().into()), &[x])
+        self.op(Op::Reduce(Reduction::Sum, [axis].as_slice().into(), self.graph.ty(x).dtype), &[x])
     }
 
     fn product(&mut self, a: Value, b: Value) -> Value {
-        self.op(Op::MatMul(Default::default()), &[a, b])
+        self.op(heavy(Product), &[a, b])
     }
 
     fn descend(&mut self, parameter: Value, gradient: Value) -> Value {
@@ -63,7 +63,7 @@ impl Builder {
 
 /// Trains a table of embeddings and a classifier. It also keeps a running total, which it updates before it can fail.
 struct Trainer {
-    step: Arc<Executable>,
+    step: Arc<dyn Executable>,
     parameters: Vec<Array>,
 }
 
@@ -81,10 +81,10 @@ impl Trainer {
             graph.op(Op::IndexSelect(0), &[table, tokens])
         };
         let logits = graph.product(x, weights);
-        let losses = graph.op(Op::Composite(Composite::CrossEntropy), &[logits, labels]);
+        let losses = graph.op(heavy(CrossEntropy), &[logits, labels]);
         let loss = graph.sum(losses, 0);
         let ones = graph.op(Op::Fill(Number::Float(1.0), graph.graph.ty(losses).clone()), &[]);
-        let slopes = graph.op(Op::Composite(Composite::CrossEntropyGradient), &[ones, logits, labels]);
+        let slopes = graph.op(heavy(CrossEntropyGradient), &[ones, logits, labels]);
         let [xt, wt] = [x, weights].map(|own| graph.op(Op::Permute([1, 0].as_slice().into()), &[own]));
         let (for_weights, for_x) = (graph.product(xt, slopes), graph.product(slopes, wt));
         let zeros = graph.op(Op::Fill(Number::Float(0.0), graph.graph.ty(table).clone()), &[]);
@@ -94,14 +94,14 @@ impl Trainer {
     }
 
     fn new(device: Device) -> Self {
-        let step = Arc::new(Executable::bind(device, &Self::plan(device), &[3]).unwrap());
+        let step = Arc::from(device.backend().bind(&Self::plan(device), &[3]).unwrap());
         Self { step, parameters: [[6, 4], [4, 3], [1, 3]].map(|shape| random(device, &shape)).into() }
     }
 
     fn step_on(&mut self, tokens: &Array, labels: &Array) -> Result<Array> {
         let inputs: Vec<_> = self.parameters.iter().chain([tokens, labels]).collect();
         let mut outputs = Vec::new();
-        self.step.run(&[3], &|index| inputs[index], &|_| true, &mut |array| outputs.push(array))?;
+        self.step.run(&|index| inputs[index], &|_| true, &mut |array| outputs.push(array))?;
         self.parameters = outputs.split_off(1);
         Ok(outputs.remove(0))
     }
@@ -118,8 +118,7 @@ impl Trainer {
 }
 
 fn runtime(device: Device) -> &'static Runtime {
-    let Kind::Cube(runtime) = device.0 else { panic!("{device} is not a CubeCL device") };
-    runtime
+    runtime_of(device).expect("a CubeCL device")
 }
 
 /// Devices that no other test uses.
@@ -143,7 +142,7 @@ fn a_hot_step_replays_and_overwrites_nothing_that_is_held() {
     for runtime in devices.into_iter().map(runtime) {
         // Holding a parameter gives it new memory, and the step is captured again.
         let replayed = if matches!(runtime.capabilities.units, Units::Threads(_)) { 0 } else { 7 + 25 };
-        assert_eq!(runtime.queue().state.replays.replayed, replayed, "on {}", runtime.name());
+        assert_eq!(runtime.queue().state.replays.replayed, replayed, "on {}", runtime.name);
     }
 }
 
@@ -172,9 +171,9 @@ fn a_step_with_no_result_reports_its_fault_at_once() {
         let mut graph = Builder::default();
         let (x, indices) = (graph.input(Role::Updated(0), F32, &[2]), graph.input(Role::Argument, I64, &[2]));
         let shuffled = graph.op(Op::IndexSelect(0), &[x, indices]);
-        let step = Executable::bind(device, &graph.compile(&[shuffled], device), &[]).unwrap();
+        let step = device.backend().bind(&graph.compile(&[shuffled], device), &[]).unwrap();
         let inputs = [floats(device, F32, &[1.0, 2.0]), integers(device, I64, &[1, 2])];
-        assert_refused(step.run(&[], &|index| &inputs[index], &|_| true, &mut drop), ErrorKind::Index, "index 2 ");
+        assert_refused(step.run(&|index| &inputs[index], &|_| true, &mut drop), ErrorKind::Index, "index 2 ");
         assert_eq!(inputs[0].to_vec::<f32>().unwrap(), [1.0, 2.0]);
     }
 }
@@ -185,13 +184,13 @@ fn parameters_can_swap_and_return_their_old_values() {
         let mut graph = Builder::default();
         let [a, b, c] = [1, 2, 3].map(|output| graph.input(Role::Updated(output), F32, &[3]));
         let negated = graph.op(Op::Unary(Unary::Neg), &[c]);
-        let step = Executable::bind(device, &graph.compile(&[a, b, a, negated, negated], device), &[]).unwrap();
+        let step = device.backend().bind(&graph.compile(&[a, b, a, negated, negated], device), &[]).unwrap();
         let all = floats(device, F32, &[1.0, 2.0, 3.0, 4.0]);
         let tail = run(Op::Slice(crate::ir::Span { axis: 0, start: Size::ONE, step: 1, len: Size::Const(3) }), &[&all]);
         let (mut parameters, mut held) = (vec![tail, floats(device, F32, &[5.0; 3]), random(device, &[3])], vec![all]);
         for _ in 0..3 {
             let mut outputs = Vec::new();
-            step.run(&[], &|index| &parameters[index], &|_| true, &mut |array| outputs.push(array)).unwrap();
+            step.run(&|index| &parameters[index], &|_| true, &mut |array| outputs.push(array)).unwrap();
             parameters = outputs.drain(1..4).collect();
             held.append(&mut outputs);
         }
@@ -205,14 +204,14 @@ fn a_region_with_more_operands_than_a_kernel_binds_is_split() {
         let mut graph = Builder::default();
         let terms: Vec<_> = (0..40).map(|_| graph.input(Role::Argument, F32, &[5, 40])).collect();
         let sum = terms.into_iter().reduce(|sum, term| graph.op(Op::Binary(Binary::Add), &[sum, term])).unwrap();
-        let peak = graph.op(Op::Reduce(Reduction::Max, [1].as_slice().into()), &[sum]);
+        let peak = graph.op(Op::Reduce(Reduction::Max, [1].as_slice().into(), F32), &[sum]);
         let doubled = graph.op(Op::Binary(Binary::Add), &[peak, peak]);
         let spread = graph.op(Op::Broadcast(sizes(&[5, 40])), &[doubled]);
         let shifted = graph.op(Op::Binary(Binary::Sub), &[sum, spread]);
-        let program = Executable::bind(device, &graph.compile(&[shifted, doubled], device), &[]).unwrap();
+        let program = device.backend().bind(&graph.compile(&[shifted, doubled], device), &[]).unwrap();
         let inputs: Vec<_> = (0..40).map(|index| sample(device, F32, &[5, 40], f64::from(index))).collect();
         let mut outputs = Vec::new();
-        program.run(&[], &|index| &inputs[index], &|_| false, &mut |array| outputs.push(array)).unwrap();
+        program.run(&|index| &inputs[index], &|_| false, &mut |array| outputs.push(array)).unwrap();
         outputs
     });
 }
@@ -223,13 +222,13 @@ fn two_hundred_lengths_share_a_few_kernels() {
         let mut graph = Builder::default();
         let x = graph.input(Role::Argument, F32, &[LENGTH, 96]);
         let weights = graph.input(Role::Weight, F32, &[96, 96]);
-        let normal = graph.op(Op::Composite(Composite::Normalize(Number::Float(1e-5))), &[x]);
+        let normal = graph.op(heavy(Normalize { epsilon: 1e-5 }), &[x]);
         let projected = graph.product(normal, weights);
         let active = graph.op(Op::Unary(Unary::Tanh), &[projected]);
         let heads = graph.op(Op::Reshape(sizes(&[1, LENGTH, 2, 48])), &[active]);
         let heads = graph.op(Op::Permute([0, 2, 1, 3].into()), &[heads]);
-        let options = Attention { scale: Number::Float(0.2), causal: true, dropout: None };
-        let mixed = graph.op(Op::Composite(Composite::Attention(options)), &[heads; 3]);
+        let options = Attention { scale: 0.2, causal: true, dropout: None };
+        let mixed = graph.op(heavy(options), &[heads; 3]);
         let total = graph.sum(mixed, 2);
         graph.compile(&[total], device)
     };
@@ -238,7 +237,7 @@ fn two_hundred_lengths_share_a_few_kernels() {
         for length in 1..=200 {
             let known = kernels.len();
             for launch in Binding::new(&runtime(device).capabilities, &plan, &[length]).unwrap().launches {
-                if let Launch::Generated(generated) = launch {
+                if let Some(generated) = (&*launch as &dyn Any).downcast_ref::<Generated>() {
                     kernels.insert(generated.kernel.id());
                 }
             }
@@ -248,8 +247,8 @@ fn two_hundred_lengths_share_a_few_kernels() {
         for length in novel {
             agree(&[device], [1e-3, 1e-3], length, |device| {
                 let (inputs, mut outputs) = ([length as usize, 96].map(|rows| random(device, &[rows, 96])), Vec::new());
-                let program = Executable::bind(device, &block(device), &[length]).unwrap();
-                program.run(&[length], &|index| &inputs[index], &|_| false, &mut |own| outputs.push(own)).unwrap();
+                let program = device.backend().bind(&block(device), &[length]).unwrap();
+                program.run(&|index| &inputs[index], &|_| false, &mut |own| outputs.push(own)).unwrap();
                 outputs
             });
         }
@@ -305,7 +304,7 @@ fn memory_that_the_device_refuses_is_an_error_and_changes_no_parameter() {
         let new = graph.op(Op::Binary(Binary::Add), &[x, new]);
         let (plan, parameter) = (graph.compile(&[new], device), floats(device, F32, &[3.0]));
         let outcome =
-            Executable::bind(device, &plan, &[]).and_then(|step| step.run(&[], &|_| &parameter, &|_| true, &mut drop));
+            device.backend().bind(&plan, &[]).and_then(|step| step.run(&|_| &parameter, &|_| true, &mut drop));
         assert_refused(outcome, ErrorKind::Memory, "cannot allocate");
         assert_eq!(run(Op::Unary(Unary::Neg), &[&parameter]).to_vec::<f32>().unwrap(), [-3.0]);
     }

@@ -2,13 +2,13 @@
 
 use super::*;
 use crate::backend::cube::capabilities::Library;
-use crate::ir::{Attention, Composite, Conv, Epilogue, Window};
+use crate::ir::{Signature, Window};
 use std::sync::Arc;
 
 const FULL: Epilogue = Epilogue { bias: true, addend: true, relu: true };
 
-fn composite(composite: Composite, operands: &[&Array]) -> Arrays {
-    try_run(Op::Composite(composite), operands).unwrap()
+fn results(op: Op, operands: &[&Array]) -> Arrays {
+    try_run(op, operands).unwrap()
 }
 
 fn like(array: &Array) -> Array {
@@ -31,8 +31,8 @@ fn products(device: Device, [m, k, n]: [usize; 3]) -> Vec<Array> {
     let (a, b) = (random(device, &[m, k]), random(device, &[k, n]));
     let (at, bt) = (permuted(&random(device, &[k, m]), &[1, 0]), permuted(&random(device, &[n, k]), &[1, 0]));
     vec![
-        run(Op::MatMul(Epilogue::default()), &[&at, &bt]),
-        run(Op::MatMul(FULL), &[&a, &b, &random(device, &[n]), &random(device, &[m, n])]),
+        run(heavy(Product), &[&at, &bt]),
+        run(finished(Product, FULL), &[&a, &b, &random(device, &[n]), &random(device, &[m, n])]),
     ]
 }
 
@@ -47,22 +47,23 @@ fn matrix_products_take_any_size_and_layout() {
         let a = permuted(&random(device, &[2, 9, 3, 5]), &[0, 2, 1, 3]);
         let b = run(Op::Broadcast(sizes(&[2, 3, 5, 11])), &[&random(device, &[2, 1, 5, 11])]);
         let integers = [[3, 4], [4, 2]].map(|shape| sample(device, DType::I64, &shape, 1000.0));
-        let product = |a, b| run(Op::MatMul(Epilogue::default()), &[a, b]);
+        let product = |a, b| run(heavy(Product), &[a, b]);
         let (many, matrix) = (random(device, &[70_000, 2, 2]), random(device, &[5, 4]));
-        vec![product(&a, &b), product(&a, &matrix), product(&integers[0], &integers[1]), product(&many, &many)]
+        let whole = run(Op::Heavy(Heavy::new(Product.into(), DType::I64)), &[&integers[0], &integers[1]]);
+        vec![product(&a, &b), product(&a, &matrix), whole, product(&many, &many)]
     });
 }
 
-fn convolutions(device: Device, conv: &Arc<Conv>, images: [usize; 4], filters: usize) -> Vec<Array> {
+fn convolutions(device: Device, conv: &Conv, images: [usize; 4], filters: usize) -> Vec<Array> {
     let [height, width] = conv.window.kernel;
     let (x, weights) = (random(device, &images), random(device, &[filters, images[1] / conv.groups, height, width]));
     let biased = Epilogue { addend: false, ..FULL };
-    let y = composite(Composite::Conv(conv.clone(), biased), &[&x, &weights, &random(device, &[filters])]).remove(0);
+    let y = results(finished(conv.clone(), biased), &[&x, &weights, &random(device, &[filters])]).remove(0);
     let gradient = like(&y);
     vec![
         y,
-        composite(Composite::ConvInputGradient(conv.clone(), x.ty().shape.clone()), &[&gradient, &weights]).remove(0),
-        composite(Composite::ConvWeightGradient(conv.clone(), weights.ty().shape.clone()), &[&gradient, &x]).remove(0),
+        results(heavy(ConvInputGradient(conv.clone(), x.ty().shape.clone())), &[&gradient, &weights]).remove(0),
+        results(heavy(ConvWeightGradient(conv.clone(), weights.ty().shape.clone())), &[&gradient, &x]).remove(0),
     ]
 }
 
@@ -76,8 +77,8 @@ fn convolutions_and_their_gradients_take_any_window() {
         (window([1, 1], [1, 1], [1, 1], [0, 0], [0, 0]), 1, [0, 3, 2, 2], 2),
     ];
     for (window, groups, images, filters) in cases {
-        let conv = Arc::new(Conv { window, groups });
-        agree(&every(), CLOSE, &conv, |device| convolutions(device, &conv, images, filters));
+        let conv = Conv { window: window.into(), groups };
+        agree(&every(), CLOSE, conv.attributes(), |device| convolutions(device, &conv, images, filters));
     }
 }
 
@@ -89,12 +90,12 @@ fn the_librarys_kernels_agree_with_the_cpu() {
         let device = variant(runtime, "library", |own| own.library = library);
         // Tensor cores keep ten bits of each factor.
         let tolerance = if library == Library::TensorCores { [1e-2, 5e-2] } else { [1e-4, 1e-3] };
-        let conv = Arc::new(Conv { window: window([3, 3], [1, 1], [1, 1], [1, 1], [1, 1]), groups: 1 });
-        let launched = crate::backend::cube::library::LAUNCHED.get();
+        let conv = Conv { window: window([3, 3], [1, 1], [1, 1], [1, 1], [1, 1]).into(), groups: 1 };
+        let launched = crate::backend::cube::kernels::library::LAUNCHED.get();
         agree(&[device], tolerance, "a product", |device| products(device, [300, 50, 260]));
         agree(&[device], tolerance, "a convolution", |device| convolutions(device, &conv, [3, 84, 17, 16], 88));
         assert_eq!(
-            crate::backend::cube::library::LAUNCHED.get() - launched,
+            crate::backend::cube::kernels::library::LAUNCHED.get() - launched,
             if on_cubes { 5 } else { 0 },
             "the library refused some"
         );
@@ -108,33 +109,32 @@ fn pooling_and_its_gradients_take_any_window() {
         agree(&every(), CLOSE, &window, |device| {
             let values = draws(5).map(|draw| Number::Float(if draw < 0.02 { f64::NAN } else { (draw * 5.0).floor() }));
             let x = permuted(&array(device, DType::F32, &[2, 7, 6, 3], values.take(252)), &[0, 3, 1, 2]);
-            let maxima = composite(Composite::MaxPool { window: window.clone(), taps: true }, &[&x]);
+            let maxima = results(heavy(Pool::max(window.clone(), true)), &[&x]);
             let (gradient, shape) = (like(&maxima[0]), &x.ty().shape);
-            let routed = composite(Composite::MaxPoolGradient(window.clone(), shape.clone()), &[&gradient, &maxima[1]]);
-            let sums = composite(Composite::SumPool(window.clone()), &[&x]);
-            let spread = composite(Composite::SumPoolGradient(window.clone(), shape.clone()), &[&gradient]);
+            let routed =
+                results(heavy(PoolGradient(Pool::max(window.clone(), true), shape.clone())), &[&gradient, &maxima[1]]);
+            let sums = results(heavy(Pool::sum(window.clone())), &[&x]);
+            let spread = results(heavy(PoolGradient(Pool::sum(window.clone()), shape.clone())), &[&gradient]);
             [maxima, routed, sums, spread].into_iter().flatten().collect()
         });
     }
 }
 
 #[test]
-fn row_wise_composites_take_rows_of_any_length() {
+fn row_wise_operations_take_rows_of_any_length() {
     for shape in [[3, 1], [5, 7], [11, 100], [3, 2500], [70, 256], [0, 4]] {
         agree(&every(), [1e-4, 1e-5], shape, |device| {
             let (x, gradient) = (sample(device, DType::F32, &shape, 8.0), random(device, &shape));
-            let normal = composite(Composite::Normalize(Number::Float(1e-5)), &[&x]);
-            let back = composite(Composite::NormalizeGradient, &[&gradient, &normal[0], &normal[1]]);
-            let shares = [Composite::Softmax, Composite::LogSoftmax].map(|own| composite(own, &[&x]));
+            let normal = results(heavy(Normalize { epsilon: 1e-5 }), &[&x]);
+            let back = results(heavy(NormalizeGradient), &[&gradient, &normal[0], &normal[1]]);
+            let shares = [heavy(Softmax::default()), heavy(LogSoftmax::default())].map(|own| results(own, &[&x]));
             [normal, back].into_iter().chain(shares).flatten().collect()
         });
     }
     agree(&actual(), CLOSE, "rows that are far from zero, or not finite", |device| {
         let rows = [[1e4, 10_001.0, 10_002.0, 10_003.0], [0.0, f64::NAN, 1.0, 2.0], [f64::NEG_INFINITY; 4]];
         let x = run(Op::Reshape(sizes(&[3, 4])), &[&floats(device, DType::F32, rows.as_flattened())]);
-        [Composite::Normalize(Number::Float(1e-5)), Composite::Softmax]
-            .map(|own| composite(own, &[&x]).remove(0))
-            .into()
+        [heavy(Normalize { epsilon: 1e-5 }), heavy(Softmax::default())].map(|own| results(own, &[&x]).remove(0)).into()
     });
 }
 
@@ -145,9 +145,8 @@ fn cross_entropy_and_its_gradient_agree_with_the_cpu() {
             let logits = permuted(&sample(device, DType::F32, &[classes, examples], 30.0), &[1, 0]);
             let labels: Vec<_> = draws(1).take(examples).map(|draw| (draw * classes as f64) as i64).collect();
             let labels = integers(device, DType::I64, &labels);
-            let gradient =
-                composite(Composite::CrossEntropyGradient, &[&random(device, &[examples]), &logits, &labels]);
-            [composite(Composite::CrossEntropy, &[&logits, &labels]), gradient].into_iter().flatten().collect()
+            let gradient = results(heavy(CrossEntropyGradient), &[&random(device, &[examples]), &logits, &labels]);
+            [results(heavy(CrossEntropy), &[&logits, &labels]), gradient].into_iter().flatten().collect()
         });
     }
 }
@@ -167,13 +166,11 @@ fn attention_and_its_gradients_take_masks_and_empty_rows() {
                 array(device, DType::F32, &[1, 1, queries, keys], hidden.map(Number::Float).take(queries * keys));
             let mask = run(Op::Broadcast(sizes(&[2, 3, queries, keys])), &[&mask]);
             let operands = &[&q, &k, &v, &mask][..3 + usize::from(masked)];
-            let options = Attention { scale: Number::Float(0.7), causal, dropout: None };
-            let mixed = composite(Composite::Attention(options), operands);
+            let options = Attention { scale: 0.7, causal, dropout: None };
+            let mixed = results(heavy(options), operands);
             let gradient = like(&mixed[0]);
-            let back = composite(
-                Composite::AttentionGradient(options),
-                &[&[&gradient, &mixed[0], &mixed[1]], operands].concat(),
-            );
+            let back =
+                results(heavy(AttentionGradient(options)), &[&[&gradient, &mixed[0], &mixed[1]], operands].concat());
             mixed.into_iter().chain(back).collect()
         });
     }

@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::error::ErrorKind;
-use crate::ir::{Binary, Composite, Reduction, Unary};
+use crate::ir::{Binary, Reduction, Unary};
 use DType::*;
 
 #[track_caller]
@@ -28,7 +28,7 @@ fn faults_come_out_wherever_a_result_is_read() {
         assert_refused(sum.to(Device::CPU), ErrorKind::Index, words);
         good.wait().unwrap();
 
-        let losses = run(Op::Composite(Composite::CrossEntropy), &[&x, &fine]);
+        let losses = run(heavy(CrossEntropy), &[&x, &fine]);
         assert_refused(losses.wait(), ErrorKind::Index, "label 2 is out of range for 2 classes");
         assert_refused(run(Op::Binary(Binary::Rem), &[&fine, &fine]).wait(), ErrorKind::Value, "divided by zero");
         let nowhere = run(Op::IndexAdd(0), &[&random(device, &[0, 2]), &fine, &x]);
@@ -47,7 +47,7 @@ fn a_type_that_is_missing_or_too_narrow_is_an_error() {
         assert_refused(try_run(Op::Cast(U64), &[&random(device, &[1])]), ErrorKind::DType, "no u64 elements");
         assert_refused(integers(Device::CPU, I64, &[1 << 31]).to(device), ErrorKind::DType, "only 32 bits");
         let large = integers(device, I64, &[1 << 30, 1 << 30]);
-        let sum = run(Op::Reduce(Reduction::Sum, [0].as_slice().into()), &[&large]);
+        let sum = run(Op::Reduce(Reduction::Sum, [0].as_slice().into(), I64), &[&large]);
         let cast = run(Op::Cast(I64), &[&floats(device, F32, &[3e9])]);
         for result in [run(Op::Binary(Binary::Mul), &[&large, &large]), sum, cast] {
             assert_refused(result.wait(), ErrorKind::DType, "only 32 bits");
@@ -61,7 +61,7 @@ fn a_tensor_past_the_largest_buffer_is_an_error_and_the_next_one_works() {
         let ones = |len: usize| Array::filled(device, Number::Float(1.0), Type::new(F32, &sizes(&[len]))).unwrap();
         let refused = try_run(Op::Unary(Unary::Neg), &[&ones(1 << 35)]);
         assert_refused(refused, ErrorKind::Memory, "cannot allocate 137438953472 bytes: the limit");
-        let refused = try_run(Op::Reduce(Reduction::Sum, [0].as_slice().into()), &[&ones(1 << 35)]);
+        let refused = try_run(Op::Reduce(Reduction::Sum, [0].as_slice().into(), F32), &[&ones(1 << 35)]);
         assert_refused(refused, ErrorKind::Memory, "fewer than 2^31");
         assert_eq!(run(Op::Unary(Unary::Neg), &[&ones(2)]).to_vec::<f32>().unwrap(), [-1.0; 2]);
     }
@@ -72,7 +72,7 @@ fn a_launch_may_need_more_cubes_than_one_axis_has() {
     // Each matrix takes a cube.
     agree(wide(), CLOSE, "a large batch", |device| {
         let [a, b] = [[1, 8, 1], [66_000, 1, 8]].map(|shape| random(device, &shape));
-        let product = run(Op::MatMul(Default::default()), &[&run(Op::Broadcast(sizes(&[66_000, 8, 1])), &[&a]), &b]);
+        let product = run(heavy(Product), &[&run(Op::Broadcast(sizes(&[66_000, 8, 1])), &[&a]), &b]);
         vec![run(
             Op::Slice(crate::ir::Span { axis: 0, start: Size::Const(65_999), step: -1000, len: Size::Const(66) }),
             &[&product],

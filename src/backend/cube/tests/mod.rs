@@ -11,19 +11,33 @@ mod shapes;
 
 use super::capabilities::{Capabilities, Units};
 use super::runtime::Runtime;
-use crate::backend::device::Kind;
 use crate::backend::{Array, Arrays, Device};
 use crate::dtype::{Convert, DType, Number, with_element};
 use crate::error::Result;
-use crate::ir::{Op, Type};
+use crate::ir::{Epilogue, Heavy, Op, Type};
+use crate::ops::heavy::*;
 use crate::shape::{Size, Sizes};
+use crate::tensor::heavy::Definition;
+use std::any::Any;
 use std::sync::LazyLock;
+
+fn runtime_of(device: Device) -> Option<&'static Runtime> {
+    (device.backend() as &dyn Any).downcast_ref()
+}
+
+/// With `f32` results.
+fn heavy(definition: impl Definition) -> Op {
+    finished(definition, Epilogue::default())
+}
+
+fn finished(definition: impl Definition, epilogue: Epilogue) -> Op {
+    Op::Heavy(Heavy { epilogue, ..Heavy::new(definition.into(), DType::F32) })
+}
 
 fn runtimes() -> Vec<&'static Runtime> {
     let chosen = Device::default_device().unwrap();
     let devices = if chosen == Device::CPU { Device::all() } else { vec![chosen] };
-    let runtime = |device: Device| if let Kind::Cube(runtime) = device.0 { Some(runtime) } else { None };
-    let found: Vec<_> = devices.into_iter().filter_map(runtime).collect();
+    let found: Vec<_> = devices.into_iter().filter_map(runtime_of).collect();
     assert!(!found.is_empty(), "this machine has none of the devices that the build's features add");
     found
 }
@@ -33,7 +47,7 @@ fn variant(runtime: &'static Runtime, name: &str, change: impl FnOnce(&mut Capab
     let mut capabilities = runtime.capabilities.clone();
     change(&mut capabilities);
     let client = runtime.queue().client.clone();
-    Device::on(Runtime::new(format!("{} ({name})", runtime.name()), capabilities, client))
+    Device::on(Runtime::new(format!("{} ({name})", runtime.name), capabilities, client))
 }
 
 /// With the least that WebGPU promises.
@@ -66,7 +80,7 @@ fn wide() -> &'static [Device] {
 }
 
 fn actual() -> Vec<Device> {
-    runtimes().into_iter().map(Device::on).collect()
+    runtimes().into_iter().map(|runtime| Device::on(runtime)).collect()
 }
 
 fn every() -> Vec<Device> {
@@ -75,7 +89,7 @@ fn every() -> Vec<Device> {
 
 /// Whether the device has the whole range of a type.
 fn has(device: Device, dtype: DType) -> bool {
-    !matches!(device.0, Kind::Cube(runtime) if !runtime.capabilities.has(dtype) && dtype.size() == 8)
+    dtype.size() < 8 || runtime_of(device).is_none_or(|runtime| runtime.capabilities.has(dtype))
 }
 
 fn sizes(shape: &[usize]) -> Sizes {
@@ -115,8 +129,7 @@ fn random(device: Device, shape: &[usize]) -> Array {
 }
 
 fn try_run(op: Op, operands: &[&Array]) -> Result<Arrays> {
-    let types = op.infer(&operands.iter().map(|array| array.ty()).collect::<Vec<_>>())?;
-    operands[0].device().run(&op, operands, types)
+    operands[0].device().apply(&op, operands)
 }
 
 fn run(op: Op, operands: &[&Array]) -> Array {

@@ -34,7 +34,7 @@ fn views_are_copied_joined_and_padded() {
 fn counting_gives_i64s() {
     agree(&every(), EXACT, "counting", |device| {
         let ops = [Op::Iota(Size::Const(1000)), Op::Iota(Size::Const(0)), Op::SizeValue(Size::Const(-77))];
-        ops.map(|op| device.run(&op, &[], op.infer(&[]).unwrap()).unwrap().remove(0)).into()
+        ops.map(|op| device.apply(&op, &[]).unwrap().remove(0)).into()
     });
 }
 
@@ -51,7 +51,7 @@ fn reductions_fold_any_axes() {
     ];
     for (shape, axes) in cases {
         agree(&every(), [1e-5, 1e-3], (shape, axes), |device| {
-            vec![run(Op::Reduce(Reduction::Sum, axes.into()), &[&random(device, shape)])]
+            vec![run(Op::Reduce(Reduction::Sum, axes.into(), F32), &[&random(device, shape)])]
         });
     }
     let kinds = [
@@ -64,7 +64,7 @@ fn reductions_fold_any_axes() {
     for (reduction, dtype) in kinds.into_iter().chain([(Reduction::Prod, I32)]) {
         agree(&[&actual(), least()].concat(), [8e-3, 0.0], (reduction, dtype), |device| {
             let x = permuted(&sample(device, dtype, &[600, 3], 100.0), &[1, 0]);
-            vec![run(Op::Reduce(reduction, [1].as_slice().into()), &[&x])]
+            vec![run(Op::Reduce(reduction, [1].as_slice().into(), x.ty().dtype), &[&x])]
         });
     }
 }
@@ -79,7 +79,7 @@ fn searches_find_the_first_nan_or_else_the_first_extreme() {
         let mut results = vec![run(Op::ArgReduce(Extreme::Min, 1), &[&sample(device, I64, &[4, 5, 6], 3.0)])];
         for x in &vectors {
             results.push(run(Op::ArgReduce(Extreme::Max, 0), &[x]));
-            results.push(run(Op::Reduce(Reduction::Max, [0].as_slice().into()), &[x]));
+            results.push(run(Op::Reduce(Reduction::Max, [0].as_slice().into(), x.ty().dtype), &[x]));
         }
         results
     });

@@ -1,10 +1,17 @@
 //! An open device, and the queue through which all its work goes.
 
+mod buffer;
+mod fault;
+mod graphs;
+
+pub(super) use buffer::{Buffer, encode};
+pub(super) use fault::{Fault, Sites};
+pub(super) use graphs::{Graphs, Heat, Replay};
+
 use super::capabilities::{Capabilities, Library};
-use super::fault::RECORD_BYTES;
+use super::code::record::RECORD_BYTES;
 use super::kernels::transfer::{self, Move};
-use super::replay::Replays;
-use super::schedule::{self, Schedule};
+use super::launch::{self, Schedule};
 use crate::dtype::DType;
 use crate::error::{Error, Result, error};
 use cubecl::bytes::Bytes;
@@ -22,10 +29,8 @@ pub(super) const LARGE_BYTES: u64 = 16 << 20;
 /// The most scalars that stay on the device for the next plan that needs them.
 const MOST_CONSTANTS: usize = 1024;
 
-static OPEN: Mutex<Vec<&'static Runtime>> = Mutex::new(Vec::new());
-
-pub(in crate::backend) struct Runtime {
-    name: String,
+pub(super) struct Runtime {
+    pub name: String,
     pub(super) capabilities: Capabilities,
     client: Client,
     /// A record in which no fault is ever written.
@@ -35,7 +40,7 @@ pub(in crate::backend) struct Runtime {
 
 #[derive(Default)]
 pub(super) struct State {
-    pub replays: Replays,
+    pub replays: Graphs,
     constants: FxHashMap<Vec<u8>, Handle>,
 }
 
@@ -51,12 +56,8 @@ impl Runtime {
     /// `kind` is a feature that this build has.
     pub fn open(kind: &str, index: usize) -> Result<&'static Self> {
         let name = if index == 0 { kind.to_string() } else { format!("{kind}:{index}") };
-        let mut open = OPEN.lock();
-        if let Some(runtime) = open.iter().find(|runtime| runtime.name == name) {
-            return Ok(runtime);
-        }
         #[cfg(feature = "compile-cache")]
-        std::sync::LazyLock::force(&super::cache::CACHE);
+        std::sync::LazyLock::force(&launch::cache::CACHE);
         let (device, advice) = match kind {
             "wgpu" => (
                 cubecl::Device::wgpu(WgpuDeviceKind::DefaultDevice),
@@ -76,9 +77,7 @@ impl Runtime {
             capabilities.types.retain(|dtype| dtype.size() >= 4 || *dtype == DType::F16);
             capabilities.library = capabilities.library.min(Library::Plain);
         }
-        let runtime = Self::new(name, capabilities, client);
-        open.push(runtime);
-        Ok(runtime)
+        Ok(Self::new(name, capabilities, client))
     }
 
     pub(super) fn new(name: String, capabilities: Capabilities, mut client: Client) -> &'static Self {
@@ -88,20 +87,6 @@ impl Runtime {
         unsafe { client.set_stream(StreamId { value: STREAM.fetch_sub(1, Ordering::Relaxed) }) };
         let no_fault = client.create_from_slice(&[0; RECORD_BYTES as usize]);
         Box::leak(Box::new(Self { name, capabilities, client, no_fault, state: Mutex::default() }))
-    }
-
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// One binding is kept for the record of faults.
-    pub fn most_region_buffers(&self) -> usize {
-        self.capabilities.most_bindings.saturating_sub(1)
-    }
-
-    /// Whether convolutions of these weights go to the library, which wants channels last.
-    pub fn wants_channels_last(&self, weights: &[usize], groups: usize) -> bool {
-        super::library::suits_weights(&self.capabilities, weights, groups)
     }
 
     pub(super) fn queue(&'static self) -> Queue {
@@ -151,21 +136,6 @@ fn connect(device: &cubecl::Device) -> Client {
             Client::load::<WgpuServer<WgslCompiler>>(cubecl::RuntimeId::strip(device.to_id()))
         }
         _ => device.client(),
-    }
-}
-
-// There is one for each device, and it never moves.
-impl PartialEq for Runtime {
-    fn eq(&self, other: &Self) -> bool {
-        std::ptr::eq(self, other)
-    }
-}
-
-impl Eq for Runtime {}
-
-impl std::hash::Hash for Runtime {
-    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        std::ptr::hash(self, state);
     }
 }
 
@@ -224,13 +194,13 @@ impl Queue {
     /// Gives a schedule its scratch memory, and queues it.
     ///
     /// # Safety
-    /// As for [`schedule::submit`].
+    /// As for [`launch::submit`].
     pub unsafe fn submit(&mut self, schedule: &Schedule, mut table: Vec<Handle>) -> Result<()> {
         for &bytes in &schedule.scratch {
             table.push(self.allocate(bytes)?);
         }
         // SAFETY: the caller's promise.
-        unsafe { schedule::submit(&schedule.launches, self.client, &table) };
+        unsafe { launch::submit(&schedule.launches, self.client, &table) };
         Ok(())
     }
 
@@ -258,10 +228,4 @@ impl Queue {
             log::warn!("cannot release memory: {}", self.runtime.failure(&error));
         }
     }
-}
-
-/// Returns to each open device the memory that holds no tensor.
-pub(in crate::backend) fn release_memory() {
-    let open = OPEN.lock().clone();
-    open.into_iter().for_each(|runtime| runtime.queue().release());
 }

@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 /// An entry that is written and read back to try the file.
 const PROBE: &str = "sporecast/probe";
 
-pub(super) static CACHE: LazyLock<Option<Cache>> = LazyLock::new(|| {
+pub static CACHE: LazyLock<Option<Cache>> = LazyLock::new(|| {
     let folder = std::env::var_os("SPORECAST_CACHE_DIR");
     if folder.as_ref().is_some_and(|folder| folder.is_empty()) {
         return None;
@@ -47,7 +47,7 @@ fn discard_if_damaged(path: &Path) {
     }
 }
 
-pub(super) struct Cache(Database);
+pub struct Cache(Database);
 
 impl Cache {
     /// The text that is kept under `key` for this build of the program, or else what `make` gives, which is then kept.
@@ -67,7 +67,7 @@ impl Cache {
         }
         let text = make()?;
         #[cfg(test)]
-        super::tests::cache::MISSES.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+        crate::backend::cube::tests::cache::MISSES.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
         self.0.replace(namespace, &key, &[&checksum(text.as_bytes()), text.as_bytes()].concat(), Origin::Local);
         Some(text)
     }

@@ -1,12 +1,10 @@
 //! `cubek`'s matrix products and convolutions, for large operands on a GPU. A rule chooses them; nothing is timed.
-//! They get their operands dense and at the start of a buffer, by a copy if need be, so they never allocate.
+//! They get their operands as dense `f32` at the start of a buffer, by a copy if need be, so they never allocate.
 
-use super::capabilities::{Capabilities, Library};
-use super::code::element_type;
-use super::kernels::convolution::Convolution;
-use super::kernels::region;
-use super::schedule::{self, Launch, Schedule};
-use super::view::View;
+use super::region;
+use crate::backend::cube::capabilities::{Capabilities, Library, element_type};
+use crate::backend::cube::launch::{self, Launch, Launches, Schedule};
+use crate::backend::cube::view::View;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::Window;
@@ -31,32 +29,30 @@ const SHORTEST_SIDE: usize = 32;
 const FEWEST_RESULTS: usize = 1 << 16;
 
 #[cfg(test)]
-thread_local!(pub(super) static LAUNCHED: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
+thread_local!(pub static LAUNCHED: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Pass {
+pub enum Pass {
     Forward,
     InputGradient,
     WeightGradient,
 }
 
-pub(super) struct Routine {
+pub struct Routine {
     /// Nothing for a matrix product.
     convolution: Option<(Pass, Window)>,
     has_tensor_cores: bool,
     /// The two factors and their product; or the images, the weights and the outputs, with channels last.
     arrays: [View; 3],
-    before: Vec<Launch>,
-    after: Vec<Launch>,
+    before: Launches,
+    after: Launches,
+    /// What stands in for it if the library refuses the operands.
+    pub fallback: Launches,
 }
 
-pub(super) fn suits_weights(device: &Capabilities, weights: &[usize], groups: usize) -> bool {
+pub fn suits_weights(device: &Capabilities, weights: &[usize], groups: usize) -> bool {
     let suits = |channels: &usize| *channels >= SHORTEST_SIDE && channels.is_multiple_of(4);
     device.library != Library::None && groups == 1 && weights[..2].iter().all(suits)
-}
-
-fn is_dense(view: &View) -> bool {
-    view.offset == 0 && view.strides == View::dense(view.buffer, view.dtype, &view.shape).strides
 }
 
 impl Routine {
@@ -65,22 +61,22 @@ impl Routine {
         let ([left, _, out], rank) = (arrays, arrays[2].rank());
         let sides = [out.shape[rank - 2], out.shape[rank - 1], left.shape[rank - 1]];
         let is_large = out.len() >= FEWEST_RESULTS && sides.iter().all(|&side| side >= SHORTEST_SIDE);
-        if schedule.device.library == Library::None || out.dtype != DType::F32 || !is_large {
+        if schedule.device.library == Library::None || out.dtype.widened() != DType::F32 || !is_large {
             return Ok(None);
         }
         let swap: Vec<_> = (0..rank - 2).chain([rank - 1, rank - 2]).collect();
-        Self::new(schedule, None, arrays.map(View::clone), 2, |view| is_dense(&view.permuted(&swap))).map(Some)
+        Self::new(schedule, None, arrays.map(View::clone), 2, |view| view.permuted(&swap).is_dense()).map(Some)
     }
 
     /// `arrays` are the images, the weights and the outputs, or their gradients.
     pub fn convolution(
         schedule: &mut Schedule,
         pass: Pass,
-        own: &Convolution,
+        (window, groups): (&Window, usize),
         arrays: [&View; 3],
     ) -> Result<Option<Self>> {
-        let (window, written) = (&own.window, [2, 0, 1][pass as usize]);
-        let suits = suits_weights(schedule.device, &arrays[1].shape, own.groups)
+        let written = [2, 0, 1][pass as usize];
+        let suits = suits_weights(schedule.device, &arrays[1].shape, groups)
             && arrays[written].len() >= FEWEST_RESULTS
             && arrays.iter().all(|view| view.len() > 0)
             && window.before == window.after
@@ -98,8 +94,8 @@ impl Routine {
     ) -> Result<Self> {
         let (mut before, mut after) = (Vec::new(), Vec::new());
         for (index, view) in arrays.iter_mut().enumerate() {
-            if !is_dense(view) && (index == written || !is_readable(view)) {
-                let dense = schedule.scratch(view.dtype, &view.shape)?;
+            if view.dtype != DType::F32 || !view.is_dense() && (index == written || !is_readable(view)) {
+                let dense = schedule.scratch(DType::F32, &view.shape)?;
                 match index == written {
                     true => after = schedule.aside(|schedule| region::copy(schedule, &dense, view))?,
                     false => before.extend(schedule.aside(|schedule| region::copy(schedule, view, &dense))?),
@@ -113,35 +109,8 @@ impl Routine {
             arrays,
             before,
             after,
+            fallback: Vec::new(),
         })
-    }
-
-    /// False if the library refuses, and then the result is not written.
-    ///
-    /// # Safety
-    /// As for [`schedule::submit`].
-    pub unsafe fn submit(&self, client: &Client, table: &[Handle]) -> bool {
-        // SAFETY: the caller's promise, which covers the views too.
-        let arrays = unsafe {
-            schedule::submit(&self.before, client, table);
-            self.arrays.each_ref().map(|view| {
-                let strides: Vec<_> = view.strides.iter().map(|&stride| stride as usize).collect();
-                TensorBinding::from_raw_parts(table[view.buffer].clone(), strides.into(), view.shape.to_vec().into())
-            })
-        };
-        let outcome = match (&self.convolution, self.has_tensor_cores) {
-            (None, _) => self.multiply(client, arrays),
-            (Some((pass, window)), true) => convolve::<SimpleSyncCyclicConv>(client, *pass, window, arrays),
-            (Some((pass, window)), false) => convolve::<UnitConvolution>(client, *pass, window, arrays),
-        };
-        match &outcome {
-            // SAFETY: the caller's promise.
-            Ok(()) => unsafe { schedule::submit(&self.after, client, table) },
-            Err(refusal) => log::debug!("the tiled kernel stands in for cubek's: {refusal:?}"),
-        }
-        #[cfg(test)]
-        LAUNCHED.set(LAUNCHED.get() + usize::from(outcome.is_ok()));
-        outcome.is_ok()
     }
 
     fn multiply(&self, client: &Client, [left, right, out]: [TensorBinding; 3]) -> Result<(), ConvSetupError> {
@@ -152,6 +121,26 @@ impl Routine {
         let launched =
             cubek::matmul::launch::launch_ref(&strategy.into(), client, input(left), input(right), out, &mut types());
         launched.map_err(ConvSetupError::Matmul)
+    }
+}
+
+impl Launch for Routine {
+    unsafe fn submit(&self, client: &Client, table: &[Handle]) {
+        // SAFETY: the caller's promise, which covers the views too.
+        let arrays = unsafe {
+            launch::submit(&self.before, client, table);
+            self.arrays.each_ref().map(|view| view.binding(table))
+        };
+        let outcome = match (&self.convolution, self.has_tensor_cores) {
+            (None, _) => self.multiply(client, arrays),
+            (Some((pass, window)), true) => convolve::<SimpleSyncCyclicConv>(client, *pass, window, arrays),
+            (Some((pass, window)), false) => convolve::<UnitConvolution>(client, *pass, window, arrays),
+        };
+        #[cfg(test)]
+        LAUNCHED.set(LAUNCHED.get() + usize::from(outcome.is_ok()));
+        let outcome = outcome.inspect_err(|refusal| log::debug!("the tiled kernel stands in for cubek's: {refusal:?}"));
+        // SAFETY: the caller's promise.
+        unsafe { launch::submit(if outcome.is_ok() { &self.after } else { &self.fallback }, client, table) }
     }
 }
 

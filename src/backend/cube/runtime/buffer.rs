@@ -1,9 +1,7 @@
 //! The memory behind an array on a device, and the way there and back.
 
-use super::fault::Fault;
-use super::runtime::Runtime;
-use crate::backend::array::Memory;
-use crate::backend::growth::Room;
+use super::{Fault, Runtime};
+use crate::backend::array::Contents;
 use crate::backend::{Array, Device};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
@@ -11,13 +9,11 @@ use crate::ir::{Op, Type};
 use cubecl::server::Handle;
 use std::sync::Arc;
 
-pub(in crate::backend) struct Buffer {
+pub struct Buffer {
     pub runtime: &'static Runtime,
-    pub(super) handle: Handle,
+    pub handle: Handle,
     /// Set if a kernel on the way to these elements could fail.
-    pub(super) fault: Option<Arc<Fault>>,
-    /// Shared by the buffers that have this handle.
-    pub room: Option<Arc<Room>>,
+    pub fault: Option<Arc<Fault>>,
 }
 
 fn on_host(dtype: DType, bytes: &[u8]) -> Result<Array> {
@@ -25,11 +21,11 @@ fn on_host(dtype: DType, bytes: &[u8]) -> Result<Array> {
 }
 
 fn cast(array: &Array, dtype: DType) -> Result<Array> {
-    Ok(Device::CPU.run(&Op::Cast(dtype), &[array], [Type::new(dtype, &array.ty.shape)].into())?.remove(0))
+    Ok(Device::CPU.apply(&Op::Cast(dtype), &[array])?.remove(0))
 }
 
 /// Shows `writer` the size of a buffer for some elements, and those as the device stores them.
-pub(super) fn encode<R>(
+pub fn encode<R>(
     runtime: &Runtime,
     dtype: DType,
     bytes: &[u8],
@@ -45,7 +41,7 @@ pub(super) fn encode<R>(
         stored.size() > dtype.size() || cast(&converted, dtype)?.bytes() == bytes,
         DType,
         "`{}` has only 32 bits for an i64, and an element needs more; use `cpu`",
-        runtime.name()
+        runtime.name
     );
     writer(size, converted.bytes())
 }
@@ -53,18 +49,20 @@ pub(super) fn encode<R>(
 impl Buffer {
     pub fn holding(runtime: &'static Runtime, dtype: DType, bytes: &[u8]) -> Result<Self> {
         let handle = encode(runtime, dtype, bytes, |size, stored| runtime.queue().upload(size, stored))?;
-        Ok(Self { runtime, handle, fault: None, room: None })
+        Ok(Self { runtime, handle, fault: None })
     }
 
-    pub(super) fn of(array: &Array) -> &Self {
-        match &*array.storage {
-            Memory::Device(buffer) => buffer,
-            Memory::Host(_) => unreachable!("operands are checked to be on their operation's device"),
-        }
+    /// That of an array which may be on any device.
+    pub fn find(array: &Array) -> Option<&Self> {
+        if let Contents::Device(_, buffer) = &array.storage.contents { buffer.downcast_ref() } else { None }
     }
 
-    pub(super) fn into_memory(self) -> Arc<Memory> {
-        Arc::new(Memory::Device(self))
+    pub fn of(array: &Array) -> &Self {
+        Self::find(array).expect("operands are checked to be on their operation's device")
+    }
+
+    pub fn into_contents(self) -> Contents {
+        Contents::Device(Device::on(self.runtime), Box::new(self))
     }
 
     /// The elements of `array`, which is a row-major view of this buffer, as a vector on the host.

@@ -1,0 +1,107 @@
+//! The host's kernels for heavy operations, by name.
+
+use super::custom::HostKernel;
+use super::kernel::Operand;
+use super::prepare::{Launch, plain};
+use super::rows::{self, RowLoop};
+use super::simd::Level;
+use super::{attention, conv, cross_entropy, gemm, pooling};
+use crate::backend::kernels::{Kernels, MIXED, MULTIPLIED, SINGLE, Table};
+use crate::compiler::ElementTypes;
+use crate::dtype::DType;
+use crate::error::{Result, error};
+use crate::ir::{Attributes, Epilogue, Heavy, Window};
+use crate::shape::Size;
+
+/// A heavy operation at exact sizes.
+struct Call<'a> {
+    level: Level,
+    attributes: Attributes,
+    epilogue: Epilogue,
+    inputs: &'a [Operand<'a>],
+    outputs: &'a [Operand<'a>],
+    value: &'a dyn Fn(&Size) -> i64,
+}
+
+static KERNELS: Table<fn(&Call) -> Launch> = Table(&[
+    ("matmul", MULTIPLIED, |c| Launch::Product(gemm::prepare(c.level, c.epilogue, c.inputs, c.outputs[0]).into())),
+    ("attention", MIXED, |c| plain(attention::forward(c.level, c.attention(), c.inputs, c.outputs))),
+    ("attention_gradient", MIXED, |c| plain(attention::backward(c.level, c.attention(), c.inputs, c.outputs))),
+    ("conv", MIXED, |c| {
+        Launch::Convolution(conv::forward(c.level, &c.window(), c.groups(), c.epilogue, c.inputs, c.outputs[0]).into())
+    }),
+    ("conv_input_gradient", MIXED, |c| {
+        plain(conv::input_gradient(c.level, &c.window(), c.groups(), c.inputs, c.outputs[0]))
+    }),
+    ("conv_weight_gradient", MIXED, |c| {
+        plain(conv::weight_gradient(c.level, &c.window(), c.groups(), c.inputs, c.outputs[0]))
+    }),
+    ("cross_entropy", SINGLE, |c| plain(cross_entropy::forward(c.level, c.inputs, c.outputs[0]))),
+    ("cross_entropy_gradient", SINGLE, |c| plain(cross_entropy::backward(c.level, c.inputs, c.outputs[0]))),
+    ("max_pool", SINGLE, |c| plain(pooling::max(c.level, &c.window(), c.inputs[0], c.outputs))),
+    ("max_pool_gradient", SINGLE, |c| plain(pooling::max_gradient(c.level, &c.window(), c.inputs, c.outputs[0]))),
+    ("sum_pool", SINGLE, |c| plain(pooling::sum(c.level, &c.window(), c.inputs[0], c.outputs[0]))),
+    ("sum_pool_gradient", SINGLE, |c| plain(pooling::sum_gradient(c.level, &c.window(), c.inputs[0], c.outputs[0]))),
+]);
+
+/// Those that run inside regions, with the attribute that is their parameter. The casts around them join the region too.
+static ROW_LOOPS: Table<(RowLoop, Option<&str>)> = Table(&[
+    ("softmax", SINGLE, (rows::SOFTMAX, None)),
+    ("log_softmax", SINGLE, (rows::LOG_SOFTMAX, None)),
+    ("normalize", SINGLE, (rows::NORMALIZE, Some("epsilon"))),
+    ("normalize_gradient", SINGLE, (rows::NORMALIZE_GRADIENT, None)),
+]);
+
+impl Call<'_> {
+    fn window(&self) -> Window {
+        self.attributes.window("window").map(|padding| (self.value)(padding) as usize)
+    }
+
+    fn groups(&self) -> usize {
+        self.attributes.count("groups") as usize
+    }
+
+    fn attention(&self) -> attention::Options {
+        let (attributes, number) = (&self.attributes, |name| self.attributes.number(name) as f32);
+        let dropout = attributes.find("dropout").map(|_| attention::Dropout {
+            probability: number("dropout"),
+            factor: number("factor"),
+            stream: attributes.count("stream"),
+        });
+        attention::Options { scale: number("scale"), causal: attributes.flag("causal"), dropout }
+    }
+}
+
+pub(super) fn has_kernel(heavy: &Heavy, types: &[DType]) -> bool {
+    let own = || types.iter().copied();
+    KERNELS.find(heavy, own()).is_some()
+        || ROW_LOOPS.find(heavy, own()).is_some()
+        || Kernels::find::<HostKernel>(heavy, types).is_some()
+}
+
+pub(super) fn prepare(
+    level: Level,
+    heavy: &Heavy,
+    [inputs, outputs]: [&[Operand]; 2],
+    value: &dyn Fn(&Size) -> i64,
+) -> Result<Launch> {
+    let types: ElementTypes = inputs.iter().chain(outputs).map(|operand| operand.dtype).collect();
+    if let Some(kernel) = KERNELS.find(heavy, types.iter().copied()) {
+        return Ok(kernel(&Call {
+            level,
+            attributes: heavy.attributes(),
+            epilogue: heavy.epilogue,
+            inputs,
+            outputs,
+            value,
+        }));
+    }
+    let missing = || error!(Compile, "`{}` has no kernel for {types:?} on the host", heavy.name());
+    Ok(plain(Kernels::find::<HostKernel>(heavy, &types).ok_or_else(missing)?.prepare(level, inputs, outputs)))
+}
+
+/// The loop of a row-wise operation of `f32`, and its parameter.
+pub(super) fn row_loop(heavy: &Heavy) -> (RowLoop, f32) {
+    let (run, parameter) = *ROW_LOOPS.find(heavy, []).expect("the graph is legal");
+    (run, parameter.map_or(0.0, |name| heavy.attributes().number(name) as f32))
+}

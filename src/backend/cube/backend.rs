@@ -1,0 +1,92 @@
+//! A CubeCL runtime as a back end.
+
+use super::executable::Executable;
+use super::runtime::{Buffer, Runtime};
+use super::{eager, kernels};
+use crate::backend::array::{Contents, Memory};
+use crate::backend::contract::{self, Backend};
+use crate::backend::{Array, Arrays};
+use crate::compiler::Plan;
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::ir::{Heavy, Op, Types};
+use crate::shape::AxisList;
+use std::sync::Arc;
+
+pub(in crate::backend) fn open(kind: &str, index: usize) -> Option<Result<&'static dyn Backend>> {
+    let is_built = match kind {
+        "cuda" => cfg!(feature = "cuda"),
+        "wgpu" => cfg!(feature = "wgpu"),
+        _ => kind == "cubecl-cpu" && cfg!(feature = "cubecl-cpu"),
+    };
+    is_built.then(|| Ok(Runtime::open(kind, index)? as _))
+}
+
+impl Backend for Runtime {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn upload(&'static self, dtype: DType, bytes: &[u8]) -> Result<Contents> {
+        Buffer::holding(self, dtype, bytes).map(Buffer::into_contents)
+    }
+
+    fn download(&self, array: &Array) -> Result<Array> {
+        Buffer::of(array).download(array)
+    }
+
+    fn spare_rows(&self, rows: i64, _: bool) -> i64 {
+        rows / 2
+    }
+
+    fn reserve(&'static self, dtype: DType, len: usize, _: bool) -> Result<Contents> {
+        let handle = self.queue().allocate(self.capabilities.bytes(dtype, len)?)?;
+        Ok(Buffer { runtime: self, handle, fault: None }.into_contents())
+    }
+
+    unsafe fn write_after(&self, old: &Array, new: &Array) -> Result<Arc<Memory>> {
+        // SAFETY: the caller's promise.
+        unsafe { eager::write_after(old, new) }
+    }
+
+    fn wait(&self, array: &Array) -> Result<()> {
+        Buffer::of(array).wait()
+    }
+
+    fn check_fault(&self, array: &Array) -> Result<()> {
+        Buffer::of(array).check_fault()
+    }
+
+    fn release_memory(&'static self) {
+        self.queue().release();
+    }
+
+    fn has_kernel(&self, heavy: &Heavy, types: &[DType]) -> bool {
+        kernels::has_kernel(&self.capabilities, heavy, types)
+    }
+
+    /// The library's convolutions want channels last.
+    fn image_order(&self, _: &[usize], weights: &[usize], groups: usize) -> AxisList {
+        if kernels::library::suits_weights(&self.capabilities, weights, groups) { [0, 2, 3, 1] } else { [0, 1, 2, 3] }
+            .into()
+    }
+
+    /// One binding is kept for the record of faults.
+    fn most_region_buffers(&self) -> Option<usize> {
+        Some(self.capabilities.most_bindings.saturating_sub(1))
+    }
+
+    unsafe fn run(&'static self, op: &Op, operands: &[&Array], types: Types) -> Result<Arrays> {
+        // SAFETY: the caller's promise.
+        unsafe { eager::run(self, op, operands, types) }
+    }
+
+    fn bind(&'static self, plan: &Arc<Plan>, symbols: &[i64]) -> Result<Box<dyn contract::Executable>> {
+        Ok(Box::new(Executable::bind(self, plan, symbols)?))
+    }
+
+    #[cfg(feature = "cuda")]
+    fn sum_across(&self, arrays: &[&Array]) -> Result<Option<Vec<Array>>> {
+        super::nccl::sum(arrays)
+    }
+}

@@ -1,0 +1,43 @@
+//! The arguments of a kernel, by the names under which its code knows them.
+
+use crate::dtype::DType;
+
+/// A `u32` argument.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Word(pub usize);
+
+impl Word {
+    pub const TASKS: Self = Self(0);
+    /// A zero that no compiler knows of.
+    pub const ZERO: Self = Self(1);
+}
+
+/// A view's buffer, and where in it the view starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Slot {
+    pub binding: usize,
+    pub offset: Word,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Binding {
+    pub dtype: DType,
+    pub stored: DType,
+    pub width: usize,
+    pub written: bool,
+    pub read: bool,
+    pub atomic: bool,
+}
+
+/// What a kernel is besides its program.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Header {
+    pub bindings: Vec<Binding>,
+    pub words: usize,
+    pub units: u32,
+    pub is_threaded: bool,
+    pub has_longs: bool,
+    pub has_doubles: bool,
+    /// The record of faults, and the number of this step in it.
+    pub record: Option<(Slot, Word)>,
+}

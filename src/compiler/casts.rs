@@ -1,0 +1,72 @@
+//! Moves casts between half precision and `f32` into the heavy operations and reductions beside them, where the back end
+//! has a kernel for those types. These compute in `f32` either way, so only the memory that is moved changes.
+
+use super::legalize::element_types;
+use super::rewrite::{keep, rewrite};
+use super::{Support, Target};
+use crate::dtype::DType;
+use crate::ir::{Graph, Node, Op, Reduction, Type, Value};
+use smallvec::smallvec;
+
+/// The most views that are looked through.
+const MAX_VIEWS: usize = 8;
+
+pub(super) fn absorb(graph: &Graph, target: &dyn Target) -> Graph {
+    let uses = graph.use_counts();
+    rewrite(graph, |new, index, mut node| {
+        match &node.op {
+            Op::Cast(dtype) if dtype.is_half() => {
+                let operand = graph.nodes[index].operands[0];
+                if uses[operand.node][operand.port] == 1 {
+                    node = narrowed(new, node.operands[0], *dtype, target).unwrap_or(node);
+                }
+            }
+            Op::Reduce(Reduction::Sum, _, DType::F32) if target.has_widening_reductions() => {
+                node.operands[0] = before_widening(new, node.operands[0], MAX_VIEWS).unwrap_or(node.operands[0]);
+            }
+            Op::Heavy(heavy) if heavy.is_built_in() => {
+                let terms = usize::from(heavy.epilogue.bias) + usize::from(heavy.epilogue.addend);
+                for position in 0..node.operands.len() - terms {
+                    let wide = node.operands[position];
+                    node.operands[position] = before_widening(new, wide, MAX_VIEWS).unwrap_or(wide);
+                    if !has_kernel(new, &node, target) {
+                        node.operands[position] = wide;
+                    }
+                }
+            }
+            _ => {}
+        }
+        keep(new, node)
+    })
+}
+
+fn has_kernel(graph: &Graph, node: &Node, target: &dyn Target) -> bool {
+    matches!(&node.op, Op::Heavy(heavy) if target.support(heavy, &element_types(graph, node)) == Support::Kernel)
+}
+
+/// The producer of `value`, writing `dtype` itself.
+fn narrowed(graph: &Graph, value: Value, dtype: DType, target: &dyn Target) -> Option<Node> {
+    let mut node = graph.node(value).clone();
+    match (&mut node.op, &mut node.types[..]) {
+        (Op::Heavy(heavy), [ty]) if heavy.is_built_in() && ty.dtype == DType::F32 && !heavy.epilogue.addend => {
+            (heavy.precision.result, ty.dtype) = (dtype, dtype);
+        }
+        _ => return None,
+    }
+    has_kernel(graph, &node, target).then_some(node)
+}
+
+/// The same elements in half precision, if `value` is a view of such elements that have been cast to `f32`.
+fn before_widening(graph: &mut Graph, value: Value, views: usize) -> Option<Value> {
+    let node = graph.node(value);
+    match &node.op {
+        Op::Cast(DType::F32) => Some(node.operands[0]).filter(|&source| graph.ty(source).dtype.is_half()),
+        Op::Reshape(_) | Op::Permute(_) | Op::Broadcast(_) | Op::Slice(_) => {
+            let node = node.clone();
+            let source = before_widening(graph, node.operands[0], views.checked_sub(1)?)?;
+            let types = smallvec![Type::new(graph.ty(source).dtype, &node.types[0].shape)];
+            Some(graph.push(Node { operands: smallvec![source], types, ..node }))
+        }
+        _ => None,
+    }
+}

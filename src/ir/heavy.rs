@@ -1,0 +1,171 @@
+//! Heavy operations, such as products and attention, as graphs and kernels know them. No list of them exists: each
+//! brings its own [`Signature`], and a back end finds its kernel by name.
+
+use super::{Attributes, Graph, Type, Types, Unique};
+use crate::dtype::DType;
+use crate::error::{Result, ensure};
+use crate::shape::{AxisList, Size};
+use std::any::Any;
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+/// The half of a heavy operation's definition that needs no tensors. The other is `tensor::heavy::Definition`.
+pub(crate) trait Signature: Any + Send + Sync {
+    fn name(&self) -> &'static str;
+
+    /// All that tells it from others of its name. Kernels read these.
+    fn attributes(&self) -> Attributes;
+
+    /// The same with other sizes, or `None` if it holds none. Like every signature that it gives, it has this type.
+    fn map_sizes(&self, map: &dyn Fn(&Size) -> Size) -> Option<Arc<dyn Signature>>;
+
+    /// The types of the results, or why the operands do not fit. Kernels trust what it has checked.
+    fn infer(&self, operands: &[&Type], precision: Precision) -> Result<Types>;
+
+    /// The arithmetic of its definition, for operands and results of these shapes. A multiplication and an addition
+    /// count as two, and any other function of an element as one.
+    fn flops(&self, operands: &[AxisList], results: &[AxisList]) -> u64;
+
+    fn fusion(&self) -> Fusion {
+        Fusion::None
+    }
+
+    /// The order in memory in which its kernels write their results.
+    fn order<'a>(&'a self, _first_operand: &'a Type) -> Order<'a> {
+        Order::RowMajor
+    }
+
+    /// The same with only its first result, if that is less work.
+    fn first_result_only(&self) -> Option<Arc<dyn Signature>> {
+        None
+    }
+
+    /// The `backend::Kernels` of a user's operation. No back end knows its name, and its types are its own affair.
+    fn own_kernels(&self) -> Option<&dyn Any> {
+        None
+    }
+}
+
+/// A heavy operation converts its float operands to `accumulator`, computes in that, and rounds once to `result`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Precision {
+    pub accumulator: DType,
+    pub result: DType,
+}
+
+impl Precision {
+    /// For a result of this type.
+    pub fn of(result: DType) -> Self {
+        Self { accumulator: result.widened(), result }
+    }
+}
+
+/// What the compiler may merge an operation with.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Fusion {
+    None,
+    /// Its results depend on whole rows of the operands and on nothing else, so it joins regions.
+    Rows,
+    /// It takes an [`Epilogue`] whose bias lies along the last axis. A right operand of two axes meets one tall matrix.
+    Product,
+    /// It takes an [`Epilogue`] whose bias lies along axis 1.
+    Channels,
+}
+
+pub(crate) enum Order<'a> {
+    RowMajor,
+    /// These axes, the outermost first.
+    Axes([usize; 4]),
+    LikeLastOperand,
+    /// What the back end likes around a convolution of images of this shape, whose weights are the second operand.
+    Images {
+        shape: &'a [Size],
+        groups: usize,
+    },
+}
+
+/// What a product or a convolution does to each sum before it rounds and stores it, in this order. The bias and the addend
+/// follow the other operands, and have the accumulator's type. Only the compiler sets these.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct Epilogue {
+    /// Adds a contiguous vector with one element for each column or output channel.
+    pub bias: bool,
+    /// Adds an array with the output's shape, strides and type.
+    pub addend: bool,
+    /// Replaces negative numbers by zero; NaN stays NaN.
+    pub relu: bool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Heavy {
+    pub signature: Arc<dyn Signature>,
+    /// What leads from the signature to the rest of the definition, which a later layer knows.
+    pub rules: &'static (dyn Any + Send + Sync),
+    pub precision: Precision,
+    pub epilogue: Epilogue,
+    /// The same in other operations, if it was recorded for a back end that has no kernel for it. It is recorded with the
+    /// node because it may ask about sizes, which only a trace can answer.
+    pub decomposition: Option<Unique<Graph>>,
+}
+
+impl Heavy {
+    pub fn name(&self) -> &'static str {
+        self.signature.name()
+    }
+
+    pub fn attributes(&self) -> Attributes {
+        self.signature.attributes()
+    }
+
+    pub fn is_built_in(&self) -> bool {
+        self.signature.own_kernels().is_none()
+    }
+
+    pub fn infer(&self, operands: &[&Type]) -> Result<Types> {
+        let accumulator = self.precision.accumulator;
+        for dtype in operands.iter().map(|ty| ty.dtype).filter(|dtype| dtype.is_float() && self.is_built_in()) {
+            ensure!(dtype.widened() == accumulator, DType, "got {dtype} elements where {accumulator} ones belong");
+        }
+        let types = self.signature.infer(operands, self.precision)?;
+        types.iter().try_for_each(Type::check_limits).map(|()| types)
+    }
+
+    /// The same for operands and results that have `f32` in place of half precision.
+    pub fn widened(&self) -> Self {
+        Self { precision: Precision::of(self.precision.accumulator), ..self.clone() }
+    }
+
+    pub fn map_sizes(&self, map: &dyn Fn(&Size) -> Size) -> Self {
+        Self {
+            signature: self.signature.map_sizes(map).unwrap_or_else(|| self.signature.clone()),
+            decomposition: self.decomposition.as_ref().map(|graph| graph.map_sizes(map).into()),
+            ..*self
+        }
+    }
+
+    fn identity(&self) -> impl Eq + Hash + fmt::Debug {
+        let user = (!self.is_built_in()).then(|| Arc::as_ptr(&self.signature).addr());
+        (self.name(), self.attributes(), user, self.precision, self.epilogue)
+    }
+}
+
+impl PartialEq for Heavy {
+    fn eq(&self, other: &Self) -> bool {
+        self.identity() == other.identity()
+    }
+}
+
+impl Eq for Heavy {}
+
+impl Hash for Heavy {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.identity().hash(state);
+    }
+}
+
+impl fmt::Debug for Heavy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.identity().fmt(f)
+    }
+}

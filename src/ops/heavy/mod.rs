@@ -1,0 +1,81 @@
+//! The definitions of the heavy operations, one file for each with its gradient kernels. The functions that users call
+//! check and arrange their operands, and then apply these.
+
+mod attention;
+mod convolution;
+mod cross_entropy;
+mod normalize;
+mod pooling;
+mod product;
+mod softmax;
+
+pub(crate) use attention::*;
+pub(crate) use convolution::*;
+pub(crate) use cross_entropy::*;
+pub(crate) use normalize::*;
+pub(crate) use pooling::*;
+pub(crate) use product::*;
+pub(crate) use softmax::*;
+
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::shape::AxisList;
+use crate::tensor::Tensor;
+use crate::tensor::heavy::{Definition, heavy};
+
+/// The first result of a heavy operation, which has the type `result`.
+pub(super) fn apply(definition: impl Definition, result: DType, operands: &[&Tensor]) -> Result<Tensor> {
+    Ok(heavy(definition, result, operands)?.swap_remove(0))
+}
+
+/// As [`apply`], with the result in the type that the first operand is accumulated in: for one that is not final.
+pub(super) fn apply_wide(definition: impl Definition, operands: &[&Tensor]) -> Result<Tensor> {
+    let dtype = operands[0].ty()?.dtype;
+    if dtype.is_float() {
+        return apply(definition, dtype.widened(), operands);
+    }
+    apply(definition, DType::F32, &[&[&operands[0].cast(DType::F32)], &operands[1..]].concat())
+}
+
+/// The type of a final result that has been computed from `x` in floats.
+pub(super) fn float_type(x: &Tensor) -> DType {
+    if x.dtype().is_float() { x.dtype() } else { DType::F32 }
+}
+
+fn elements(shape: &AxisList) -> u64 {
+    shape.iter().map(|&size| size as u64).product()
+}
+
+/// The part of a signature for an operation that holds no sizes.
+macro_rules! sizeless {
+    () => {
+        fn map_sizes(
+            &self,
+            _: &dyn Fn(&$crate::shape::Size) -> $crate::shape::Size,
+        ) -> Option<std::sync::Arc<dyn $crate::ir::Signature>> {
+            None
+        }
+    };
+}
+
+/// The definition of a gradient kernel, which is never differentiated and never stands without its forward kernel.
+macro_rules! gradient_kernel {
+    ($ty:ty, |$self:ident, $batch:ident| $batched:expr) => {
+        impl $crate::tensor::heavy::Definition for $ty {
+            fn decompose(&self, _: &[Tensor]) -> Result<Option<Vec<Tensor>>> {
+                Ok(None)
+            }
+
+            fn gradient(&self, _: &$crate::tensor::heavy::Step) -> Result<Option<$crate::tensor::heavy::Gradients>> {
+                Ok(None)
+            }
+
+            fn batch(&$self, $batch: &$crate::tensor::heavy::Batch) -> Result<Option<Vec<Tensor>>> {
+                $batched
+            }
+        }
+    };
+}
+
+use gradient_kernel;
+pub(super) use sizeless;
