@@ -186,7 +186,11 @@ impl Array {
             ensure!(array.is_row_major(), Compile, "a compiled graph was given {} that is not row-major", array.ty);
             Err(error!(Compile, "a compiled graph was given {} where {wanted} belongs", array.ty))
         }
-        let fits = self.ty == *wanted && self.is_row_major() && self.device() == device;
+        let (shape, sizes) = (&self.ty.shape[..], &wanted.shape[..]);
+        // Both are numbers, which compare faster than sizes do.
+        let is_equal = |sizes: (&Size, &Size)| matches!(sizes, (Size::Const(a), Size::Const(b)) if a == b);
+        let has_shape = shape.len() == sizes.len() && shape.iter().zip(sizes).all(is_equal);
+        let fits = has_shape && self.ty.dtype == wanted.dtype && self.is_row_major() && self.device() == device;
         if fits { Ok(()) } else { refuse(self, device, wanted) }
     }
 

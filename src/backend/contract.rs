@@ -1,7 +1,7 @@
 //! What a back end implements. It sees only graphs that have been made legal for it, and arrays that are on its device.
 
 use super::array::{Contents, Memory};
-use super::{Array, Arrays};
+use super::{Array, Arrays, Device};
 use crate::compiler::Plan;
 use crate::dtype::DType;
 use crate::error::Result;
@@ -11,7 +11,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 /// Starts the device of this kind and number, if the back end has that kind.
-pub(super) type Open = fn(kind: &str, index: usize) -> Option<Result<&'static dyn Backend>>;
+pub(super) type Open = fn(kind: &str, index: usize) -> Option<Result<Device>>;
 
 /// One device. It lives as long as the program.
 pub(super) trait Backend: Any + Send + Sync {
@@ -75,10 +75,5 @@ pub(super) trait Executable: Send + Sync {
     ///
     /// It refuses an input that is not row-major, on its device and of the type that it was bound for. One may be
     /// overwritten if `expendable` says that the caller alone holds it and wants it replaced.
-    fn run<'a>(
-        &self,
-        input: &dyn Fn(usize) -> &'a Array,
-        expendable: &dyn Fn(usize) -> bool,
-        emit: &mut dyn FnMut(Array),
-    ) -> Result<()>;
+    fn run(&self, inputs: &[&Array], expendable: &dyn Fn(usize) -> bool, emit: &mut dyn FnMut(Array)) -> Result<()>;
 }

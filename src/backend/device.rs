@@ -36,13 +36,13 @@ static OPEN: LazyLock<Mutex<IndexMap<(&str, usize), Device>>> = LazyLock::new(Mu
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Device(Option<Other>);
 
-/// A device other than the host. Each has one back end, which never moves.
+/// A device other than the host. The second reference makes it one word, whose address tells it from the others.
 #[derive(Clone, Copy)]
-struct Other(&'static dyn Backend);
+struct Other(&'static &'static dyn Backend);
 
 impl PartialEq for Other {
     fn eq(&self, other: &Self) -> bool {
-        std::ptr::addr_eq(self.0, other.0)
+        std::ptr::eq(self.0, other.0)
     }
 }
 
@@ -69,13 +69,15 @@ impl Device {
         std::iter::once(Self::CPU).chain(gpus).chain(others).collect()
     }
 
-    pub(super) fn on(backend: &'static dyn Backend) -> Self {
-        Self(Some(Other(backend)))
+    /// A new device, which is equal to no other.
+    #[allow(dead_code, reason = "a build may have no other back end")]
+    pub(super) fn new(backend: &'static dyn Backend) -> Self {
+        Self(Some(Other(Box::leak(Box::new(backend)))))
     }
 
     #[inline]
     pub(super) fn backend(self) -> &'static dyn Backend {
-        self.0.map_or(&Host, |other| other.0)
+        self.0.map_or(&Host, |other| *other.0)
     }
 
     #[inline]
@@ -211,13 +213,13 @@ impl FromStr for Device {
         if let Some(device) = open.get(&(kind, index)) {
             return Ok(*device);
         }
-        let Some(backend) = BACKENDS.iter().find_map(|open| open(kind, index)) else {
+        let Some(device) = BACKENDS.iter().find_map(|open| open(kind, index)) else {
             return Err(error!(
                 Device,
                 "this build has no back end for the device `{name}`; turn on sporecast's feature `{kind}`, or use `cpu`"
             ));
         };
-        Ok(*open.entry((kind, index)).or_insert(Self::on(backend?)))
+        Ok(*open.entry((kind, index)).or_insert(device?))
     }
 }
 

@@ -28,7 +28,9 @@ pub(super) fn show_later(observer: &Shared, arrays: Vec<Array>) {
 /// Shows what this thread's last run has left.
 #[inline]
 pub(crate) fn deliver() {
-    WAITING.take().into_iter().for_each(|(observer, arrays)| show(&*observer, arrays));
+    if !WAITING.with_borrow(Vec::is_empty) {
+        WAITING.take().into_iter().for_each(|(observer, arrays)| show(&*observer, arrays));
+    }
 }
 
 /// Forgets it, because the call will be made again.

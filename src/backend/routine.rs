@@ -68,23 +68,23 @@ impl Runnable {
 
     /// As [`Executable::run`].
     #[inline]
-    pub fn run<'a>(
+    pub fn run(
         &self,
         symbols: &[i64],
         late: Late,
-        input: &dyn Fn(usize) -> &'a Array,
+        inputs: &[&Array],
         expendable: &dyn Fn(usize) -> bool,
         emit: &mut dyn FnMut(Array),
     ) -> Result<(), Stop> {
         let staged = match &self.0 {
-            Kind::Whole(executable) => return Ok(executable.run(input, expendable, emit)?),
+            Kind::Whole(executable) => return Ok(executable.run(inputs, expendable, emit)?),
             Kind::Staged(staged) => staged,
         };
         if late.found.is_empty() {
             late.found.extend(symbols);
         }
         let mut run = Run { staged, late, unprinted: String::new() };
-        let outputs = run.routine(&staged.routine, input, Some(expendable));
+        let outputs = run.routine(&staged.routine, &|index| inputs[index], Some(expendable));
         if !matches!(outputs, Err(Stop::Missed)) {
             display::print(&run.unprinted);
         }
@@ -166,7 +166,7 @@ impl Run<'_> {
             Work::Kernels { plan, number, late } => {
                 let mut results = Vec::with_capacity(plan.outputs.len());
                 let (bound, emit) = (self.bound(plan, *number, late)?, &mut |array| results.push(array));
-                bound.run(&|index| operands[index], expendable, emit)?;
+                bound.run(operands, expendable, emit)?;
                 return Ok(results);
             }
             Work::Cond { branches, results } => {

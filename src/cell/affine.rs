@@ -1,7 +1,7 @@
 //! What layers do with a matrix of weights: products and look-ups. A [split](Parameter::shard) matrix gives the same results
 //! as a whole one, by the collectives here, so a layer need not know which it has.
 
-use super::Parameter;
+use super::{Argument, Parameter, Walk};
 use crate::error::{Result, ensure};
 use crate::ops::precision::Operations;
 use crate::ops::split::{gather_parts, share, sum_parts};
@@ -11,10 +11,17 @@ use crate::shape::guards::{equal, show};
 use crate::tensor::{Tensor, operation};
 
 /// The options of [`Parameter::affine`], which a layer only keeps.
-#[derive(crate::Argument, Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Hash)]
 pub(crate) struct AffineOptions {
     /// Whether a weight whose outputs are split gives this rank's part of them, and not the whole.
     pub keeps_output_split: bool,
+}
+
+impl Argument for AffineOptions {
+    #[inline]
+    fn walk(&self, walk: &mut Walk<'_>) {
+        walk.key(self);
+    }
 }
 
 /// `x · weightᵀ + bias`. The operands reach the product in their own types.

@@ -94,7 +94,7 @@ impl Comparison<'_> {
         let late = Late { guards: &trace.late_guards, found: &mut Vec::new(), is_silent: true };
         self.attempt.again();
         match program
-            .run(&self.bound.sizes, late, &|index| &inputs[index], &|_| false, &mut |array| outputs.push(array))
+            .run(&self.bound.sizes, late, &Vec::from_iter(&inputs), &|_| false, &mut |array| outputs.push(array))
         {
             Ok(()) => {}
             Err(Stop::Missed) => return Ok(None),

@@ -110,12 +110,17 @@ fn run(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Resul
 
     let mut arrays = SmallVec::<[Array; 2]>::new();
     let Lists { inputs, sizes, found, .. } = &mut **key;
-    let input = |index: usize| inputs[index].tensor.array().expect("every input has just been read");
+    let mut given = SmallVec::<[&Array; 16]>::with_capacity(inputs.len());
+    for input in inputs.iter() {
+        given.push(input.tensor.array()?);
+    }
     // The parameter holds one handle and the key the other.
     let expendable = |index: usize| locked.is_some() && inputs[index].tensor.handles() == 2;
     found.clear();
     let late = Late { guards: &trace.late_guards, found, is_silent: false };
-    bound.forward.run(sizes, late, &input, &expendable, &mut |array| arrays.push(array))?;
+    bound.forward.run(sizes, late, &given, &expendable, &mut |array| arrays.push(array))?;
+
+    drop(given);
 
     let mut arrays = arrays.into_iter();
     let mut outputs = Outputs::new();
@@ -180,8 +185,7 @@ fn record(bound: &Arc<Bound>, key: &Key, tracked: &[Tensor], outputs: &[Tensor],
         let (all, mut arrays): (Vec<_>, _) = (inputs.iter().chain(&seeds).chain(&saved).collect(), Vec::new());
         let backward = bound.backward(&Vec::from_iter(gradients.iter().map(Option::is_some)))?;
         let late = Late { guards: &[], found: &mut found.clone(), is_silent: false };
-        let outcome =
-            backward.run(&bound.sizes, late, &|index| all[index], &|_| false, &mut |array| arrays.push(array));
+        let outcome = backward.run(&bound.sizes, late, &all, &|_| false, &mut |array| arrays.push(array));
         observer::deliver();
         if let Err(Stop::Failed(error)) = outcome {
             return Err(error);

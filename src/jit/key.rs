@@ -111,23 +111,33 @@ impl Lists {
         input != self.inputs.len()
     }
 
-    #[inline]
-    fn input(&mut self, Input { tensor, parameter }: Input) {
-        let Ok(array) = tensor.array() else { return self.is_sound = false };
-        let ty = array.ty();
-        let form =
-            ty.dtype as u64 | (ty.rank() as u64) << 8 | u64::from(parameter.is_none() && tensor.is_split()) << 15;
-        self.words.push(form | rustc_hash::FxBuildHasher.hash_one(array.device()) << 16);
-        match parameter {
-            Some(_) => {
-                self.words.extend(ty.shape.iter().map(|size| example(size) as u64));
-                let bytes = ty.shape.iter().fold(ty.dtype.size(), |bytes, size| bytes * example(size) as usize);
-                self.bytes = self.bytes.saturating_add(if array.device() == Device::CPU { bytes } else { usize::MAX });
-            }
-            None => self.sizes.extend(ty.shape.iter().map(example)),
+    #[inline(always)]
+    fn input(&mut self, input: Input) {
+        if self.describe(&input.tensor, input.parameter.is_some()) {
+            self.inputs.push(input);
+        } else {
+            self.is_sound = false;
         }
-        self.mark = self.mark.max(tape::mark(&tensor));
-        self.inputs.push(Input { tensor, parameter });
+    }
+
+    /// Adds what is to be said about an input, if it has elements.
+    fn describe(&mut self, tensor: &Tensor, is_parameter: bool) -> bool {
+        let Ok(array) = tensor.array() else { return false };
+        let ty = array.ty();
+        let form = ty.dtype as u64 | (ty.rank() as u64) << 8 | u64::from(!is_parameter && tensor.is_split()) << 15;
+        self.words.push(form | rustc_hash::FxBuildHasher.hash_one(array.device()) << 16);
+        if is_parameter {
+            let mut bytes = ty.dtype.size();
+            for size in ty.shape.iter().map(example) {
+                self.words.push(size as u64);
+                bytes *= size as usize;
+            }
+            self.bytes = self.bytes.saturating_add(if array.device() == Device::CPU { bytes } else { usize::MAX });
+        } else {
+            self.sizes.extend(ty.shape.iter().map(example));
+        }
+        self.mark = self.mark.max(tape::mark(tensor));
+        true
     }
 
     /// Adds what depends on all the inputs together.
@@ -250,7 +260,10 @@ impl Drop for Key {
     fn drop(&mut self) {
         let Lists { words, sizes, found, inputs, tracked, seen, held, commits, bytes, .. } = &mut **self;
         if *bytes <= MOST_BYTES_HELD && *commits == state::commits() {
-            held.extend(inputs.drain(..).rev().filter(|input| input.parameter.is_some()));
+            // `held` is empty.
+            std::mem::swap(held, inputs);
+            held.retain(|input| input.parameter.is_some());
+            held.reverse();
         }
         words.clear();
         sizes.clear();

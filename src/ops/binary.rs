@@ -129,10 +129,10 @@ impl Tensor {
         let x = &*self.autocast(Operations::Pow);
         let sides = [x.side(), exponent.side()];
         operation("pow", &tensors(&sides), || {
-            let exact = matches!(x.ty()?.dtype, DType::F32 | DType::F64);
+            let is_float = x.ty()?.dtype.is_float();
             Ok(match &sides[1] {
-                Side::Number(number) if exact && number.to_f64() == 2.0 => x * x,
-                Side::Number(number) if exact && number.to_f64() == 3.0 => x * x * x,
+                Side::Number(number) if is_float && number.to_f64() == 2.0 => x * x,
+                Side::Number(number) if is_float && number.to_f64() == 3.0 => x.in_full_precision(|x| Ok(x * x * x))?,
                 _ => arithmetic("pow", Binary::Pow, [x.side(), exponent.side()]),
             })
         })

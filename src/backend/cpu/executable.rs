@@ -55,16 +55,11 @@ struct BoundStep {
 }
 
 impl contract::Executable for Executable {
-    fn run<'a>(
-        &self,
-        input: &dyn Fn(usize) -> &'a Array,
-        expendable: &dyn Fn(usize) -> bool,
-        emit: &mut dyn FnMut(Array),
-    ) -> Result<()> {
+    fn run(&self, inputs: &[&Array], expendable: &dyn Fn(usize) -> bool, emit: &mut dyn FnMut(Array)) -> Result<()> {
         if self.threads != num_threads() {
-            return self.successor()?.run_as_bound(input, expendable, emit);
+            return self.successor()?.run_as_bound(inputs, expendable, emit);
         }
-        self.run_as_bound(input, expendable, emit)
+        self.run_as_bound(inputs, expendable, emit)
     }
 }
 
@@ -131,19 +126,19 @@ impl Executable {
     }
 
     #[inline]
-    fn run_as_bound<'a>(
+    fn run_as_bound(
         &self,
-        input: &dyn Fn(usize) -> &'a Array,
+        inputs: &[&Array],
         expendable: &dyn Fn(usize) -> bool,
         emit: &mut dyn FnMut(Array),
     ) -> Result<()> {
         with_arena(|arena| {
-            let outcome = self.place(arena, input, expendable).and_then(|()| self.launch(arena, input));
+            let outcome = self.place(arena, inputs, expendable).and_then(|()| self.launch(arena, inputs));
             for (base, ty) in self.outputs.iter().filter(|_| outcome.is_ok()) {
                 let old = match base.checked_sub(1 + self.inputs.len()).map(|result| (result, &self.results[result])) {
-                    None => Ok(input(base - 1)),
+                    None => Ok(inputs[base - 1]),
                     Some((result, &Kept::Result { over: Some(old), .. })) => {
-                        Some(input(old)).filter(|old| Arc::ptr_eq(&old.storage, &arena.results[result])).ok_or(result)
+                        Some(inputs[old]).filter(|old| Arc::ptr_eq(&old.storage, &arena.results[result])).ok_or(result)
                     }
                     Some((result, _)) => Err(result),
                 };
@@ -160,12 +155,7 @@ impl Executable {
     }
 
     /// Checks the inputs and finds memory for everything, before any kernel runs.
-    fn place<'a>(
-        &self,
-        arena: &mut Arena,
-        input: &dyn Fn(usize) -> &'a Array,
-        expendable: &dyn Fn(usize) -> bool,
-    ) -> Result<()> {
+    fn place(&self, arena: &mut Arena, inputs: &[&Array], expendable: &dyn Fn(usize) -> bool) -> Result<()> {
         let start = arena.reserve(self.arena_bytes)?;
         // A kernel that has panicked has left these.
         arena.results.clear();
@@ -174,7 +164,7 @@ impl Executable {
         for (index, wanted) in self.inputs.iter().enumerate() {
             arena.bases.push(match wanted {
                 Some(Input { ty, is_replaceable }) => {
-                    let array = input(index);
+                    let array = inputs[index];
                     array.check_input(Device::CPU, ty)?;
                     if *is_replaceable { array.place() } else { array.address() }
                 }
@@ -184,14 +174,14 @@ impl Executable {
         let is_free = |array: &Array| array.is_sole_owner() && array.storage.host().has_no_copies();
         for kept in &self.results {
             let storage = match *kept {
-                Kept::Result { over: Some(old), .. } if expendable(old) && is_free(input(old)) => {
-                    arena.bases.push(input(old).address());
-                    arena.results.push(input(old).storage.clone());
+                Kept::Result { over: Some(old), .. } if expendable(old) && is_free(inputs[old]) => {
+                    arena.bases.push(inputs[old].address());
+                    arena.results.push(inputs[old].storage.clone());
                     continue;
                 }
                 Kept::Result { bytes, .. } => Storage::new(bytes)?.into(),
                 Kept::Appended { ref ty, input: old, old_len } => {
-                    Claim::for_plan(Device::CPU, old.map(input), old_len, ty)?.0
+                    Claim::for_plan(Device::CPU, old.map(|old| inputs[old]), old_len, ty)?.0
                 }
             };
             arena.bases.push(storage.host().address());
@@ -203,7 +193,7 @@ impl Executable {
         Ok(())
     }
 
-    fn launch<'a>(&self, arena: &Arena, input: &dyn Fn(usize) -> &'a Array) -> Result<()> {
+    fn launch(&self, arena: &Arena, inputs: &[&Array]) -> Result<()> {
         let (mut addresses, mut stopwatch) = (&arena.addresses[..], Stopwatch::new(&self.plan, &self.symbols));
         stopwatch.iter_mut().for_each(Stopwatch::lap);
         for (step, planned) in self.steps.iter().zip(&self.plan.steps) {
@@ -211,7 +201,7 @@ impl Executable {
             let (results, rest) = rest.split_at(step.results);
             addresses = rest;
             let replacement;
-            let packed = match step.weights.as_ref().map(|(index, weights)| (input(*index).storage.host(), weights)) {
+            let packed = match step.weights.as_ref().map(|(index, weights)| (inputs[*index].storage.host(), weights)) {
                 None => None,
                 Some((storage, Weights::Copied(form))) => {
                     // SAFETY: the form is that of the second operand.

@@ -13,13 +13,13 @@ use crate::ir::{Heavy, Op, Types};
 use crate::shape::AxisList;
 use std::sync::Arc;
 
-pub(in crate::backend) fn open(kind: &str, index: usize) -> Option<Result<&'static dyn Backend>> {
+pub(in crate::backend) fn open(kind: &str, index: usize) -> Option<Result<Device>> {
     let is_built = match kind {
         "cuda" => cfg!(feature = "cuda"),
         "wgpu" => cfg!(feature = "wgpu"),
         _ => kind == "cubecl-cpu" && cfg!(feature = "cubecl-cpu"),
     };
-    is_built.then(|| Ok(Runtime::open(kind, index)? as _))
+    is_built.then(|| Ok(Runtime::open(kind, index)?.device()))
 }
 
 impl Backend for Runtime {

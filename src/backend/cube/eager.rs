@@ -5,7 +5,7 @@ use super::launch::Schedule;
 use super::runtime::{Buffer, Fault, Runtime, Sites};
 use super::view::View;
 use crate::backend::array::Memory;
-use crate::backend::{Array, Arrays, Device};
+use crate::backend::{Array, Arrays};
 use crate::compiler::{Layout, result_order};
 use crate::error::{Origin, Result};
 use crate::ir::{Op, Region, Types};
@@ -31,7 +31,7 @@ pub(super) unsafe fn run(runtime: &'static Runtime, op: &Op, operands: &[&Array]
 
 fn run_kernel(runtime: &'static Runtime, op: &Op, operands: &[&Array], types: Types) -> Result<Arrays> {
     let layouts: SmallVec<[_; 3]> = operands.iter().map(|array| (&array.ty, &array.layout)).collect();
-    let order = result_order(op, &layouts, &Device::on(runtime), &number);
+    let order = result_order(op, &layouts, &runtime.device(), &number);
     let results: Vec<_> = types.into_iter().map(|ty| (Layout::dense(&ty.shape, order.as_ref()), ty)).collect();
     // The table has the record, the operands and the results.
     let places = layouts.iter().copied().chain(results.iter().map(|(layout, ty)| (ty, layout)));

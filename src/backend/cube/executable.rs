@@ -7,7 +7,7 @@ use crate::backend::array::Memory;
 use crate::backend::growth::Claim;
 use crate::backend::sizes::Sizes;
 use crate::backend::timeline::Stopwatch;
-use crate::backend::{Array, Device, contract};
+use crate::backend::{Array, contract};
 use crate::compiler::{Layout, Place, Plan, Role, Step};
 use crate::error::Result;
 use crate::ir::Type;
@@ -29,18 +29,13 @@ pub(super) struct Executable {
 }
 
 impl contract::Executable for Executable {
-    fn run<'a>(
-        &self,
-        input: &dyn Fn(usize) -> &'a Array,
-        expendable: &dyn Fn(usize) -> bool,
-        emit: &mut dyn FnMut(Array),
-    ) -> Result<()> {
+    fn run(&self, given: &[&Array], expendable: &dyn Fn(usize) -> bool, emit: &mut dyn FnMut(Array)) -> Result<()> {
         let Self { runtime, binding: binding @ Binding { sources, sites, outputs, .. }, .. } = self;
-        let inputs = (0..self.inputs.len()).map(|index| self.prepare(index, input(index), expendable));
+        let inputs = (0..self.inputs.len()).map(|index| self.prepare(index, given[index], expendable));
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
         let claim = |source: &Source| {
             let Source::Appended { ty, input: old, old_len, .. } = source else { return Ok(None) };
-            Ok(Some(Claim::for_plan(Device::on(*runtime), old.map(input), *old_len, ty)?.array(ty.clone())))
+            Ok(Some(Claim::for_plan(runtime.device(), old.map(|old| given[old]), *old_len, ty)?.array(ty.clone())))
         };
         let appended = sources.iter().map(claim).collect::<Result<Vec<_>>>()?;
         let used = inputs.iter().zip(&binding.inputs).filter(|(_, used)| used.is_some()).map(|(own, _)| &**own);
@@ -122,7 +117,7 @@ impl Executable {
         expendable: &dyn Fn(usize) -> bool,
     ) -> Result<Cow<'a, Array>> {
         let Some(ty) = &self.inputs[index] else { return Ok(Cow::Borrowed(array)) };
-        array.check_input(Device::on(self.runtime), ty)?;
+        array.check_input(self.runtime.device(), ty)?;
         let is_updated = matches!(self.plan.roles[index], Role::Updated(_));
         if is_updated && !(expendable(index) && array.is_sole_owner()) || array.layout.offset != Size::ZERO {
             array.copied().map(Cow::Owned)
@@ -203,7 +198,8 @@ impl Executable {
         };
         let run = || {
             let operands = step.operands.iter().zip(handles).map(array).collect::<Result<Vec<_>>>()?;
-            Device::on(runtime)
+            runtime
+                .device()
                 .apply(&step.op, &Vec::from_iter(&operands))?
                 .iter()
                 .map(Array::copied)

@@ -1,24 +1,59 @@
 //! A row times a matrix whose columns are contiguous, as dot products. With so few rows, a copy of the matrix would
 //! cost more than the product.
 
-use super::matrix::Matrix;
+use super::matrix::{Matrix, Sizes, blocks};
 use super::target::Target;
 use crate::backend::cpu::simd::{Float, MOST_LANES, Vector};
 use pulp::Simd;
 
-/// Multiplies the `depth` contiguous elements at `row` by at most a vector's worth of `columns` of `b`.
+/// The most terms in one dot product, which spreads them over its lanes.
+const DEPTH: usize = 4096;
+
+/// Each lane takes its columns from a stretch of its own. Memory then sees a few long streams, and delivers twice as fast
+/// as it does neighbouring columns that are a few lines long.
 ///
 /// # Safety
-/// The operands and the target are valid for these sizes, and `columns` is not 0.
+/// The operands and the target are valid for the sizes, and `sums` for the result's elements in whole vectors. The rows of
+/// `a` are contiguous, and the depth is not 0.
 #[inline(always)]
-pub(super) unsafe fn dots<S: Simd, T: Float>(
+pub(super) unsafe fn by_dots<S: Simd, T: Float>(
     simd: S,
-    row: *const f32,
-    b: Matrix<T>,
-    depth: usize,
-    columns: usize,
+    (a, b): (Matrix, Matrix<T>),
+    sizes: Sizes,
+    sums: *mut f32,
     target: Target,
 ) {
+    let (Sizes { rows, depth, columns }, lanes) = (sizes, S::F32_LANES);
+    let (stretch, sums) = (columns / lanes, Matrix::with_rows(sums, columns.next_multiple_of(lanes)));
+    for index in 0..columns.div_ceil(lanes) {
+        // The columns that are left over are neighbours.
+        let (first, step, count) =
+            if index < stretch { (index, stretch, lanes) } else { (stretch * lanes, 1, columns % lanes) };
+        let b = Matrix { column_stride: b.column_stride.wrapping_mul(step as isize), ..b.skip(0, first) };
+        for row in 0..rows {
+            let mut totals = Vector::splat(simd, 0.0);
+            // SAFETY: these are parts of the operands and of the sums.
+            unsafe {
+                for terms in blocks(depth, DEPTH) {
+                    totals = totals + dots(simd, a.at(row, terms.start), b.skip(terms.start, 0), terms.len(), count);
+                }
+                totals
+                    .as_slice()
+                    .iter()
+                    .enumerate()
+                    .for_each(|(lane, &total)| *sums.at(row, first + lane * step) = total);
+            }
+        }
+    }
+    for row in 0..rows {
+        // SAFETY: the caller's promise.
+        unsafe { target.skip(row, 0).store_row(simd, sums.at(row, 0), columns) };
+    }
+}
+
+/// Multiplies the `depth` contiguous elements at `row` by at most a vector's worth of `columns` of `b`.
+#[inline(always)]
+unsafe fn dots<S: Simd, T: Float>(simd: S, row: *const f32, b: Matrix<T>, depth: usize, columns: usize) -> Vector<S> {
     let lanes = S::F32_LANES;
     let mut totals = [Vector::splat(simd, 0.0); MOST_LANES];
     // SAFETY: the row and each column have `depth` elements.
@@ -37,8 +72,7 @@ pub(super) unsafe fn dots<S: Simd, T: Float>(
     fold::<S, 4>(&mut totals);
     fold::<S, 2>(&mut totals);
     fold::<S, 1>(&mut totals);
-    // SAFETY: the caller's promise.
-    unsafe { target.store(simd, [[totals[0]]], columns) }
+    totals[0]
 }
 
 /// Adds at most a vector's worth of `terms` to the total of each column.

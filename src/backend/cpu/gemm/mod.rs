@@ -205,6 +205,9 @@ impl Gemm {
             AnyMatrix::new(out, self.types[2], [self.sizes.columns as isize, 1]),
         ];
         let parts = self.split.parts();
+        if (self.split.tasks, self.products, parts) == (1, 1, 1) {
+            return visit([0, 0], self.sizes, whole);
+        }
         let (mut product, mut part, count) = match self.split.tasks {
             1 => (0, 0, self.products * parts),
             tasks => {

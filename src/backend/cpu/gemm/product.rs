@@ -4,14 +4,15 @@
 //! converted into scratch, a cache's worth at a time, and a result of half precision is rounded from there.
 
 use super::ahead::Ahead;
-use super::dots::dots;
+use super::dots::by_dots;
 use super::matrix::{AnyMatrix, Matrix, Sizes, blocks};
 use super::panels::{Packed, copy_panel, store_rounded, whole_vectors};
-use super::rows::{COLUMNS, along_rows};
+use super::rows::{COLUMNS, MIN_PANEL_STREAMS, PANEL_STREAMS, along_panels, along_rows};
 use super::target::Target;
 use super::tile::{Strip, TILE_ROWS, panel_width};
-use crate::backend::cpu::simd::{Level, MOST_LANES, vectorize, with_float};
+use crate::backend::cpu::simd::{Float, Level, MOST_LANES, vectorize, with_float};
 use crate::dtype::DType;
+use pulp::Simd;
 
 /// The most terms that a tile sums before it adds them to the output.
 pub(super) const BLOCK_DEPTH: usize = 512;
@@ -26,8 +27,6 @@ pub(super) const ROW_GROUP: usize = 8 * TILE_ROWS;
 /// The elements of scratch for a left operand of half precision, and for the sums of such a result.
 const WIDENED_LEN: usize = 1 << 18;
 pub(super) const SUMS_LEN: usize = 1 << 17;
-/// The most terms in a dot product, which spreads them over its lanes.
-const DOT_DEPTH: usize = 4096;
 /// Up to this many rows, dot products beat a transposing copy.
 const MAX_DOT_ROWS: usize = 3;
 /// From this many columns, one row is better multiplied along the rows of `b` than down its panels.
@@ -94,9 +93,13 @@ impl Product {
             if a.dtype != DType::F32 {
                 self.with_half_rows(scratch, packed);
             } else if is_streamed && a.column_stride == 1 && b.row_stride == 1 && rows <= MAX_DOT_ROWS {
-                self.in_parts(scratch, |part| part.by_dots());
+                self.in_parts(scratch, |part, _| part.by_dots(scratch));
             } else if is_streamed && b.column_stride == 1 && rows == 1 && columns >= LONG_ROW {
-                self.in_parts(scratch, |part| part.by_rows(scratch));
+                self.in_parts(scratch, |part, _| part.by_rows(scratch));
+            } else if let Some((packed, first)) =
+                packed.filter(|_| rows == 1 && depth > 0 && columns >= MIN_PANEL_STREAMS * width)
+            {
+                self.in_parts(scratch, |part, column| part.by_panels(packed, first + column));
             } else if is_small && (packed.is_some() || self.reads_in_place(columns)) {
                 for part in blocks(columns, width) {
                     let b = packed.map_or(b.skip(0, part.start), |(packed, first)| packed.panel(first + part.start));
@@ -135,15 +138,18 @@ impl Product {
         Matrix::with_rows(scratch.wrapping_add(scratch_len(self.level)), whole_vectors(columns, MOST_LANES))
     }
 
-    /// For a few rows: has `multiply` compute [`COLUMNS`] columns at a time into a target of `f32`.
+    /// For a few rows: has `multiply` compute [`COLUMNS`] columns at a time, from the one that it is told, into `f32`.
     #[inline(always)]
-    unsafe fn in_parts(&self, scratch: *mut f32, multiply: impl Fn(&Self)) {
+    unsafe fn in_parts(&self, scratch: *mut f32, multiply: impl Fn(&Self, usize)) {
+        if self.sizes.columns <= COLUMNS && self.rounded.is_none() {
+            return multiply(self, 0);
+        }
         for part in blocks(self.sizes.columns, COLUMNS) {
             let (sizes, mut target) = (Sizes { columns: part.len(), ..self.sizes }, self.target.skip(0, part.start));
             if self.rounded.is_some() {
                 target.out = self.sums(scratch, part.len());
             }
-            multiply(&Self { sizes, b: self.b.skip(0, part.start), target, ..*self });
+            multiply(&Self { sizes, b: self.b.skip(0, part.start), target, ..*self }, part.start);
             if let Some(out) = self.rounded {
                 // SAFETY: this is a part of the result, whose sums have just been written.
                 unsafe { store_rounded(self.level, target.out, sizes.rows, sizes.columns, out.skip(0, part.start)) };
@@ -151,21 +157,52 @@ impl Product {
         }
     }
 
-    unsafe fn by_dots(&self) {
+    unsafe fn by_dots(&self, scratch: *mut f32) {
         let Self { level, sizes, a, b, target, .. } = *self;
-        let (lanes, a) = (level.lanes(), a.of::<f32>());
-        with_float!(b.dtype, T => vectorize!(level, |simd| {
-            for columns in blocks(sizes.columns, lanes) {
-                for terms in blocks(sizes.depth, DOT_DEPTH) {
-                    let target = target.for_block(terms.start == 0, terms.end == sizes.depth);
-                    for row in 0..sizes.rows {
-                        let (b, target) = (b.of::<T>().skip(terms.start, columns.start), target.skip(row, columns.start));
-                        // SAFETY: these are parts of the operands and the target.
-                        unsafe { dots(simd, a.at(row, terms.start), b, terms.len(), columns.len(), target) };
-                    }
+        // SAFETY: the promise of `run_with`, and a block of `b` is longer than the sums.
+        with_float!(b.dtype, T => vectorize!(level, |simd| unsafe {
+            by_dots(simd, (a.of(), b.of::<T>()), sizes, scratch, target)
+        }))
+    }
+
+    /// For one row, whose first column is `first` among the packed ones.
+    #[inline]
+    unsafe fn by_panels(&self, packed: &Packed, first: usize) {
+        // SAFETY: the promise of `run_with`.
+        unsafe {
+            if self.sizes.columns >= PANEL_STREAMS * panel_width(self.level) {
+                self.by_streams::<PANEL_STREAMS>(packed, first)
+            } else {
+                self.by_streams::<MIN_PANEL_STREAMS>(packed, first)
+            }
+        }
+    }
+
+    #[inline]
+    unsafe fn by_streams<const STREAMS: usize>(&self, packed: &Packed, first: usize) {
+        #[inline(always)]
+        unsafe fn run<S: Simd, T: Float, const STREAMS: usize>(simd: S, own: &Product, start: *const T) -> usize {
+            let (operands, Sizes { depth, columns, .. }) = ((own.a.of(), start), own.sizes);
+            // SAFETY: the caller's promise.
+            unsafe {
+                if const { S::REGISTER_COUNT >= 32 } {
+                    along_panels::<S, T, 4, STREAMS>(simd, operands, [depth, columns], own.target)
+                } else {
+                    along_panels::<S, T, 2, STREAMS>(simd, operands, [depth, columns], own.target)
                 }
             }
-        }))
+        }
+        let (Self { level, sizes, a, b, target, .. }, start) = (self, packed.panel(first).start);
+        // SAFETY: the promise of `run_with`. The rest is one row of `f32` sums, which needs no scratch.
+        unsafe {
+            let done =
+                with_float!(b.dtype, T => vectorize!(*level, |simd| run::<_, T, STREAMS>(simd, self, start.cast())));
+            if done < sizes.columns {
+                let rest =
+                    Self::new(*level, Sizes { columns: sizes.columns - done, ..*sizes }, *a, *b, target.skip(0, done));
+                rest.by_blocks(std::ptr::null_mut(), Some((packed, first + done)));
+            }
+        }
     }
 
     unsafe fn by_rows(&self, scratch: *mut f32) {

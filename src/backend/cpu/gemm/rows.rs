@@ -1,5 +1,5 @@
-//! A row times a matrix whose rows are contiguous. They are read along their length, several at once, as memory delivers
-//! them best.
+//! A row times a matrix whose rows are contiguous, or times packed weights. It waits for memory, which delivers best when it
+//! is read in a few long streams.
 
 use super::matrix::{Matrix, blocks};
 use super::target::Target;
@@ -7,10 +7,13 @@ use crate::backend::cpu::rows::fold::each_span;
 use crate::backend::cpu::simd::{Float, Vector};
 use pulp::Simd;
 
-/// The columns whose sums stay in the first-level cache.
-pub(super) const COLUMNS: usize = 4096;
+/// The columns whose sums stay in the first-level cache. They are whole panels for each stream.
+pub(super) const COLUMNS: usize = 64 * 12 * PANEL_STREAMS;
 /// The rows of `b` that are read together.
 const STREAMS: usize = 8;
+/// The same for panels, whose sums have to fit the registers, and for a matrix that has too few panels for that.
+pub(super) const PANEL_STREAMS: usize = 6;
+pub(super) const MIN_PANEL_STREAMS: usize = 4;
 /// The most terms that are summed one after another before they join the totals, which keeps long sums accurate.
 const RUN: usize = 512;
 
@@ -37,12 +40,47 @@ pub(super) unsafe fn along_rows<S: Simd, T: Float>(
             for term in whole..run.end {
                 add_terms::<S, T, 1>(simd, a.skip(0, term), b.skip(term, 0), columns, sums);
             }
-            let target = target.for_block(run.start == 0, run.end == depth);
-            for lanes in blocks(columns, S::F32_LANES) {
-                target.skip(0, lanes.start).store(simd, [[Vector::load(simd, sums.add(lanes.start))]], lanes.len());
+            target.for_block(run.start == 0, run.end == depth).store_row(simd, sums, columns);
+        }
+    }
+}
+
+/// Multiplies the first row of `a` by packed weights from `first` on, in `STREAMS` stretches of equally many panels. It
+/// gives the number of columns that those hold.
+///
+/// # Safety
+/// The operands and the target are valid for these sizes, and a panel is `VECTORS` wide.
+#[inline(always)]
+pub(super) unsafe fn along_panels<S: Simd, T: Float, const VECTORS: usize, const STREAMS: usize>(
+    simd: S,
+    (a, first): (Matrix, *const T),
+    [depth, columns]: [usize; 2],
+    target: Target,
+) -> usize {
+    let width = VECTORS * S::F32_LANES;
+    let count = columns / (STREAMS * width);
+    for panel in 0..count {
+        for run in blocks(depth, RUN) {
+            let mut sums = [[Vector::splat(simd, 0.0); VECTORS]; STREAMS];
+            // SAFETY: the caller's promise.
+            unsafe {
+                for term in run.clone() {
+                    let factor = Vector::splat(simd, *a.at(0, term));
+                    for (stream, sums) in sums.iter_mut().enumerate() {
+                        let row = first.add(((stream * count + panel) * depth + term) * width);
+                        for (vector, sum) in sums.iter_mut().enumerate() {
+                            *sum = factor.mul_add(T::load(simd, row.add(vector * S::F32_LANES)), *sum);
+                        }
+                    }
+                }
+                let target = target.for_block(run.start == 0, run.end == depth);
+                for (stream, sums) in sums.into_iter().enumerate() {
+                    target.skip(0, (stream * count + panel) * width).store(simd, [sums], S::F32_LANES);
+                }
             }
         }
     }
+    count * STREAMS * width
 }
 
 #[inline(always)]

@@ -1,7 +1,7 @@
 //! The end of a product: the epilogue, applied to sums that are still in registers, and the store.
 
 use super::ahead::LINE;
-use super::matrix::Matrix;
+use super::matrix::{Matrix, blocks};
 use crate::backend::cpu::simd::{Vector, prefetch};
 use pulp::Simd;
 
@@ -46,6 +46,20 @@ impl Target {
         let read = Matrix { start: self.addend.map_or(self.out.start, <*const f32>::cast_mut), ..self.out };
         for row in 0..rows {
             (0..columns.div_ceil(LINE)).for_each(|line| prefetch(read.at(row, 0).wrapping_add(line * LINE)));
+        }
+    }
+
+    /// Finishes and stores one row of sums that are in memory.
+    ///
+    /// # Safety
+    /// The target is valid for the columns, and `sums` for those in whole vectors.
+    #[inline(always)]
+    pub(super) unsafe fn store_row<S: Simd>(self, simd: S, sums: *const f32, columns: usize) {
+        for lanes in blocks(columns, S::F32_LANES) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                self.skip(0, lanes.start).store(simd, [[Vector::load(simd, sums.add(lanes.start))]], lanes.len())
+            };
         }
     }
 

@@ -168,6 +168,8 @@ impl Strip<'_> {
             unsafe {
                 left = match terms.stride {
                     _ if const { ROWS == 1 } => terms.add_in_streams(simd, &mut sums, left),
+                    // Unrolled, the compiler would convert later terms early, and have no registers left for the sums.
+                    _ if const { size_of::<T>() == 2 } => left,
                     1 if const { ROWS >= 4 } => terms.add_unrolled(simd, &mut sums, left, 1),
                     COPIED if const { ROWS == TILE_ROWS } => terms.add_unrolled(simd, &mut sums, left, COPIED),
                     _ => left,

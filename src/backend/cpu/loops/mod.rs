@@ -9,7 +9,7 @@ mod integer;
 mod tests;
 
 use super::kernel::Address;
-use super::simd::Level;
+use super::simd::{Float, Level, with_float};
 use crate::dtype::{DType, with_element};
 use crate::ir::{Binary, Compare, Unary};
 pub(crate) use cast::cast;
@@ -59,7 +59,9 @@ pub(crate) fn compare(comparison: Compare, dtype: DType) -> Loop {
     macro_rules! by {
         ($method:ident) => {
             match dtype {
-                DType::F32 => blocked!(|a: f32, b: f32, _: ()| u8::from(a.$method(&b))),
+                DType::F32 | DType::F16 | DType::BF16 => {
+                    with_float!(dtype, T => blocked!(|a: T, b: T, _: ()| u8::from(a.widen().$method(&b.widen()))))
+                }
                 _ => with_element!(dtype, T => plain!(|a: T, b: T, _: ()| a.$method(&b))),
             }
         };

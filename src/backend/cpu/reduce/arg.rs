@@ -3,13 +3,13 @@
 use crate::backend::cpu::axes::Axes;
 use crate::backend::cpu::kernel::{Address, Kernel, Operand};
 use crate::backend::cpu::rows::{self, beats};
-use crate::backend::cpu::simd::Level;
+use crate::backend::cpu::simd::{Float, Level, with_float};
 use crate::backend::cpu::threads;
 use crate::dtype::{DType, Element, with_element};
 use crate::error::Result;
 use crate::ir::{Extreme, Reduction};
 
-/// From this length, a contiguous line of `f32` is searched with vectors.
+/// From this length, a contiguous line of `f32` or half precision is searched with vectors.
 const LONG: usize = 64;
 
 struct Arg {
@@ -25,10 +25,10 @@ struct Arg {
 /// The output is `I64`, with 1 on `axis`.
 pub(crate) fn arg(level: Level, extreme: Extreme, axis: usize, input: Operand, output: Operand) -> impl Kernel + use<> {
     let (dtype, len, stride) = (input.dtype, input.shape[axis], input.strides[axis]);
-    let vectors = dtype == DType::F32 && stride == 1 && len >= LONG;
+    let vectors = dtype.widened() == DType::F32 && stride == 1 && len >= LONG;
     let search = match extreme {
-        Extreme::Max if vectors => search_vectors::<true>,
-        Extreme::Min if vectors => search_vectors::<false>,
+        Extreme::Max if vectors => with_float!(dtype, T => search_vectors::<T, true>),
+        Extreme::Min if vectors => with_float!(dtype, T => search_vectors::<T, false>),
         Extreme::Max => with_element!(dtype, T => search::<T, true>),
         Extreme::Min => with_element!(dtype, T => search::<T, false>),
     };
@@ -60,11 +60,11 @@ unsafe fn search<T: Element, const LARGEST: bool>(arg: &Arg, first: Address) -> 
 }
 
 /// Finds the extreme value, and then the first place that holds it.
-unsafe fn search_vectors<const LARGEST: bool>(arg: &Arg, first: Address) -> usize {
+unsafe fn search_vectors<T: Float, const LARGEST: bool>(arg: &Arg, first: Address) -> usize {
     let (mut best, reduction) = (0f32, if LARGEST { Reduction::Max } else { Reduction::Min });
     // SAFETY: the caller passes the start of a contiguous line.
     let line = unsafe {
-        rows::reduce(reduction, DType::F32, DType::F32)(
+        rows::reduce(reduction, T::DTYPE, DType::F32)(
             arg.level,
             &[Address::of(&raw mut best); 2],
             &[first; 3],
@@ -72,11 +72,11 @@ unsafe fn search_vectors<const LARGEST: bool>(arg: &Arg, first: Address) -> usiz
             arg.len,
             0.0,
         );
-        std::slice::from_raw_parts(first.cast::<f32>(), arg.len)
+        std::slice::from_raw_parts(first.cast::<T>(), arg.len)
     };
-    let matches = |&x: &f32| (x == best) | x.is_nan();
+    let matches = |x: &T| (x.widen() == best) | x.widen().is_nan();
     // Looking at every element of a chunk, without stopping early, lets the compiler use vectors.
-    let lacks = |chunk: &&[f32]| !chunk.iter().fold(false, |found, x| found | matches(x));
+    let lacks = |chunk: &&[T]| !chunk.iter().fold(false, |found, x| found | matches(x));
     let start = LONG * line.chunks_exact(LONG).take_while(lacks).count();
     start + line[start..].iter().position(matches).unwrap_or(0)
 }

@@ -13,7 +13,7 @@ use std::ops::Range;
 const WIDTH: usize = 8;
 
 /// What a step does to the accumulator `x`, with the values `a` and `b`.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
 enum Code {
     Store,
     /// To the step's type.
@@ -22,14 +22,9 @@ enum Code {
     Relu,
     Sqrt,
     Square,
+    // From here on they read `a`.
     /// `x + a * b`, where `b` alone is a scalar.
     AddScaled,
-    Array(With),
-    Scalar(With),
-}
-
-#[derive(Clone, Copy)]
-enum With {
     Load,
     Add,
     Mul,
@@ -46,19 +41,21 @@ pub(super) struct Step {
     code: Code,
     /// That of `a`.
     dtype: DType,
+    /// Whether `a` is one element that stands for all.
+    is_scalar: bool,
     a: usize,
     b: usize,
 }
 
 /// The step for a binary operation with its first operand in the accumulator, and the one with its second there.
-fn binary(binary: Binary) -> Option<(With, Option<With>)> {
+fn binary(binary: Binary) -> Option<(Code, Option<Code>)> {
     Some(match binary {
-        Binary::Add => (With::Add, Some(With::Add)),
-        Binary::Mul => (With::Mul, Some(With::Mul)),
-        Binary::Sub => (With::Sub, Some(With::SubFrom)),
-        Binary::Div => (With::Div, Some(With::DivInto)),
-        Binary::Chain => (With::Chain, Some(With::ChainInto)),
-        Binary::Gate => (With::Gate, None),
+        Binary::Add => (Code::Add, Some(Code::Add)),
+        Binary::Mul => (Code::Mul, Some(Code::Mul)),
+        Binary::Sub => (Code::Sub, Some(Code::SubFrom)),
+        Binary::Div => (Code::Div, Some(Code::DivInto)),
+        Binary::Chain => (Code::Chain, Some(Code::ChainInto)),
+        Binary::Gate => (Code::Gate, None),
         _ => return None,
     })
 }
@@ -89,20 +86,20 @@ pub(super) fn translate(
     last_uses: &[usize],
     is_scalar: &dyn Fn(usize) -> bool,
 ) -> Vec<Step> {
-    let plain = |code, a: usize| Step { code, dtype: region.instructions[a].dtype, a, b: a };
-    let with = |with, a| plain(if is_scalar(a) { Code::Scalar(with) } else { Code::Array(with) }, a);
+    let plain = |code, a: usize| Step { code, dtype: region.instructions[a].dtype, is_scalar: false, a, b: a };
+    let with = |code, a| Step { is_scalar: is_scalar(a), ..plain(code, a) };
     let (mut steps, mut held) = (Vec::new(), None);
     for &position in positions {
         let Instruction { action, operands, dtype, .. } = &region.instructions[position];
         let is_held = |value| held == Some(value);
-        let multiply = |a, b| if a == b { plain(Code::Square, a) } else { with(With::Mul, b) };
+        let multiply = |a, b| if a == b { plain(Code::Square, a) } else { with(Code::Mul, b) };
         // The operand that has to be in the accumulator, and what is then done to it.
         let (first, rest) = match (action, &operands[..]) {
             (Action::MultiplyAdd, &[a, b, c]) if is_held(c) && is_scalar(b) && !is_scalar(a) => {
                 (c, vec![Step { b, ..plain(Code::AddScaled, a) }])
             }
-            (Action::MultiplyAdd, &[a, b, c]) if is_held(b) => (b, vec![multiply(b, a), with(With::Add, c)]),
-            (Action::MultiplyAdd, &[a, b, c]) => (a, vec![multiply(a, b), with(With::Add, c)]),
+            (Action::MultiplyAdd, &[a, b, c]) if is_held(b) => (b, vec![multiply(b, a), with(Code::Add, c)]),
+            (Action::MultiplyAdd, &[a, b, c]) => (a, vec![multiply(a, b), with(Code::Add, c)]),
             (Action::Apply(Op::Binary(Binary::Mul)), &[a, b]) if a == b => (a, vec![multiply(a, b)]),
             (Action::Apply(Op::Binary(own)), &[a, b]) => match binary(*own) {
                 Some((_, Some(reversed))) if is_held(b) => (b, vec![with(reversed, a)]),
@@ -113,12 +110,12 @@ pub(super) fn translate(
             _ => unreachable!("the accumulator does not take {action:?}"),
         };
         if let Some(held) = held {
-            let reads = |step: &Step| matches!(step.code, Code::Array(_) | Code::AddScaled) && step.a == held;
+            let reads = |step: &Step| step.code >= Code::AddScaled && !step.is_scalar && step.a == held;
             if last_uses[held] > position || region.results.contains(&held) || rest.iter().any(reads) || first != held {
                 steps.push(plain(Code::Store, held));
             }
         }
-        steps.extend((!is_held(first)).then(|| with(With::Load, first)).into_iter().chain(rest));
+        steps.extend((!is_held(first)).then(|| with(Code::Load, first)).into_iter().chain(rest));
         let is_exact = matches!(action, Action::Apply(Op::Unary(Unary::Neg | Unary::Relu) | Op::Binary(Binary::Gate)));
         steps.extend((dtype.is_half() && !is_exact).then(|| plain(Code::Round, position)));
         held = Some(position);
@@ -186,20 +183,18 @@ unsafe fn pass<S: Simd, const VECTORS: usize, const HAS_HALVES: bool>(
                     }
                 };
             }
+            /// The same with `$y` from `a`.
             macro_rules! with {
-                ($with:ident, |$index:pat_param| $operand:expr) => {
-                    match $with {
-                        With::Load => each!(|$index, _x| $operand),
-                        With::Add => each!(|$index, x| x + $operand),
-                        With::Mul => each!(|$index, x| x * $operand),
-                        With::Sub => each!(|$index, x| x - $operand),
-                        With::SubFrom => each!(|$index, x| $operand - x),
-                        With::Div => each!(|$index, x| x / $operand),
-                        With::DivInto => each!(|$index, x| $operand / x),
-                        With::Chain => each!(|$index, x| x.chain($operand)),
-                        With::ChainInto => each!(|$index, x| $operand.chain(x)),
-                        With::Gate => each!(|$index, x| x.gate($operand)),
-                    }
+                (|$x:ident, $y:ident| $new:expr) => {
+                    typed!(T => if step.is_scalar {
+                        let $y = Vector::splat(simd, a.cast::<T>().read().widen());
+                        each!(|_, $x| $new)
+                    } else {
+                        each!(|index, $x| {
+                            let $y = T::load_up_to(simd, a.cast::<T>().add(start + index * lanes), len);
+                            $new
+                        })
+                    })
                 };
             }
             // SAFETY: the promise of `run`; these elements lie within the values.
@@ -221,13 +216,16 @@ unsafe fn pass<S: Simd, const VECTORS: usize, const HAS_HALVES: bool>(
                             (a.cast::<f32>().add(start), Vector::splat(simd, *values[step.b].address.cast()));
                         each!(|index, x| Vector::load_up_to(simd, at.add(index * lanes), len) * scale + x);
                     }
-                    Code::Array(with) => {
-                        typed!(T => with!(with, |index| T::load_up_to(simd, a.cast::<T>().add(start + index * lanes), len)))
-                    }
-                    Code::Scalar(with) => {
-                        let scalar = Vector::splat(simd, typed!(T => a.cast::<T>().read().widen()));
-                        with!(with, |_| scalar);
-                    }
+                    Code::Load => with!(|_x, y| y),
+                    Code::Add => with!(|x, y| x + y),
+                    Code::Mul => with!(|x, y| x * y),
+                    Code::Sub => with!(|x, y| x - y),
+                    Code::SubFrom => with!(|x, y| y - x),
+                    Code::Div => with!(|x, y| x / y),
+                    Code::DivInto => with!(|x, y| y / x),
+                    Code::Chain => with!(|x, y| x.chain(y)),
+                    Code::ChainInto => with!(|x, y| y.chain(x)),
+                    Code::Gate => with!(|x, y| x.gate(y)),
                 }
             }
         }

@@ -62,7 +62,7 @@ impl Buffer {
     }
 
     pub fn into_contents(self) -> Contents {
-        Contents::Device(Device::on(self.runtime), Box::new(self))
+        Contents::Device(self.runtime.device(), Box::new(self))
     }
 
     /// The elements of `array`, which is a row-major view of this buffer, as a vector on the host.

@@ -12,6 +12,7 @@ use super::capabilities::{Capabilities, Library};
 use super::code::record::RECORD_BYTES;
 use super::kernels::transfer::{self, Move};
 use super::launch::{self, Schedule};
+use crate::backend::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result, error};
 use cubecl::bytes::Bytes;
@@ -22,6 +23,7 @@ use cubecl::server::{Handle, IoError, ServerError};
 use cubecl_environment::stream::StreamId;
 use parking_lot::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 /// From this size on, an allocation is confirmed at once. A smaller one that fails shows when its result is read.
@@ -36,6 +38,7 @@ pub(super) struct Runtime {
     /// A record in which no fault is ever written.
     pub(super) no_fault: Handle,
     state: Mutex<State>,
+    device: OnceLock<Device>,
 }
 
 #[derive(Default)]
@@ -86,7 +89,18 @@ impl Runtime {
         // SAFETY: every use of this client's memory is on this one stream, and so in order.
         unsafe { client.set_stream(StreamId { value: STREAM.fetch_sub(1, Ordering::Relaxed) }) };
         let no_fault = client.create_from_slice(&[0; RECORD_BYTES as usize]);
-        Box::leak(Box::new(Self { name, capabilities, client, no_fault, state: Mutex::default() }))
+        Box::leak(Box::new(Self {
+            name,
+            capabilities,
+            client,
+            no_fault,
+            state: Mutex::default(),
+            device: OnceLock::new(),
+        }))
+    }
+
+    pub fn device(&'static self) -> Device {
+        *self.device.get_or_init(|| Device::new(self))
     }
 
     pub(super) fn queue(&'static self) -> Queue {

@@ -101,7 +101,7 @@ impl Trainer {
     fn step_on(&mut self, tokens: &Array, labels: &Array) -> Result<Array> {
         let inputs: Vec<_> = self.parameters.iter().chain([tokens, labels]).collect();
         let mut outputs = Vec::new();
-        self.step.run(&|index| inputs[index], &|_| true, &mut |array| outputs.push(array))?;
+        self.step.run(&inputs, &|_| true, &mut |array| outputs.push(array))?;
         self.parameters = outputs.split_off(1);
         Ok(outputs.remove(0))
     }
@@ -173,7 +173,7 @@ fn a_step_with_no_result_reports_its_fault_at_once() {
         let shuffled = graph.op(Op::IndexSelect(0), &[x, indices]);
         let step = device.backend().bind(&graph.compile(&[shuffled], device), &[]).unwrap();
         let inputs = [floats(device, F32, &[1.0, 2.0]), integers(device, I64, &[1, 2])];
-        assert_refused(step.run(&|index| &inputs[index], &|_| true, &mut drop), ErrorKind::Index, "index 2 ");
+        assert_refused(step.run(&Vec::from_iter(&inputs), &|_| true, &mut drop), ErrorKind::Index, "index 2 ");
         assert_eq!(inputs[0].to_vec::<f32>().unwrap(), [1.0, 2.0]);
     }
 }
@@ -190,7 +190,7 @@ fn parameters_can_swap_and_return_their_old_values() {
         let (mut parameters, mut held) = (vec![tail, floats(device, F32, &[5.0; 3]), random(device, &[3])], vec![all]);
         for _ in 0..3 {
             let mut outputs = Vec::new();
-            step.run(&|index| &parameters[index], &|_| true, &mut |array| outputs.push(array)).unwrap();
+            step.run(&Vec::from_iter(&parameters), &|_| true, &mut |array| outputs.push(array)).unwrap();
             parameters = outputs.drain(1..4).collect();
             held.append(&mut outputs);
         }
@@ -211,7 +211,7 @@ fn a_region_with_more_operands_than_a_kernel_binds_is_split() {
         let program = device.backend().bind(&graph.compile(&[shifted, doubled], device), &[]).unwrap();
         let inputs: Vec<_> = (0..40).map(|index| sample(device, F32, &[5, 40], f64::from(index))).collect();
         let mut outputs = Vec::new();
-        program.run(&|index| &inputs[index], &|_| false, &mut |array| outputs.push(array)).unwrap();
+        program.run(&Vec::from_iter(&inputs), &|_| false, &mut |array| outputs.push(array)).unwrap();
         outputs
     });
 }
@@ -248,7 +248,7 @@ fn two_hundred_lengths_share_a_few_kernels() {
             agree(&[device], [1e-3, 1e-3], length, |device| {
                 let (inputs, mut outputs) = ([length as usize, 96].map(|rows| random(device, &[rows, 96])), Vec::new());
                 let program = device.backend().bind(&block(device), &[length]).unwrap();
-                program.run(&|index| &inputs[index], &|_| false, &mut |own| outputs.push(own)).unwrap();
+                program.run(&Vec::from_iter(&inputs), &|_| false, &mut |own| outputs.push(own)).unwrap();
                 outputs
             });
         }
@@ -303,8 +303,7 @@ fn memory_that_the_device_refuses_is_an_error_and_changes_no_parameter() {
         let new = graph.op(Op::Cast(F32), &[sum]);
         let new = graph.op(Op::Binary(Binary::Add), &[x, new]);
         let (plan, parameter) = (graph.compile(&[new], device), floats(device, F32, &[3.0]));
-        let outcome =
-            device.backend().bind(&plan, &[]).and_then(|step| step.run(&|_| &parameter, &|_| true, &mut drop));
+        let outcome = device.backend().bind(&plan, &[]).and_then(|step| step.run(&[&parameter], &|_| true, &mut drop));
         assert_refused(outcome, ErrorKind::Memory, "cannot allocate");
         assert_eq!(run(Op::Unary(Unary::Neg), &[&parameter]).to_vec::<f32>().unwrap(), [-3.0]);
     }

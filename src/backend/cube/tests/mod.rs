@@ -47,7 +47,7 @@ fn variant(runtime: &'static Runtime, name: &str, change: impl FnOnce(&mut Capab
     let mut capabilities = runtime.capabilities.clone();
     change(&mut capabilities);
     let client = runtime.queue().client.clone();
-    Device::on(Runtime::new(format!("{} ({name})", runtime.name), capabilities, client))
+    Runtime::new(format!("{} ({name})", runtime.name), capabilities, client).device()
 }
 
 /// With the least that WebGPU promises.
@@ -80,7 +80,7 @@ fn wide() -> &'static [Device] {
 }
 
 fn actual() -> Vec<Device> {
-    runtimes().into_iter().map(|runtime| Device::on(runtime)).collect()
+    runtimes().into_iter().map(Runtime::device).collect()
 }
 
 fn every() -> Vec<Device> {
