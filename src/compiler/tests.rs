@@ -28,7 +28,11 @@ fn execute(graph: &Graph, inputs: &[Tensor], symbols: &[i64]) -> Vec<f64> {
     let (late, emit) =
         (Late { guards: &[], found: &mut Vec::new(), is_silent: true }, &mut |array| outputs.push(array));
     let runnable = Runnable::bind(Device::CPU, &compiled, symbols).unwrap();
-    assert!(runnable.run(symbols, late, &|index| inputs[index].array().unwrap(), &|_| false, emit).is_ok());
+    assert!(
+        runnable
+            .run(symbols, late, &Vec::from_iter(inputs.iter().map(|input| input.array().unwrap())), &|_| false, emit)
+            .is_ok()
+    );
     outputs.into_iter().flat_map(|array| Tensor::stored(array).cast(DType::F64).to_vec::<f64>().unwrap()).collect()
 }
 
@@ -118,7 +122,7 @@ fn a_bound_plan_refuses_inputs_and_sizes_that_it_was_not_made_for() {
             input.to(Device::CPU).array().unwrap().clone(),
             Late { guards: &[], found: &mut Vec::new(), is_silent: true },
         );
-        match runnable.run(&symbols, late, &|_| &input, &|_| false, &mut drop) {
+        match runnable.run(&symbols, late, &[&input], &|_| false, &mut drop) {
             Err(Stop::Failed(error)) => error.to_string(),
             _ => String::new(),
         }

@@ -5,7 +5,7 @@ use super::runtime::{Buffer, Runtime};
 use super::{eager, kernels};
 use crate::backend::array::{Contents, Memory};
 use crate::backend::contract::{self, Backend};
-use crate::backend::{Array, Arrays};
+use crate::backend::{Array, Arrays, Device};
 use crate::compiler::Plan;
 use crate::dtype::DType;
 use crate::error::Result;
