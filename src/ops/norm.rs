@@ -1,9 +1,9 @@
 //! Softmax and the normalisations. They compute in `f32` from half precision, and round once.
 
-use super::heavy::{LogSoftmax, Normalize, Softmax, apply_wide, float_type};
+use super::heavy::{LogSoftmax, Normalize, RmsNormalize, Softmax, apply_wide, float_type};
 use super::operand::expand;
 use super::precision::Operations;
-use super::range::{Centred, inverse_root, largest_along, range_factor};
+use super::range::Centred;
 use crate::error::{Result, ensure};
 use crate::shape::Axis;
 use crate::shape::guards::{all_equal, show};
@@ -72,12 +72,7 @@ pub fn rms_norm(x: &Tensor, gamma: &Tensor, epsilon: f64) -> Tensor {
     let x = &*x.autocast(Operations::Norm);
     operation("rms_norm", &[x, gamma], || {
         check_epsilon(epsilon)?;
-        let normalize = |rows: &Tensor| {
-            let factor = range_factor(&largest_along(rows, &[rows.rank() - 1]), epsilon);
-            let rows = rows * &factor;
-            Ok(&rows * inverse_root(&(rows.square().sum_keepdim(-1) / rows.dim(-1)), &factor, epsilon))
-        };
-        x.in_full_precision(|x| scaled(x, gamma, normalize))
+        Ok(scaled(x, gamma, |rows| apply_wide(RmsNormalize { epsilon }, &[rows]))?.cast(float_type(x)))
     })
 }
 

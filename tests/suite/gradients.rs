@@ -67,6 +67,8 @@ const COMPOSITES: &[Case] = &[
     ("softmax", &[&[3, 4]], |x| x[0].softmax(0) + x[0].softmax(1) * x[0].log_softmax(-1)),
     ("layer norm", &[&[2, 2, 3], &[2, 3], &[2, 3]], |x| ops::layer_norm(&x[0], &x[1], &x[2], 0.01)),
     ("rms norm", &[&[2, 4], &[4]], |x| ops::rms_norm(&x[0], &x[1], 0.01)),
+    ("rms norm of columns", &[&[3, 2, 2], &[2, 3]], |x| ops::rms_norm(&x[0].transpose(0, 2), &x[1], 0.0)),
+    ("mapped rms norm", &[&[3, 2, 4], &[4]], |x| vmap(&x[0], |x0: Tensor| ops::rms_norm(&x0, &x[1], 0.01))),
     ("batch norm", &[&[3, 2, 2], &[2], &[2]], |x| {
         ops::batch_norm(&x[0], &x[0].mean([0, 2]), &x[0].var([0, 2], 0), &x[1], &x[2], 0.01)
     }),

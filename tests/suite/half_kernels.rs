@@ -74,6 +74,7 @@ fn norms_reductions_pools_and_losses_round_once() {
         &[
             ("layer norm", &[&[9, 77], &[77], &[77]], |x| ops::layer_norm(&x[0], &x[1], &x[2], 1e-5)),
             ("rms norm", &[&[9, 77], &[77]], |x| ops::rms_norm(&x[0], &x[1], 1e-5)),
+            ("rms norm of a token", &[&[1, 4099], &[4099]], |x| ops::rms_norm(&x[0], &x[1], 1e-5)),
             ("group norm", &[&[2, 6, 11], &[6], &[6]], |x| ops::group_norm(&x[0], 2, &x[1], &x[2], 1e-5)),
             ("softmax", &[&[21, 13]], |x| x[0].softmax(0)),
             ("log softmax", &[&[5, 130]], |x| x[0].log_softmax(1)),

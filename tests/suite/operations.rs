@@ -59,6 +59,10 @@ fn reductions_drop_or_keep_their_axes() {
         (|x| (x * 1000).logsumexp(1), &[2], &[2000., 5000.]),
         (|x| ops::stack(&[(x - 2).abs().argmin(1), (x - 2).abs().argmax(1)], 0), &[2, 2], &[2., 0., 0., 2.]),
         (|x| ops::stack(&[x.all(1), x.gt(4).any(1)], 0), &[2, 2], &[0., 1., 0., 1.]),
+        (|x| ops::rms_norm(x, &(x.select(0, 0) + 1), 7. / 3.).select(0, 0), &[3], &[0., 1., 3.]),
+        (|x| ops::rms_norm(&x.t(), &Tensor::ones([2]), 0.5).select(0, 1), &[2], &[1. / 3., 4. / 3.]),
+        (|x| ops::rms_norm(&x.cast(DType::I32), &x.ones_like(), 41. / 6.), &[2, 3], &[0., 0.25, 0.5, 0.75, 1., 1.25]),
+        (|x| ops::rms_norm(&x.slice(1, ..0), &Tensor::ones([0]), 0.0), &[2, 0], &[]),
         (|x| x.sum_all().sum(0).max(-1).argmax(0), &[], &[0.]),
         (
             |x| {

@@ -1,5 +1,6 @@
 //! Results that fit are right, even where a plain intermediate would overflow, vanish or cancel. The references are `f64`.
 
+use crate::exports::assert_exports;
 use crate::support::*;
 use sporecast::prelude::*;
 
@@ -120,6 +121,57 @@ fn norms_and_their_gradients() {
             }
         }
     }
+}
+
+/// The RMS norm of a row, and the gradient of its first element.
+fn rms_norm_in_f64(row: &[f64], epsilon: f64) -> [Vec<f64>; 2] {
+    let len = row.len() as f64;
+    let scale = (row.iter().map(|x| x * x / len).sum::<f64>() + epsilon).sqrt().recip();
+    let y = Vec::from_iter(row.iter().map(|x| x * scale));
+    let gradient = y.iter().enumerate().map(|(index, other)| (f64::from(index == 0) - other * y[0] / len) * scale);
+    [y.clone(), gradient.collect()]
+}
+
+#[test]
+fn rms_norms_whose_scale_does_not_fit_f32() {
+    for (unit, weight) in [(1e-41, 1e-10), (1e38, 1e10)] {
+        let x = floats(&[3.0, -1.0, 2.5, -3.0, 0.5].map(|x| x * unit));
+        // Other devices may flush subnormal elements.
+        if x.device() != Device::CPU {
+            return;
+        }
+        let [y, gradient] = rms_norm_in_f64(&values(&x), 0.0);
+        let norm = |x: &Tensor| ops::rms_norm(x, &x.ones_like(), 0.0);
+        for found in both_ways(&x, |x| Ok([norm(x), grad(x, |x| norm(x).select(0, 0) * weight)?])) {
+            assert_each(&found[0], &y, 1e-6);
+            assert_each(&found[1], &Vec::from_iter(gradient.iter().map(|g| g * weight)), 1e-5);
+        }
+    }
+}
+
+#[test]
+fn masked_rows_of_an_rms_norm_pass_no_nan_back() {
+    let x = floats(&[3.0, 4.0, 0.0, 0.0, f32::NAN, 1.0, f32::INFINITY, 1.0]).reshape([4, 2]);
+    let first = |x: &Tensor| ops::rms_norm(x, &Tensor::ones([2]), 0.0).select(0, 0).select(0, 0);
+    let [_, mut expected] = rms_norm_in_f64(&[3.0, 4.0], 0.0);
+    expected.resize(8, 0.0);
+    both_ways(&x, |x| grad(x, first)).iter().for_each(|gradient| assert_values(gradient, &expected));
+}
+
+#[test]
+fn rms_norms_keep_their_range_when_mapped_and_exported() {
+    let x = floats(&rows()[..6].concat()).reshape([6, 5]);
+    let expected = Vec::from_iter(values(&x).chunks(5).map(|row| rms_norm_in_f64(row, 1e-6)));
+    let norm = |x: &Tensor| ops::rms_norm(x, &x.ones_like(), 1e-6);
+    let gradient = |row: Tensor| Tensor::from(grad(&row, |row| norm(row).select(0, 0) * 1e6));
+    for [y, gradients] in both_ways(&x, |x| Ok([vmap(x, |row: Tensor| norm(&row)), vmap(x, gradient)])) {
+        for (row, [exact, gradient]) in expected.iter().enumerate() {
+            assert_each(&y.select(0, row), exact, 1e-5);
+            let gradient = Vec::from_iter(gradient.iter().map(|g| g * 1e6));
+            assert_near(&values(&gradients.select(0, row)), &gradient, 1e-4, &format!("row {row}"));
+        }
+    }
+    assert_exports("rms_norm_ranges", &nn::RMSNorm::new(5), &[x], true);
 }
 
 #[test]

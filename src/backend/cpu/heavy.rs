@@ -50,6 +50,8 @@ static ROW_LOOPS: Table<(RowLoop, Option<&str>)> = Table(&[
     ("log_softmax", SINGLE, (rows::LOG_SOFTMAX, None)),
     ("normalize", SINGLE, (rows::NORMALIZE, Some("epsilon"))),
     ("normalize_gradient", SINGLE, (rows::NORMALIZE_GRADIENT, None)),
+    ("rms_normalize", SINGLE, (rows::RMS_NORMALIZE, Some("epsilon"))),
+    ("rms_normalize_gradient", SINGLE, (rows::RMS_NORMALIZE_GRADIENT, Some("epsilon"))),
 ]);
 
 impl Call<'_> {

@@ -7,6 +7,7 @@ mod cross_entropy;
 mod normalize;
 mod pooling;
 mod product;
+mod rms_normalize;
 mod softmax;
 
 pub(crate) use attention::*;
@@ -15,6 +16,7 @@ pub(crate) use cross_entropy::*;
 pub(crate) use normalize::*;
 pub(crate) use pooling::*;
 pub(crate) use product::*;
+pub(crate) use rms_normalize::*;
 pub(crate) use softmax::*;
 
 use crate::dtype::DType;

@@ -4,6 +4,7 @@
 pub(super) mod fold;
 mod normalize;
 mod reduce;
+mod rms_normalize;
 pub(super) mod softmax;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ use super::kernel::Address;
 use super::simd::Level;
 pub(crate) use normalize::{NORMALIZE, NORMALIZE_GRADIENT};
 pub(crate) use reduce::{beats, expand, reduce};
+pub(crate) use rms_normalize::{RMS_NORMALIZE, RMS_NORMALIZE_GRADIENT};
 pub(crate) use softmax::{LOG_SOFTMAX, SOFTMAX};
 use std::ops::Range;
 

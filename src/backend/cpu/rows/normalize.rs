@@ -64,7 +64,7 @@ unsafe fn normalize<S: Simd>(
 }
 
 /// Outside these, the squares of a row have overflowed or lost digits, or it is not finite.
-const SCALES: std::ops::Range<f32> = f32::MIN_POSITIVE..1e15;
+pub(super) const SCALES: std::ops::Range<f32> = f32::MIN_POSITIVE..1e15;
 
 /// Normalises one row, and gives its scale.
 ///

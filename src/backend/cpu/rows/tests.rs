@@ -142,6 +142,38 @@ fn normalising_and_its_gradient_match_f64() {
 }
 
 #[test]
+fn rms_normalising_and_its_gradient_match_f64() {
+    for shape in SHAPES {
+        let blank = |shape: &[usize]| Sample::blank(DType::F32, shape);
+        // Rows that need `f64` share their groups with ordinary ones.
+        let unit = |index: usize| [1.0, 1e25, 1e-3, 1e38, 0.0, f64::NAN, 1e-30][index / shape[1] % 7];
+        let input = blank(&shape).filled(|index| unit(index) * (0.5 + noise(index)));
+        let gradient = blank(&shape).filled(|index| 0.3 + noise(index + 99_999));
+        let scale = |row: &[f64]| (mean(row.iter().map(|x| x * x)) + 1e-5).powf(-0.5);
+        let normalized = by_row(&input, |row| {
+            let scale = scale(row);
+            row.iter().map(|x| x * scale).collect()
+        });
+        let (scales, mut expected) = (by_row(&input, |row| vec![scale(row)]), Vec::new());
+        for (g, y) in gradient.values().chunks(shape[1]).zip(normalized.chunks(shape[1])) {
+            let projection = mean(g.iter().zip(y).map(|(g, y)| g * y));
+            expected.extend(g.iter().zip(y).map(|(g, y)| g - y * projection));
+        }
+        for level in Level::available() {
+            let case = format!("{shape:?} at {}", level.name());
+            let (y, scale, out) = (blank(&shape), blank(&shape[..1]), blank(&shape));
+            call(RMS_NORMALIZE, level, &[&y, &scale], &[&input], shape);
+            y.assert_close(&normalized, 2e-6, &case);
+            scale.assert_close(&scales, 2e-6, &case);
+            call(RMS_NORMALIZE_GRADIENT, level, &[&out], &[&gradient, &input, &scale], shape);
+            // In units of each row's scale, so that the tiny gradients of large rows count too.
+            let found = out.values();
+            blank(&shape).filled(|index| found[index] / scales[index / shape[1]]).assert_close(&expected, 1e-5, &case);
+        }
+    }
+}
+
+#[test]
 fn the_variance_is_centred() {
     let input = Sample::blank(DType::F32, &[4]).filled(|index| 10_000.0 + index as f64);
     for level in Level::available() {
