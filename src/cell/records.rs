@@ -3,7 +3,7 @@
 //! Such a struct moves, so its address does not identify it. Its *members* do: the parameters, modes and settings of layers
 //! inside it. Its first setting makes a [`Record`], which every member keeps. The handles that the struct owns get a
 //! [`Stamp`], which moves with a handle and is not cloned. So a cell has the record if it holds a stamped handle, whatever
-//! else has been replaced, or if it equals the recorded cell in every field. One that only shares members has neither.
+//! else has been replaced, or if it has just the members of the recorded cell. One that shares some has neither.
 //!
 //! Cells of one type may be nested, and then the outer one holds all the stamps of the inner. So a cell is also told by the
 //! number of cells of its own type inside it.
@@ -13,7 +13,6 @@ use super::walk::{Skip, walk_without};
 use super::{Argument, Cell, CellSettings, Item, Walk, state};
 use crate::error::{Result, ensure, warn};
 use crate::shape::guards::current_trace;
-use crate::tensor::Remembered;
 use parking_lot::{Mutex, RwLock};
 use std::any::TypeId;
 use std::sync::Arc;
@@ -52,11 +51,8 @@ struct Record {
     settings: CellSettings,
     /// Those of the members that the cell owned, sorted.
     stamps: Vec<u64>,
-    /// The cell's [`Contents`].
-    words: Vec<u64>,
-    members: usize,
-    /// Keeps other tensors from getting the identities among the words.
-    _tensors: Vec<Remembered>,
+    /// The identities of all its members.
+    members: Vec<usize>,
     has_warned: AtomicBool,
 }
 
@@ -99,9 +95,8 @@ fn member<'a>(item: &Item<'a>) -> Option<(&'a Flag, &'a Stamp)> {
 /// What one walk finds in a cell.
 #[derive(Default)]
 struct Contents {
-    /// Its plain data, and the identities of its members and tensors.
-    words: Vec<u64>,
-    members: usize,
+    /// By identity.
+    members: Vec<usize>,
     /// The cells of its type, with itself.
     nested: usize,
     candidates: Vec<Candidate>,
@@ -120,17 +115,14 @@ impl Contents {
         let mut contents = Self::default();
         walk_without(Skip::RECORDS, cell, &mut |item| match (member(&item), item) {
             (Some((flag, stamp)), _) => contents.add(ty, flag, stamp),
-            (_, Item::Word(word)) => contents.words.push(word),
             (_, Item::Cell((_, inner), _)) => contents.nested += usize::from(inner == ty),
-            (_, Item::Tensor(tensor)) => contents.words.push(tensor.identity() as u64),
             _ => {}
         });
         contents
     }
 
     fn add(&mut self, ty: TypeId, flag: &Flag, stamp: &Stamp) {
-        self.words.push(flag.identity() as u64);
-        self.members += 1;
+        self.members.push(flag.identity());
         for record in flag.records.list.read_recursive().iter().filter(|record| record.ty == ty) {
             let known = self.candidates.iter().position(|candidate| Arc::ptr_eq(&candidate.record, record));
             let index = known.unwrap_or_else(|| {
@@ -144,7 +136,7 @@ impl Contents {
 
     /// A new member may have the address of one that has gone, but it does not keep the record.
     fn equals(&self, Candidate { record, members, .. }: &Candidate) -> bool {
-        *members == record.members && self.words == record.words
+        *members == record.members.len() && self.members == record.members
     }
 
     /// The cell's own record.
@@ -232,24 +224,19 @@ fn add_record(ty: TypeId, cell: &dyn Argument) -> Result<CellSettings> {
     if let Some(best) = contents.best() {
         return Ok(best.record.settings.clone());
     }
-    let Contents { words, members, nested, .. } = contents;
+    let Contents { members, nested, .. } = contents;
     ensure!(
-        members > 0,
+        !members.is_empty(),
         Value,
         "the cell has nowhere to keep a setting; give it a `CellSettings` field, or put it in an `nn::SequentialCell`"
     );
-    let (mut stamps, mut tensors) = (Vec::new(), Vec::new());
+    let mut stamps = Vec::new();
     walk_without(Skip::RECORDS | Skip::SHARED, cell, &mut |item| {
         stamps.extend(member(&item).map(|(_, stamp)| stamp.get_or_assign()));
     });
     stamps.sort_unstable();
-    walk_without(Skip::RECORDS, cell, &mut |item| {
-        if let Item::Tensor(tensor) = item {
-            tensors.push(tensor.remember());
-        }
-    });
     let (settings, has_warned) = (CellSettings::new(), AtomicBool::new(false));
-    let record = Arc::new(Record { ty, nested, settings, stamps, words, members, _tensors: tensors, has_warned });
+    let record = Arc::new(Record { ty, nested, settings, stamps, members, has_warned });
     walk_without(Skip::RECORDS, cell, &mut |item| {
         let Some((Flag { records, .. }, _)) = member(&item) else { return };
         let mut list = records.list.write();

@@ -35,7 +35,7 @@ use std::sync::Arc;
 /// ```
 ///
 /// The field is optional. A struct without one is known by the layers, parameters and modes in it: it has its settings for as
-/// long as it holds one of those that it had when it got the first, and an unchanged clone shares them. That takes a walk over
+/// long as it holds one of those that it had when it got the first, and a clone that has them all shares the settings. That takes a walk over
 /// its fields in each call.
 #[derive(Clone, Default)]
 pub struct CellSettings(pub(crate) Arc<Flag>, pub(super) Stamp);

@@ -22,7 +22,7 @@ pub(crate) enum Exchange {
     Scatter,
     /// The operand of this rank.
     Broadcast(usize),
-    /// The operand, whose sum over the ranks is now under way, as the bucket of this number.
+    /// Starts the sum of the ranks' operands, as the bucket of this number. Its result serves only as the operand of `End`.
     Begin(usize),
     /// That sum.
     End(usize),

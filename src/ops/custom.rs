@@ -37,7 +37,7 @@ impl TensorType {
 /// 4. a host kernel, to which the operands are moved.
 ///
 /// Its results must depend on its operands and its fields alone, because the compiler may drop it or fold it into a
-/// constant.
+/// constant. Tensors and parameters must be operands, not fields.
 ///
 /// ```
 /// # use sporecast::prelude::*;
@@ -120,15 +120,20 @@ pub trait Operation: Send + Sync + 'static {
 pub fn custom(operation: impl Operation, operands: &[&Tensor]) -> Result<Vec<Tensor>> {
     operation_with(operation.name(), operands, || {
         ensure!(!operands.is_empty(), Value, "an operation needs at least one operand, which gives it its device");
-        let definition = Arc::new(Custom { kernels: operation.kernels(), operation: Box::new(operation) });
-        Ok(apply_all(Op::Heavy(Heavy::new(definition, operands[0].dtype())), operands, operands[0].device())?
-            .into_vec())
+        let dtypes = operands.iter().map(|operand| operand.dtype()).collect();
+        let definition = Arc::new(Custom { kernels: operation.kernels(), operation: Box::new(operation), dtypes });
+        Ok(apply_all(Op::Heavy(Heavy::new(definition, AS_INFERRED)), operands, operands[0].device())?.into_vec())
     })
 }
+
+/// The `Precision::result` of a node whose results have the types that the operation gives them. Widening makes it `f32`.
+const AS_INFERRED: DType = DType::F16;
 
 struct Custom {
     operation: Box<dyn Operation>,
     kernels: Kernels,
+    /// Those of the operands that it was applied to.
+    dtypes: Vec<DType>,
 }
 
 impl Custom {
@@ -160,11 +165,12 @@ impl Signature for Custom {
         Attributes::default()
     }
 
-    fn infer(&self, operands: &[&Type], _: Precision) -> Result<Types> {
-        let operands = operands.iter().map(|ty| TensorType { dtype: ty.dtype, shape: Shape::new(Ok(&ty.shape)) });
-        let results = self.operation.infer(&Vec::from_iter(operands))?;
+    fn infer(&self, operands: &[&Type], precision: Precision) -> Result<Types> {
+        let given = |(ty, &dtype): (&&Type, _)| TensorType { dtype, shape: Shape::new(Ok(&ty.shape)) };
+        let results = self.operation.infer(&Vec::from_iter(operands.iter().zip(&self.dtypes).map(given)))?;
         ensure!(!results.is_empty(), Value, "`infer` of `{}` gives no result", self.name());
-        results.iter().map(|ty| sized(ty.dtype, &ty.shape.sizes()?)).collect()
+        let dtype = |ty: &TensorType| if precision.result == AS_INFERRED { ty.dtype } else { ty.dtype.widened() };
+        results.iter().map(|ty| sized(dtype(ty), &ty.shape.sizes()?)).collect()
     }
 
     fn flops(&self, operands: &[AxisList], _: &[AxisList]) -> u64 {
@@ -180,13 +186,15 @@ impl Definition for Custom {
     fn decompose(&self, operands: &[Tensor]) -> Result<Option<Vec<Tensor>>> {
         let Some(results) = self.operation.decompose(operands) else { return Ok(None) };
         let types = types_of(operands)?;
-        let types = self.infer(&Vec::from_iter(&types), Precision::of(types[0].dtype))?;
+        let types = self.infer(&Vec::from_iter(&types), Precision::of(DType::F32))?;
         self.fitted("decompose", results, &types).map(Some)
     }
 
     fn gradient(&self, step: &Step) -> Result<Option<Gradients>> {
         let incoming = Vec::from_iter((0..step.results.len()).map(|result| step.gradient(result)));
-        let Some(given) = self.operation.gradient(step.operands, step.results, &incoming) else { return Ok(None) };
+        let Some(mut given) = self.operation.gradient(step.operands, step.results, &incoming) else { return Ok(None) };
+        let ignored = given.iter_mut().zip(step.operands).filter(|(_, operand)| !operand.dtype().is_float());
+        ignored.for_each(|(gradient, operand)| *gradient = operand.clone());
         let gradients = self.fitted("gradient", given, &types_of(step.operands)?)?;
         step.each(|operand| Ok(gradients[operand].cast(step.operands[operand].dtype().widened()))).map(Some)
     }

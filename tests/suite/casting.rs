@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use DType::{BF16, F16, F32, F64, I64};
+use sporecast::ops::AttentionOptions;
 use sporecast::prelude::*;
 use sporecast::{ErrorKind, bf16, f16};
 
@@ -239,4 +240,32 @@ fn no_way_to_half_precision_holds_a_copy_in_f32() {
         assert!(peak("one f32 tensor named as bf16", bytes, read) < 1.25);
     })
     .inspect(|output| print!("{output}"));
+}
+
+#[test]
+fn a_loaded_graph_that_is_cast_keeps_narrow_weights_and_its_file_s_types() -> Result<()> {
+    let (folder, net, x) = (tempfile::tempdir().unwrap(), nn::Dense::new(4, 2), Tensor::randn([3, 4]));
+    let path = folder.path().join("net.sporecast");
+    io::export(&net, &x, &path)?;
+    let graph = io::load(&path)?;
+    for cell in [&graph as &dyn Cell, &net] {
+        cell.cast(DType::BF16)?;
+    }
+    net.cast(DType::F32)?;
+    assert!(graph.get_parameters().iter().all(|parameter| parameter.value().dtype() == DType::BF16));
+    assert_close(&graph.call(&x), &net.call(&x), 1e-6, "the output");
+    let gradients = value_and_grad(&graph, || graph.call(&x).sum_all())?.1;
+    assert_close(gradients.iter().last().unwrap().1, &Tensor::full([2], 3), 0.0, "the bias's gradient");
+    Ok(())
+}
+
+#[test]
+fn attention_keeps_a_parameter_s_small_gradient() {
+    let values = Parameter::new(Tensor::ones([1, 1, 256, 8]).cast(DType::F16));
+    let gradients = both_ways(&values, |values| {
+        let (query, keys) = (Tensor::zeros([1, 1, 1, 8]).cast(DType::F16), values.value().zeros_like());
+        let mixed = || ops::attention(&query, &keys, &values.value(), &AttentionOptions::new());
+        Ok(value_and_grad(values, || mixed().cast(DType::F32).sum_all() * 2f64.powi(-20))?.1.get(values).cloned())
+    });
+    gradients.into_iter().for_each(|gradient| assert_values(&gradient.unwrap(), &[2f64.powi(-28); 256 * 8]));
 }

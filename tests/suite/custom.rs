@@ -196,3 +196,53 @@ fn an_export_writes_the_decomposition() -> Result<()> {
     assert_error(&io::export(&Layer(KERNEL), &x, &path).unwrap_err(), ErrorKind::Format, "which has no decomposition");
     Ok(())
 }
+
+/// The `bf16` elements at some indices, as `f16`.
+struct Pick {
+    has_kernel: bool,
+}
+
+impl Operation for Pick {
+    fn name(&self) -> &'static str {
+        "pick"
+    }
+
+    fn infer(&self, operands: &[TensorType]) -> Result<Vec<TensorType>> {
+        (operands[0].dtype == DType::BF16).then_some(()).ok_or_else(|| Error::other("it takes bf16"))?;
+        Ok(vec![TensorType::new(DType::F16, operands[1].shape.clone())])
+    }
+
+    fn kernels(&self) -> Kernels {
+        Kernels::new().host(if self.has_kernel { &[DType::F32, DType::I64] } else { &[] }, |operands, results| {
+            let (x, indices) = (operands[0].elements::<f32>()?, operands[1].elements::<i64>()?);
+            results[0].elements_mut::<f32>()?.iter_mut().zip(indices).for_each(|(y, &at)| *y = x[at as usize]);
+            Ok(())
+        })
+    }
+
+    fn decompose(&self, operands: &[Tensor]) -> Option<Vec<Tensor>> {
+        (!self.has_kernel).then(|| vec![operands[0].index_select(0, &operands[1])])
+    }
+
+    fn gradient(&self, operands: &[Tensor], _: &[Tensor], gradients: &[Tensor]) -> Option<Vec<Tensor>> {
+        let places = operands[1].unsqueeze(1).eq(Tensor::arange(operands[0].dim(0))).cast(DType::F32);
+        Some(vec![gradients[0].cast(DType::F32).matmul(&places), Tensor::zeros([])])
+    }
+}
+
+#[test]
+fn an_operation_chooses_its_own_half_types_and_gives_no_gradient_for_integers() {
+    let inputs = (floats(&[1.0, 2.0, 3.0]).cast(DType::BF16), integers(&[2, 0, 2]));
+    for has_kernel in [true, false] {
+        let results = both_ways(&inputs, |(x, indices)| {
+            let pick = |x: &Tensor| Ok(ops::custom(Pick { has_kernel }, &[x, indices])?.remove(0));
+            Ok((pick(x)?, grad(x, |x| pick(x).map(|y| y.sum_all()))?))
+        });
+        for (y, gradient) in results {
+            assert_eq!(
+                (y.dtype(), values(&y), values(&gradient)),
+                (DType::F16, vec![3.0, 1.0, 3.0], vec![1.0, 0.0, 2.0])
+            );
+        }
+    }
+}

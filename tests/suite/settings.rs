@@ -144,10 +144,11 @@ fn structs_that_share_fields_keep_their_own_settings() {
     mark(&marked);
     assert_gives(&Block { scale: weight(2.0), ..marked.clone() }, 12.0);
     let scaled = Block { factor: 3.0, ..marked.clone() };
-    assert_gives(&scaled, 18.0);
-    mark(&scaled);
-    mark(&scaled);
-    assert_gives(&scaled, 1800.0);
+    assert_gives(&scaled, 180.0);
+    let other = Block { scale: weight(2.0), ..scaled };
+    mark(&other);
+    mark(&other);
+    assert_gives(&other, 3600.0);
     assert_gives(&marked, 60.0);
     assert_gives(&marked.first, 2.0);
 
@@ -163,6 +164,18 @@ fn structs_that_share_fields_keep_their_own_settings() {
     mark(&first);
     assert_gives(&first, 60.0);
     assert_gives(&second, 8.0);
+
+    #[derive(Cell)]
+    struct Tempered(Arc<nn::Dense>, f64);
+    impl Construct for Tempered {
+        fn construct(&self, x: &Tensor) -> Tensor {
+            self.0.call(x) / self.1
+        }
+    }
+    let mut tempered = Tempered(body, 1.0);
+    mark(&tempered);
+    tempered.1 = 0.5;
+    assert_gives(&tempered, 40.0);
 }
 
 #[test]

@@ -69,7 +69,7 @@ pub(super) struct HostKernel(Box<Function>);
 
 impl Kernels {
     /// Adds a function that computes the results from the operands on the host. It runs on the calling thread, and its
-    /// error becomes that of the call.
+    /// error becomes that of the call. It must not read a [`Parameter`](crate::Parameter), which a compiled step may have locked.
     pub fn host(
         self,
         types: &[DType],

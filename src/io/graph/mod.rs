@@ -14,6 +14,7 @@ pub(super) use file::{is_among, read_file, write_file};
 
 use super::Options;
 use super::files::{self, Format, about};
+use crate::cell::state::{Snapshot, Transaction};
 use crate::cell::{Argument, Cell, CellSettings, Output, Parameter, ParameterTuple, Walk};
 use crate::dtype::DType;
 use crate::error::{Origin, Result, ensure, error};
@@ -45,7 +46,7 @@ pub struct GraphInput {
 
 /// A model that [`load`] has read. It is a compiled cell like any other: its weights are parameters under their names in
 /// the file, it can be part of a larger model, and it can be trained. It has no training mode: dropout and batch norms
-/// stay as they were exported.
+/// stay as they were exported. [`cast`](Cell::cast) changes how its weights are stored; it computes in the file's types.
 ///
 /// `call` is for a graph with one input and one output, and [`run`](Self::run) for any.
 #[derive(Clone)]
@@ -54,6 +55,8 @@ pub struct GraphCell {
     /// Tells the program from every other.
     number: u64,
     parameters: ParameterTuple,
+    /// Those that the parameters have in the file.
+    dtypes: Vec<DType>,
     inputs: Vec<GraphInput>,
     outputs: Vec<String>,
     settings: CellSettings,
@@ -70,7 +73,8 @@ impl GraphCell {
         let parameters = ParameterTuple::unchecked(parameters);
         parameters.check_names()?;
         let (number, settings) = (LOADED.fetch_add(1, Relaxed), CellSettings::new());
-        Ok(Self { program: Arc::new(program), number, parameters, inputs, outputs, settings })
+        let dtypes = parameters.iter().map(|parameter| parameter.value().dtype()).collect();
+        Ok(Self { program: Arc::new(program), number, parameters, dtypes, inputs, outputs, settings })
     }
 
     /// Its inputs, in order.
@@ -112,9 +116,18 @@ impl GraphCell {
                     inputs.len()
                 );
                 self.inputs.iter().zip(inputs).try_for_each(|(input, tensor)| input.check(tensor))?;
-                self.program.run(&self.parameters, &Vec::from_iter(inputs.iter().copied().cloned()))
+                self.run_in_declared_types(&Vec::from_iter(inputs.iter().copied().cloned()))
             })
         })
+    }
+
+    fn run_in_declared_types(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let recast = self.parameters.iter().zip(&self.dtypes).filter(|(own, dtype)| own.value().dtype() != **dtype);
+        let values = recast.map(|(parameter, &dtype)| (parameter.identity(), parameter.value().cast(dtype))).collect();
+        let transaction = Transaction::over(Snapshot { values, ..Snapshot::default() });
+        let outputs = self.program.run(&self.parameters, inputs)?;
+        transaction.into_writes().iter().try_for_each(|(parameter, value)| parameter.assign(value))?;
+        Ok(outputs)
     }
 
     /// As [`run`](Self::run), by names.

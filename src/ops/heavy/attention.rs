@@ -128,7 +128,7 @@ impl Definition for Attention {
         }
         let g = step.gradient(0);
         let operands = Vec::from_iter([&g].into_iter().chain(step.results).chain(step.operands));
-        Ok(Some(heavy(AttentionGradient(*self), g.dtype(), &operands)?.into_iter().map(Some).collect()))
+        Ok(Some(heavy(AttentionGradient(*self), g.dtype().widened(), &operands)?.into_iter().map(Some).collect()))
     }
 
     fn batch(&self, batch: &Batch) -> Result<Option<Vec<Tensor>>> {

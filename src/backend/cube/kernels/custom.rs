@@ -56,6 +56,6 @@ impl Launch for Call {
     unsafe fn submit(&self, client: &Client, table: &[Handle]) {
         // SAFETY: the caller's promise, and the views are dense.
         let bind = |views: &[View]| Vec::from_iter(views.iter().map(|view| unsafe { view.binding(table) }));
-        (self.kernel.0)(client, &bind(&self.operands), &bind(&self.results));
+        crate::thread::isolated(|| (self.kernel.0)(client, &bind(&self.operands), &bind(&self.results)));
     }
 }
