@@ -7,6 +7,7 @@ use sporecast::ops::{HostArray, Kernels, Operation, TensorType};
 use sporecast::prelude::*;
 
 /// `sqrt(x * x + y * y + floor * floor)`, of two tensors of one shape.
+#[derive(PartialEq)]
 struct Length {
     floor: f32,
 }

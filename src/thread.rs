@@ -28,7 +28,6 @@ pub(crate) enum Name {
     Generator,
     GeneratorForks,
     Transactions,
-    CapturedParameters,
     JitMode,
     CompiledAhead,
     Inspected,

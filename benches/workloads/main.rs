@@ -1,7 +1,8 @@
 //! Times whole workloads, written as a user would write them: `cargo bench --bench workloads -- [NAME...]`.
 //!
 //! Each prints one line of JSON, with the time of its first unit of work in a new process, compiling included, and
-//! the median over two seconds after that. With `--profile` it prints the time of each kernel instead.
+//! the median over two seconds after that. With `--profile` it prints the time of each kernel instead, and with `--check`
+//! what the check and a read cost, against `compile_once`. `--once` times that alone.
 
 #[path = "../../examples/models/gpt.rs"]
 mod gpt;
@@ -17,7 +18,7 @@ mod units;
 use std::error::Error;
 use std::process::Command;
 use std::time::Duration;
-use units::{Unit, WORKLOADS};
+use units::{Unit, WORKLOADS, Way};
 
 fn run(name: &str, unit: &Unit, profile: bool) {
     let unit = || unit().unwrap_or_else(|error| panic!("{name}: {error}"));
@@ -30,6 +31,33 @@ fn run(name: &str, unit: &Unit, profile: bool) {
     println!("{profile}, for {units} units of {name}");
 }
 
+/// The ways take turns, so that their ratio holds on a machine whose speed drifts.
+fn compare_ways(name: &str, prepare: fn(Way) -> Unit) {
+    let ways = [Way::Once, Way::Checked, Way::ReadsEarly, Way::ReadsLate];
+    let units = Vec::from_iter(ways.into_iter().take(if name.ends_with("train") { 4 } else { 2 }).map(prepare));
+    let turn = |unit: &Unit| {
+        let times =
+            timing::repeat(Duration::from_millis(30), || unit().unwrap_or_else(|error| panic!("{name}: {error}")));
+        times[times.len() / 2]
+    };
+    let rounds =
+        Vec::from_iter((0..if name == "gpt_ragged" { 3 } else { 21 }).map(|_| Vec::from_iter(units.iter().map(turn))));
+    let median = |figure: &dyn Fn(&Vec<f64>) -> f64| {
+        let mut figures = Vec::from_iter(rounds.iter().map(figure));
+        figures.sort_by(f64::total_cmp);
+        figures[figures.len() / 2]
+    };
+    print!(
+        "{name:16} once {:10.2} us   checked {:.3} times that",
+        median(&|own| own[0]),
+        median(&|own| own[1] / own[0])
+    );
+    for (way, place) in (2..units.len()).zip(["before the backward pass", "before the optimizer"]) {
+        print!("   a read {place} {:.3} times checked", median(&|own| own[way] / own[1]));
+    }
+    println!();
+}
+
 fn main() -> Result<(), Box<dyn Error>> {
     let known = WORKLOADS.map(|(name, _)| name.to_owned());
     let (options, asked): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|argument| argument.starts_with("--"));
@@ -38,7 +66,12 @@ fn main() -> Result<(), Box<dyn Error>> {
         let (_, prepare) =
             workload.ok_or_else(|| format!("there is no workload {name}; choose from {}", known.join(", ")))?;
         sporecast::set_seed(0);
-        run(name, &prepare(), options.iter().any(|option| option == "--profile"));
+        let has = |wanted: &str| options.iter().any(|option| option == wanted);
+        if has("--check") {
+            compare_ways(name, *prepare);
+        } else {
+            run(name, &prepare(if has("--once") { Way::Once } else { Way::Checked }), has("--profile"));
+        }
         return Ok(());
     }
     for name in if asked.is_empty() { &known[..] } else { &asked } {

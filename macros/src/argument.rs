@@ -7,15 +7,15 @@ use quote::{quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::{Attribute, DeriveInput, Generics, parse_quote};
 
-/// What is in the parentheses of `#[cell(word(..))]`, if the word is among the attributes. Any other is an error.
-fn mark(attributes: &[Attribute], word: &str) -> syn::Result<Option<TokenStream>> {
-    let mut found = None;
+/// For each word, what is in the parentheses of `#[cell(word(..))]` if it is among the attributes. Any other is an error.
+fn marks<const N: usize>(attributes: &[Attribute], words: [&str; N]) -> syn::Result<[Option<TokenStream>; N]> {
+    let mut found = words.map(|_| None);
     for attribute in attributes.iter().filter(|attribute| attribute.path().is_ident("cell")) {
         attribute.parse_nested_meta(|meta| {
-            if !meta.path.is_ident(word) {
+            let Some(word) = words.iter().position(|word| meta.path.is_ident(word)) else {
                 return Err(meta.error("the only option is `#[cell(skip)]`, on a field"));
-            }
-            found = Some(meta.input.parse::<Option<Group>>()?.map(|group| group.stream()).unwrap_or_default());
+            };
+            found[word] = Some(meta.input.parse::<Option<Group>>()?.map(|group| group.stream()).unwrap_or_default());
             Ok(())
         })?;
     }
@@ -27,7 +27,7 @@ fn walked(input: &DeriveInput) -> syn::Result<(Vec<Variant<'_>>, Generics)> {
     let mut variants = variants(input)?;
     for variant in &mut variants {
         for field in std::mem::take(&mut variant.fields) {
-            if mark(&field.declaration.attrs, "skip")?.is_none() {
+            if marks(&field.declaration.attrs, ["skip"])?[0].is_none() {
                 variant.fields.push(field);
             }
         }
@@ -91,8 +91,17 @@ pub fn cell(input: &DeriveInput) -> syn::Result<TokenStream> {
     if !generics.params.is_empty() {
         generics.make_where_clause().predicates.push(parse_quote!(Self: ::core::marker::Send + ::core::marker::Sync));
     }
-    // `#[jit]` leaves this mark.
-    let site = match mark(&input.attrs, "compiled")?.map(Options::parse).transpose()?.map(|own| own.site(name)) {
+    // `#[jit]` leaves the first mark, and the library's own layers have the second.
+    let [compiled, layer] = marks(&input.attrs, ["compiled", "layer"])?;
+    let layer = layer.map(|_| {
+        quote!(
+            #[inline]
+            fn is_layer(&self) -> bool {
+                true
+            }
+        )
+    });
+    let site = match compiled.map(Options::parse).transpose()?.map(|own| own.site(name)) {
         Some(site) => quote!(::core::option::Option::Some(#site)),
         None => quote!(::core::option::Option::None),
     };
@@ -111,6 +120,8 @@ pub fn cell(input: &DeriveInput) -> syn::Result<TokenStream> {
             fn jit_site(&self) -> ::core::option::Option<&'static ::sporecast::jit::Site> {
                 #site
             }
+
+            #layer
         }
     })
 }

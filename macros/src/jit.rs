@@ -94,12 +94,15 @@ fn function(ItemFn { attrs, vis, mut sig, mut block }: ItemFn, options: &Options
         };
         fields.push(quote_spanned!(typed.ty.span()=> #walk.field(#name, &#argument);));
     }
+    // A converted block takes the variables that it assigns.
+    let allowed = options.ast.map(|_| quote!(#[allow(unused_mut)]));
     let (site, statements) = (options.site(&sig.ident), &block.stmts);
     let finish = quote_spanned!(result.span()=> finish::<#result>);
     let (inner, outer): (Vec<_>, Vec<_>) = attrs.iter().partition(|own| matches!(own.style, syn::AttrStyle::Inner(_)));
     Ok(quote! {
         #(#outer)*
         #[track_caller]
+        #allowed
         #vis #sig {
             #(#inner)*
             ::sporecast::jit::Site::begin(#site, |#walk: &mut ::sporecast::Walk<'_>| { #(#fields)* })

@@ -32,6 +32,7 @@ impl Options {
         let name = meta.path.require_ident()?;
         match name.to_string().as_str() {
             "fullgraph" => self.config.push(quote!(fullgraph(true))),
+            "compile_once" => self.config.push(quote!(compile_once(true))),
             "level" => {
                 let level = &[quote!(O0), quote!(O1), quote!(O2)][choice(meta, &["O0", "O1", "O2"])?];
                 self.config.push(quote!(level(::sporecast::jit::Level::#level)));
@@ -43,9 +44,9 @@ impl Options {
             "capture" => self.ast = (choice(meta, &["trace", "ast"])? == 1).then(|| name.span()),
             "input_signature" => self.signature = Some(meta.value()?.parse()?),
             _ => {
-                return Err(
-                    meta.error("the options are `input_signature`, `shapes`, `level`, `fullgraph` and `capture`")
-                );
+                return Err(meta.error(
+                    "the options are `input_signature`, `shapes`, `level`, `fullgraph`, `compile_once` and `capture`",
+                ));
             }
         }
         Ok(())

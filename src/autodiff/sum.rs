@@ -4,8 +4,8 @@
 use crate::error::Result;
 use crate::ir::{Op, Span};
 use crate::ops::concat;
-use crate::shape::guards::example;
 use crate::tensor::replay::zeros;
+use crate::tensor::trace::as_recorded;
 use crate::tensor::{Tensor, apply};
 
 #[derive(Clone, Default)]
@@ -49,7 +49,7 @@ impl Sum {
         self.slices.push(Slice { axis, start, end: start + len, gradient });
         self.covered += len;
         // Slices that overlap could otherwise take far more memory than the whole.
-        if self.covered > example(&size) { self.join_slices(whole) } else { Ok(()) }
+        if self.covered > as_recorded(&size) { self.join_slices(whole) } else { Ok(()) }
     }
 
     /// Adds the gradient of a look-up. `op` is `IndexAdd` or `ScatterAdd`.

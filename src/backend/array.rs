@@ -81,6 +81,11 @@ impl Array {
         Ok(Self { storage, layout: Layout::uniform(&ty.shape), ty })
     }
 
+    /// A row-major array of a type that has one element.
+    pub fn single(device: Device, value: Number, ty: Type) -> Result<Self> {
+        Ok(Self { layout: Layout::ROW_MAJOR, ..Self::filled(device, value, ty)? })
+    }
+
     #[inline]
     pub fn ty(&self) -> &Type {
         &self.ty

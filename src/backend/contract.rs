@@ -53,6 +53,10 @@ pub(super) trait Backend: Any + Send + Sync {
     /// The most operands and results that one region may have together, if there is a limit. It is at least 4.
     fn most_region_buffers(&self) -> Option<usize>;
 
+    /// All that those answers depend on, for a key that outlives the process.
+    #[cfg(feature = "compile-cache")]
+    fn describe(&self) -> String;
+
     /// Runs one kernel, or queues it.
     ///
     /// # Safety

@@ -99,6 +99,12 @@ impl Device {
         DEFAULT.clone()
     }
 
+    /// All that compiling for it depends on. The host folds the constants.
+    #[cfg(feature = "compile-cache")]
+    pub(crate) fn describe(self) -> String {
+        format!("{self} {} {}", self.backend().describe(), Host.describe())
+    }
+
     /// Checks one operation by its type rule, and runs it now.
     #[inline]
     pub(crate) fn apply(self, op: &Op, operands: &[&Array]) -> Result<Arrays> {

@@ -22,7 +22,7 @@ pub(crate) use cpu::{Small, uniform_runs};
 pub use device::Device;
 pub(crate) use device::{release_memory, sum_on_devices};
 pub use kernels::Kernels;
-pub(crate) use routine::{Late, Runnable, Stop};
+pub(crate) use routine::{Late, Runnable};
 
 /// The back ends of this build, besides the host's.
 const BACKENDS: &[contract::Open] = &[

@@ -13,11 +13,16 @@ type Observation = (Shared, Vec<Array>);
 const WAITING: Part<RefCell<Vec<Observation>>> = Part::new(Name::Observations);
 
 /// What the primitive `Observe` holds, unless it has been silenced.
-pub(crate) struct Observer(pub Box<dyn Fn(Vec<Array>) + Send + Sync>);
+pub(crate) struct Observer {
+    /// Two that are equal in this do the same.
+    pub identity: (usize, String),
+    pub show: Box<dyn Fn(Vec<Array>) + Send + Sync>,
+}
 
 pub(super) fn show(observer: &(dyn Any + Send + Sync), arrays: Vec<Array>) {
-    if let Some(Observer(observer)) = observer.downcast_ref() {
-        observer(arrays);
+    if let Some(Observer { show, .. }) = observer.downcast_ref() {
+        // The thread may be in the middle of a trace.
+        crate::thread::isolated(|| show(arrays));
     }
 }
 
@@ -31,9 +36,4 @@ pub(crate) fn deliver() {
     if !WAITING.with_borrow(Vec::is_empty) {
         WAITING.take().into_iter().for_each(|(observer, arrays)| show(&*observer, arrays));
     }
-}
-
-/// Forgets it, because the call will be made again.
-pub(crate) fn discard() {
-    WAITING.take();
 }

@@ -5,10 +5,9 @@ use super::sizes::Sizes;
 use super::{Array, Device, display, observer};
 use crate::compiler::{Compiled, Plan, Routine, Source, Stage, Work};
 use crate::dtype::{DType, Number};
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::ir::{Op, Trips, Type};
 use crate::shape::Size;
-use crate::shape::guards::Guard;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use std::sync::Arc;
@@ -35,23 +34,9 @@ struct Staged {
 
 /// What a run needs to bind late symbols.
 pub(crate) struct Late<'a> {
-    pub guards: &'a [Guard],
     /// Empty, or the value of every symbol so far, with -1 for those that are not bound. The run adds to it.
     pub found: &'a mut Vec<i64>,
     pub is_silent: bool,
-}
-
-/// Why a run has ended early. It has changed nothing.
-pub(crate) enum Stop {
-    Failed(Error),
-    /// A size that depends on data broke a guard.
-    Missed,
-}
-
-impl From<Error> for Stop {
-    fn from(error: Error) -> Self {
-        Self::Failed(error)
-    }
 }
 
 impl Runnable {
@@ -75,19 +60,16 @@ impl Runnable {
         inputs: &[&Array],
         expendable: &dyn Fn(usize) -> bool,
         emit: &mut dyn FnMut(Array),
-    ) -> Result<(), Stop> {
+    ) -> Result<()> {
         let staged = match &self.0 {
-            Kind::Whole(executable) => return Ok(executable.run(inputs, expendable, emit)?),
+            Kind::Whole(executable) => return executable.run(inputs, expendable, emit),
             Kind::Staged(staged) => staged,
         };
         if late.found.is_empty() {
             late.found.extend(symbols);
         }
-        let mut run = Run { staged, late, unprinted: String::new() };
+        let mut run = Run { staged, late };
         let outputs = run.routine(&staged.routine, &|index| inputs[index], Some(expendable));
-        if !matches!(outputs, Err(Stop::Missed)) {
-            display::print(&run.unprinted);
-        }
         outputs.map(|outputs| outputs.into_iter().for_each(emit))
     }
 }
@@ -95,8 +77,6 @@ impl Runnable {
 struct Run<'a> {
     staged: &'a Staged,
     late: Late<'a>,
-    /// A run that can miss prints when it ends, because the call would print again.
-    unprinted: String,
 }
 
 fn is_true(array: &Array) -> Result<bool> {
@@ -110,7 +90,7 @@ impl Run<'_> {
         routine: &Routine,
         input: &dyn Fn(usize) -> &'a Array,
         expendable: Option<&dyn Fn(usize) -> bool>,
-    ) -> Result<Vec<Array>, Stop> {
+    ) -> Result<Vec<Array>> {
         fn find<'b, 'a: 'b>(
             source: Source,
             input: &dyn Fn(usize) -> &'a Array,
@@ -129,10 +109,9 @@ impl Run<'_> {
                 (own @ Source::Input(input), Some(expendable)) => expendable(input) && !routine.outputs.contains(&own),
                 _ => false,
             };
-            let new = self.stage(stage, &operands, &is_expendable).map_err(|stop| match stop {
-                Stop::Failed(error) => Stop::Failed(error.at(|| (stage.origin.clone(), String::new()))),
-                Stop::Missed => Stop::Missed,
-            })?;
+            let new = self
+                .stage(stage, &operands, &is_expendable)
+                .map_err(|error| error.at(|| (stage.origin.clone(), String::new())))?;
             drop(operands);
             // A later stage that does not read these would not hear of their faults, and would update parameters.
             if expendable.is_some() && index + 1 < routine.stages.len() {
@@ -145,23 +124,13 @@ impl Run<'_> {
     }
 
     /// The first outputs of a routine inside a stage.
-    fn body<'a>(
-        &mut self,
-        body: &Routine,
-        input: &dyn Fn(usize) -> &'a Array,
-        count: usize,
-    ) -> Result<Vec<Array>, Stop> {
+    fn body<'a>(&mut self, body: &Routine, input: &dyn Fn(usize) -> &'a Array, count: usize) -> Result<Vec<Array>> {
         let mut outputs = self.routine(body, input, None)?;
         outputs.drain(count..).try_for_each(|kept| kept.check_fault())?;
         Ok(outputs)
     }
 
-    fn stage(
-        &mut self,
-        stage: &Stage,
-        operands: &[&Array],
-        expendable: &dyn Fn(usize) -> bool,
-    ) -> Result<Vec<Array>, Stop> {
+    fn stage(&mut self, stage: &Stage, operands: &[&Array], expendable: &dyn Fn(usize) -> bool) -> Result<Vec<Array>> {
         match &stage.work {
             Work::Kernels { plan, number, late } => {
                 let mut results = Vec::with_capacity(plan.outputs.len());
@@ -176,7 +145,7 @@ impl Run<'_> {
             Work::Loop { body, trips, carries, scanned, stacks } => {
                 return self.repeat(body, trips, [*carries, *scanned], stacks, operands);
             }
-            Work::Bind(symbol) => self.bind(*symbol, operands[0].to_size()?)?,
+            Work::Bind(symbol) => self.bind(*symbol, operands[0].to_size()?),
             Work::Observe(observer) => {
                 let arrays = Vec::from_iter(operands.iter().copied().cloned());
                 if !self.late.is_silent {
@@ -185,8 +154,7 @@ impl Run<'_> {
                 return Ok(arrays);
             }
             Work::Print(_) if self.late.is_silent => {}
-            Work::Print(label) if self.late.guards.is_empty() => display::print(&operands[0].labelled(label)?),
-            Work::Print(label) => self.unprinted += &operands[0].labelled(label)?,
+            Work::Print(label) => display::print(&operands[0].labelled(label)?),
         }
         Ok(vec![operands[0].clone()])
     }
@@ -203,12 +171,10 @@ impl Run<'_> {
         Ok(bound)
     }
 
-    fn bind(&mut self, symbol: usize, value: i64) -> Result<(), Stop> {
-        let Late { guards, found, .. } = &mut self.late;
+    fn bind(&mut self, symbol: usize, value: i64) {
+        let found = &mut *self.late.found;
         found.resize(found.len().max(symbol + 1), -1);
         found[symbol] = value;
-        let holds = guards.iter().all(|guard| guard.waits_for != Some(symbol) || guard.may_hold(found));
-        if holds { Ok(()) } else { Err(Stop::Missed) }
     }
 
     fn repeat(
@@ -218,7 +184,7 @@ impl Run<'_> {
         [carries, scanned]: [usize; 2],
         stacks: &[Type],
         operands: &[&Array],
-    ) -> Result<Vec<Array>, Stop> {
+    ) -> Result<Vec<Array>> {
         let device = self.staged.device;
         let count = if let Trips::Count(size) = trips { Some(Sizes::new(self.late.found).value(size)) } else { None };
         let mut sources = body.stages.iter().flat_map(|stage| &stage.operands).chain(&body.outputs);
@@ -240,7 +206,7 @@ impl Run<'_> {
             step += 1;
         }
         if let Trips::While(symbol) = trips {
-            self.bind(*symbol, step)?;
+            self.bind(*symbol, step);
         }
         for (ty, rows) in stacks.iter().zip(rows) {
             state.push(stack(device, rows, Sizes::new(self.late.found).ty(ty)?)?);

@@ -1,7 +1,7 @@
 //! What changes behind a shared reference, apart from a parameter's value. All of it is part of the cache key.
 
 use super::records::{Records, Stamp};
-use super::{Argument, CellSettings, Mode, Parameter, Walk, state};
+use super::{CellSettings, Item, Mode, Parameter, state};
 use crate::shape::guards::{TraceId, current_trace};
 use parking_lot::Mutex;
 use std::any::Any;
@@ -24,10 +24,8 @@ bitflags::bitflags! {
     struct Bits: u64 {
         /// A mode is training, or a parameter requires gradients.
         const ON = 1;
-        /// The cell is being dumped.
-        const WATCHED = 1 << 1;
         /// The parameter's gradient is sparse.
-        const SPARSE = 1 << 2;
+        const SPARSE = 1 << 1;
     }
 }
 
@@ -46,11 +44,6 @@ impl FlagWord {
 
     pub fn position(self) -> bool {
         self.has(Bits::ON)
-    }
-
-    #[inline]
-    pub fn is_watched(self) -> bool {
-        self.has(Bits::WATCHED)
     }
 
     pub(super) fn is_sparse(self) -> bool {
@@ -136,9 +129,7 @@ impl Flag {
         let mut settings = self.settings.lock();
         let result = edit(&mut settings);
         let version = if settings.is_empty() { 0 } else { VERSIONS.fetch_add(1, Relaxed) };
-        let watched = if settings.iter().any(is_watcher) { Bits::WATCHED } else { Bits::empty() };
-        let next =
-            |word| ((Bits::from_bits_truncate(word) - Bits::WATCHED) | watched).bits() | version << VERSION_SHIFT;
+        let next = |word| Bits::from_bits_truncate(word).bits() | version << VERSION_SHIFT;
         _ = self.word.fetch_update(Relaxed, Relaxed, |word| Some(next(word)));
         result
     }
@@ -163,6 +154,15 @@ pub(crate) enum WeakHolder {
 }
 
 impl Holder {
+    pub fn of(item: &Item) -> Option<Self> {
+        match *item {
+            Item::Parameter(parameter) => Some(Self::Parameter(parameter.clone())),
+            Item::Mode(mode) => Some(Self::Mode(mode.clone())),
+            Item::Settings(settings) => Some(Self::Settings(settings.clone())),
+            _ => None,
+        }
+    }
+
     pub fn flag(&self) -> &Flag {
         match self {
             Self::Parameter(parameter) => parameter.flag(),
@@ -186,15 +186,5 @@ impl WeakHolder {
             Self::Mode(flag) => Holder::Mode(Mode(flag.upgrade()?, Stamp::default())),
             Self::Settings(flag) => Holder::Settings(CellSettings(flag.upgrade()?, Stamp::default())),
         })
-    }
-}
-
-impl Argument for Holder {
-    fn walk(&self, walk: &mut Walk<'_>) {
-        match self {
-            Self::Parameter(parameter) => parameter.walk(walk),
-            Self::Mode(mode) => mode.walk(walk),
-            Self::Settings(settings) => settings.walk(walk),
-        }
     }
 }

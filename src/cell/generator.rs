@@ -52,6 +52,11 @@ impl Parameter {
         self.stream().is_some()
     }
 
+    /// Keeps other threads from drawing, if this is a generator's state.
+    pub(crate) fn hold_draws(&self) -> Option<impl Sized> {
+        self.stream().map(|stream| stream.depth.lock())
+    }
+
     /// Gives a generator the numbers of this rank, if this is its state.
     pub(crate) fn draw_as_rank(&self, rank: usize) {
         self.stream().into_iter().for_each(|stream| stream.rank.store(rank as u64, Relaxed));

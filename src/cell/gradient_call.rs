@@ -2,14 +2,16 @@
 
 use super::gradients::{BatchWeight, Gradient};
 use super::state::{Snapshot, Transaction, publish, read_together};
-use super::{Argument, Cell, Gradients, Item, Parameter, walk};
+use super::{Argument, Cell, Event, Gradients, Item, Parameter, Return, walk};
 use crate::autodiff::{differentiate, divisor, variable, wide_zeros};
 use crate::backend::world::World;
 use crate::error::{Operation, Result};
 use crate::ops::{Buckets, require, where_};
+use crate::shape::guards::current_trace;
 use crate::sparse::RowTensor;
-use crate::tensor::tape::Recording;
+use crate::tensor::tape::{self, Recording, Tape};
 use crate::tensor::{Tensor, operation_with};
+use std::any::TypeId;
 
 /// Runs `function`, which gives a single number, and returns it with its gradients for the trainable parameters of a
 /// cell, a parameter, or a tuple of them.
@@ -114,26 +116,18 @@ impl Call {
 
     #[track_caller]
     pub fn finish(self, loss: Tensor) -> Result<(Tensor, Gradients, Vec<Tensor>)> {
-        let tape = self.recording.finish();
-        let (values, weight) =
-            (tape.watched.clone(), divisor(&tape, &loss).map_or(BatchWeight::Unknown, BatchWeight::Mean));
-        let mut sums = differentiate(self.name, tape, &loss, None)?.into_iter().zip(values);
-        let mut all = Gradients::default().with_batch_weight(weight);
-        for (parameter, (sum, value)) in self.parameters.into_iter().zip(&mut sums) {
-            let gradient = operation_with(self.name, &[], || {
-                match (parameter.has_sparse_grad() && value.rank() == 2).then(|| sum.rows(&value)).flatten() {
-                    Some((indices, rows)) => Ok(Gradient::rows(RowTensor::of(&value, indices, rows)?.merged())),
-                    None => Ok(Gradient::Dense(sum.total(&value)?.widened())),
-                }
-            })?;
-            let hooked = parameter.run_hooks(&value, || gradient.dense().clone())?;
-            all.add(parameter, hooked.map_or(gradient, Gradient::Dense));
-        }
-        operation_with(self.name, &[], || {
-            let inputs = sums.map(|(sum, input)| Ok(sum.total(&input)?.cast(input.dtype()))).collect::<Result<_>>()?;
-            commit(self.transaction, self.skips_overflow.then_some(&all)).map(|()| inputs)
-        })
-        .map(|inputs| (loss, all, inputs))
+        let Self { name, parameters, transaction, recording, skips_overflow, .. } = self;
+        let tape = recording.finish_unexpanded();
+        // The backward pass is one event of a compiled call, unless another gradient call is to see it.
+        let words = (current_trace().is_some() && !tape::is_listening()).then(|| tape.describe()).flatten();
+        let begin = |words: Vec<u64>| {
+            Event::begin(TypeId::of::<Self>(), &(&parameters, &tape.watched, &loss, tape.tracks(&loss)), &words)
+        };
+        let (all, inputs) = match words.map_or(Ok(Event::NONE), begin) {
+            Ok(event) => event.end(pull_back(name, tape, &parameters, &loss))?,
+            Err(parts) => Result::<_>::from_parts(parts)?,
+        };
+        operation_with(name, &[], || commit(transaction, skips_overflow.then_some(&all))).map(|()| (loss, all, inputs))
     }
 
     /// As [`finish`](Self::finish), with dense gradients that go through `buckets` and are summed over the ranks. What the
@@ -179,6 +173,33 @@ impl Call {
         operation_with(self.name, &[], || commit(transaction, self.skips_overflow.then_some(&all)))
             .map(|()| (loss, all))
     }
+}
+
+/// The gradients of the parameters, and of the inputs that the tape watches after them.
+#[track_caller]
+fn pull_back(
+    name: &'static str,
+    mut tape: Tape,
+    parameters: &[Parameter],
+    loss: &Tensor,
+) -> Result<(Gradients, Vec<Tensor>)> {
+    tape.expand()?;
+    let (values, weight) = (tape.watched.clone(), divisor(&tape, loss).map_or(BatchWeight::Unknown, BatchWeight::Mean));
+    let mut sums = differentiate(name, tape, loss, None)?.into_iter().zip(values);
+    let mut all = Gradients::default().with_batch_weight(weight);
+    for (parameter, (sum, value)) in parameters.iter().zip(&mut sums) {
+        let gradient = operation_with(name, &[], || {
+            match (parameter.has_sparse_grad() && value.rank() == 2).then(|| sum.rows(&value)).flatten() {
+                Some((indices, rows)) => Ok(Gradient::rows(RowTensor::of(&value, indices, rows)?.merged())),
+                None => Ok(Gradient::Dense(sum.total(&value)?.widened())),
+            }
+        })?;
+        let hooked = parameter.run_hooks(&value, || gradient.dense().clone())?;
+        all.add(parameter.clone(), hooked.map_or(gradient, Gradient::Dense));
+    }
+    let inputs =
+        operation_with(name, &[], || sums.map(|(sum, input)| Ok(sum.total(&input)?.cast(input.dtype()))).collect())?;
+    Ok((all, inputs))
 }
 
 /// Commits the writes, but only if all these `gradients` are finite. Generators move on either way, or the next batch would

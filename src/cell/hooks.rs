@@ -4,7 +4,7 @@ use super::{Holder, Output, Parameter, Parts, Piece, WeakHolder};
 use crate::backend::Array;
 use crate::backend::observer::Observer;
 use crate::dtype::DType;
-use crate::error::{Origin, Result, ensure};
+use crate::error::{Origin, Result, ensure, error};
 use crate::ir::{Op, Unique};
 use crate::shape::guards::{all_equal, current_trace};
 use crate::tensor::{Tensor, apply_all, trace};
@@ -14,8 +14,8 @@ use std::sync::{Arc, Weak};
 
 /// What a hook returns: `()` if it only observes, or else a `T`, the value that replaces the one it was given.
 ///
-/// Under `#[jit]` a hook that observes runs on every call, with that call's values, once the call has ended. One that
-/// replaces becomes part of the graph: like `construct` it runs only when that is traced.
+/// Under `#[jit]` a hook that observes runs with that call's values, once they have been computed. One that replaces is
+/// traced, as `construct` is.
 #[diagnostic::on_unimplemented(
     message = "a hook returns `()` to observe, or a `{T}` to replace the value, not `{Self}`"
 )]
@@ -121,14 +121,22 @@ impl Hook {
         for piece in &mut shown.pieces {
             let tensor = match piece {
                 // The graph must not keep this call's tensors.
-                Piece::Tensor(tensor) => std::mem::replace(tensor, operands[0].clone()),
+                Piece::Tensor(tensor) => std::mem::replace(tensor, Tensor::failed(error!(Value, ""))),
                 Piece::Dim(dim) => Tensor::from(*dim),
                 _ => continue,
             };
             devices.push(tensor.device());
             operands.push(tensor.stop_gradient().to(device));
         }
+        let describe = |piece: &Piece| match piece {
+            Piece::Tensor(_) => "tensor".into(),
+            Piece::Dim(_) => "size".into(),
+            Piece::Parameter(parameter) => parameter.identity().to_string(),
+            Piece::Plain(plain) => format!("{plain:?}"),
+        };
         let hook = Arc::downgrade(self);
+        let identity =
+            (hook.as_ptr().addr(), format!("{:?}", (Vec::from_iter(shown.pieces.iter().map(describe)), &devices)));
         let show = move |arrays: Vec<Array>| {
             let tensors =
                 arrays.into_iter().skip(1).zip(&devices).map(|(array, &device)| Tensor::stored(array).to(device));
@@ -139,7 +147,11 @@ impl Hook {
             }
             hook.upgrade().map(|hook| (hook.function)(parts));
         };
-        apply_all(Op::Observe(Unique(Arc::new(Observer(Box::new(show))))), &Vec::from_iter(&operands), device)?[0]
+        apply_all(
+            Op::Observe(Unique(Arc::new(Observer { identity, show: Box::new(show) }))),
+            &Vec::from_iter(&operands),
+            device,
+        )?[0]
             .keep()
     }
 }

@@ -18,7 +18,7 @@ use std::sync::Arc;
 /// A value that a `#[jit]` function or a `construct` can return: tensors, [`Dim`]s, [`Gradients`](super::Gradients) and plain values,
 /// in tuples, arrays, `Vec`, `Option`, `Box` and maps. `#[derive(Output)]` implements it for structs and enums.
 ///
-/// Plain values are those of the trace. If the call fails, every tensor and size in the result carries the error.
+/// If the call fails, every tensor and size in the result carries the error.
 #[diagnostic::on_unimplemented(
     message = "compiled code cannot return `{Self}`",
     note = "return tensors, or tuples, `Vec`s, `Option`s or maps of them; for a type of your own, add `#[derive(Output)]`"
@@ -56,6 +56,9 @@ pub trait Return: Sized {
 
     #[doc(hidden)]
     fn into_result(self) -> Result<Self::Value, Self::Error>;
+
+    #[doc(hidden)]
+    const IS_RESULT: bool = false;
 }
 
 #[diagnostic::do_not_recommend]
@@ -85,6 +88,8 @@ impl<T: Output> Return for T {
 impl<T: Output, E: From<Error>> Return for Result<T, E> {
     type Value = T;
     type Error = E;
+
+    const IS_RESULT: bool = true;
 
     fn parts(&self) -> Option<Parts> {
         self.as_ref().ok()?.parts()

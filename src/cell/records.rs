@@ -178,7 +178,7 @@ fn type_name(cell: &dyn Argument) -> &'static str {
 /// The settings of a cell of this type that is being called.
 #[inline]
 pub(super) fn find(ty: TypeId, cell: &dyn Argument) -> Option<CellSettings> {
-    if current_trace().is_some() {
+    if current_trace().is_some() && state::wants_flags() {
         show_to_trace(cell);
     }
     if !HAS_RECORDS.load(Relaxed) || !TYPES.read().contains(&ty) {
@@ -189,7 +189,7 @@ pub(super) fn find(ty: TypeId, cell: &dyn Argument) -> Option<CellSettings> {
     contents.best().map(|best| best.record.settings.clone())
 }
 
-/// A compiled closure's key has only what its code uses, and must have a member to notice a later record. A parameter is
+/// A call that skips its check knows only the flags that its code has used, and must have a member to notice a later record. A parameter is
 /// not taken for that, because it would be computed.
 fn show_to_trace(cell: &dyn Argument) {
     let mut first = None;

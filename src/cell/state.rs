@@ -15,7 +15,6 @@ use std::cell::RefCell;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 const LEVELS: Part<RefCell<Vec<Level>>> = Part::new(Name::Transactions);
-const STRANGERS: Part<RefCell<Option<Vec<Holder>>>> = Part::new(Name::CapturedParameters);
 
 /// Counts the times that parameters have changed.
 static COMMITS: AtomicU64 = AtomicU64::new(0);
@@ -32,6 +31,16 @@ struct Level {
     snapshot: Snapshot,
     /// By identity, in the order of their first writes. Their values are in the snapshot.
     written: IndexMap<usize, Parameter, FxBuildHasher>,
+    pins: Option<Pins>,
+}
+
+/// What a transaction has read beyond its first snapshot.
+#[derive(Default)]
+pub(crate) struct Pins {
+    /// Each keeps the value that it had when it was first read.
+    pub parameters: Vec<(Parameter, Tensor)>,
+    /// If they are wanted.
+    pub flags: Option<Vec<Holder>>,
 }
 
 impl Level {
@@ -52,15 +61,37 @@ impl Transaction {
     }
 
     pub fn over(snapshot: Snapshot) -> Self {
+        Self::start(Level { snapshot, ..Level::default() })
+    }
+
+    /// One that notes whatever else is read. Unless it `wants_flags`, a trace inside sees flags as they are.
+    #[inline]
+    pub fn pinning(snapshot: Snapshot, wants_flags: bool) -> Self {
+        let pins = Some(Pins { parameters: Vec::new(), flags: wants_flags.then(Vec::new) });
+        Self::start(Level { snapshot, pins, ..Level::default() })
+    }
+
+    #[inline]
+    fn start(level: Level) -> Self {
         LEVELS.with_borrow_mut(|levels| {
-            levels.push(Level { snapshot, ..Level::default() });
+            levels.push(level);
             Self { depth: levels.len() - 1 }
         })
     }
 
     pub fn into_writes(self) -> Vec<(Parameter, Tensor)> {
-        let Level { snapshot, written } = LEVELS.with_borrow_mut(|levels| levels.remove(self.depth));
-        written.into_iter().map(|(identity, parameter)| (parameter, snapshot.values[&identity].clone())).collect()
+        self.close().0
+    }
+
+    /// Gives its writes, its pins, and its snapshot's memory.
+    #[inline]
+    pub fn close(self) -> (Vec<(Parameter, Tensor)>, Pins, Snapshot) {
+        let Level { mut snapshot, written, pins } = LEVELS.with_borrow_mut(|levels| levels.remove(self.depth));
+        let writes =
+            written.into_iter().map(|(identity, parameter)| (parameter, snapshot.values[&identity].clone())).collect();
+        snapshot.values.clear();
+        snapshot.flags.clear();
+        (writes, pins.unwrap_or_default(), snapshot)
     }
 
     pub fn commit(self) -> Result<()> {
@@ -81,29 +112,60 @@ pub(crate) fn in_transaction() -> bool {
 
 #[inline]
 pub(super) fn read(parameter: &Parameter) -> Tensor {
-    let pending = |level: &Level| level.snapshot.values.get(&parameter.identity()).cloned();
-    LEVELS.with_borrow(|levels| levels.iter().rev().find_map(pending)).unwrap_or_else(|| {
-        if current_trace().is_some() {
-            meet(Holder::Parameter(parameter.clone()));
+    let identity = parameter.identity();
+    let (value, is_new) = LEVELS.with_borrow_mut(|levels| {
+        let pending = levels
+            .iter()
+            .enumerate()
+            .rev()
+            .find_map(|(depth, level)| Some((depth + 1, level.snapshot.values.get(&identity)?.clone())));
+        let ((above, value), mut is_new) = (pending.unwrap_or_else(|| (0, parameter.slot().read().clone())), false);
+        for Level { snapshot, pins, .. } in &mut levels[above..] {
+            if let Some(pins) = pins {
+                snapshot.values.insert(identity, value.clone());
+                pins.parameters.push((parameter.clone(), value.clone()));
+                is_new = true;
+            }
         }
-        parameter.slot().read().clone()
-    })
-}
-
-fn meet(stranger: Holder) {
-    STRANGERS.with_borrow_mut(|strangers| strangers.as_mut().map(|strangers| strangers.push(stranger)));
-}
-
-/// Runs traced code, and also gives the parameters and modes that it used and was not given.
-pub(crate) fn with_strangers<R>(work: impl FnOnce() -> R) -> (R, Vec<Holder>) {
-    struct Listening;
-    impl Drop for Listening {
-        fn drop(&mut self) {
-            STRANGERS.set(None);
-        }
+        (value, is_new)
+    });
+    if is_new {
+        trace::add_parameter(&value);
     }
-    let _listening = (STRANGERS.set(Some(Vec::new())), Listening);
-    (work(), STRANGERS.take().unwrap_or_default())
+    value
+}
+
+/// Runs `work` in a transaction and commits that. If another thread has meanwhile changed a parameter that it assigns, it
+/// runs again while those are locked. So no update is lost.
+pub(crate) fn atomically(work: impl Fn() -> Result<()>) -> Result<()> {
+    if in_transaction() {
+        let transaction = Transaction::open();
+        return work().and_then(|()| transaction.commit());
+    }
+    let attempt = |values| {
+        let transaction = Transaction::pinning(Snapshot { values, ..Snapshot::default() }, false);
+        work()?;
+        let (writes, pins, _) = transaction.close();
+        writes.iter().try_for_each(|(_, value)| value.array()?.wait())?;
+        let read = FxHashMap::from_iter(pins.parameters.into_iter().map(|(own, value)| (own.identity(), value)));
+        Ok::<((Vec<_>, Vec<_>), _), crate::Error>((writes.into_iter().unzip(), read))
+    };
+    loop {
+        let ((parameters, mut values), mut read) = attempt(FxHashMap::default())?;
+        let locked = Locked::new(&parameters);
+        let present = || parameters.iter().map(Parameter::identity).zip(locked.values());
+        if present().any(|(identity, value)| read.get(&identity).is_some_and(|old| old.identity() != value.identity()))
+        {
+            read.extend(present().map(|(identity, value)| (identity, value.clone())));
+            let ((assigned, new), _) = attempt(read)?;
+            if assigned != parameters {
+                continue;
+            }
+            values = new;
+        }
+        locked.replace(values);
+        return Ok(());
+    }
 }
 
 /// `value` has the parameter's shape and type.
@@ -125,9 +187,13 @@ pub(crate) fn succeeding(parameter: &Parameter, next: Tensor) -> Result<Tensor> 
     if is_followed { apply(Op::StopGradient, &[&next, &present]) } else { Ok(next) }
 }
 
-/// Hands writes to the innermost transaction, or else to every thread, all at once.
-pub(crate) fn publish(writes: Vec<(Parameter, Tensor)>) -> Result<()> {
+/// Hands writes to the innermost transaction, or else to every thread, all at once. A generator that has drawn moves on for
+/// every thread in any case, or others would draw the same.
+pub(crate) fn publish(mut writes: Vec<(Parameter, Tensor)>) -> Result<()> {
     if in_transaction() {
+        for (generator, state) in writes.extract_if(.., |(own, _)| own.is_random_state() && current_trace().is_none()) {
+            Locked::new(&[generator]).replace([state]);
+        }
         let into_last = |levels: &mut Vec<Level>| {
             levels.last_mut().map(|last| writes.into_iter().for_each(|(own, value)| last.write(&own, value)))
         };
@@ -202,28 +268,45 @@ pub(crate) fn read_together(parameters: &[Parameter]) -> Vec<Tensor> {
     guards.iter().map(|guard| Tensor::clone(guard)).collect()
 }
 
-/// Whether the cache key of the trace under way has the flag. If not, a compiled closure adds it to its captures.
-pub(super) fn is_in_key(flag: &Flag, holder: impl FnOnce() -> Holder) -> bool {
-    let has_flag = |level: &Level| level.snapshot.flags.contains_key(&flag.identity());
-    let is_in_key = LEVELS.with_borrow(|levels| levels.iter().any(has_flag));
-    if !is_in_key {
-        meet(holder());
-    }
-    is_in_key
+/// Whether the trace under way keeps a list of the flags that it meets beyond its key.
+#[inline]
+pub(super) fn wants_flags() -> bool {
+    LEVELS.with_borrow(|levels| {
+        levels.iter().rev().find_map(|level| level.pins.as_ref()).is_some_and(|pins| pins.flags.is_some())
+    })
 }
 
-/// In a trace, the flag's position as the cache key has it. Setting it to another breaks the trace, and so does any
-/// use of a flag that is not in the key.
+/// Whether the trace under way may depend on the flag: its key has it, or it is that of a compiled call, which checks what comes
+/// of it or notes it.
+#[inline]
+pub(super) fn is_in_key(flag: &Flag, holder: impl FnOnce() -> Holder) -> bool {
+    LEVELS.with_borrow_mut(|levels| {
+        for Level { snapshot, pins, .. } in levels.iter_mut().rev() {
+            if snapshot.flags.contains_key(&flag.identity()) {
+                return true;
+            }
+            if let Some(Pins { flags, .. }) = pins {
+                if let Some(flags) = flags.as_mut().filter(|_| flag.predates_trace()) {
+                    snapshot.flags.insert(flag.identity(), flag.load().position());
+                    flags.push(holder());
+                }
+                return true;
+            }
+        }
+        false
+    })
+}
+
+/// In a trace, the flag's position as the key has it, if it does. Setting it to another breaks the trace, and so does any use of
+/// a flag that it may not depend on.
 #[inline]
 pub(super) fn traced_flag(flag: &Flag, new: Option<bool>, holder: impl FnOnce() -> Holder) -> Option<bool> {
     current_trace()?;
+    if !is_in_key(flag, holder) {
+        trace::break_here("it uses a cell that is not among its arguments; pass it in, or make it a field");
+    }
     LEVELS.with_borrow_mut(|levels| {
-        let Some(known) = levels.iter_mut().rev().find_map(|level| level.snapshot.flags.get_mut(&flag.identity()))
-        else {
-            trace::break_here("it uses a cell that is not among its arguments; pass it in, or make it a field");
-            meet(holder());
-            return None;
-        };
+        let known = levels.iter_mut().rev().find_map(|level| level.snapshot.flags.get_mut(&flag.identity()))?;
         if let Some(new) = new.filter(|new| new != known) {
             trace::break_here("it changes the training mode or `requires_grad`; change it before the call");
             *known = new;

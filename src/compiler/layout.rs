@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 
 /// An offset and strides, in elements.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Layout {
     pub offset: Size,
     /// `None` for row-major order without gaps. They are boxed because every tensor has a layout, and few have these.

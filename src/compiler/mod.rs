@@ -4,6 +4,8 @@
 
 mod casts;
 mod cost;
+#[cfg(feature = "compile-cache")]
+pub(crate) mod disk;
 mod epilogue;
 mod fold;
 mod fuse;

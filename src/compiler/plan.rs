@@ -8,6 +8,7 @@ use smallvec::SmallVec;
 use std::sync::Arc;
 
 #[derive(Debug, Default)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Plan {
     pub roles: Vec<Role>,
     pub buffers: Vec<Buffer>,
@@ -23,6 +24,7 @@ pub(crate) struct Plan {
 
 /// What an input of the graph is to the caller. Inputs are row-major.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Role {
     Argument,
     /// A parameter that is only read, so that work on it alone is worth keeping between calls.
@@ -32,12 +34,14 @@ pub(crate) enum Role {
 }
 
 #[derive(Debug)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Buffer {
     pub home: Home,
     pub ty: Type,
 }
 
 #[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Home {
     Input(usize),
     Constant(Arc<Literal>),
@@ -57,6 +61,7 @@ pub(crate) enum Home {
 
 /// A value within a buffer.
 #[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Place {
     pub buffer: usize,
     pub ty: Type,
@@ -66,6 +71,7 @@ pub(crate) struct Place {
 /// One kernel or collective. It is never a view, and pointwise and row-wise work is always a region. An `Append` is the
 /// copy of its one operand into a part of its buffer.
 #[derive(Debug)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Step {
     pub op: Op,
     pub operands: SmallVec<[Place; 2]>,

@@ -13,6 +13,7 @@ use std::sync::Arc;
 const TYPICAL: i64 = 64;
 
 #[derive(Clone)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Compiled {
     Plan(Arc<Plan>),
     /// With the number of plans in it.
@@ -20,17 +21,20 @@ pub(crate) enum Compiled {
 }
 
 /// Stages in order. Their results are numbered as they come.
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Routine {
     pub stages: Vec<Stage>,
     pub outputs: Vec<Source>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Source {
     Input(usize),
     Result(usize),
 }
 
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Stage {
     pub work: Work,
     pub operands: Vec<Source>,
@@ -40,6 +44,7 @@ pub(crate) struct Stage {
 }
 
 /// All but the first are the primitives of the same names.
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Work {
     /// With its number, and the late symbols that it mentions.
     Kernels {
@@ -60,7 +65,10 @@ pub(crate) enum Work {
     },
     Bind(usize),
     Print(Arc<String>),
-    Observe(Arc<dyn std::any::Any + Send + Sync>),
+    Observe(
+        #[cfg_attr(feature = "compile-cache", serde(with = "super::disk::shared"))]
+        Arc<dyn std::any::Any + Send + Sync>,
+    ),
 }
 
 /// Plans a graph that has been through its passes. `sizes` are examples for the symbols that are not late.

@@ -6,7 +6,7 @@ use std::any::{Any, TypeId};
 use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::panic::Location;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 pub(crate) type Line = &'static Location<'static>;
 
@@ -41,9 +41,9 @@ impl Origin {
     }
 
     /// What watches the innermost of its cells that is watched.
-    pub fn watcher(&self) -> Option<&(dyn Any + Send + Sync)> {
+    pub fn watcher(&self) -> Option<Arc<dyn Any + Send + Sync>> {
         let mut paths = std::iter::successors(self.cell.as_deref(), |path| path.parent.as_deref());
-        paths.find_map(|path| path.watcher.get().map(Arc::as_ref))
+        paths.find_map(|path| path.watcher.get()?.upgrade())
     }
 
     /// Runs `work` as though from here, so that a gradient is blamed on the operation that it belongs to.
@@ -104,7 +104,7 @@ pub(crate) struct CellPath {
     type_name: &'static str,
     /// The field that holds this cell. The parent fills it in when its own call ends.
     field: OnceLock<String>,
-    watcher: OnceLock<Arc<dyn Any + Send + Sync>>,
+    watcher: OnceLock<Weak<dyn Any + Send + Sync>>,
 }
 
 struct Frame {
@@ -144,7 +144,7 @@ impl CellCall {
 
     /// Gives the origins within this call, which is the innermost, a watcher.
     pub fn watch(&self, watcher: Arc<dyn Any + Send + Sync>) {
-        CALLS.with_borrow_mut(|frames| innermost_path(frames)).map(|path| path.watcher.set(watcher));
+        CALLS.with_borrow_mut(|frames| innermost_path(frames)).map(|path| path.watcher.set(Arc::downgrade(&watcher)));
     }
 
     /// Ends the call. `fields` lists the cells inside this one, and is asked only if a path runs through them.

@@ -12,7 +12,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 /// Writes the operands and results of each of a cell's operations, forward and backward, into a folder, until the
-/// [`Dump`] is dropped. Compiled code that is given the cell runs eagerly meanwhile.
+/// [`Dump`] is dropped. Compiled code stays compiled, though it cannot fuse those operations, and writes when its call
+/// has ended.
 ///
 /// Each primitive that computes gets a safetensors file such as `000003_backward_matmul.safetensors`, with the tensors
 /// `input0`, `output0` and so on. `index.tsv` lists the files with their operations, cells and lines.
@@ -40,9 +41,9 @@ pub fn set_dump(cell: &(impl Cell + Dispatch + ?Sized), folder: impl AsRef<Path>
         let index = std::fs::create_dir_all(&folder).and_then(|()| std::fs::File::create_new(&path));
         let index = index.and_then(|mut index| writeln!(index, "file\toperation\tcell\tline").map(|()| index));
         let index = Mutex::new((index.map_err(|cause| unwritten(&path, cause))?, 0));
-        let write = move |Event { origin, op, operands, results, is_backward }: &Event| {
+        let write = move |Event { origin, name, operands, results, is_backward }: &Event| {
             let ((index, count), pass) = (&mut *index.lock(), if *is_backward { "backward" } else { "forward" });
-            let name = format!("{count:06}_{pass}_{}.safetensors", op.name());
+            let name = format!("{count:06}_{pass}_{name}.safetensors");
             *count += 1;
             let inputs = operands.iter().enumerate().map(|(at, &array)| (format!("input{at}"), array));
             let all = inputs.chain(results.iter().enumerate().map(|(at, array)| (format!("output{at}"), array)));

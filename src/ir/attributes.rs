@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 use std::sync::Arc;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Attribute {
     Flag(bool),
     Count(u64),

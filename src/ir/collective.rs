@@ -13,6 +13,7 @@ pub(crate) struct Collective {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Exchange {
     /// The sum of the ranks' operands.
     Sum,

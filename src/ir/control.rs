@@ -13,6 +13,7 @@ pub(crate) struct Unique<T: ?Sized>(pub Arc<T>);
 
 /// The operands are a `bool` without axes and then the inputs of both branches. The first branch is for `true`.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Cond {
     pub branches: [Graph; 2],
     pub results: usize,
@@ -24,6 +25,7 @@ pub(crate) struct Cond {
 ///
 /// As traced, the last stacks are those of the carries that each step took, which the gradient needs.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Loop {
     pub body: Graph,
     pub trips: Trips,
@@ -33,6 +35,7 @@ pub(crate) struct Loop {
 }
 
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Trips {
     Count(Size),
     /// As long as the first carry, a `bool` without axes, is true. This symbol is then bound to the number of steps.

@@ -5,6 +5,7 @@ use crate::dtype::DType;
 
 /// A function of one element. The result has the operand's type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Unary {
     Neg,
     Abs,
@@ -50,6 +51,7 @@ pub(crate) enum Unary {
 
 /// A function of two elements of one type, which the result has too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Binary {
     Add,
     Sub,
@@ -76,6 +78,7 @@ pub(crate) enum Binary {
 
 /// A comparison of two elements of one type. The result is bool.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Compare {
     Eq,
     Ne,
@@ -85,6 +88,7 @@ pub(crate) enum Compare {
 
 /// A fold of many elements into one of the same type. NaN wins in `Max` and `Min`, whose axes are never empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Reduction {
     Sum,
     Prod,
@@ -94,6 +98,7 @@ pub(crate) enum Reduction {
 
 /// Which element an arg-reduction finds: the first NaN if there is one, else the first of the largest or smallest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Extreme {
     Max,
     Min,

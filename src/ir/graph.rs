@@ -11,6 +11,7 @@ use std::collections::BTreeSet;
 
 /// One result of one node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Value {
     pub node: usize,
     pub port: usize,
@@ -25,6 +26,7 @@ impl Value {
 }
 
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Node {
     pub op: Op,
     pub operands: Values,
@@ -46,6 +48,7 @@ impl Node {
 
 /// A pure function, but for what it prints. State enters as inputs, and its new values leave as outputs.
 #[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Graph {
     pub nodes: Vec<Node>,
     pub outputs: Vec<Value>,

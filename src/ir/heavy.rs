@@ -41,6 +41,11 @@ pub(crate) trait Signature: Any + Send + Sync {
         None
     }
 
+    /// For a user's operation, which has no attributes: whether the other has its type and equal fields.
+    fn has_fields_of(&self, _other: &dyn Any) -> bool {
+        false
+    }
+
     /// The `backend::Kernels` of a user's operation. No back end knows its name, and its types are its own affair.
     fn own_kernels(&self) -> Option<&dyn Any> {
         None
@@ -49,6 +54,7 @@ pub(crate) trait Signature: Any + Send + Sync {
 
 /// A heavy operation converts its float operands to `accumulator`, computes in that, and rounds once to `result`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Precision {
     pub accumulator: DType,
     pub result: DType,
@@ -88,6 +94,7 @@ pub(crate) enum Order<'a> {
 /// What a product or a convolution does to each sum before it rounds and stores it, in this order. The bias and the addend
 /// follow the other operands, and have the accumulator's type. Only the compiler sets these.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Epilogue {
     /// Adds a contiguous vector with one element for each column or output channel.
     pub bias: bool,

@@ -10,6 +10,7 @@ use std::any::Any;
 use std::sync::Arc;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Op {
     /// The graph's input of this number.
     Input(usize),
@@ -97,6 +98,7 @@ pub(crate) enum Op {
 
 /// The positions `start`, `start + step` and so on along an axis. The step may be negative.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Span {
     pub axis: usize,
     pub start: Size,

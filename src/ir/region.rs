@@ -7,6 +7,7 @@ use smallvec::SmallVec;
 /// Each instruction gives one value, which later ones name by its position. A value has either the region's shape
 /// or, if it is `per_row`, that shape with 1 on the last axis.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Region {
     pub instructions: Vec<Instruction>,
     /// The values that leave the region, none twice and none of them a load.
@@ -14,6 +15,7 @@ pub(crate) struct Region {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Instruction {
     pub action: Action,
     pub operands: SmallVec<[usize; 3]>,
@@ -22,6 +24,7 @@ pub(crate) struct Instruction {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Action {
     /// The region's operand of this number. Operands are loaded in order, each once, and the first is not per row.
     Load(usize),

@@ -10,6 +10,7 @@ use std::fmt;
 const MOST_ELEMENTS: i64 = 1 << 36;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Type {
     pub dtype: DType,
     pub shape: Sizes,
@@ -73,6 +74,7 @@ impl fmt::Display for Type {
 
 /// The elements of a constant, in row-major order and the machine's byte order. Its sizes are numbers.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Literal {
     pub ty: Type,
     pub bytes: Vec<u8>,

@@ -7,6 +7,7 @@ use crate::shape::{Size, guards};
 /// `[height, width]`. Positions outside the image are padding: zero to a convolution, and never the maximum.
 /// `P` is the type of the padding, which in a graph can depend on the image's size.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Window<P = usize> {
     pub kernel: [usize; 2],
     pub stride: [usize; 2],

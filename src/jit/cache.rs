@@ -1,122 +1,153 @@
-//! The real, partial and full caches of one trace. Filling them compiles, but never runs the user's code.
+//! The real, partial and full caches of one graph. Filling them compiles, but never traces.
 
 use super::Shapes;
-use super::doubts::Doubts;
-use super::key::Key;
 use super::trace::{Bound, Program, Trace};
 use crate::error::Result;
 use rustc_hash::FxHashMap;
+use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-const MOST_REAL: usize = 16;
+const MAX_REAL: usize = 16;
+const MAX_PARTIAL: usize = 4;
 /// A shape gets a real entry when it has come this many times.
 const RECURRENCES: u32 = 4;
 /// The shapes whose recurrences are counted. When there are more, counting starts again.
-const MOST_COUNTED: usize = 256;
-/// A real entry gives way to another only after this many calls without a hit, so that a cycle of many shapes
-/// does not compile for ever.
+const MAX_COUNTED: usize = 256;
+/// The latest shapes, among which a new one looks for its kin.
+const MAX_RECENT: usize = 16;
+/// An entry gives way to another only after this many calls without a hit, so that a cycle of many shapes does not compile
+/// for ever.
 const IDLE_CALLS: u64 = 4096;
 
 /// The positions of the caches in a list of three.
-pub(super) const REAL: usize = 0;
-pub(super) const PARTIAL: usize = 1;
-pub(super) const FULL: usize = 2;
+const REAL: usize = 0;
+const PARTIAL: usize = 1;
+const FULL: usize = 2;
 
 /// What a function's caches have done.
 #[derive(Default)]
 pub(super) struct Usage {
-    pub served: [u64; 3],
-    pub compile_time: Duration,
+    pub served: [AtomicU64; 3],
+    /// The graphs that have come from the cache on disk.
+    pub loaded: AtomicU64,
+    compile_nanos: AtomicU64,
+}
+
+impl Usage {
+    pub fn spend(&self, time: Duration) {
+        self.compile_nanos.fetch_add(time.as_nanos() as u64, Relaxed);
+    }
+
+    pub fn compile_time(&self) -> Duration {
+        Duration::from_nanos(self.compile_nanos.load(Relaxed))
+    }
 }
 
 pub(super) struct Caches {
-    pub trace: Arc<Trace>,
-    pub doubts: Doubts,
+    trace: Arc<Trace>,
     /// The sizes of the call that was traced.
     first: Vec<i64>,
     calls: u64,
     /// Each with the number of the call that last used it.
     real: Vec<(Arc<Bound>, u64)>,
-    /// With the symbols that stay at their `first` sizes.
-    partial: Option<(Arc<Program>, Vec<bool>)>,
+    partial: Vec<Partial>,
     full: Option<Arc<Program>>,
-    /// The latest binding of the partial or the full program, and which.
+    /// The latest binding of a partial or the full program, and which.
     latest: Option<(Arc<Bound>, usize)>,
+    recent: VecDeque<Vec<i64>>,
     recurrences: FxHashMap<Vec<i64>, u32>,
 }
 
+struct Partial {
+    program: Arc<Program>,
+    /// The size of each symbol that it has fixed.
+    fixed: Vec<Option<i64>>,
+    used: u64,
+}
+
+fn count_fixed(fixed: &[Option<i64>]) -> usize {
+    fixed.iter().flatten().count()
+}
+
 impl Caches {
-    pub fn new(trace: Trace, doubts: Doubts, first: &[i64]) -> Self {
-        let (real, recurrences) = Default::default();
-        Self {
-            trace: Arc::new(trace),
-            doubts,
-            first: first.to_vec(),
-            calls: 0,
-            real,
-            partial: None,
-            full: None,
-            latest: None,
-            recurrences,
-        }
+    pub fn new(trace: Trace, first: &[i64]) -> Self {
+        let (real, partial, full, latest, recurrences) = Default::default();
+        let (trace, recent) = (Arc::new(trace), [first.to_vec()].into());
+        Self { trace, first: first.to_vec(), calls: 0, real, partial, full, latest, recent, recurrences }
     }
 
     pub fn entries(&self) -> [usize; 3] {
-        [self.real.len(), self.partial.iter().len(), self.full.iter().len()]
+        [self.real.len(), self.partial.len(), self.full.iter().len()]
     }
 
+    /// The program for sizes that the graph's guards admit.
     #[inline]
-    pub fn admits(&self, key: &Key) -> bool {
-        let is_real = self.real.iter().any(|(bound, _)| bound.sizes == key.sizes);
-        (is_real || self.trace.guards.iter().all(|guard| guard.holds(&key.sizes)))
-            && self.trace.late_guards.iter().all(|guard| guard.may_hold(&key.found))
-    }
-
-    /// The program for sizes that the trace admits.
-    #[inline]
-    pub fn serve(&mut self, sizes: &[i64], usage: &mut Usage) -> Result<Arc<Bound>> {
+    pub fn serve(&mut self, sizes: &[i64]) -> Result<Arc<Bound>> {
         self.calls += 1;
-        match self.real.iter_mut().find(|(bound, _)| bound.sizes == sizes) {
+        let (bound, cache) = match self.real.iter_mut().find(|(bound, _)| bound.sizes == sizes) {
             Some((bound, used)) => {
                 *used = self.calls;
-                usage.served[REAL] += 1;
-                Ok(bound.clone())
+                (bound.clone(), REAL)
             }
-            None => self.serve_other(sizes, usage),
-        }
+            None => self.serve_other(sizes)?,
+        };
+        self.trace.usage.served[cache].fetch_add(1, Relaxed);
+        Ok(bound)
     }
 
-    fn serve_other(&mut self, sizes: &[i64], usage: &mut Usage) -> Result<Arc<Bound>> {
-        let (trace, compile_time) = (self.trace.clone(), &mut usage.compile_time);
-        let mut compile = |fixed: &[bool]| {
-            let start = Instant::now();
-            let program = Program::compile(&trace, sizes, fixed);
-            *compile_time += start.elapsed();
-            program
-        };
-        let (bound, cache) = if self.deserves_real(sizes) {
-            let bound = compile(&vec![true; sizes.len()]).bind(sizes)?;
+    fn compile(&self, sizes: &[i64], fixed: &[bool]) -> Arc<Program> {
+        let (start, program) = (Instant::now(), Program::compile(&self.trace, sizes, fixed));
+        self.trace.usage.spend(start.elapsed());
+        program
+    }
+
+    fn serve_other(&mut self, sizes: &[i64]) -> Result<(Arc<Bound>, usize)> {
+        if self.deserves_real(sizes) {
+            let bound = self.compile(sizes, &vec![true; sizes.len()]).bind(sizes)?;
             self.real.push((bound.clone(), self.calls));
-            (bound, REAL)
-        } else if let Some(latest) = self.latest.as_ref().filter(|(bound, _)| bound.sizes == sizes) {
-            latest.clone()
-        } else {
-            let same: Vec<_> = sizes.iter().zip(&self.first).map(|(size, first)| size == first).collect();
-            let is_first = self.partial.is_none() && self.full.is_none();
-            if is_first && trace.config.shapes == Shapes::Auto && same.contains(&true) {
-                self.partial = Some((compile(&same), same.clone()));
-            }
-            let fits =
-                |(_, fixed): &&(Arc<Program>, Vec<bool>)| fixed.iter().zip(&same).all(|(fixed, same)| !fixed || *same);
-            let (program, cache) = match self.partial.as_ref().filter(fits) {
-                Some((program, _)) => (program, PARTIAL),
-                None => (&*self.full.get_or_insert_with(|| compile(&vec![false; sizes.len()])), FULL),
+            return Ok((bound, REAL));
+        }
+        if let Some(latest) = self.latest.as_ref().filter(|(bound, _)| bound.sizes == sizes) {
+            return Ok(latest.clone());
+        }
+        let (program, cache) =
+            match (self.trace.config.shapes == Shapes::Auto).then(|| self.partial_for(sizes)).flatten() {
+                Some(program) => (program, PARTIAL),
+                None => (self.full.clone().unwrap_or_else(|| self.compile(sizes, &vec![false; sizes.len()])), FULL),
             };
-            self.latest.insert((program.bind(sizes)?, cache)).clone()
+        if cache == FULL {
+            self.full.get_or_insert_with(|| program.clone());
+        }
+        Ok(self.latest.insert((program.bind(sizes)?, cache)).clone())
+    }
+
+    /// The entry that fits and fixes the most symbols. A recent shape that shares more than that with this one makes a new one.
+    fn partial_for(&mut self, sizes: &[i64]) -> Option<Arc<Program>> {
+        let shared = |other: &Vec<i64>| {
+            Vec::from_iter(sizes.iter().zip(other).map(|(own, other)| (own == other).then_some(*own)))
         };
-        usage.served[cache] += 1;
-        Ok(bound)
+        let kin = self.recent.iter().filter(|other| *other != sizes).map(shared).max_by_key(|fixed| count_fixed(fixed));
+        if !self.recent.iter().any(|other| other == sizes) {
+            self.recent.truncate(MAX_RECENT - 1);
+            self.recent.push_front(sizes.into());
+        }
+        let fits = |entry: &&Partial| {
+            entry.fixed.iter().zip(sizes).all(|(fixed, size)| fixed.is_none_or(|fixed| fixed == *size))
+        };
+        let best = self.partial.iter().filter(fits).map(|entry| count_fixed(&entry.fixed)).max().unwrap_or(0);
+        if let Some(fixed) = kin.filter(|fixed| count_fixed(fixed) > best) {
+            self.partial.retain(|entry| self.calls - entry.used <= IDLE_CALLS);
+            if self.partial.len() < MAX_PARTIAL {
+                let program = self.compile(sizes, &Vec::from_iter(fixed.iter().map(Option::is_some)));
+                self.partial.push(Partial { program, fixed, used: self.calls });
+            }
+        }
+        let entry =
+            self.partial.iter_mut().filter(|entry| fits(&&**entry)).max_by_key(|entry| count_fixed(&entry.fixed))?;
+        entry.used = self.calls;
+        Some(entry.program.clone())
     }
 
     /// Counts the shape, and makes room if it has earned a real entry.
@@ -125,12 +156,12 @@ impl Caches {
             Shapes::Auto if self.real.is_empty() && sizes == self.first => return true,
             Shapes::Exact => {
                 self.real.sort_by_key(|(_, used)| std::cmp::Reverse(*used));
-                self.real.truncate(MOST_REAL - 1);
+                self.real.truncate(MAX_REAL - 1);
                 return true;
             }
             _ => {}
         }
-        if self.recurrences.len() == MOST_COUNTED {
+        if self.recurrences.len() == MAX_COUNTED {
             self.recurrences.clear();
         }
         let count = self.recurrences.entry(sizes.to_vec()).or_default();
@@ -138,7 +169,7 @@ impl Caches {
         if *count < RECURRENCES {
             return false;
         }
-        if self.real.len() == MOST_REAL {
+        if self.real.len() == MAX_REAL {
             let Some(idle) = self.real.iter().position(|(_, used)| self.calls - used > IDLE_CALLS) else {
                 return false;
             };

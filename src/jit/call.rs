@@ -2,29 +2,28 @@
 
 use super::capture::Capture;
 use super::config::Options;
-use super::execute::{execute, failed};
-use super::function::{Decision, FUNCTIONS, Function};
-use super::key::{Details, Key};
+use super::function::{FUNCTIONS, Found, Function};
+use super::key::Key;
 use super::modes::{self, Mode};
-use super::trace::Bound;
-use super::{JitConfig, Signature, compare, inspect};
-use crate::backend::world::Attempt;
+use super::path::Compiled;
+use super::running::{Details, First, Running, not_whole};
+use super::{JitConfig, Signature, inspect};
 use crate::cell::state::Transaction;
-use crate::cell::{Argument, Parts, Return, Walk};
+use crate::cell::{Argument, Event, Parts, Return, Walk};
 use crate::error::{Error, Origin, Result, error};
-use crate::ops::give_back_draws;
 use crate::shape::guards::current_trace;
-use crate::tensor::trace::{self, Break};
-use crate::tensor::{Tensor, tape};
-use parking_lot::{Mutex, MutexGuard};
+use crate::tensor::tape;
+use crate::tensor::trace::{self, Guide, Path, Purpose};
+use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
 use std::any::TypeId;
-use std::sync::{Arc, OnceLock};
+use std::hash::BuildHasher;
+use std::panic::Location;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-/// How long a thread waits for another's trace before it makes its own: that trace may be waiting for this thread.
+/// How long a thread waits for another's call before it goes ahead: that call may be waiting for this thread.
 const PATIENCE: Duration = Duration::from_secs(2);
-/// After so many runs that a size which depends on data has cut short, the call is traced.
-const MOST_MISSES: usize = 3;
 
 /// Tells whether a cell's `call` is compiled. The macros implement it.
 #[diagnostic::on_unimplemented(
@@ -34,6 +33,12 @@ const MOST_MISSES: usize = 3;
 pub trait Dispatch {
     /// Where its compiled graphs are kept.
     fn jit_site(&self) -> Option<&'static Site>;
+
+    /// Whether its `construct` is the library's own, and runs none of the user's code.
+    #[inline]
+    fn is_layer(&self) -> bool {
+        false
+    }
 }
 
 /// What the attribute says.
@@ -46,41 +51,32 @@ pub struct Site {
     declare: fn() -> Declared,
     declared: OnceLock<Declared>,
     function: OnceLock<Mutex<Function>>,
-    /// Held while a thread traces, so that others use its graph.
+    /// Held while a thread makes a first trace, so that others follow that.
     tracing: Mutex<()>,
 }
 
 /// A call that has been looked up.
-pub struct Call {
-    stage: Stage,
-    /// For a call that may be computed more than once.
-    attempt: Option<Attempt>,
-}
+pub struct Call(Stage);
 
 enum Stage {
     Done(Parts),
-    Eager(Transaction),
-    /// Inside another's trace, which it may not break.
-    Whole(Transaction, Origin),
+    Eager(Transaction, Option<ReentrantMutexGuard<'static, ()>>),
+    Inlined(Box<Inlined>),
+    /// The same for one that the other's path has whole.
+    Skipped(Parts, Box<Inlined>),
     /// The body runs only to show what its result holds.
     Refused(Transaction, Error),
-    Tracing(Box<Pending>),
+    Running(Box<Running>),
 }
 
-struct Pending {
-    capture: Capture,
-    function: &'static Mutex<Function>,
-    key: Key,
-    details: Details,
-    config: JitConfig,
-    mode: Mode,
-    origin: Origin,
-    /// The program that would have served the call, if it is being compared with eager code.
-    cached: Option<Arc<Bound>>,
-    /// The key that was the latest to be traced before this one.
-    previous: Vec<u64>,
-    start: Instant,
-    _turn: Option<MutexGuard<'static, ()>>,
+/// A call inside another's trace. The fields are dropped in this order.
+struct Inlined {
+    event: Event,
+    transaction: Transaction,
+    /// What the trace had checked before.
+    checked: Option<usize>,
+    /// If it must be one graph: its origin, and the trace's count of reads before it.
+    whole: Option<(Origin, Option<usize>)>,
 }
 
 struct Arguments<F>(F);
@@ -94,10 +90,13 @@ impl<F: Fn(&mut Walk<'_>)> Argument for Arguments<F> {
 
 /// What a call brings.
 #[derive(Clone, Copy)]
-struct Request<'a> {
-    instance: TypeId,
-    arguments: &'a dyn Argument,
-    options: Options<'a>,
+pub(super) struct Request<'a> {
+    /// Tells the instances of a generic function apart.
+    pub instance: TypeId,
+    pub arguments: &'a dyn Argument,
+    pub options: Options<'a>,
+    /// Whether those are the site's own.
+    pub has_declared_options: bool,
 }
 
 impl Site {
@@ -106,26 +105,31 @@ impl Site {
         Self { name, location, declare, declared: OnceLock::new(), function: OnceLock::new(), tracing: Mutex::new(()) }
     }
 
-    /// Runs the call from the cache if it can. The closure's type tells the instances of a generic item apart.
+    /// Starts a call. The closure's type tells the instances of a generic item apart.
     #[track_caller]
     #[inline]
     pub fn begin<F: Fn(&mut Walk<'_>)>(&'static self, arguments: F) -> Call {
-        self.begin_with(self.options(), arguments)
+        self.begin_with(None, None, arguments)
     }
 
-    /// As [`Self::begin`]. Options other than the site's own must show in the arguments' key.
+    /// As [`Self::begin`], with options in the place of the site's own.
     #[track_caller]
     #[inline]
-    pub(crate) fn begin_with<F: Fn(&mut Walk<'_>)>(&'static self, options: Options, arguments: F) -> Call {
-        let request = Request { instance: typeid::of::<F>(), arguments: &Arguments(arguments), options };
-        let mut attempt = None;
-        Call { stage: self.look_up(request, &mut attempt), attempt }
-    }
-
-    #[inline]
-    pub(crate) fn options(&self) -> Options<'_> {
-        let (config, signature) = self.declared.get_or_init(self.declare);
-        Options { config: *config, signature: signature.as_ref() }
+    pub(crate) fn begin_with<F: Fn(&mut Walk<'_>)>(
+        &'static self,
+        config: Option<JitConfig>,
+        signature: Option<&Signature>,
+        arguments: F,
+    ) -> Call {
+        let (own, declared) = self.declared.get_or_init(self.declare);
+        let options = Options { config: config.unwrap_or(*own), signature: signature.or(declared.as_ref()) };
+        let has_declared_options = config.is_none() && signature.is_none();
+        Call(self.look_up(Request {
+            instance: typeid::of::<F>(),
+            arguments: &Arguments(arguments),
+            options,
+            has_declared_options,
+        }))
     }
 
     fn function(&'static self) -> &'static Mutex<Function> {
@@ -141,36 +145,115 @@ impl Site {
     }
 
     #[track_caller]
-    fn look_up(&'static self, request: Request, attempt: &mut Option<Attempt>) -> Stage {
+    fn look_up(&'static self, request: Request) -> Stage {
+        if current_trace().is_some() {
+            return self.inline(request);
+        }
         let mode = Mode::current();
-        if current_trace().is_some() || mode == Mode::Eager {
-            return self.eagerly(request, mode);
+        if mode == Mode::Eager {
+            return self.eagerly(request, mode, None);
         }
-        if mode == Mode::Ahead {
-            *attempt = Some(Attempt::pretending());
+        let (function, mut key, mut turn) = (self.function(), Key::new(request), None);
+        let mut found = function.lock().call(&key);
+        if found.takes_turns {
+            turn = self.take_turn(&key);
+            drop(key);
+            key = Key::new(request);
         }
-        let (function, mut found) = (self.function(), Vec::new());
-        for _ in (0..MOST_MISSES).take_while(|_| !matches!(mode, Mode::Compare(_))) {
-            let mut key = Key::new(request.instance, request.arguments);
-            key.found.append(&mut found);
-            let decision = decide(function, &key);
-            if matches!(&decision, Decision::Ready(bound) if !bound.trace().late_guards.is_empty()) {
-                attempt.get_or_insert_with(Attempt::start);
+        // A compiled gradient cannot be differentiated again, so under two gradient calls the operations run one by one.
+        if found.is_eager || !key.is_sound || !key.tracked.is_empty() && tape::depth() > 1 {
+            function.lock().count_eager_call();
+            return self.eagerly(request, mode, turn);
+        }
+        let (mut guide, mut first) = (found.start(&key), None);
+        if guide.is_none() {
+            if let Err(error) = self.check(request) {
+                return Stage::Refused(Transaction::open(), error);
             }
-            match decision {
-                Decision::Trace => return self.trace(request, mode, key, attempt.get_or_insert_with(Attempt::start)),
-                Decision::Eager => return self.eagerly(request, mode),
-                decision => match follow(self.name, decision, mode, &mut key, None) {
-                    Some(parts) => return Stage::Done(parts),
-                    None => found.append(&mut key.found),
-                },
-            }
-            function.lock().count_again();
-            attempt.iter().for_each(Attempt::again);
+            drop(key);
+            (key, found, guide, first) = self.start_anew(request, found.number, &mut turn);
         }
-        let mut key = Key::new(request.instance, request.arguments);
-        key.found = found;
-        self.trace(request, mode, key, attempt.get_or_insert_with(Attempt::start))
+        if let (Some(Guide::Path(paths, path)), true) = (&guide, request.options.config.compile_once)
+            && let Some(parts) = self.skip_check(&paths.list[*path], &mut key, found.number, mode)
+        {
+            return Stage::Done(parts);
+        }
+        let (config, guide) = (request.options.effective_config(), guide.unwrap_or(Guide::None));
+        let purpose = match mode {
+            Mode::Ahead => Purpose::Ahead,
+            _ if config.fullgraph || config.compile_once => Purpose::WholeCall,
+            _ => Purpose::Call,
+        };
+        let (origin, start) = (first.as_ref().map(|_| Origin::of(self.name)), || {
+            Capture::start(&mut key, request.options, request.arguments, purpose, guide)
+        });
+        // The operations would meet the same error.
+        let Ok(capture) = (match origin {
+            Some(origin) => origin.resume(start),
+            None => start(),
+        }) else {
+            return self.eagerly(request, mode, turn);
+        };
+        let (name, line, number) = (self.name, Location::caller(), found.number);
+        Stage::Running(Box::new(Running {
+            capture,
+            call: Details { key, function, name, line, number, config, mode, first, _turn: turn },
+        }))
+    }
+
+    /// For a call that no path admits, unless another thread is making one.
+    #[track_caller]
+    #[cold]
+    fn start_anew(
+        &'static self,
+        request: Request,
+        number: u64,
+        turn: &mut Option<ReentrantMutexGuard<'static, ()>>,
+    ) -> (Key, Found, Option<Guide>, Option<Box<First>>) {
+        let (function, tracing, start) = (self.function(), self.tracing.try_lock_for(PATIENCE), Instant::now());
+        let (mut key, labels) = Key::with_labels(request);
+        let mut found = Found { number, ..function.lock().find(&key) };
+        if let Some(guide) = found.start(&key) {
+            drop(tracing);
+            if found.takes_turns && turn.is_none() {
+                *turn = self.take_turn(&key);
+                key = Key::new(request);
+            }
+            return (key, found, Some(guide), None);
+        }
+        let latest = function.lock().explain(&key, &labels, Location::caller());
+        let (guide, first) =
+            (Guide::Earlier(found.paths.take(), latest), First { symbol_names: labels.symbols.into(), start, tracing });
+        (key, found, Some(guide), Some(Box::new(first)))
+    }
+
+    /// Makes calls that read elements and then assign a parameter follow one another.
+    #[cold]
+    fn take_turn(&self, key: &Key) -> Option<ReentrantMutexGuard<'static, ()>> {
+        static TURNS: [ReentrantMutex<()>; 256] = [const { ReentrantMutex::new(()) }; 256];
+        let first = key.inputs.iter().find_map(|input| input.parameter.as_ref());
+        let identity = first.map_or(std::ptr::from_ref(self).addr(), |parameter| parameter.identity());
+        TURNS[rustc_hash::FxBuildHasher.hash_one(identity) as usize % TURNS.len()].try_lock_for(PATIENCE)
+    }
+
+    /// The result of a call on this path, if its code need not run.
+    #[inline]
+    fn skip_check(&self, path: &Path, key: &mut Key, number: u64, mode: Mode) -> Option<Parts> {
+        let compiled = Compiled::of(path);
+        let shortcut = compiled
+            .shortcut
+            .get()
+            .filter(|own| !matches!(mode, Mode::Compare(_)) && own.prepare(key, &compiled.ending.tracked))?;
+        compiled.last_call.store(number, Relaxed);
+        let bound = compiled.uncut().lock().serve(&key.sizes);
+        Some(match bound {
+            Ok(bound) if mode == Mode::Ahead => {
+                inspect::note(self.name, &bound);
+                shortcut.failed(modes::conclude_ahead(Ok(())), key)
+            }
+            Ok(bound) => shortcut.run(&bound, key),
+            Err(error) => shortcut.failed(error, key),
+        })
     }
 
     #[track_caller]
@@ -180,109 +263,59 @@ impl Site {
     }
 
     #[track_caller]
-    fn eagerly(&self, request: Request, mode: Mode) -> Stage {
-        let is_unbroken = || trace::with(|recorder| Ok(recorder.recorded.broken.is_none())).unwrap_or(false);
+    fn eagerly(&self, request: Request, mode: Mode, turn: Option<ReentrantMutexGuard<'static, ()>>) -> Stage {
         match self.check(request) {
             Err(error) => Stage::Refused(Transaction::open(), error),
-            Ok(()) if mode == Mode::Ahead && current_trace().is_none() => {
+            Ok(()) if mode == Mode::Ahead => {
                 let outcome =
                     Err(error!(Compile, "this call runs eagerly; `jit::report()` says why").during(self.name));
                 Stage::Refused(Transaction::open(), modes::conclude_ahead(outcome))
             }
-            Ok(()) if request.options.config.fullgraph && is_unbroken() => {
-                Stage::Whole(Transaction::open(), Origin::of(self.name))
-            }
-            Ok(()) => Stage::Eager(Transaction::open()),
+            Ok(()) => Stage::Eager(Transaction::open(), turn),
         }
     }
 
-    /// `missed` is the key that found no graph.
     #[track_caller]
-    #[cold]
-    fn trace(&'static self, request: Request, mode: Mode, mut missed: Key, attempt: &Attempt) -> Stage {
-        let found = std::mem::take(&mut missed.found);
-        drop(missed);
+    fn inline(&self, request: Request) -> Stage {
         if let Err(error) = self.check(request) {
             return Stage::Refused(Transaction::open(), error);
         }
-        let (function, _turn) = (self.function(), self.tracing.try_lock_for(PATIENCE));
-        let (start, (mut key, mut details)) = (Instant::now(), Key::with_details(request.instance, request.arguments));
-        key.found = found;
-        let (origin, previous) = (Origin::of(self.name), function.lock().latest());
-        let cached = match (decide(function, &key), mode) {
-            (Decision::Trace, _) => None,
-            (Decision::Ready(bound), Mode::Compare(_)) => Some(bound),
-            (decision, _) => {
-                drop(_turn);
-                if let Some(parts) = follow(self.name, decision, mode, &mut key, None) {
-                    return Stage::Done(parts);
-                }
-                attempt.again();
-                return origin.resume(|| self.eagerly(request, mode));
-            }
-        };
-        if cached.is_none() {
-            function.lock().explain(&key, &details, origin.location);
+        let (config, transaction, checked) = (request.options.config, Transaction::open(), trace::checked());
+        let whole = if config.fullgraph { Some((Origin::of(self.name), trace::reads())) } else { None };
+        let inlined = |event| Inlined { event, transaction, checked, whole };
+        match if config.compile_once { Event::begin(request.instance, request.arguments, &[]) } else { Ok(Event::NONE) }
+        {
+            Ok(event) => Stage::Inlined(Box::new(inlined(event))),
+            Err(parts) => Stage::Skipped(parts, Box::new(inlined(Event::NONE))),
         }
-        // The operations would meet the same error.
-        let Ok(capture) = origin.resume(|| Capture::start(&key, &mut details, request.options, request.arguments))
-        else {
-            return self.eagerly(request, mode);
-        };
-        let config = request.options.effective_config();
-        Stage::Tracing(Box::new(Pending {
-            capture,
-            function,
-            key,
-            details,
-            config,
-            mode,
-            origin,
-            cached,
-            previous,
-            start,
-            _turn,
-        }))
     }
 }
 
-#[inline]
-fn decide(function: &Mutex<Function>, key: &Key) -> Decision {
-    // A compiled gradient cannot be differentiated again, so under two gradient calls the operations run one by one.
-    let compiles = key.is_sound && (key.tracked.is_empty() || tape::depth() == 1);
-    if compiles { function.lock().decide(key) } else { function.lock().count_eager_call() }
-}
-
-/// The result, if the decision names a program and that runs to its end.
-#[inline]
-fn follow(
-    name: &'static str,
-    decision: Decision,
-    mode: Mode,
-    key: &mut Key,
-    random_state: Option<Tensor>,
-) -> Option<Parts> {
-    match (decision, mode) {
-        (Decision::Ready(bound), Mode::Ahead) => {
-            inspect::note(name, &bound);
-            Some(failed(bound.trace(), key, modes::conclude_ahead(Ok(()))))
+impl Inlined {
+    /// Eager code would hear of a kernel's error from a function that returns a `Result`, and so must this.
+    fn conclude(self, parts: &Parts, is_result: bool) -> Result<()> {
+        let Self { event, transaction, checked, whole } = self;
+        event.end_with(&|| Some(parts.clone()));
+        parts.failure.clone().or_else(|| parts.error()).map_or(Ok(()), Err)?;
+        if let Some((origin, _)) = whole.filter(|(_, reads)| *reads != trace::reads()) {
+            origin.run(|| trace::with(|recorder| recorder.recorded.read.map(not_whole).map_or(Ok(()), Err)))?;
         }
-        (Decision::Ready(bound), _) => execute(&bound, key, random_state),
-        (Decision::Failed(trace, error), _) => Some(failed(&trace, key, error)),
-        (Decision::Eager | Decision::Trace, _) => None,
+        if is_result {
+            trace::check(parts.tensors(), checked)?;
+        }
+        transaction.commit()
     }
-}
-
-fn not_whole(broken: Break) -> Error {
-    error!(Compile, "it must be one graph, but {broken}")
 }
 
 impl Call {
     /// Gives the result, running `body` unless the cache has done the work.
     #[inline]
     pub fn finish<R: Return>(self, body: impl FnOnce() -> R) -> R {
-        match self.stage {
+        match self.0 {
             Stage::Done(parts) => return R::from_parts(parts),
+            Stage::Skipped(parts, inlined) => {
+                return R::from_parts(Self(Stage::Inlined(inlined)).conclude(parts, R::IS_RESULT));
+            }
             Stage::Refused(_, ref error) => {
                 if let Some(refusal) = R::from_error(error) {
                     return refusal;
@@ -291,97 +324,36 @@ impl Call {
             _ => {}
         }
         let result = body();
-        match self.conclude(result.parts()) {
-            Some(parts) => R::from_parts(parts),
-            None => result,
-        }
+        let Some(parts) = result.parts() else {
+            self.abandon();
+            return result;
+        };
+        // A tensor of the trace that still has a handle is taken to be kept by the code.
+        drop(result);
+        R::from_parts(self.conclude(parts, R::IS_RESULT))
     }
 
     /// One that gives this error.
     pub(crate) fn refused(error: Error) -> Self {
-        Self { stage: Stage::Refused(Transaction::open(), error), attempt: None }
+        Self(Stage::Refused(Transaction::open(), error))
     }
 
-    pub(super) fn is_tracing(&self) -> bool {
-        matches!(self.stage, Stage::Tracing(_))
-    }
-
-    /// Ends a trace as though the call had not been made. What it gives must live until that has been made again.
-    pub(super) fn abandon(self) -> Option<Attempt> {
-        if let Stage::Tracing(pending) = self.stage {
-            match pending.cached {
-                Some(_) => pending.function.lock().count_again(),
-                None => pending.function.lock().forget_trace(pending.previous),
-            }
-            pending.capture.abandon();
+    #[cold]
+    fn abandon(self) {
+        if let Stage::Running(running) = self.0 {
+            running.capture.abandon();
         }
-        self.attempt.inspect(Attempt::again)
     }
 
-    /// Takes the parts of what the body returned, unless that is an `Err`. Gives those of the call's result, if it
-    /// is another.
-    fn conclude(self, parts: Option<Parts>) -> Option<Parts> {
-        let mut parts = parts?;
-        let failure = match self.stage {
-            Stage::Done(parts) => return Some(parts),
-            Stage::Eager(transaction) => parts.error().or_else(|| transaction.commit().err())?,
-            Stage::Whole(transaction, origin) => {
-                let whole = || trace::with(|recorder| recorder.recorded.broken.map(not_whole).map_or(Ok(()), Err));
-                parts.error().or_else(|| origin.run(whole).and_then(|()| transaction.commit()).err())?
-            }
-            Stage::Refused(_undone, error) => error,
-            Stage::Tracing(pending) => {
-                match pending.conclude(&mut parts, &|| self.attempt.iter().for_each(Attempt::again)) {
-                    Ok(()) => return Some(parts),
-                    Err(error) => error,
-                }
-            }
+    /// From the parts of what the body has returned to those of the call's result.
+    fn conclude(self, mut parts: Parts, is_result: bool) -> Parts {
+        let outcome = match self.0 {
+            Stage::Running(running) => running.conclude(&mut parts),
+            Stage::Eager(transaction, _turn) => parts.error().map_or_else(|| transaction.commit(), Err),
+            Stage::Inlined(inlined) => inlined.conclude(&parts, is_result),
+            Stage::Refused(_undone, error) => Err(error),
+            Stage::Done(_) | Stage::Skipped(..) => Ok(()),
         };
-        Some(Parts { failure: Some(failure), ..parts })
-    }
-}
-
-impl Pending {
-    /// Makes `parts` those of the call's result. `again` says that the call is going to be computed from its start.
-    fn conclude(self, parts: &mut Parts, again: &dyn Fn()) -> Result<()> {
-        let Self { capture, function, mut key, details, config, mode, origin, cached, start, _turn, .. } = self;
-        let (captured, is_ahead) = (capture.finish(&key, parts)?, mode == Mode::Ahead);
-        again();
-        let refuse = |broken: Break| origin.run(|| Err(not_whole(broken)));
-        if is_ahead {
-            give_back_draws(captured.recorded.draws);
-        }
-        if let Some(broken) = captured.recorded.broken {
-            if config.fullgraph || is_ahead {
-                return refuse(broken);
-            }
-            function.lock().give_up(&key, broken);
-            return captured.replay(&key.sizes, parts);
-        }
-        let assemble = || captured.assemble(&key, parts, &details.symbol_names, config);
-        let (trace, fresh) = (assemble(), matches!(mode, Mode::Compare(_)).then(assemble));
-        let (random_state, can_miss) = (captured.random_state(&key), !trace.late_guards.is_empty());
-        function.lock().spend(start.elapsed());
-        key.found.clone_from(&captured.symbols.examples);
-        let decision = match cached {
-            Some(bound) => Decision::Ready(bound),
-            None => match function.lock().keep(&key, details, trace, captured.recorded.host_data) {
-                Ok(decision) => decision,
-                Err(broken) => return refuse(broken),
-            },
-        };
-        drop(_turn);
-        if let (Decision::Ready(bound), Some(fresh), Mode::Compare(tolerance)) = (&decision, fresh, mode) {
-            origin.run(|| compare::compare(bound, &fresh, &key, random_state.as_ref(), tolerance))?;
-            again();
-        }
-        // Rounding could make a run find other sizes than the trace did, and the body cannot run again.
-        if can_miss && !is_ahead {
-            return captured.replay(&key.sizes, parts);
-        }
-        drop(captured);
-        let result = follow(origin.operation, decision, mode, &mut key, random_state);
-        *parts = result.ok_or_else(|| error!(Compile, "the graph does not fit the call that made it"))?;
-        Ok(())
+        Parts { failure: outcome.err(), ..parts }
     }
 }

@@ -1,225 +1,288 @@
-//! Runs the user's code once, with symbols for sizes, and makes a [`Trace`] of what it did.
+//! Runs the user's code in a trace, which follows a path if it can, and collects what the code has left behind.
 
-use super::JitConfig;
 use super::config::Options;
-use super::key::{Details, Key};
-use super::split::split_off;
-use super::trace::{Backward, Slot, Trace};
+use super::key::{Input, Key};
+use super::path::Compiled;
 use crate::autodiff::{divisor, pull_back};
 use crate::backend::Device;
-use crate::cell::state::{self, Transaction};
-use crate::cell::{Argument, Parameter, Parts, Piece};
-use crate::compiler::Role;
+use crate::cell::state::Transaction;
+use crate::cell::{Argument, Holder, Item, Parameter, Parts, walk};
 use crate::error::Result;
-use crate::ir::{Op, Value};
+use crate::ir::Value;
 use crate::ops::give_back_draws;
-use crate::shape::guards::Symbols;
+use crate::shape::guards::{self, Facts, Symbols};
 use crate::shape::{Dim, Size};
 use crate::tensor::Tensor;
-use crate::tensor::replay::Replay;
-use crate::tensor::tape::{Recording, Suspension};
-use crate::tensor::trace::{self, Recorded, Tracing};
+use crate::tensor::tape::{self, Recording, Suspension, Tape};
+use crate::tensor::trace::{self, Cause, Guide, Path, Purpose, Recorder, Tracing};
+use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
+
+/// The number of the input that stands for a gradient call's first seed, until the call's own inputs have been counted.
+pub(super) const FIRST_SEED: usize = usize::MAX / 2;
 
 /// The user's code under way. The fields are dropped in this order if it panics.
 pub(super) struct Capture {
-    /// Records for the gradient call around this one.
+    /// Records for the gradient calls around this one.
     recording: Option<Recording>,
     transaction: Transaction,
     tracing: Tracing,
     suspension: Suspension,
-    device: Device,
+    declared: Option<Facts>,
 }
 
-/// What the user's code left behind, with values of the graph for tensors.
-pub(super) struct Captured {
-    pub recorded: Recorded,
-    pub symbols: Symbols,
-    results: Vec<Value>,
-    sizes: Vec<Size>,
-    writes: Vec<(Parameter, Value)>,
-    gradient: Option<Gradient>,
-    device: Device,
+/// What a call does with its nodes. Two calls with the same nodes and the same ending compute the same.
+#[derive(Clone, PartialEq)]
+pub(super) struct Ending {
+    /// The number of nodes, without those of a gradient.
+    len: usize,
+    /// The tensors of the result, and then those that the code has kept in another way.
+    pub results: SmallVec<[Value; 2]>,
+    /// Each input that is assigned, with its new value and that one's device.
+    pub writes: Vec<(usize, Value, Device)>,
+    pub checked: Vec<Value>,
+    /// The inputs that a gradient call around this one tracks, and what decides the backward pass if words can.
+    pub tracked: Vec<usize>,
+    tape: Option<Vec<u64>>,
 }
 
-struct Gradient {
-    first_node: usize,
-    /// The tensors of the result that have a seed.
-    seeded: Vec<usize>,
+#[derive(Clone, PartialEq)]
+pub(super) struct Gradient {
+    pub first_node: usize,
+    /// The results that have a seed.
+    pub seeded: Vec<usize>,
     /// Those that are means, each with its divisor.
-    means: Vec<(usize, Value)>,
+    pub means: Vec<(usize, Value)>,
     /// The gradients of the tracked inputs, and then values whose errors and effects count.
-    outputs: Vec<Value>,
+    pub outputs: Vec<Value>,
 }
 
-fn value_of(tensor: &Tensor) -> Result<Value> {
-    trace::with(|recorder| recorder.value(tensor))
+/// What the user's code has left behind. If it still follows a path, that is its own.
+pub(super) struct Captured {
+    pub recorder: Box<Recorder>,
+    pub ending: Ending,
+    /// It is missing where the gradient cannot be compiled, and on a path that has it already.
+    pub gradient: Option<Gradient>,
+    /// Those of a trace that follows no path.
+    pub symbols: Option<Symbols>,
+    pub declared: Option<Facts>,
+    /// The handle of each of the ending's results. Those from `returned` on are held outside the result.
+    pub handles: SmallVec<[Tensor; 2]>,
+    pub returned: usize,
+    pub sizes: Vec<Size>,
+    /// The flags that it has read beyond its key, for a call that may skip its check.
+    pub flags: Vec<Holder>,
 }
 
 impl Capture {
-    pub fn start(key: &Key, details: &mut Details, options: Options, arguments: &dyn Argument) -> Result<Self> {
-        let devices = || key.inputs.iter().map(|input| input.tensor.device());
-        let device = devices().find(|&device| device != Device::CPU).or(devices().next());
-        let device = device.map_or_else(Device::default_device, Ok)?;
-        let inputs: Vec<_> = key.inputs.iter().map(|input| (&input.tensor, input.parameter.is_none())).collect();
-        let (suspension, tracing) = (Suspension::start(), Tracing::start(&inputs, device)?);
-        for (tensor, literal) in details.constants.drain(..) {
-            trace::with(|recorder| {
-                recorder.constant(&tensor, literal);
-                Ok(())
-            })?;
+    #[inline]
+    pub fn start(
+        key: &mut Key,
+        options: Options,
+        arguments: &dyn Argument,
+        purpose: Purpose,
+        guide: Guide,
+    ) -> Result<Self> {
+        let mut snapshot = std::mem::take(&mut key.snapshot);
+        let mut device = None;
+        for Input { tensor, parameter } in &key.inputs {
+            device = device.filter(|&device| device != Device::CPU).or(Some(tensor.device()));
+            if let Some(parameter) = parameter {
+                snapshot.values.insert(parameter.identity(), tensor.clone());
+            }
         }
-        options.signature.map_or(Ok(()), |signature| signature.declare(arguments))?;
-        let transaction = Transaction::over(std::mem::take(&mut details.snapshot));
-        let watched: Vec<_> = key.tracked.iter().map(|&index| key.inputs[index].tensor.clone()).collect();
-        let recording = (!watched.is_empty()).then(|| Recording::start(watched));
-        Ok(Self { recording, transaction, tracing, suspension, device })
+        if options.config.compile_once {
+            walk(arguments, &mut |item: Item| {
+                let position = |holder: Holder| (holder.flag().identity(), holder.flag().load().position());
+                snapshot.flags.extend(Holder::of(&item).map(position));
+            });
+        }
+        let (inputs, is_new) =
+            (key.inputs.iter().map(|own| (&own.tensor, own.parameter.is_none())), !matches!(guide, Guide::Path(..)));
+        let mut suspension = Suspension::start();
+        let tracing = Tracing::start_call(purpose, inputs, &key.sizes, device, guide)?;
+        for (tensor, literal) in key.constants.drain(..) {
+            trace::with(|recorder| recorder.constant(&tensor, literal))?;
+        }
+        let declare = options.signature.filter(|_| is_new).map(|signature| signature.declare(arguments)).transpose()?;
+        let declared = declare.and_then(|()| guards::take_facts());
+        let transaction = Transaction::pinning(snapshot, options.config.compile_once);
+        Ok(Self { recording: suspension.stand_in(), transaction, tracing, suspension, declared })
     }
 
-    /// `parts` are those of the result.
-    pub fn finish(self, key: &Key, parts: &Parts) -> Result<Captured> {
+    /// `parts` are those of the result. The key gets the inputs that it did not have.
+    #[inline]
+    pub fn finish(self, key: &mut Key, parts: &Parts) -> Result<Captured> {
+        if let Some(error) = parts.error() {
+            self.abandon();
+            return Err(error);
+        }
         // An early return drops these from the last to the first.
-        let Self { suspension, tracing, transaction, recording, device } = self;
-        parts.error().map_or(Ok(()), Err)?;
-        let writes = transaction.into_writes();
-        let returned =
-            parts.pieces.iter().filter_map(|piece| if let Piece::Parameter(own) = piece { Some(own) } else { None });
-        if returned.chain(writes.iter().map(|(own, _)| own)).any(|own| key.position(own).is_none()) {
-            trace::break_here("it assigns or returns a parameter that is not among its arguments; pass it in");
-        }
-        let results = parts.tensors().map(value_of).collect::<Result<_>>()?;
+        let Self { suspension, tracing, transaction, recording, declared } = self;
+        let (writes, pins, snapshot) = transaction.close();
+        key.snapshot = snapshot;
+        let outside = pins.parameters.into_iter().filter_map(|(own, value)| Some((trace::add_parameter(&value)?, own)));
+        let (outside, tape) = (Vec::from_iter(outside), recording.map(Recording::finish_unexpanded));
         let sizes = parts.dims().map(Dim::size).collect::<Result<_>>()?;
-        let writes = writes.into_iter().map(|(own, value)| Ok((own, value_of(&value)?))).collect::<Result<_>>()?;
-        let gradient = recording.map(|recording| trace_gradient(recording, parts)).transpose()?;
-        let (recorded, symbols) = tracing.finish();
+        let mut handles = SmallVec::new();
+        parts.tensors().for_each(|tensor| handles.push(tensor.clone()));
+        let returned = handles.len();
+        let mut ending = trace::with(|recorder| {
+            let accounted = || {
+                parts
+                    .tensors()
+                    .chain(&handles)
+                    .chain(writes.iter().map(|(_, value)| value))
+                    .chain(tape.iter().flat_map(Tape::handles))
+            };
+            let escaped = recorder
+                .escaped(accounted().filter(|own| own.traced_value().is_some()).count(), || counts(accounted()));
+            handles.extend(escaped);
+            end(recorder, &handles, &writes, key, &outside)
+        })?;
+        let mut gradient = None;
+        let is_taken = |path: &Path, ending: &Ending| Compiled::of(path).ending == *ending;
+        match tape.filter(|tape| note_tracked(&mut ending, tape, &handles)) {
+            None => settle(|path, _| is_taken(path, &ending)),
+            Some(_)
+                if ending.tape.is_some()
+                    && trace::with(|own| Ok(own.recorded.choose(|path| is_taken(path, &ending))))? => {}
+            Some(tape) => {
+                let count_inputs = || trace::with(|own| Ok(own.recorded.inputs.len()));
+                let inputs = count_inputs()?;
+                gradient = trace_gradient(tape, &ending.tracked, &handles)?;
+                // Only tracing it finds its inputs.
+                let has_inputs = count_inputs()? > inputs;
+                ending.tape.take_if(|_| has_inputs);
+                let has_gradient = |path: &Path| gradient.is_some() && Compiled::of(path).gradient == gradient;
+                settle(|path, len| is_taken(path, &ending) && path.graph.nodes.len() == len && has_gradient(path));
+            }
+        }
+        let (recorder, scope) = tracing.end();
+        let symbols = recorder.recorded.followed().is_none().then(|| scope.close());
         drop(suspension);
-        Ok(Captured { recorded, symbols, results, sizes, writes, gradient, device })
+        key.extend(&recorder.recorded, outside, &ending);
+        if key.mark != 0 {
+            key.inputs.iter().try_for_each(|input| tape::check_seen(&input.tensor))?;
+        }
+        Ok(Captured {
+            recorder,
+            ending,
+            gradient,
+            symbols,
+            declared,
+            handles,
+            returned,
+            sizes,
+            flags: pins.flags.unwrap_or_default(),
+        })
     }
 
-    /// Ends it as though the code had not run.
+    /// Ends a call that has failed. What its code has kept still gets its elements.
+    #[cold]
     pub fn abandon(self) {
-        give_back_draws(trace::with(|recorder| Ok(recorder.recorded.draws)).unwrap_or(0));
+        let Self { suspension, tracing, transaction, recording, .. } = self;
+        drop((recording, transaction));
+        let escaped = trace::with(|recorder| Ok(recorder.escaped(0, FxHashMap::default))).unwrap_or_default();
+        let (mut recorder, scope) = tracing.end();
+        drop(scope);
+        recorder.recorded.rescue(&escaped);
+        drop(suspension);
     }
 }
 
-fn trace_gradient(recording: Recording, parts: &Parts) -> Result<Gradient> {
-    let progress = |own: &Recorded| (own.graph.nodes.len(), own.inputs.len(), own.checked.len(), own.draws);
-    let (tape, mut means) = (recording.finish(), Vec::new());
-    let tracked = Vec::from_iter(parts.tensors().enumerate().filter(|(_, result)| tape.tracks(result)));
+fn counts<'a>(tensors: impl Iterator<Item = &'a Tensor>) -> FxHashMap<usize, usize> {
+    let mut counts = FxHashMap::default();
+    tensors.for_each(|tensor| *counts.entry(tensor.identity()).or_default() += 1);
+    counts
+}
+
+#[inline]
+fn end(
+    recorder: &mut Recorder,
+    handles: &[Tensor],
+    writes: &[(Parameter, Tensor)],
+    key: &Key,
+    outside: &[(usize, Parameter)],
+) -> Result<Ending> {
+    let mut results = SmallVec::new();
+    for handle in handles {
+        results.push(recorder.value(handle)?);
+    }
+    let outside = FxHashMap::from_iter(outside.iter().map(|(input, parameter)| (parameter.identity(), *input)));
+    let write = |(parameter, value): &(Parameter, Tensor)| {
+        let input = key.position(parameter).or(outside.get(&parameter.identity()).copied());
+        Ok((input.expect("a parameter is read before it is assigned"), recorder.value(value)?, value.device()))
+    };
+    let writes = if writes.is_empty() { Vec::new() } else { writes.iter().map(write).collect::<Result<_>>()? };
+    let (len, checked) = (recorder.recorded.len, recorder.recorded.checked.clone());
+    Ok(Ending { len, results, writes, checked, tracked: Vec::new(), tape: None })
+}
+
+/// Tells whether a gradient call tracks any input.
+fn note_tracked(ending: &mut Ending, tape: &Tape, results: &[Tensor]) -> bool {
+    let (mut seen, words) = (FxHashSet::default(), tape.describe());
+    _ = trace::with(|Recorder { recorded, .. }| {
+        let is_tracked = |(_, input): &(usize, &Tensor)| tape.tracks(input) && seen.insert(input.identity());
+        ending.tracked = recorded.inputs.iter().enumerate().filter(is_tracked).map(|(number, _)| number).collect();
+        Ok(())
+    });
+    if !ending.tracked.is_empty() {
+        ending.tape =
+            words.map(|words| words.into_iter().chain(results.iter().map(|own| tape.tracks(own).into())).collect());
+    }
+    !ending.tracked.is_empty()
+}
+
+/// Stays on a path only if that, given the number of nodes, is the whole of the call.
+#[inline]
+fn settle(is_whole: impl Fn(&Path, usize) -> bool) {
+    _ = trace::with(|Recorder { recorded, .. }| {
+        let len = recorded.len;
+        if !recorded.choose(|path| is_whole(path, len)) {
+            recorded.depart(Cause::Ending);
+        }
+        Ok(())
+    });
+}
+
+/// There is none if it draws random numbers or depends on elements, which it must not do before the gradient call asks for it.
+fn trace_gradient(mut tape: Tape, tracked: &[usize], results: &[Tensor]) -> Result<Option<Gradient>> {
+    let value_of = |tensor: &Tensor| trace::with(|recorder| recorder.value(tensor));
+    let progress = || {
+        trace::with(|Recorder { recorded: own, .. }| Ok([own.len, own.checked.len(), own.draws as usize, own.reads]))
+    };
+    tape.expand()?;
+    tape.watched = trace::with(|own| Ok(tracked.iter().map(|&input| own.recorded.inputs[input].clone()).collect()))?;
+    let (tracked, mut means) =
+        (Vec::from_iter(results.iter().enumerate().filter(|(_, result)| tape.tracks(result))), Vec::new());
     // The divisors belong to the forward graph.
     for &(index, result) in &tracked {
         if let Some(divisor) = (result.ty()?.len() == Size::ONE).then(|| divisor(&tape, result)).flatten() {
             means.push((index, value_of(&divisor)?));
         }
     }
-    let (first_node, inputs, checked, draws) = trace::with(|own| Ok(progress(&own.recorded)))?;
+    trace::start_gradient();
+    let ([first_node, checked, draws, reads], symbols) = (progress()?, guards::symbol_count());
     let (mut seeded, mut seeds) = (Vec::new(), Vec::new());
     for (index, result) in tracked {
         let ty = result.ty()?.into_owned();
-        let seed = trace::with(|own| Ok(own.placeholder(inputs + seeded.len(), ty, result.device())))?;
-        seeds.push((result.clone(), seed));
+        seeds.push((
+            result.clone(),
+            trace::with(|own| own.placeholder(FIRST_SEED + seeded.len(), ty, result.device()))?,
+        ));
         seeded.push(index);
     }
-    let mut outputs = pull_back(tape, &seeds)?.iter().map(value_of).collect::<Result<Vec<_>>>()?;
-    let drawn = trace::with(|own| {
-        outputs.extend(own.recorded.checked.drain(checked..));
-        Ok(std::mem::replace(&mut own.recorded.draws, draws) - draws)
-    })?;
-    if drawn > 0 {
-        give_back_draws(drawn);
-        trace::break_here(
-            "a `bprop` draws random numbers, branches or loops; put the gradient call inside the function",
+    let outputs =
+        pull_back(tape, &seeds).and_then(|gradients| gradients.iter().map(value_of).collect::<Result<Vec<_>>>());
+    let [_, _, all_draws, all_reads] = progress()?;
+    give_back_draws((all_draws - draws) as u64);
+    let checked = trace::with(|own| Ok(own.recorded.checked.split_off(checked)))?;
+    if (all_draws, all_reads, guards::symbol_count()) != (draws, reads, symbols) {
+        trace::depend_on_call(
+            "a `bprop` draws random numbers, reads elements, branches or loops; put the gradient call inside the function",
         );
+        return Ok(None);
     }
-    Ok(Gradient { first_node, seeded, means, outputs })
-}
-
-impl Captured {
-    /// The state for this call's random numbers.
-    pub fn random_state(&self, key: &Key) -> Option<Tensor> {
-        self.recorded.inputs.get(key.inputs.len()).cloned()
-    }
-
-    /// The trace is not broken.
-    pub fn assemble(&self, key: &Key, parts: &Parts, names: &[String], config: JitConfig) -> Trace {
-        let Self { recorded: Recorded { graph, inputs, checked, draws, .. }, symbols, device, .. } = self;
-        let is_parameter = |index: usize| key.inputs.get(index).is_some_and(|own| own.parameter.is_some());
-        let role = |index: usize| if is_parameter(index) { Role::Weight } else { Role::Argument };
-        let (mut roles, mut updated) = (Vec::from_iter((0..inputs.len()).map(role)), Vec::new());
-        let mut forward = graph.map_sizes(&|size| symbols.resolve(size));
-        forward.outputs.clone_from(&self.results);
-        for (input, value) in self.writes.iter().filter_map(|(own, value)| Some((key.position(own)?, *value))) {
-            roles[input] = Role::Updated(forward.outputs.len());
-            forward.outputs.push(value);
-            updated.push(input);
-        }
-        let needed = forward.needed_for(&forward.outputs);
-        forward.outputs.extend(checked.iter().filter(|value| !needed[value.node]));
-        let backward = self.gradient.as_ref().map(|Gradient { first_node, seeded, means, outputs }| {
-            let (means, divisors): (_, Vec<_>) = means.iter().copied().unzip();
-            forward.outputs.extend(divisors);
-            let before = forward.outputs.len();
-            let graph = split_off(&mut forward, *first_node, outputs, inputs.len() + seeded.len());
-            Backward { graph, seeded: seeded.clone(), means, saved: forward.outputs.len() - before }
-        });
-        let mut is_read = vec![false; inputs.len()];
-        for (_, node) in forward.live_nodes().chain(backward.iter().flat_map(|own| own.graph.live_nodes())) {
-            if let Op::Input(input) = node.op
-                && input < inputs.len()
-            {
-                is_read[input] = true;
-            }
-        }
-        let mut sizes = self.sizes.iter().cloned();
-        let slot = |piece: &Piece| match piece {
-            Piece::Tensor(tensor) => Some(Slot::Tensor(tensor.device(), tensor.is_split())),
-            Piece::Dim(_) => sizes.next().map(Slot::Size),
-            Piece::Parameter(parameter) => key.position(parameter).map(Slot::Parameter),
-            Piece::Plain(_) => Some(Slot::Plain(piece.clone())),
-        };
-        let result = parts.pieces.iter().filter_map(slot).collect();
-        let (late_guards, guards) = symbols.guards.iter().cloned().partition(|guard| guard.waits_for.is_some());
-        let late_names = (1..=symbols.examples.len() - names.len()).map(|number| format!("found{number}"));
-        let symbol_names = names.iter().cloned().chain(late_names).collect();
-        let (draws, device) = (*draws, *device);
-        Trace {
-            forward,
-            roles,
-            backward,
-            is_read,
-            guards,
-            late_guards,
-            symbol_names,
-            result,
-            updated,
-            draws,
-            device,
-            config,
-        }
-    }
-
-    /// Does what the trace recorded as eager code would, so that a gradient call around this one sees it. `parts` get
-    /// this call's values.
-    pub fn replay(self, sizes: &[i64], parts: &mut Parts) -> Result<()> {
-        let (Recorded { graph, inputs, checked, .. }, mut replay) =
-            (&self.recorded, Replay::new(sizes.to_vec(), self.device));
-        checked.iter().try_for_each(|&value| replay.value(graph, inputs, value)?.check())?;
-        let (mut results, mut dims) = (self.results.into_iter(), self.sizes.iter());
-        for piece in &mut parts.pieces {
-            match piece {
-                Piece::Tensor(tensor) => {
-                    let result = results.next().map_or(Ok(tensor.clone()), |value| replay.value(graph, inputs, value));
-                    *tensor = result?.to(tensor.device()).split_if(tensor.is_split());
-                }
-                Piece::Dim(dim) => {
-                    *dim = dims.next().and_then(|size| size.evaluate(&replay.symbols)).map_or(*dim, Dim::from)
-                }
-                _ => {}
-            }
-        }
-        let transaction = Transaction::open();
-        for (parameter, value) in self.writes {
-            state::write(&parameter, &replay.value(graph, inputs, value)?.to(parameter.value().device()))?;
-        }
-        transaction.commit()
-    }
+    Ok(Some(Gradient { first_node, seeded, means, outputs: [outputs?, checked].concat() }))
 }

@@ -19,6 +19,7 @@ pub struct JitConfig {
     pub(super) level: Level,
     pub(super) shapes: Shapes,
     pub(super) fullgraph: bool,
+    pub(super) compile_once: bool,
 }
 
 /// Which of the three caches a function uses.
@@ -35,7 +36,7 @@ pub enum Shapes {
 }
 
 impl JitConfig {
-    /// The defaults: [`Level::O2`], [`Shapes::Auto`], and no `fullgraph`.
+    /// The defaults: [`Level::O2`], [`Shapes::Auto`], and neither `fullgraph` nor `compile_once`.
     pub fn new() -> Self {
         Self::default()
     }
@@ -50,7 +51,13 @@ impl JitConfig {
         Self { shapes, ..self }
     }
 
-    /// Whether code that cannot be compiled is an error. Otherwise it runs eagerly, with a warning.
+    /// Whether to take your word that the code depends on its arguments alone. It then runs only to be traced, and other calls
+    /// skip it, with its side effects.
+    pub fn compile_once(self, compile_once: bool) -> Self {
+        Self { compile_once, ..self }
+    }
+
+    /// Whether code that reads a tensor's elements is an error. Otherwise each read ends a compiled segment.
     pub fn fullgraph(self, fullgraph: bool) -> Self {
         Self { fullgraph, ..self }
     }
@@ -58,7 +65,7 @@ impl JitConfig {
 
 /// All that holds for a call, from the attribute or from the cell.
 #[derive(Clone, Copy)]
-pub(crate) struct Options<'a> {
+pub(super) struct Options<'a> {
     pub config: JitConfig,
     pub signature: Option<&'a Signature>,
 }

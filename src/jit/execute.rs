@@ -1,59 +1,22 @@
-//! Runs a bound program for one call: inputs in, parameters updated, and the parts of the result out.
+//! Runs a call's graph: inputs in, parameters updated, and the results out.
 
+use super::compare;
 use super::key::{Input, Key, Lists};
-use super::trace::{Bound, Slot, Trace};
-use crate::backend::{Array, Device, Late, Stop, observer};
+use super::trace::{Bound, Trace};
+use crate::backend::{Array, Device, Late, observer};
+use crate::cell::Parameter;
 use crate::cell::state::{self, Locked};
-use crate::cell::{Parameter, Parts, Piece};
 use crate::dtype::Number;
-use crate::error::{Error, Result, error};
-use crate::ops::{give_back_draws, next_draws};
-use crate::shape::Dim;
+use crate::error::Result;
+use crate::ir::Value;
 use crate::tensor::Tensor;
 use crate::tensor::tape::{self, Rule};
+use crate::tensor::trace::Recorded;
 use smallvec::SmallVec;
+use std::borrow::Cow;
 use std::sync::Arc;
 
-type Outputs = SmallVec<[Tensor; 2]>;
-
-/// `random_state` is given for the call that was traced, which has made its draws already. There is no result if a
-/// size that depends on data breaks a guard. Nothing has changed then, but for what the key has found.
-pub(super) fn execute(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Option<Parts> {
-    let outcome = run(bound, key, random_state);
-    if matches!(outcome, Err(Stop::Missed)) {
-        observer::discard()
-    } else {
-        observer::deliver()
-    }
-    match outcome {
-        Ok(outputs) => Some(result(bound.trace(), key, outputs.into_iter(), None)),
-        Err(Stop::Failed(error)) => Some(failed(bound.trace(), key, error)),
-        Err(Stop::Missed) => {
-            give_back_draws(bound.trace().draws);
-            None
-        }
-    }
-}
-
-pub(super) fn failed(trace: &Trace, key: &Key, error: Error) -> Parts {
-    result(trace, key, std::iter::repeat(Tensor::failed(error.clone())), Some(error))
-}
-
-#[inline]
-fn result(trace: &Trace, key: &Key, mut tensors: impl Iterator<Item = Tensor>, failure: Option<Error>) -> Parts {
-    let piece = |slot: &Slot| match slot {
-        Slot::Tensor(_, is_split) => tensors.next().map(|tensor| Piece::Tensor(tensor.split_if(*is_split))),
-        Slot::Size(size) => {
-            let symbols = if key.found.is_empty() { &key.sizes } else { &key.found };
-            let value =
-                size.evaluate(symbols).ok_or_else(|| error!(Shape, "a size that the function returns overflows"));
-            Some(Piece::Dim(Dim::new(value.map(Into::into))))
-        }
-        Slot::Parameter(input) => key.inputs[*input].parameter.clone().map(Piece::Parameter),
-        Slot::Plain(piece) => Some(piece.clone()),
-    };
-    Parts { pieces: trace.result.iter().filter_map(piece).collect(), failure }
-}
+pub(super) type Outputs = SmallVec<[Tensor; 2]>;
 
 /// The array as a graph takes it, if it is not so already.
 #[inline]
@@ -64,8 +27,38 @@ pub(super) fn conformed(array: &Array, device: Device) -> Result<Option<Array>> 
     Ok(Some(array.to(device)?.row_major()?.into_owned()))
 }
 
-fn moved(array: Array, device: Device) -> Result<Tensor> {
+/// The inputs of a graph that updates none.
+pub(super) fn arrays_for<'a>(
+    trace: &Trace,
+    inputs: impl IntoIterator<Item = &'a Tensor>,
+) -> Result<Vec<Cow<'a, Array>>> {
+    let array = |(tensor, is_read): (&'a Tensor, &bool)| {
+        let array = tensor.array()?;
+        Ok(is_read
+            .then(|| conformed(array, trace.device))
+            .transpose()?
+            .flatten()
+            .map_or(Cow::Borrowed(array), Cow::Owned))
+    };
+    inputs.into_iter().zip(&trace.is_read).map(array).collect()
+}
+
+#[inline]
+pub(super) fn moved(array: Array, device: Device) -> Result<Tensor> {
     Ok(Tensor::stored(if array.device() == device { array } else { array.to(device)? }))
+}
+
+/// Runs a segment that ends at a cut.
+pub(super) fn run_segment(bound: &Bound, recorded: &mut Recorded) -> Result<Vec<Array>> {
+    let (trace, mut outputs) = (bound.trace(), Vec::new());
+    let kept = recorded.fetch(&trace.kept);
+    let inputs = || recorded.inputs[..trace.roles.len() - kept.len()].iter().chain(&kept);
+    let _attempt = compare::if_asked(bound, || inputs().cloned().collect(), &recorded.found)?;
+    let (arrays, late) = (arrays_for(trace, inputs())?, Late { found: &mut recorded.found, is_silent: false });
+    let arrays = Vec::from_iter(arrays.iter().map(|array| &**array));
+    let outcome = bound.forward.run(&bound.sizes, late, &arrays, &|_| false, &mut |array| outputs.push(array));
+    observer::deliver();
+    outcome.map(|()| outputs)
 }
 
 /// Lets weights that the kernels keep packing anew be replaced by their packed form. That is one at a time, so that a
@@ -83,70 +76,104 @@ fn pack_weights(key: &mut Key) {
     }
 }
 
-fn run(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Result<Outputs, Stop> {
-    let trace = bound.trace();
-    let tracked: Vec<_> = key.tracked.iter().map(|&index| key.inputs[index].tensor.clone()).collect();
-    if trace.draws > 0 {
-        let tensor = random_state.map_or_else(|| next_draws(trace.draws, trace.device), Ok)?;
-        key.inputs.push(Input { tensor, parameter: None });
-    }
-    pack_weights(key);
-    let updated: Vec<Parameter> =
-        trace.updated.iter().filter_map(|&input| key.inputs[input].parameter.clone()).collect();
-    let locked = (!updated.is_empty() && tracked.is_empty() && !state::in_transaction()).then(|| Locked::new(&updated));
-    // Another thread may have taken a step since the key was made.
-    for (&input, value) in trace.updated.iter().zip(locked.iter().flat_map(Locked::values)) {
-        if key.inputs[input].tensor.identity() != value.identity() {
-            key.substitute(input, value.clone());
-        }
-    }
-    let devices: SmallVec<[Device; 8]> = trace.updated.iter().map(|&input| key.inputs[input].tensor.device()).collect();
-    for input in 0..key.inputs.len() {
-        let array = key.inputs[input].tensor.array()?;
-        if let Some(array) = trace.is_read[input].then(|| conformed(array, trace.device)).transpose()?.flatten() {
-            key.substitute(input, Tensor::stored(array));
-        }
-    }
+/// The parameters that a call assigns.
+pub(super) struct Updates<'a> {
+    parameters: &'a [Parameter],
+    /// Inside a transaction or a gradient call they are not locked.
+    locked: Option<Locked<'a>>,
+    /// Whether another thread has changed one since the call began.
+    pub are_stale: bool,
+}
 
-    let mut arrays = SmallVec::<[Array; 2]>::new();
-    let Lists { inputs, sizes, found, .. } = &mut **key;
-    let mut given = SmallVec::<[&Array; 16]>::with_capacity(inputs.len());
-    for input in inputs.iter() {
-        given.push(input.tensor.array()?);
-    }
-    // The parameter holds one handle and the key the other.
-    let expendable = |index: usize| locked.is_some() && inputs[index].tensor.handles() == 2;
-    found.clear();
-    let late = Late { guards: &trace.late_guards, found, is_silent: false };
-    bound.forward.run(sizes, late, &given, &expendable, &mut |array| arrays.push(array))?;
-
-    drop(given);
-
-    let mut arrays = arrays.into_iter();
-    let mut outputs = Outputs::new();
-    for slot in &trace.result {
-        if let Slot::Tensor(device, _) = slot {
-            outputs.extend(arrays.next().map(|array| moved(array, *device).into()));
+impl<'a> Updates<'a> {
+    /// Gives `work` these inputs' parameters, whose latest values the key then has.
+    #[inline]
+    pub fn with<R>(
+        key: &mut Key,
+        inputs: impl Iterator<Item = usize> + Clone,
+        work: impl FnOnce(&mut Key, Updates) -> R,
+    ) -> R {
+        let parameters = Vec::from_iter(inputs.clone().filter_map(|input| key.inputs[input].parameter.clone()));
+        if parameters.is_empty() {
+            return work(key, Updates { parameters: &[], locked: None, are_stale: false });
         }
-    }
-    if outputs.is_empty() {
-        // No result is there to carry what a kernel finds later.
-        arrays.as_slice().iter().try_for_each(Array::check_fault)?;
-    }
-    if !updated.is_empty() {
-        let values = devices
-            .into_iter()
-            .zip(&mut arrays)
-            .map(|(device, array)| moved(array, device))
-            .collect::<Result<Vec<_>>>()?;
-        match locked {
-            Some(locked) => locked.replace(values),
-            None => {
-                let write = |(own, value): (&Parameter, Tensor)| Ok((own.clone(), state::succeeding(own, value)?));
-                state::publish(updated.iter().zip(values).map(write).collect::<Result<_>>()?)?;
+        let mut generators = Vec::from_iter(parameters.iter().filter(|own| own.is_random_state()));
+        generators.sort_unstable_by_key(|own| own.identity());
+        let _draws = Vec::from_iter(generators.into_iter().map(Parameter::hold_draws));
+        let locked = (key.tracked.is_empty() && !state::in_transaction()).then(|| Locked::new(&parameters));
+        let (mut values, mut are_stale) = (locked.iter().flat_map(Locked::values), false);
+        for (input, parameter) in inputs.zip(&parameters) {
+            let value = values
+                .next()
+                .map(Cow::Borrowed)
+                .or_else(|| parameter.is_random_state().then(|| Cow::Owned(parameter.value())));
+            if let Some(value) = value.filter(|value| value.identity() != key.inputs[input].tensor.identity()) {
+                key.substitute(input, value.into_owned());
+                are_stale = true;
             }
         }
+        drop(values);
+        work(key, Updates { parameters: &parameters, locked, are_stale })
     }
+
+    #[inline]
+    pub fn commit(self, values: Vec<Tensor>) -> Result<()> {
+        match self.locked {
+            Some(locked) => locked.replace(values),
+            None if values.is_empty() => {}
+            None => {
+                let write = |(own, value): (&Parameter, Tensor)| Ok((own.clone(), state::succeeding(own, value)?));
+                state::publish(self.parameters.iter().zip(values).map(write).collect::<Result<_>>()?)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Computes values again from the key's inputs, because those have changed.
+pub(super) fn recompute(recorded: &mut Recorded, key: &Key, values: &[Value]) -> Vec<Tensor> {
+    recorded.inputs = key.inputs.iter().map(|input| input.tensor.clone()).collect();
+    recorded.forget(|_| false);
+    recorded.fetch(values)
+}
+
+/// Runs the graph that ends a call. `recorded` has what earlier segments have kept, and `place` makes a tensor of each result.
+#[inline]
+pub(super) fn execute(
+    bound: &Arc<Bound>,
+    key: &mut Key,
+    mut recorded: Option<&mut Recorded>,
+    place: &mut dyn FnMut(Array) -> Result<Tensor>,
+) -> Result<Outputs> {
+    let trace = bound.trace();
+    let tracked: Vec<_> = key.tracked.iter().map(|&index| key.inputs[index].tensor.clone()).collect();
+    let mut kept =
+        recorded.as_mut().filter(|_| !trace.kept.is_empty()).map(|own| own.fetch(&trace.kept)).unwrap_or_default();
+    let inputs = || key.inputs.iter().map(|input| &input.tensor).chain(&kept).cloned().collect();
+    let _attempt = compare::if_asked(bound, inputs, if key.found.is_empty() { &key.sizes } else { &key.found })?;
+    if let Some(recorded) = &mut recorded {
+        // Whatever else holds a parameter's value keeps it from being updated in place.
+        recorded.release();
+    }
+    pack_weights(key);
+    let outcome = Updates::with(key, trace.updated.iter().map(|(input, _)| *input), |key, updates| {
+        if let Some(recorded) = recorded.filter(|_| updates.are_stale && !kept.is_empty()) {
+            kept = recompute(recorded, key, &trace.kept);
+        }
+        let mut arrays = run(bound, key, &kept, updates.locked.is_some())?.into_iter();
+        let mut outputs = Outputs::new();
+        for array in arrays.by_ref().take(trace.results) {
+            outputs.push(place(array)?);
+        }
+        if outputs.is_empty() {
+            // No result is there to carry what a kernel finds later.
+            arrays.as_slice().iter().try_for_each(Array::check_fault)?;
+        }
+        let values = trace.updated.iter().zip(&mut arrays).map(|((_, device), array)| moved(array, *device));
+        updates.commit(values.collect::<Result<_>>()?).map(|()| (outputs, arrays))
+    });
+    observer::deliver();
+    let (outputs, arrays) = outcome?;
     match &trace.backward {
         Some(backward) => {
             let others = arrays.len() - backward.means.len() - backward.saved;
@@ -161,6 +188,32 @@ fn run(bound: &Arc<Bound>, key: &mut Key, random_state: Option<Tensor>) -> Resul
         None => {}
     }
     Ok(outputs)
+}
+
+#[inline]
+fn run(bound: &Bound, key: &mut Key, kept: &[Tensor], is_locked: bool) -> Result<SmallVec<[Array; 2]>> {
+    let (trace, mut arrays) = (bound.trace(), SmallVec::new());
+    for input in 0..key.inputs.len() {
+        let array = key.inputs[input].tensor.array()?;
+        if let Some(array) = trace.is_read[input].then(|| conformed(array, trace.device)).transpose()?.flatten() {
+            key.substitute(input, Tensor::stored(array));
+        }
+    }
+    let conform = |tensor: &Tensor| {
+        tensor.array().and_then(|own| Ok(conformed(own, trace.device)?.unwrap_or_else(|| own.clone())))
+    };
+    let kept = kept.iter().map(conform).collect::<Result<Vec<_>>>()?;
+    let Lists { inputs, sizes, found, .. } = &mut **key;
+    let mut given = SmallVec::<[&Array; 16]>::with_capacity(inputs.len() + kept.len());
+    for input in inputs.iter() {
+        given.push(input.tensor.array()?);
+    }
+    given.extend(&kept);
+    // The parameter holds one handle and the key the other.
+    let expendable = |index: usize| is_locked && inputs.get(index).is_some_and(|input| input.tensor.handles() == 2);
+    let late = Late { found, is_silent: false };
+    bound.forward.run(sizes, late, &given, &expendable, &mut |array| arrays.push(array))?;
+    Ok(arrays)
 }
 
 /// Tells the gradient call around this one that the backward program leads from the results to the `tracked` inputs.
@@ -184,12 +237,10 @@ fn record(bound: &Arc<Bound>, key: &Key, tracked: &[Tensor], outputs: &[Tensor],
         let seeds = gradients.iter().zip(&types).map(seed).collect::<Result<Vec<_>>>()?;
         let (all, mut arrays): (Vec<_>, _) = (inputs.iter().chain(&seeds).chain(&saved).collect(), Vec::new());
         let backward = bound.backward(&Vec::from_iter(gradients.iter().map(Option::is_some)))?;
-        let late = Late { guards: &[], found: &mut found.clone(), is_silent: false };
+        let late = Late { found: &mut found.clone(), is_silent: false };
         let outcome = backward.run(&bound.sizes, late, &all, &|_| false, &mut |array| arrays.push(array));
         observer::deliver();
-        if let Err(Stop::Failed(error)) = outcome {
-            return Err(error);
-        }
+        outcome?;
         arrays.into_iter().zip(&devices).map(|(array, &device)| moved(array, device).map(Some)).collect()
     };
     tape::record(|| Rule::Custom(Arc::new(pullback)), &Vec::from_iter(tracked), &results)

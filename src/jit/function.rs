@@ -1,33 +1,35 @@
-//! All that one `#[jit]` function remembers: its families, their traces, and why each trace was made.
+//! All that one `#[jit]` function remembers: its families, their paths, and why each trace was made.
 
-use super::cache::{Caches, Usage};
-use super::key::{Details, Key};
+use super::cache::Usage;
+use super::key::{Key, Labels};
+use super::path::Compiled;
 use super::report::{CacheReport, FunctionReport, TraceReport};
-use super::trace::{Bound, Trace};
-use crate::error::{Error, Line, warn};
-use crate::ir::{Graph, Op};
-use crate::tensor::trace::Break;
+use super::segments::Segment;
+use crate::error::{Line, warn};
+use crate::shape::guards::Guard;
+use crate::tensor::trace::{Cause, Departure, Guide, MAX_CUTS, Path, Paths, Recorded, Tracing};
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::Ordering::Relaxed;
 
-/// Past these, the one that was used longest ago is dropped, with a warning.
-const MOST_FAMILIES: usize = 128;
-const MOST_TRACES: usize = 32;
-/// The traces that a family spends on doubts: with its first, the user's code then runs at most three times.
-const MOST_CHECKS: u8 = 2;
-/// So many traces for one guard, or for one number, earn a warning.
-const MOST_FOR_ONE_CAUSE: usize = 8;
+/// Past this, the one that was used longest ago is dropped, with a warning.
+const MAX_FAMILIES: usize = 128;
+const MAX_PATHS_IN_FAMILY: usize = 128;
+/// For one value of the plain arguments. Past this, a call on a new path runs without a graph, unless an old one has been idle
+/// for so many calls.
+const MAX_PATHS: usize = 32;
+const IDLE_CALLS: u64 = 4096;
+/// So many traces for one cause earn a warning.
+const MAX_FOR_ONE_CAUSE: usize = 8;
 const CURE_FOR_GUARDS: &str = "use the `Dim` itself, not `get`, `to_vec` or a comparison";
 const CURE_FOR_NUMBERS: &str = "pass a number or a list that keeps changing through `mutable`";
-/// The field by which a closure's key tells its instances apart.
-pub(super) const INSTANCE: &str = "(instance)";
+const CURE_FOR_PATHS: &str = "keep the operations and their order the same, and choose with `where_` or `cond`";
 /// The field by which a cell tells that it is another program, which deserves a trace of its own.
 pub(crate) const IDENTITY: &str = "(identity)";
 /// The latest reasons for traces that the report shows.
-const MOST_REASONS: usize = 32;
+const MAX_REASONS: usize = 32;
 
 /// Every function that has been called.
 pub(super) static FUNCTIONS: Mutex<Vec<&'static Mutex<Function>>> = Mutex::new(Vec::new());
@@ -40,6 +42,7 @@ pub fn memory_recycle() {
         *function = Function::new(function.name, function.location);
     }
     Key::release();
+    Tracing::release();
     crate::backend::release_memory();
 }
 
@@ -52,47 +55,47 @@ pub(super) struct Function {
     calls: u64,
     eager_calls: u64,
     traces: u64,
-    usage: Usage,
+    usage: Arc<Usage>,
     reasons: VecDeque<TraceReport>,
     notes: Vec<String>,
 }
 
+/// The calls that have one key.
 #[derive(Default)]
 struct Family {
-    /// The one used most recently first.
-    traces: Vec<Caches>,
-    checks: u8,
+    paths: Arc<Paths>,
     is_eager: bool,
+    takes_turns: bool,
     last_call: u64,
 }
 
-impl Family {
-    /// Why none of its traces serves the call.
-    fn explain(&self, key: &Key, caller: Line) -> (String, Line) {
-        if let Some(admitting) = self.traces.iter().find(|caches| caches.admits(key)) {
-            return (admitting.doubts.open_for(key).unwrap_or_default().into(), caller);
-        }
-        let Trace { guards, late_guards, symbol_names, .. } = &*self.traces[0].trace;
-        let broken = guards.iter().find(|guard| !guard.holds(&key.sizes));
-        let Some(guard) = broken.or_else(|| late_guards.iter().find(|guard| !guard.may_hold(&key.found))) else {
-            return (String::new(), caller);
-        };
-        let cause = if guard.is_forced { " (it was assumed because the formula of a size grew too long)" } else { "" };
-        (format!("`{}` does not hold{cause}", guard.describe(&|symbol| symbol_names[symbol].clone())), guard.line)
+/// What a call finds of its family.
+#[derive(Default)]
+pub(super) struct Found {
+    pub paths: Option<Arc<Paths>>,
+    /// Whether its code reads elements too often to be compiled.
+    pub is_eager: bool,
+    /// Whether it has read elements and assigned parameters.
+    pub takes_turns: bool,
+    /// That of the call.
+    pub number: u64,
+}
+
+impl Found {
+    /// The path to start on, if one admits the call's sizes.
+    #[inline]
+    pub fn start(&mut self, key: &Key) -> Option<Guide> {
+        let path = self.paths.as_ref()?.admitting(&key.sizes, key.plain_data)?;
+        Some(Guide::Path(self.paths.take()?, path))
     }
 }
 
-pub(super) enum Decision {
-    Ready(Arc<Bound>),
-    /// The trace fits, but not at sizes as large as these.
-    Failed(Arc<Trace>, Error),
-    Trace,
-    Eager,
-}
-
-#[inline]
-fn serve(caches: &mut Caches, key: &Key, usage: &mut Usage) -> Decision {
-    caches.serve(&key.sizes, usage).map_or_else(|error| Decision::Failed(caches.trace.clone(), error), Decision::Ready)
+fn explain_guard(guard: &Guard, path: &Path) -> (String, Line) {
+    let names = &Compiled::of(path).symbol_names;
+    let name =
+        |symbol: usize| names.get(symbol).cloned().unwrap_or_else(|| format!("found{}", symbol + 1 - names.len()));
+    let cause = if guard.is_forced { " (it was assumed because the formula of a size grew too long)" } else { "" };
+    (format!("`{}` does not hold{cause}", guard.describe(&name)), guard.line)
 }
 
 impl Function {
@@ -101,131 +104,160 @@ impl Function {
         Self { name, location, families, latest, calls: 0, eager_calls: 0, traces: 0, usage, reasons, notes }
     }
 
-    pub fn count_eager_call(&mut self) -> Decision {
+    /// Counts a call, and finds its family.
+    #[inline]
+    pub fn call(&mut self, key: &Key) -> Found {
         self.calls += 1;
-        self.eager_calls += 1;
-        Decision::Eager
-    }
-
-    /// Takes back the count of a call that is going to be looked up again.
-    pub fn count_again(&mut self) {
-        self.calls = self.calls.saturating_sub(1);
+        self.find(key)
     }
 
     #[inline]
-    pub fn decide(&mut self, key: &Key) -> Decision {
-        let Some(family) = self.families.get_mut(&key.words[..]) else { return Decision::Trace };
-        family.last_call = self.calls;
-        if family.is_eager {
-            return self.count_eager_call();
-        }
-        let admitted = family.traces.iter().position(|caches| caches.admits(key));
-        let Some(position) = admitted
-            .filter(|&position| family.checks == MOST_CHECKS || family.traces[position].doubts.open_for(key).is_none())
-        else {
-            return Decision::Trace;
-        };
-        family.traces[..=position].rotate_right(1);
-        self.calls += 1;
-        serve(&mut family.traces[0], key, &mut self.usage)
+    pub fn find(&mut self, key: &Key) -> Found {
+        let number = self.calls;
+        let Some(family) = self.families.get_mut(&key.words[..]) else { return Found { number, ..Found::default() } };
+        family.last_call = number;
+        Found { paths: Some(family.paths.clone()), is_eager: family.is_eager, takes_turns: family.takes_turns, number }
     }
 
-    /// Counts a trace that is about to start, and notes why.
-    pub fn explain(&mut self, key: &Key, details: &Details, caller: Line) {
-        let (reason, line) = match self.families.get(&key.words[..]).filter(|family| !family.traces.is_empty()) {
-            Some(family) => family.explain(key, caller),
+    pub fn count_eager_call(&mut self) {
+        self.eager_calls += 1;
+    }
+
+    pub fn usage(&self) -> Arc<Usage> {
+        self.usage.clone()
+    }
+
+    fn latest_path(&self, words: &[u64]) -> Option<&Arc<Path>> {
+        self.families.get(words).and_then(|family| family.paths.list.get(family.paths.latest.load(Relaxed)))
+    }
+
+    /// Counts a trace that starts on no path, and notes why. It gives the function's latest path.
+    pub fn explain(&mut self, key: &Key, labels: &Labels, caller: Line) -> Option<Arc<Path>> {
+        let (reason, line) = match self.latest_path(&key.words) {
+            Some(path) => {
+                let broken = path.guards.iter().find(|guard| !guard.holds(&key.sizes));
+                broken.map_or((String::new(), caller), |guard| explain_guard(guard, path))
+            }
             None if self.latest.is_empty() => ("first call".into(), caller),
-            None if self.latest == key.words => ("the last trace failed".into(), caller),
+            None if self.latest == key.words => ("the last trace gave no graph".into(), caller),
             None => {
                 let common = key.words.iter().zip(&self.latest).take_while(|(new, old)| new == old).count();
-                let label = details.labels.iter().rfind(|(start, _)| *start <= common);
-                (format!("a change in {}", label.map_or("the type arguments", |(_, label)| label)), caller)
+                let label = labels.words.iter().rfind(|(start, _)| *start <= common);
+                (
+                    format!("a change in {}", label.map_or("the type arguments or the options", |(_, label)| label)),
+                    caller,
+                )
             }
         };
-        self.latest.clone_from(&key.words);
-        self.calls += 1;
+        let latest = self.latest_path(&key.words).or_else(|| self.latest_path(&self.latest)).cloned();
+        if self.has_room(key) {
+            self.latest.clone_from(&key.words);
+            self.count_trace(reason, line);
+        }
+        latest
+    }
+
+    /// Counts a trace that has left this path.
+    pub fn explain_departure(
+        &mut self,
+        Departure { cause, origin }: &Departure,
+        path: &Path,
+        found: &[i64],
+        caller: Line,
+    ) {
+        let (operation, line) = (origin.operation, origin.location);
+        let (reason, line) = match cause {
+            // No public operation was under way.
+            Cause::Operation if operation == "operation" => ("the code took another path".into(), caller),
+            Cause::Operation => (format!("the code took another path, with `{operation}`"), line),
+            Cause::Number => (format!("a number in `{operation}` changed, and is an input from now on"), line),
+            Cause::Data => (format!("the data for `{operation}` changed, and is an input from now on"), line),
+            Cause::Shape => ("a tensor from outside the arguments has another shape or type".into(), line),
+            Cause::Read => (format!("the code took another path, on which `{operation}` reads elements"), line),
+            Cause::Ending => {
+                ("the code took another path, which returns, assigns or differentiates other tensors".into(), caller)
+            }
+            Cause::Guard => {
+                let broken = path.late_guards.iter().find(|guard| !guard.may_hold(found));
+                broken.map_or((String::new(), caller), |guard| explain_guard(guard, path))
+            }
+        };
+        self.count_trace(reason, line);
+    }
+
+    fn count_trace(&mut self, reason: String, line: Line) {
         self.traces += 1;
-        if self.reasons.len() == MOST_REASONS {
+        if self.reasons.len() == MAX_REASONS {
             self.reasons.pop_front();
         }
         let (line, is_guard) = (line.to_string(), reason.starts_with('`'));
         let is_alike = |own: &&TraceReport| {
             if is_guard { own.line == line && own.reason.starts_with('`') } else { own.reason == reason }
         };
-        let keeps_coming = self.reasons.iter().filter(is_alike).count() + 1 >= MOST_FOR_ONE_CAUSE;
-        let (is_new_closure, is_number) = (reason.contains(INSTANCE), reason.contains("the value of"));
-        let reason = if is_new_closure { "the closure has been made again".into() } else { reason };
+        let keeps_coming = self.reasons.iter().filter(is_alike).count() + 1 >= MAX_FOR_ONE_CAUSE;
+        let cures = [
+            (is_guard, CURE_FOR_GUARDS),
+            (reason.contains("the value of"), CURE_FOR_NUMBERS),
+            (reason.contains("another path"), CURE_FOR_PATHS),
+        ];
         self.reasons.push_back(TraceReport { reason, line });
-        if is_new_closure {
-            self.warn_of_churn("keep it, or use `hash_args` or `compile_once`");
-        } else if keeps_coming && (is_guard || is_number) {
-            self.warn_of_churn(if is_guard { CURE_FOR_GUARDS } else { CURE_FOR_NUMBERS });
+        if let Some((_, cure)) = cures.into_iter().find(|(applies, _)| *applies && keeps_coming) {
+            self.warn_of_churn(cure);
         }
     }
 
-    /// Takes back the latest trace, which only found what a closure captures.
-    pub fn forget_trace(&mut self, latest: Vec<u64>) {
-        (self.calls, self.traces, self.latest) = (self.calls.saturating_sub(1), self.traces.saturating_sub(1), latest);
-        self.reasons.pop_back();
-    }
-
-    pub fn latest(&self) -> Vec<u64> {
-        self.latest.clone()
-    }
-
-    pub fn spend(&mut self, time: Duration) {
-        self.usage.compile_time += time;
-    }
-
-    /// Keeps a new trace, and gives the program for the call that made it. It breaks only under `fullgraph`.
-    pub fn keep(
-        &mut self,
-        key: &Key,
-        mut details: Details,
-        trace: Trace,
-        host_data: Option<Line>,
-    ) -> Result<Decision, Break> {
-        let reason = "the data that it gives to `from_vec` changes from call to call; pass it in as a tensor";
-        let (family, changing) = (self.family(key), Break { reason, line: host_data });
-        let earlier = family.traces.iter().position(|caches| caches.admits(key));
-        let is_changing = earlier
-            .is_some_and(|earlier| !constants(&family.traces[earlier].trace.forward).eq(constants(&trace.forward)));
-        if is_changing && trace.config.fullgraph {
-            return Err(changing);
+    /// Takes in what a trace has shown of the code, whether or not it becomes a path.
+    pub fn learn(&mut self, key: &Key, recorded: &Recorded, takes_turns: bool) {
+        let family = self.family(key);
+        family.takes_turns |= takes_turns;
+        family.is_eager |= recorded.cuts > MAX_CUTS;
+        if !recorded.unrolled.is_empty() {
+            let (list, unrolled) =
+                (family.paths.list.clone(), [&family.paths.unrolled[..], &recorded.unrolled].concat());
+            family.paths = Arc::new(Paths { list, unrolled, latest: family.paths.latest.load(Relaxed).into() });
         }
-        let mut caches = match earlier.filter(|_| !is_changing) {
-            Some(earlier) => {
-                family.checks = MOST_CHECKS.min(family.checks + 1);
-                family.traces[earlier].doubts.settle(key);
-                family.traces.remove(earlier)
+        match recorded.read {
+            _ if recorded.cuts > MAX_CUTS => {
+                self.warn(format!("runs eagerly, because it reads elements more than {MAX_CUTS} times in a call"))
             }
-            None => {
-                details.doubts.host_data = host_data.is_some();
-                Caches::new(trace, details.doubts, &key.sizes)
-            }
-        };
-        let decision = serve(&mut caches, key, &mut self.usage);
-        let traces = &mut self.family(key).traces;
-        traces.insert(0, caches);
-        if traces.drain(MOST_TRACES.min(traces.len())..).len() > 0 {
-            self.warn_of_churn(CURE_FOR_GUARDS);
+            Some(read) => _ = self.note(format!("it is not one graph, because {read}")),
+            None => {}
         }
-        if is_changing {
-            self.give_up(key, changing);
-        } else if let Some(line) = host_data {
-            self.note(format!("the data given to `from_vec` at {line} is frozen in the graph"));
-        }
-        Ok(decision)
     }
 
-    /// From now on the key's calls run eagerly.
-    pub fn give_up(&mut self, key: &Key, broken: Break) {
-        *self.family(key) = Family { is_eager: true, last_call: self.calls, ..Family::default() };
-        self.warn(format!("runs eagerly, because {broken}"));
+    /// The position that a new path may take.
+    fn vacancy(&self, key: &Key) -> Option<usize> {
+        let Some(Family { paths, .. }) = self.families.get(&key.words[..]) else { return Some(0) };
+        let last_call = |&position: &usize| Compiled::of(&paths.list[position]).last_call.load(Relaxed);
+        let alike = Vec::from_iter((0..paths.list.len()).filter(|&own| paths.list[own].plain_data == key.plain_data));
+        match paths.list.len() {
+            _ if alike.len() == MAX_PATHS => {
+                alike.into_iter().find(|own| self.calls.saturating_sub(last_call(own)) > IDLE_CALLS)
+            }
+            MAX_PATHS_IN_FAMILY => (0..MAX_PATHS_IN_FAMILY).min_by_key(last_call),
+            len => Some(len),
+        }
+    }
+
+    pub fn has_room(&mut self, key: &Key) -> bool {
+        let has_room = self.vacancy(key).is_some();
+        if !has_room {
+            self.warn(format!("has {MAX_PATHS} paths, and runs others one operation at a time; {CURE_FOR_PATHS}"));
+        }
+        has_room
+    }
+
+    pub fn keep(&mut self, key: &Key, path: &Arc<Path>) {
+        if let Some(position) = self.vacancy(key) {
+            let family = self.family(key);
+            let (mut list, unrolled) = (family.paths.list.clone(), family.paths.unrolled.clone());
+            list.splice(position..list.len().min(position + 1), [path.clone()]);
+            family.paths = Arc::new(Paths { list, unrolled, latest: position.into() });
+        }
     }
 
     fn family(&mut self, key: &Key) -> &mut Family {
-        if self.families.len() == MOST_FAMILIES && !self.families.contains_key(&key.words[..]) {
+        if self.families.len() == MAX_FAMILIES && !self.families.contains_key(&key.words[..]) {
             let oldest =
                 self.families.iter().min_by_key(|(_, family)| family.last_call).map(|(words, _)| words.clone());
             self.families.remove(&oldest.unwrap_or_default());
@@ -256,10 +288,18 @@ impl Function {
     }
 
     pub fn report(&self) -> FunctionReport {
-        let caches = || self.families.values().flat_map(|family| &family.traces);
+        let (mut entries, mut seen) = ([0; 3], FxHashSet::default());
+        for path in self.families.values().flat_map(|family| &family.paths.list) {
+            let Compiled { last, whole, .. } = Compiled::of(path);
+            let segments = Segment::all_of(path).filter(|&segment| seen.insert(std::ptr::from_ref(segment)));
+            let counts = segments.filter_map(|segment| segment.with_caches(|caches| caches.entries()));
+            for counts in counts.chain(whole.iter().chain([last]).map(|caches| caches.lock().entries())) {
+                entries.iter_mut().zip(counts).for_each(|(total, count)| *total += count);
+            }
+        }
         let [real, partial, full] = std::array::from_fn(|cache| CacheReport {
-            entries: caches().map(|caches| caches.entries()[cache]).sum(),
-            hits: self.usage.served[cache],
+            entries: entries[cache],
+            hits: self.usage.served[cache].load(Relaxed),
         });
         FunctionReport {
             name: self.name.into(),
@@ -270,14 +310,10 @@ impl Function {
             real,
             partial,
             full,
-            compile_time: self.usage.compile_time,
+            loaded: self.usage.loaded.load(Relaxed),
+            compile_time: self.usage.compile_time(),
             reasons: self.reasons.iter().cloned().collect(),
             notes: self.notes.clone(),
         }
     }
-}
-
-/// Those of bodies are among them: a trace leaves their nodes in the graph around them too.
-fn constants(graph: &Graph) -> impl Iterator<Item = &Op> {
-    graph.nodes.iter().map(|node| &node.op).filter(|op| matches!(op, Op::Constant(_)))
 }

@@ -17,6 +17,10 @@ type Named = (&'static str, Arc<Bound>);
 /// Set while [`inspect`] waits for a program.
 const LATEST: Part<RefCell<Option<Option<Named>>>> = Part::new(Name::Inspected);
 
+pub(super) fn is_waiting() -> bool {
+    LATEST.with_borrow(Option::is_some)
+}
+
 /// Tells of a program that has been compiled ahead.
 pub(super) fn note(name: &'static str, bound: &Arc<Bound>) {
     LATEST.with_borrow_mut(|latest| latest.as_mut().map(|latest| *latest = Some((name, bound.clone()))));
@@ -109,7 +113,7 @@ impl GraphView {
 impl Inspection {
     fn new(name: &str, bound: &Bound) -> Self {
         let trace = bound.trace();
-        let names: Arc<[String]> = trace.symbol_names.clone().into();
+        let names = trace.symbol_names.clone();
         let view = |graph: Graph| GraphView { graph: Arc::new(graph), names: names.clone() };
         let (mut last, mut passes) = (view(specialised(&trace.forward, &bound.sizes, bound.fixed())), Vec::new());
         for pass in trace.config.level.passes() {
@@ -121,7 +125,7 @@ impl Inspection {
         let compiled = trace.build(&last.graph, &trace.roles, &bound.sizes);
         let (planning, Cost { kernels, flops, arena }) = (start.elapsed(), compiled.cost(&bound.sizes));
         let (mut declared, mut guards) = (Vec::new(), Vec::new());
-        for guard in trace.guards.iter().chain(&trace.late_guards) {
+        for guard in &trace.guards {
             let text = guard.describe(&|symbol| names[symbol].clone());
             if guard.is_declared { declared.push(text) } else { guards.push(format!("{text}, at {}", guard.line)) }
         }

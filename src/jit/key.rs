@@ -1,16 +1,18 @@
 //! What a call brings: the words that must be equal for a graph to serve it, its sizes, and the graph's inputs.
 
-use super::doubts::Doubts;
+use super::call::Request;
+use super::capture::Ending;
 use crate::backend::Device;
 use crate::cell::state::{self, Snapshot};
-use crate::cell::{Argument, FlagWord, Item, Parameter, walk, walk_with_paths};
+use crate::cell::{FlagWord, Item, Parameter, walk, walk_with_paths};
 use crate::ir::Literal;
 use crate::ops::precision::SCOPE;
 use crate::shape::guards::example;
+use crate::tensor::trace::Recorded;
 use crate::tensor::{Tensor, tape};
 use rustc_hash::FxHashMap;
 use std::cell::Cell;
-use std::hash::{BuildHasher, Hash};
+use std::hash::{BuildHasher, Hash, Hasher};
 use std::sync::Arc;
 
 thread_local! {
@@ -20,7 +22,7 @@ thread_local! {
 
 /// Threads that share a model all count references to its parameters, and for one this small that takes longer than
 /// its kernels. So each thread holds on to such parameters from one call to the next.
-const MOST_BYTES_HELD: usize = 256 << 10;
+const MAX_BYTES_HELD: usize = 256 << 10;
 
 pub(super) struct Input {
     pub tensor: Tensor,
@@ -35,7 +37,16 @@ pub(super) struct Lists {
     /// Those and the late symbols, as far as a run has bound them.
     pub found: Vec<i64>,
     pub inputs: Vec<Input>,
-    /// Whether every tensor has elements that a graph can take, and no cell is being watched.
+    /// How many of those are among the arguments. The code has found the others.
+    pub given: usize,
+    pub constants: Vec<(Tensor, Arc<Literal>)>,
+    /// Memory for the call's transaction.
+    pub snapshot: Snapshot,
+    /// Whether plain data is among the words. A call that is checked needs none: the check sees all that comes of it.
+    has_plain_data: bool,
+    /// Otherwise a hash of it, which tells the likeliest path.
+    pub plain_data: u64,
+    /// Whether every tensor has elements that a graph can take.
     pub is_sound: bool,
     /// The latest tape that any input was computed for.
     pub mark: u64,
@@ -52,15 +63,25 @@ pub(super) struct Lists {
 
 pub(super) struct Key(Option<Box<Lists>>);
 
-/// What only a trace needs to know about a key.
+/// What the report calls the parts of a key.
 #[derive(Default)]
-pub(super) struct Details {
-    pub snapshot: Snapshot,
-    pub doubts: Doubts,
-    pub constants: Vec<(Tensor, Arc<Literal>)>,
-    pub symbol_names: Vec<String>,
+pub(super) struct Labels {
+    pub symbols: Vec<String>,
     /// The path of each item, after the number of words that come before it.
-    pub labels: Vec<(usize, String)>,
+    pub words: Vec<(usize, String)>,
+}
+
+/// Adds all that is hashed to a key.
+struct Words<'a>(&'a mut Vec<u64>);
+
+impl Hasher for Words<'_> {
+    fn finish(&self) -> u64 {
+        0
+    }
+
+    fn write(&mut self, bytes: &[u8]) {
+        self.0.extend(bytes.chunks(8).map(|chunk| chunk.iter().fold(0, |word, &byte| word << 8 | u64::from(byte))));
+    }
 }
 
 /// The first word of a tensor or a parameter that has not come before. Otherwise it is the number of its input.
@@ -70,8 +91,11 @@ impl Lists {
     #[inline(always)]
     fn add(&mut self, item: &Item) {
         match *item {
-            Item::Word(word) => self.words.push(word),
-            Item::Cell(..) | Item::Constant(..) => {}
+            Item::Word(word) if self.has_plain_data => self.words.push(word),
+            Item::Word(word) => {
+                self.plain_data = (self.plain_data.rotate_left(5) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+            }
+            Item::Cell(..) => {}
             _ => self.add_state(item),
         }
     }
@@ -94,13 +118,16 @@ impl Lists {
                     );
                 }
             }
-            Item::Word(_) | Item::Cell(..) | Item::Constant(..) => {}
+            Item::Constant(tensor, literal) => {
+                (!self.has_plain_data).then(|| (literal, tensor.device()).hash(&mut Words(&mut self.words)));
+                self.constants.push((tensor.clone(), literal.clone()));
+            }
+            Item::Word(_) | Item::Cell(..) => {}
         }
     }
 
     #[inline]
     fn flag(&mut self, flag: FlagWord) {
-        self.is_sound &= !flag.is_watched();
         self.words.push(flag.0);
     }
 
@@ -140,14 +167,21 @@ impl Lists {
         true
     }
 
-    /// Adds what depends on all the inputs together.
-    fn close(&mut self) {
-        self.held.clear();
+    /// Makes sure that the parameters have their values of one moment.
+    #[inline]
+    pub fn read_together(&mut self) {
         if state::commits() != self.commits {
             let parameters: Vec<_> = self.inputs.iter().filter_map(|input| input.parameter.clone()).collect();
             let inputs = self.inputs.iter_mut().filter(|input| input.parameter.is_some());
             inputs.zip(state::read_together(&parameters)).for_each(|(input, value)| input.tensor = value);
         }
+    }
+
+    /// Adds what depends on all the inputs together.
+    fn close(&mut self) {
+        self.held.clear();
+        self.given = self.inputs.len();
+        self.read_together();
         // A trace cannot tell a parameter's value from the same tensor passed as an argument.
         for (index, input) in self.inputs.iter().enumerate().filter(|(_, input)| input.parameter.is_some()) {
             if let Some(&argument) =
@@ -166,12 +200,15 @@ impl Lists {
 }
 
 impl Key {
-    /// `instance` tells the instances of a generic function apart.
     #[inline]
-    fn build(instance: impl Hash, fill: impl FnOnce(&mut Lists)) -> Self {
+    fn build(request: Request, fill: impl FnOnce(&mut Lists)) -> Self {
         let mut lists = SPARE.take().unwrap_or_default();
-        (lists.is_sound, lists.mark) = (true, 0);
-        lists.words.push(rustc_hash::FxBuildHasher.hash_one(instance));
+        (lists.is_sound, lists.mark, lists.has_plain_data) = (true, 0, request.options.config.compile_once);
+        lists.plain_data = 1;
+        lists.words.push(rustc_hash::FxBuildHasher.hash_one(request.instance));
+        if !request.has_declared_options {
+            (request.options.config, request.options.signature).hash(&mut Words(&mut lists.words));
+        }
         let (commits, in_transaction) = (state::commits(), state::in_transaction());
         if commits != lists.commits || in_transaction {
             lists.held.clear();
@@ -182,46 +219,61 @@ impl Key {
         Self(Some(lists))
     }
 
-    pub fn new(instance: impl Hash, arguments: &dyn Argument) -> Self {
-        Self::build(instance, |lists| walk(arguments, &mut |item| lists.add(&item)))
+    pub fn new(request: Request) -> Self {
+        Self::build(request, |lists| walk(request.arguments, &mut |item| lists.add(&item)))
     }
 
-    pub fn with_details(instance: impl Hash, arguments: &dyn Argument) -> (Self, Details) {
-        let Details { mut snapshot, mut constants, mut symbol_names, mut labels, .. } = Details::default();
-        let key = Self::build(instance, |lists| {
-            walk_with_paths(arguments, &mut |item, path| {
+    pub fn with_labels(request: Request) -> (Self, Labels) {
+        let mut labels = Labels::default();
+        let key = Self::build(request, |lists| {
+            walk_with_paths(request.arguments, &mut |item, path| {
                 let (words, symbols) = (lists.words.len(), lists.sizes.len());
                 lists.add(&item);
-                symbol_names.extend((0..lists.sizes.len() - symbols).map(|axis| format!("{path}.dim({axis})")));
-                let position = |word: usize| FlagWord(lists.words[word]).position();
-                match item {
-                    Item::Mode(mode) => _ = snapshot.flags.insert(mode.0.identity(), position(words)),
-                    Item::Settings(settings) => _ = snapshot.flags.insert(settings.0.identity(), false),
-                    Item::Parameter(own) if lists.words[words] == NEW => {
-                        snapshot.flags.insert(own.flag().identity(), position(words + 1));
-                    }
-                    Item::Constant(tensor, literal) => constants.push((tensor.clone(), literal.clone())),
-                    _ => {}
-                }
+                labels.symbols.extend((0..lists.sizes.len() - symbols).map(|axis| format!("{path}.dim({axis})")));
                 let aspect = match item {
+                    _ if lists.words.len() == words => return,
                     Item::Mode(_) => "the training mode of",
                     Item::Settings(_) => "the settings of",
                     Item::Tensor(_) => "the rank, type, device or sharing of",
                     Item::Parameter(_) => "the shape, type, device, sharing, settings or `requires_grad` of",
                     _ => "the value of",
                 };
-                labels.push((words, format!("{aspect} `{path}`")));
+                labels.words.push((words, format!("{aspect} `{path}`")));
             });
-            labels.push((
-                lists.words.len(),
-                "the precision scope, or which arguments are shared or differentiated".into(),
-            ));
+            let rest = "the number of tensors, the precision scope, or which arguments are shared or differentiated";
+            labels.words.push((lists.words.len(), rest.into()));
         });
-        labels.dedup_by(|next, kept| next.1 == kept.1);
-        let value = |input: &Input| Some((input.parameter.as_ref()?.identity(), input.tensor.clone()));
-        snapshot.values = key.inputs.iter().filter_map(value).collect();
-        let doubts = Doubts::about(&key);
-        (key, Details { snapshot, doubts, constants, symbol_names, labels })
+        labels.words.dedup_by(|next, kept| next.1 == kept.1);
+        (key, labels)
+    }
+
+    /// Takes in the inputs that the code has found. The `outside` ones are the values of these parameters.
+    #[inline]
+    pub fn extend(&mut self, recorded: &Recorded, outside: Vec<(usize, Parameter)>, ending: &Ending) {
+        let (given, has_parameters) = (self.given, !outside.is_empty());
+        self.append(
+            recorded.inputs[given..].iter().map(|tensor| Input { tensor: tensor.clone(), parameter: None }),
+            &ending.tracked,
+        );
+        for (input, parameter) in outside {
+            // An argument may be its value.
+            if input >= given || ending.writes.iter().any(|(written, ..)| *written == input) {
+                (self.inputs[input].parameter, self.bytes) = (Some(parameter), usize::MAX);
+            }
+        }
+        if has_parameters && self.tracked.is_empty() && recorded.cuts + recorded.reads == 0 {
+            self.read_together();
+        }
+    }
+
+    #[inline]
+    pub fn append(&mut self, inputs: impl IntoIterator<Item = Input>, tracked: &[usize]) {
+        for input in inputs {
+            self.mark = self.mark.max(tape::mark(&input.tensor));
+            self.bytes = if input.parameter.is_some() { usize::MAX } else { self.bytes };
+            self.inputs.push(input);
+        }
+        tracked.clone_into(&mut self.tracked);
     }
 
     /// Puts another tensor in the place of an input, for this call alone.
@@ -258,8 +310,8 @@ impl std::ops::DerefMut for Key {
 
 impl Drop for Key {
     fn drop(&mut self) {
-        let Lists { words, sizes, found, inputs, tracked, seen, held, commits, bytes, .. } = &mut **self;
-        if *bytes <= MOST_BYTES_HELD && *commits == state::commits() {
+        let Lists { words, sizes, found, inputs, constants, tracked, seen, held, commits, bytes, .. } = &mut **self;
+        if *bytes <= MAX_BYTES_HELD && *commits == state::commits() {
             // `held` is empty.
             std::mem::swap(held, inputs);
             held.retain(|input| input.parameter.is_some());
@@ -269,6 +321,7 @@ impl Drop for Key {
         sizes.clear();
         found.clear();
         inputs.clear();
+        constants.clear();
         tracked.clear();
         seen.clear();
         _ = SPARE.try_with(|spare| spare.set(self.0.take()));

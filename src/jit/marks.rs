@@ -12,7 +12,7 @@ use crate::tensor::{Tensor, operation, operation_with};
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-/// Makes a value an input of compiled code, so that another value does not trace again.
+/// Makes a value an input of compiled code from the first call on, even under `compile_once`.
 ///
 /// | Of | The result is |
 /// |---|---|

@@ -1,8 +1,8 @@
 //! Compiled functions: their options and caches, and ways to see inside them.
 //!
-//! A call's arguments are walked into a key. Calls with one key form a *family*, which holds a *trace* for each
-//! outcome of the guards on sizes. A trace is lowered for exact sizes (the real cache), with symbols for the axes
-//! seen to vary (partial), or with symbols for all (full).
+//! A call's arguments are walked into a key. Calls with one key form a *family*, which holds a *path* for each way that
+//! the code has gone. Each call runs the code and checks it against those. A path's graph is lowered for exact sizes (the real
+//! cache), with symbols for the axes seen to vary (partial), or with symbols for all (full).
 
 mod cache;
 mod call;
@@ -10,15 +10,18 @@ mod capture;
 mod closure;
 mod compare;
 mod config;
-mod doubts;
 mod execute;
 mod function;
 mod inspect;
 mod key;
 mod marks;
 mod modes;
+mod path;
 mod profile;
 mod report;
+mod running;
+mod segments;
+mod shortcut;
 mod signature;
 mod split;
 mod trace;
@@ -30,7 +33,6 @@ pub use crate::transform::convert;
 #[doc(hidden)]
 pub use call::{Call, Dispatch, Site};
 pub use closure::{Closure, closure};
-pub(crate) use config::Options;
 pub use config::{JitConfig, Shapes};
 pub(crate) use function::IDENTITY;
 pub use function::memory_recycle;

@@ -84,7 +84,8 @@ pub fn compile<R: Return>(call: impl FnOnce() -> R) -> Result<(), R::Error> {
 }
 
 /// Runs `work`, and in it every compiled call also as eager code. A call whose results or updates differ fails, and
-/// changes nothing; the error names the first operation that differs. That finds host values that a graph has frozen.
+/// changes nothing; the error names the first operation that differs. That also finds host values that `compile_once`
+/// has frozen.
 ///
 /// `tolerance` is relative to the largest element of a tensor, or to 1. `SPORECAST_CHECK=eager` does the same for a whole
 /// program. A gradient call around a compiled one is not compared; put it inside.
@@ -94,7 +95,7 @@ pub fn compile<R: Return>(call: impl FnOnce() -> R) -> Result<(), R::Error> {
 /// # use std::sync::atomic::{AtomicU32, Ordering};
 /// static STEP: AtomicU32 = AtomicU32::new(1);
 ///
-/// #[jit]
+/// #[jit(compile_once)]
 /// fn warm_up(x: &Tensor) -> Tensor {
 ///     x * STEP.fetch_add(1, Ordering::Relaxed) // frozen by the first call
 /// }

@@ -45,9 +45,9 @@ pub struct FunctionReport {
     pub location: String,
     /// All its calls.
     pub calls: u64,
-    /// The calls that ran without a graph.
+    /// The calls that ran one operation at a time, without a compiled graph.
     pub eager_calls: u64,
-    /// The times that its code was run to make a graph.
+    /// The times that its code was recorded, and not just checked.
     pub traces: u64,
     /// Graphs for exact sizes.
     pub real: CacheReport,
@@ -55,11 +55,13 @@ pub struct FunctionReport {
     pub partial: CacheReport,
     /// Graphs in which every axis is a symbol.
     pub full: CacheReport,
+    /// How many of those the feature `compile-cache` has read from disk.
+    pub loaded: u64,
     /// The time spent tracing and compiling.
     pub compile_time: Duration,
     /// Why each of the latest 32 traces was made.
     pub reasons: Vec<TraceReport>,
-    /// Its warnings, and what it has frozen.
+    /// Its warnings, and where its code reads elements.
     pub notes: Vec<String>,
 }
 
@@ -79,7 +81,7 @@ pub struct CacheReport {
 pub struct TraceReport {
     /// What was new about the call.
     pub reason: String,
-    /// The line of the guard that failed, or else of the call.
+    /// The line of the guard that failed or of the operation that differed, or else of the call.
     pub line: String,
 }
 
@@ -114,6 +116,9 @@ impl fmt::Display for FunctionReport {
             let (entries, hits) =
                 (counted(cache.entries as u64, "entry", "entries"), counted(cache.hits, "hit", "hits"));
             write!(f, "\n  {name:8} {entries}, {hits}")?;
+        }
+        if self.loaded > 0 {
+            write!(f, "\n  on disk  {}", counted(self.loaded, "graph", "graphs"))?;
         }
         if self.eager_calls > 0 {
             write!(f, "\n  eager    {}", counted(self.eager_calls, "call", "calls"))?;

@@ -41,6 +41,9 @@ pub(super) fn without_seeds(backward: &Graph, seeds: Range<usize>, absent: &dyn 
             Op::Input(input) => seeds.contains(&input).then(|| !absent(input)),
             _ => node.operands.iter().filter_map(|operand| present[operand.node]).max(),
         };
+        if own == Some(false) && matches!(node.op, Op::Input(_)) {
+            node.op = Op::Fill(Number::Int(0).cast(node.types[0].dtype), node.types[0].clone());
+        }
         // Paths from different seeds meet where gradients are added up. Branches and loops take the zeros.
         let is_sum = node.op == Op::Binary(Binary::Add);
         if is_sum && own == Some(true) && node.operands.iter().any(|operand| present[operand.node] == Some(false)) {

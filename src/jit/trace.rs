@@ -1,51 +1,41 @@
-//! A finished trace, and its lowering for some or all of its sizes.
+//! A graph that a call runs, and its lowering for some or all of its sizes.
 
 use super::JitConfig;
+use super::cache::Usage;
 use super::split::without_seeds;
 use crate::backend::{Device, Runnable};
-use crate::cell::Piece;
 use crate::compiler::{Compiled, Role, build};
 use crate::error::{Result, error};
-use crate::ir::Graph;
-use crate::shape::Size;
+use crate::ir::{Graph, Op, Value};
 use crate::shape::guards::Guard;
 use parking_lot::Mutex;
 use std::sync::Arc;
 
-/// One piece of the function's result.
-pub(super) enum Slot {
-    /// The graph's next output, on this device, and whether it is split over the ranks.
-    Tensor(Device, bool),
-    Size(Size),
-    /// The parameter that is this input.
-    Parameter(usize),
-    Plain(Piece),
-}
-
-/// The forward graph takes the key's inputs and, if it draws, the random state. It gives the result's tensors, the
-/// new values of parameters, values whose errors count, and last what the backward graph needs.
+/// The forward graph takes the call's inputs, and then what earlier segments have `kept`. It gives its results, the new values
+/// of parameters, values whose errors count, and last what the backward graph needs.
+#[derive(Clone)]
 pub(super) struct Trace {
     pub forward: Graph,
     pub roles: Vec<Role>,
+    pub kept: Vec<Value>,
     pub backward: Option<Backward>,
     /// For each input, whether either graph reads it.
     pub is_read: Vec<bool>,
     pub guards: Vec<Guard>,
-    /// Those on late symbols, which only a run can check.
-    pub late_guards: Vec<Guard>,
     /// Of every symbol, the late ones too.
-    pub symbol_names: Vec<String>,
-    pub result: Vec<Slot>,
-    /// The inputs that get new values.
-    pub updated: Vec<usize>,
-    pub draws: u64,
+    pub symbol_names: Arc<[String]>,
+    pub results: usize,
+    /// The inputs that get new values, and where those go.
+    pub updated: Vec<(usize, Device)>,
     pub device: Device,
     pub config: JitConfig,
+    /// That of its function.
+    pub usage: Arc<Usage>,
 }
 
-/// For a call inside a gradient call. It takes the forward graph's inputs, the gradients of the `seeded` tensors of
-/// the result, and the `saved` last outputs of the forward graph. It gives the gradients of the tracked inputs, and
-/// then values whose errors and effects count.
+/// For a call inside a gradient call. It takes the call's inputs, the gradients of the `seeded` results, and the `saved` last
+/// outputs of the forward graph. It gives the gradients of the tracked inputs, and then values whose errors and effects count.
+#[derive(Clone)]
 pub(super) struct Backward {
     pub graph: Graph,
     pub seeded: Vec<usize>,
@@ -55,7 +45,7 @@ pub(super) struct Backward {
 }
 
 /// The backward programs kept for different sets of results that got a gradient.
-const MOST_BACKWARD: usize = 8;
+const MAX_BACKWARD: usize = 8;
 
 /// What has been made for each set of seeds that are present.
 struct BySeeds<T>(Mutex<Vec<(Vec<bool>, Arc<T>)>>);
@@ -71,7 +61,7 @@ impl<T> BySeeds<T> {
             return Ok(known.clone());
         }
         let new = Arc::new(make()?);
-        made.truncate(MOST_BACKWARD - 1);
+        made.truncate(MAX_BACKWARD - 1);
         made.insert(0, (present.to_vec(), new.clone()));
         Ok(new)
     }
@@ -99,13 +89,62 @@ pub(super) fn specialised(graph: &Graph, sizes: &[i64], fixed: &[bool]) -> Graph
 }
 
 impl Trace {
+    pub fn clone_without_graph(&self) -> Self {
+        let Self { roles, kept, backward, is_read, guards, symbol_names, updated, .. } = self;
+        let (roles, kept, backward, is_read) = (roles.clone(), kept.clone(), backward.clone(), is_read.clone());
+        let (guards, symbol_names, updated) = (guards.clone(), symbol_names.clone(), updated.clone());
+        Self {
+            forward: Graph::default(),
+            roles,
+            kept,
+            backward,
+            is_read,
+            guards,
+            symbol_names,
+            updated,
+            usage: self.usage.clone(),
+            ..*self
+        }
+    }
+
+    /// The number of inputs that are the call's own.
+    fn inputs(&self) -> usize {
+        self.roles.len() - self.kept.len()
+    }
+
+    /// The same with [`is_read`](Self::is_read) worked out.
+    pub fn with_reads(mut self) -> Self {
+        let backward = self.backward.iter().flat_map(|own| own.graph.live_nodes()).map(|own| (own, self.inputs()));
+        let mut is_read = vec![false; self.roles.len()];
+        for ((_, node), inputs) in self.forward.live_nodes().map(|own| (own, self.roles.len())).chain(backward) {
+            if let Op::Input(input) = node.op
+                && input < inputs
+            {
+                is_read[input] = true;
+            }
+        }
+        self.is_read = is_read;
+        self
+    }
+
     /// Plans a graph that has been through its passes.
     pub fn build(&self, graph: &Graph, roles: &[Role], sizes: &[i64]) -> Compiled {
         build(graph, self.config.level, roles, sizes, self.symbol_names.len() - sizes.len(), &self.device)
     }
 
     pub fn lower(&self, graph: &Graph, roles: &[Role], sizes: &[i64], fixed: &[bool]) -> Compiled {
-        self.build(&self.config.level.optimise(specialised(graph, sizes, fixed), &self.device), roles, sizes)
+        let (graph, level) = (specialised(graph, sizes, fixed), self.config.level);
+        #[cfg(feature = "compile-cache")]
+        {
+            let (symbols, target) = (sizes.len(), &self.device.describe());
+            let request = crate::compiler::disk::Request { graph: &graph, roles, level, symbols, target };
+            let compile = || self.build(&level.optimise(graph.clone(), &self.device), roles, sizes);
+            let (compiled, is_loaded) = crate::compiler::disk::load_or(&request, compile);
+            self.usage.loaded.fetch_add(is_loaded.into(), std::sync::atomic::Ordering::Relaxed);
+            compiled
+        }
+        #[cfg(not(feature = "compile-cache"))]
+        self.build(&level.optimise(graph, &self.device), roles, sizes)
     }
 }
 
@@ -139,7 +178,7 @@ impl Bound {
         let compile = || {
             let Backward { graph, saved, .. } =
                 trace.backward.as_ref().ok_or_else(|| error!(Gradient, "the call has no gradient"))?;
-            let seeds = trace.roles.len()..trace.roles.len() + present.len();
+            let seeds = trace.inputs()..trace.inputs() + present.len();
             let graph = without_seeds(graph, seeds.clone(), &|input| !present[input - seeds.start]);
             Ok(trace.lower(&graph, &vec![Role::Argument; seeds.end + saved], &self.sizes, fixed))
         };

@@ -19,6 +19,7 @@ use crate::{Cell, CellSettings, Dim, Parameter};
 /// assert_eq!(layer.call(&Tensor::randn([2, 7, 32])).shape().to_vec(), [2, 7, 32]);
 /// ```
 #[derive(Cell, Clone, Debug)]
+#[cell(layer)]
 #[must_use]
 pub struct MultiheadAttention {
     /// `[3 * embed_dim, embed_dim]`: the weights for queries, keys and values.

@@ -3,10 +3,11 @@
 use super::hooks::{Moment, register, surround};
 use crate::cell::hooks::{Hooks, replacement};
 use crate::cell::{
-    Argument, Cell, CellSettings, HookHandle, HookResult, Item, Output, Parts, Walk, identity, walk_with_paths,
+    Argument, Cell, CellSettings, Event, HookHandle, HookResult, Item, Output, Parts, Return, Walk, identity,
+    walk_with_paths,
 };
 use crate::error::{CellCall, CellIdentity, Origin, Result, ensure};
-use crate::jit::{Call, Dispatch, JitConfig, Options, Signature};
+use crate::jit::{Call, Dispatch, JitConfig, Signature};
 use crate::tensor::Tensor;
 use crate::tensor::watch::Watcher;
 use crate::transform::recompute;
@@ -45,14 +46,10 @@ pub trait Construct<In: Argument + ?Sized + 'static = Tensor, Out: Output = Tens
         let settings = CellSettings::find(self).map(|settings| Settings::read(&settings, &scope));
         let Settings { signature, config, hooks, is_recomputed } = settings.unwrap_or_default();
         let call = match (self.jit_site(), signature.as_deref()) {
-            (Some(site), signature) => {
-                let own = site.options();
-                let options = Options { config: config.unwrap_or(own.config), signature: signature.or(own.signature) };
-                Some(site.begin_with(options, |walk| {
-                    walk.field("self", self);
-                    walk.field("input", input);
-                }))
-            }
+            (Some(site), signature) => Some(site.begin_with(config, signature, |walk| {
+                walk.field("self", self);
+                walk.field("input", input);
+            })),
             (None, Some(signature)) => {
                 Origin::of("call").run(|| signature.check(&Named(input))).err().map(Call::refused)
             }
@@ -63,7 +60,13 @@ pub trait Construct<In: Argument + ?Sized + 'static = Tensor, Out: Output = Tens
         let run = || hooks.as_ref().map_or_else(|| construct(input), |hooks| surround(hooks, input, construct));
         let output = match call {
             Some(call) => call.finish(run),
-            None if hooks.is_none() && !is_recomputed => self.construct(input),
+            None if hooks.is_none() && !is_recomputed => {
+                let begin = || Event::begin(typeid::of::<(&Self, &In, Out)>(), &(self, input), &[]);
+                match if self.is_layer() { begin() } else { Ok(Event::NONE) } {
+                    Ok(event) => event.end(self.construct(input)),
+                    Err(parts) => Out::from_parts(parts),
+                }
+            }
             None => run(),
         };
         scope.leave(|| inner_cells(&self));

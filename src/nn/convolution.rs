@@ -62,6 +62,7 @@ macro_rules! convolutions {
     ($($(#[$doc:meta])* $name:ident($size:ty, $pair:expr, $padding:expr, $is_signal:literal, $transposed:expr) $shape:literal;)*) => {$(
         $(#[$doc])*
         #[derive(Cell, Clone, Debug)]
+        #[cell(layer)]
         #[must_use]
         pub struct $name {
             #[doc = concat!("`", $shape, "`.")]

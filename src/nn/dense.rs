@@ -8,6 +8,7 @@ use crate::{Cell, CellSettings, Parameter};
 /// `x · weightᵀ + bias`, on the last axis.
 #[doc(alias = "Linear")]
 #[derive(Cell, Clone, Debug)]
+#[cell(layer)]
 #[must_use]
 #[non_exhaustive]
 pub struct Dense {
@@ -50,6 +51,7 @@ impl Construct for Dense {
 
 /// Looks up a vector for each integer. The result has the shape of the input, and one more axis.
 #[derive(Cell, Clone, Debug)]
+#[cell(layer)]
 #[must_use]
 #[non_exhaustive]
 pub struct Embedding {

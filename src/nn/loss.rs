@@ -19,8 +19,8 @@ pub trait Loss: Send + Sync {
         Reduction::Mean.divisor(target)
     }
 
-    /// Shows compiled code the settings and tensors that the loss depends on, as [`Argument::walk`] does, and says
-    /// whether those are all. Otherwise no other loss shares its graphs.
+    /// Shows a [`Model`](crate::train::Model) the loss's fields, as [`Argument::walk`] does, and says whether those are all. The
+    /// model's checkpoints then hold its parameters.
     fn walk_settings(&self, _walk: &mut Walk<'_>) -> bool {
         size_of_val(self) == 0
     }

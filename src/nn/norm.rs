@@ -11,6 +11,7 @@ use crate::{Argument, Cell, CellSettings, Mode, Parameter, Walk, ops};
 
 /// Normalises the last axis: [`ops::layer_norm`] with its own parameters.
 #[derive(Cell, Clone, Debug)]
+#[cell(layer)]
 #[must_use]
 pub struct LayerNorm {
     /// The scale, which starts at 1.
@@ -44,6 +45,7 @@ impl Construct for LayerNorm {
 
 /// [`ops::rms_norm`] over the last axis, with its own scale.
 #[derive(Cell, Clone, Debug)]
+#[cell(layer)]
 #[must_use]
 pub struct RMSNorm {
     /// The scale, which starts at 1.
@@ -76,6 +78,7 @@ macro_rules! group_norms {
     ($($(#[$doc:meta])* $name:ident($($groups:ident)?; $channels:ident) $count:expr;)*) => {$(
         $(#[$doc])*
         #[derive(Cell, Clone, Debug)]
+        #[cell(layer)]
         #[must_use]
         pub struct $name {
             /// The scale of each channel, which starts at 1.
@@ -168,6 +171,10 @@ impl Cell for BatchNorm {
 }
 
 impl Dispatch for BatchNorm {
+    fn is_layer(&self) -> bool {
+        true
+    }
+
     fn jit_site(&self) -> Option<&'static Site> {
         None
     }

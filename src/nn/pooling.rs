@@ -10,6 +10,7 @@ macro_rules! pools {
     ($($(#[$doc:meta])* $name:ident($size:ty, $pair:expr, $padding:expr, $is_signal:literal) $function:ident;)*) => {$(
         $(#[$doc])*
         #[derive(Cell, Clone, Copy, Debug)]
+        #[cell(layer)]
         #[must_use]
         pub struct $name {
             options: Pool2dOptions,
@@ -61,6 +62,7 @@ macro_rules! adaptive {
     ($($name:ident($size:ty, $sizes:expr) $function:ident $axes:literal;)*) => {$(
         #[doc = concat!("[`ops::", stringify!($function), "`] over ", $axes, ".")]
         #[derive(Cell, Clone, Debug)]
+        #[cell(layer)]
         pub struct $name {
             sizes: Vec<usize>,
             settings: CellSettings,
@@ -91,6 +93,7 @@ adaptive! {
 
 /// [`ops::interpolate`] as a layer, which enlarges every axis after the channels.
 #[derive(Cell, Clone, Copy, Debug)]
+#[cell(layer)]
 pub struct Upsample {
     factor: usize,
     mode: Interpolation,

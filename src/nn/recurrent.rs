@@ -226,6 +226,10 @@ macro_rules! recurrent {
         }
 
         impl Dispatch for $name {
+            fn is_layer(&self) -> bool {
+                true
+            }
+
             fn jit_site(&self) -> Option<&'static Site> {
                 None
             }

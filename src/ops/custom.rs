@@ -37,12 +37,13 @@ impl TensorType {
 /// 4. a host kernel, to which the operands are moved.
 ///
 /// Its results must depend on its operands and its fields alone, because the compiler may drop it or fold it into a
-/// constant. Tensors and parameters must be operands, not fields.
+/// constant. A compiled call compares the fields with those in its graph. Tensors and parameters must be operands, not fields.
 ///
 /// ```
 /// # use sporecast::prelude::*;
 /// use sporecast::ops::{Kernels, Operation, TensorType};
 ///
+/// #[derive(PartialEq)]
 /// struct Cube;
 ///
 /// impl Operation for Cube {
@@ -73,7 +74,7 @@ impl TensorType {
 /// ```
 #[doc(alias = "Custom")]
 #[doc(alias = "Primitive")]
-pub trait Operation: Send + Sync + 'static {
+pub trait Operation: PartialEq + Send + Sync + 'static {
     /// What errors, graphs and profiles call it.
     fn name(&self) -> &'static str;
 
@@ -121,7 +122,7 @@ pub fn custom(operation: impl Operation, operands: &[&Tensor]) -> Result<Vec<Ten
     operation_with(operation.name(), operands, || {
         ensure!(!operands.is_empty(), Value, "an operation needs at least one operand, which gives it its device");
         let dtypes = operands.iter().map(|operand| operand.dtype()).collect();
-        let definition = Arc::new(Custom { kernels: operation.kernels(), operation: Box::new(operation), dtypes });
+        let definition = Arc::new(Custom { kernels: operation.kernels(), operation, dtypes });
         Ok(apply_all(Op::Heavy(Heavy::new(definition, AS_INFERRED)), operands, operands[0].device())?.into_vec())
     })
 }
@@ -129,14 +130,14 @@ pub fn custom(operation: impl Operation, operands: &[&Tensor]) -> Result<Vec<Ten
 /// The `Precision::result` of a node whose results have the types that the operation gives them. Widening makes it `f32`.
 const AS_INFERRED: DType = DType::F16;
 
-struct Custom {
-    operation: Box<dyn Operation>,
+struct Custom<O> {
+    operation: O,
     kernels: Kernels,
     /// Those of the operands that it was applied to.
     dtypes: Vec<DType>,
 }
 
-impl Custom {
+impl<O: Operation> Custom<O> {
     /// Checks that one of the operation's methods has given a tensor of each of these shapes.
     fn fitted(&self, method: &str, given: Vec<Tensor>, types: &[Type]) -> Result<Vec<Tensor>> {
         let (name, count, wanted) = (self.name(), given.len(), types.len());
@@ -154,7 +155,7 @@ fn types_of(tensors: &[Tensor]) -> Result<Vec<Type>> {
     tensors.iter().map(|tensor| Ok(tensor.ty()?.into_owned())).collect()
 }
 
-impl Signature for Custom {
+impl<O: Operation> Signature for Custom<O> {
     sizeless!();
 
     fn name(&self) -> &'static str {
@@ -177,12 +178,16 @@ impl Signature for Custom {
         self.operation.flops(&Vec::from_iter(operands.iter().map(|shape| &shape[..])))
     }
 
+    fn has_fields_of(&self, other: &dyn Any) -> bool {
+        other.downcast_ref::<Self>().is_some_and(|other| self.operation == other.operation)
+    }
+
     fn own_kernels(&self) -> Option<&dyn Any> {
         Some(&self.kernels)
     }
 }
 
-impl Definition for Custom {
+impl<O: Operation> Definition for Custom<O> {
     fn decompose(&self, operands: &[Tensor]) -> Result<Option<Vec<Tensor>>> {
         let Some(results) = self.operation.decompose(operands) else { return Ok(None) };
         let types = types_of(operands)?;

@@ -61,7 +61,7 @@ pub use order::Order;
 pub use print::print;
 pub(crate) use product::product_of_others;
 pub(crate) use random::{
-    Fork, advance, drawing_from, drawing_from_tensor, far_offset, give_back_draws, next_draws, normal_from, state_of,
+    Fork, advance, drawing_from, drawing_from_tensor, far_offset, give_back_draws, is_forked, normal_from, state_of,
     suggest_seed, uniform_part, words_of,
 };
 pub use random::{dropout, get_rng_state, set_rng_state, set_seed};

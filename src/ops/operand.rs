@@ -7,6 +7,7 @@ use crate::error::{Result, ensure, error};
 use crate::ir::{Op, Type};
 use crate::shape::guards::{equal, example, show};
 use crate::shape::{Dim, Size, Sizes};
+use crate::tensor::trace::as_recorded;
 use crate::tensor::{Tensor, apply, is_unobserved, make};
 use smallvec::SmallVec;
 use std::borrow::Cow;
@@ -108,12 +109,15 @@ impl Side<'_> {
 /// recording. `op` accepts `f32`, and a unary one takes its operand twice.
 #[inline]
 pub(super) fn shortcut(op: &Op, sides: [&Side; 2]) -> Option<Tensor> {
+    if !is_unobserved() {
+        return None;
+    }
     let [a, b] = sides.map(|side| match side {
         Side::Tensor(tensor) => tensor.array().ok().filter(|_| tensor.is_unmarked()).map(Small::Array),
         Side::Number(number) => Some(Small::Number(f32::from_number(*number))),
         Side::Size(_) | Side::Live(_) => None,
     });
-    is_unobserved().then(|| Array::small_pointwise(op, [a?, b?]))?.map(Tensor::stored)
+    Array::small_pointwise(op, [a?, b?]).map(Tensor::stored)
 }
 
 /// The elements, if nothing needs to hear of what is computed from them.
@@ -180,9 +184,11 @@ pub(crate) fn broadcast(a: &[Size], b: &[Size]) -> Result<Sizes> {
     Ok(shape)
 }
 
-/// Whether an axis of size `from` is repeated to fill `to`. Sizes that are both 1 by chance count as equal instead.
+/// Whether an axis of size `from` is repeated to fill `to`. Sizes that are both 1 by chance count as equal instead, unless
+/// the path that a compiled call follows has repeated it.
 fn repeats(from: &Size, to: &Size) -> bool {
-    *from == Size::ONE || example(from) == 1 && example(to) != 1 && equal(from, &Size::ONE)
+    let did_repeat = || as_recorded(from) == 1 && as_recorded(to) != 1;
+    *from == Size::ONE || example(from) == 1 && (example(to) != 1 || did_repeat()) && equal(from, &Size::ONE)
 }
 
 /// A view of `x` with a shape that it broadcasts to.

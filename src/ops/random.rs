@@ -49,7 +49,7 @@ const FORKS: Part<RefCell<Vec<(Tensor, u64)>>> = Part::new(Name::GeneratorForks)
 #[track_caller]
 pub fn set_seed(seed: u64) {
     let _operation = Operation::enter("set_seed");
-    trace::break_here("it sets the seed; set it before the call");
+    trace::reseed("it sets the seed; set it before the call");
     GENERATOR.set(Generator { seed, offset: 0, epoch: None });
     let mut shared = SHARED.lock();
     *shared = (seed, shared.1 + 1, 0);
@@ -100,7 +100,7 @@ pub fn get_rng_state() -> Tensor {
 #[track_caller]
 pub fn set_rng_state(state: &Tensor) -> Result<()> {
     operation_with("set_rng_state", &[state], || {
-        trace::break_here("it sets the random state; pass a `Generator` instead");
+        trace::reseed("it sets the random state; pass a `Generator` instead");
         state_of(state).map(|[seed, offset]| GENERATOR.set(Generator { seed, offset, epoch: None }))
     })
 }
@@ -139,15 +139,16 @@ fn upload([seed, offset]: [u64; 2], device: Device) -> Result<Array> {
     Array::from_bytes(device, Type::new(DType::U32, &[Size::Const(4)]), bytemuck::cast_slice(&words))
 }
 
-/// The random state for a graph that draws this many times.
-pub(crate) fn next_draws(draws: u64, device: Device) -> Result<Tensor> {
-    upload(advance(draws), device).map(Tensor::stored)
-}
-
 /// Undoes the latest draws, for work that is going to be done again.
 pub(crate) fn give_back_draws(draws: u64) {
     let generator = GENERATOR.get();
     GENERATOR.set(Generator { offset: generator.offset.wrapping_sub(draws), ..generator });
+}
+
+/// Whether draws come from a fork or a tensor, and not from the thread's generator.
+#[inline]
+pub(crate) fn is_forked() -> bool {
+    FORKS.with_borrow(|forks| !forks.is_empty())
 }
 
 /// Takes one draw, and gives its state and what is added to that one's offset. For a tensor that `is_split` over the ranks,

@@ -3,7 +3,7 @@
 use super::Optimizer;
 use super::core::{check_overlap, counters, state_like};
 use crate::cell::BatchWeight;
-use crate::cell::state::Transaction;
+use crate::cell::state::atomically;
 use crate::error::{Result, ensure};
 use crate::ops::where_;
 use crate::tensor::operation_with;
@@ -97,10 +97,10 @@ impl<O: Optimizer> Accumulate<O> {
 
 impl<O: Optimizer> Optimizer for Accumulate<O> {
     fn step(&self, gradients: &Gradients) -> Result<()> {
-        operation_with("step", &[], || {
+        let work = || {
             ensure!(self.steps > 0, Value, "gradients must be accumulated over at least one step");
             check_overlap(self.parameters(), gradients)?;
-            let (transaction, before, mut totals) = (Transaction::open(), self.count.value(), Vec::new());
+            let (before, mut totals) = (self.count.value(), Vec::new());
             let (count, [old_share, new_share, weight]) = (&before + 1, self.shares(gradients.batch_weight()));
             let is_last = count.ge(self.steps);
             for ((parameter, sum), missed) in self.states() {
@@ -126,8 +126,9 @@ impl<O: Optimizer> Optimizer for Accumulate<O> {
                 let is_certain = gradient.is_some() && gradients.condition(parameter).is_none();
                 totals.push((parameter, total, (!is_certain).then(|| count.gt(now_missed))));
             }
-            self.finish(&is_last, &count, &weight, totals).and_then(|()| transaction.commit())
-        })
+            self.finish(&is_last, &count, &weight, totals)
+        };
+        operation_with("step", &[], || atomically(work))
     }
 
     fn step_if(&self, condition: &Tensor, gradients: &Gradients) -> Result<()> {
@@ -136,8 +137,8 @@ impl<O: Optimizer> Optimizer for Accumulate<O> {
     }
 
     fn flush(&self) -> Result<()> {
-        operation_with("flush", &[], || {
-            let (transaction, count, mut totals) = (Transaction::open(), self.count.value(), Vec::new());
+        let work = || {
+            let (count, mut totals) = (self.count.value(), Vec::new());
             for ((parameter, sum), missed) in self.states() {
                 let is_used = count.gt(missed);
                 missed.assign(&count.zeros_like())?;
@@ -148,8 +149,9 @@ impl<O: Optimizer> Optimizer for Accumulate<O> {
             if !totals.is_empty() {
                 self.finish(&count.gt(0), &count, &self.weight.value(), totals)?;
             }
-            self.inner.flush().and_then(|()| transaction.commit())
-        })
+            self.inner.flush()
+        };
+        operation_with("flush", &[], || atomically(work))
     }
 
     fn defer_clipping(&mut self, max_norm: f64) -> bool {

@@ -3,7 +3,7 @@
 use super::{Group, NOT_NEGATIVE, Schedule, check_range, rate};
 use crate::backend::Device;
 use crate::backend::world::World;
-use crate::cell::state::Transaction;
+use crate::cell::state::atomically;
 use crate::cell::{Argument, Gradients, Parameter, ParameterTuple, Walk, unrounded};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
@@ -32,8 +32,6 @@ pub(super) struct Core {
     has_unknown_member: bool,
     /// Whether moments, those that are added later too, are split over the ranks.
     is_sharded: bool,
-    /// Makes threads take their eager steps one after another.
-    stepping: parking_lot::Mutex<()>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -132,7 +130,6 @@ impl Core {
             schedule: None,
             has_unknown_member: false,
             is_sharded: false,
-            stepping: Default::default(),
         }
     }
 
@@ -207,16 +204,15 @@ impl Core {
     pub fn step<F: Fn(&mut Update) -> Tensor>(
         &self,
         gradients: &Gradients,
-        prepare: impl FnOnce(Tensor) -> Result<F>,
+        prepare: impl Fn(Tensor) -> Result<F>,
     ) -> Result<()> {
-        operation_with("step", &[], || {
+        let work = || {
             ensure!(
                 !self.has_unknown_member,
                 Value,
                 "a group has a trainable parameter that the optimizer was not given"
             );
             check_overlap(&self.parameters, gradients)?;
-            let (_turn, transaction) = (self.stepping.lock(), Transaction::open());
             // Looking rows up can fail, so it all comes before what writes: compiled code then writes in place.
             let is_stepped = |parameter: &Parameter| parameter.requires_grad() && gradients.contains(parameter);
             let stepped = (0..self.parameters.len()).filter(|&index| is_stepped(&self.parameters[index]));
@@ -246,8 +242,9 @@ impl Core {
                     None => reach.write(&self.parameters[index], &new)?,
                 }
             }
-            assign_joined(parts).and_then(|()| transaction.commit())
-        })
+            assign_joined(parts)
+        };
+        operation_with("step", &[], || atomically(work))
     }
 
     fn read(&self, index: usize, gradients: &Gradients) -> Result<(Update, Reach)> {

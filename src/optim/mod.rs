@@ -87,20 +87,20 @@ pub trait Optimizer: Cell {
 #[track_caller]
 fn keep_if<'a>(
     condition: &Tensor,
-    step: impl FnOnce() -> Result<()>,
+    step: impl Fn() -> Result<()>,
     further: impl Fn(&Parameter) -> Option<&'a Tensor>,
 ) -> Result<()> {
-    operation_with("step_if", &[condition], || {
+    let work = || {
         let trial = Transaction::open();
         step()?;
-        let (writes, transaction) = (trial.into_writes(), Transaction::open());
-        for (parameter, new) in writes {
+        for (parameter, new) in trial.into_writes() {
             let holds =
                 further(&parameter).into_iter().fold(condition.reshape(()), |all, one| one.to(all.device()) & all);
             parameter.assign(&ops::where_(&holds.to(new.device()), new, &parameter))?;
         }
-        transaction.commit()
-    })
+        Ok(())
+    };
+    operation_with("step_if", &[condition], || state::atomically(work))
 }
 
 /// Some of an optimizer's parameters, with settings of their own. Of two groups, the later counts.
@@ -154,7 +154,7 @@ const NOT_NEGATIVE: std::ops::Range<f64> = 0.0..f64::INFINITY;
 
 /// Only compiled code writes into a parameter's own memory, which is what makes a sparse step cheap. Its body runs in a
 /// transaction.
-#[jit]
+#[jit(compile_once)]
 fn sparse_step<O: Optimizer>(optimizer: &O, gradients: &Gradients) -> Result<()> {
     optimizer.step(gradients)
 }
@@ -210,7 +210,10 @@ macro_rules! optimizer {
                 if $crate::optim::wants_compiling(gradients) {
                     return $crate::optim::sparse_step(self, gradients);
                 }
-                self.core.step(gradients, |learning_rate| self.rule(learning_rate))
+                match $crate::cell::Event::begin(std::any::TypeId::of::<Self>(), &(self, gradients), &[]) {
+                    Ok(event) => event.end(self.core.step(gradients, |learning_rate| self.rule(learning_rate))),
+                    Err(parts) => $crate::jit::Return::from_parts(parts),
+                }
             }
 
             fn parameters(&self) -> &$crate::ParameterTuple {

@@ -68,9 +68,7 @@ impl Dim {
             Repr::Symbolic { trace, handle, .. } if guards::current_trace() == Some(trace) => {
                 Ok(guards::behind(handle))
             }
-            Repr::Symbolic { .. } => {
-                Err(error!(Compile, "this size belongs to a trace that has ended; return it from the #[jit] function"))
-            }
+            Repr::Symbolic { example, .. } => Ok(example.into()),
             Repr::Failed(number) => {
                 let (dropped, errors) = &*FAILURES.lock();
                 let error = number.checked_sub(*dropped).and_then(|index| errors.get(index as usize)).cloned();

@@ -7,9 +7,11 @@ use super::Size;
 use crate::error::{Line, Operation};
 use crate::thread::{Name, Part};
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 use std::cell::{Cell, RefCell};
 use std::fmt;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 const SCOPE: Part<RefCell<Option<Symbols>>> = Part::new(Name::Symbols);
@@ -82,6 +84,15 @@ impl Guard {
     }
 }
 
+/// What a trace has come to assume, in a form that a later one can [`assume`] too.
+#[derive(Clone)]
+pub(crate) enum Fact {
+    Guard { size: Size, sign: Sign, line: Line, is_forced: bool },
+    Declared(Vec<(Size, Progression)>),
+}
+
+pub(crate) type Facts = Arc<[Fact]>;
+
 /// What one trace has learnt about its symbols.
 #[derive(Default)]
 pub(crate) struct Symbols {
@@ -94,6 +105,9 @@ pub(crate) struct Symbols {
     replaced: Vec<Option<Size>>,
     pub guards: Vec<Guard>,
     guarded: FxHashSet<(Size, Sign)>,
+    /// Its own since they were last taken, and those of an earlier trace that it takes in when it is next asked.
+    facts: Vec<Fact>,
+    assumed: SmallVec<[Facts; 2]>,
     /// The expressions behind the `Dim`s given out, and the index of each.
     handles: Vec<Size>,
     handle_of: FxHashMap<Size, u32>,
@@ -109,10 +123,18 @@ impl Symbols {
         size.evaluate(&self.examples).unwrap_or(i64::MAX)
     }
 
-    fn guard(&mut self, size: Size, sign: Sign) {
+    fn guard(&mut self, size: Size, sign: Sign, is_forced: bool) {
+        let line = Operation::line();
+        if self.add_guard(size.clone(), sign, line, is_forced) {
+            self.facts.push(Fact::Guard { size, sign, line, is_forced });
+        }
+    }
+
+    /// Tells whether it is new.
+    fn add_guard(&mut self, size: Size, sign: Sign, line: Line, is_forced: bool) -> bool {
         let is_known_negated = sign != Sign::NotNegative && self.guarded.contains(&(-&size, sign));
         if is_known_negated || !self.guarded.insert((size.clone(), sign)) {
-            return;
+            return false;
         }
         let waits_for = size.symbols().into_iter().max().filter(|&symbol| symbol >= self.first_late);
         // A symbol cannot give way to one that is bound after it.
@@ -120,27 +142,51 @@ impl Symbols {
             sign == Sign::Zero && !value.is_unwieldy() && waits_for.is_none_or(|last| last == *symbol)
         };
         if let Some((symbol, value)) = size.solve().filter(is_usable) {
-            for known in self.replaced.iter_mut().flatten() {
+            for known in self.replaced.iter_mut().flatten().filter(|known| known.mentions(&|other| other == symbol)) {
                 *known = known.substitute(&|other| (other == symbol).then(|| value.clone()));
             }
+            self.replaced.resize(self.examples.len(), None);
             self.replaced[symbol] = Some(value);
         }
         if !sign.admits_all(size.substitute(&|symbol| self.confined.get(&symbol).cloned()).range()) {
-            let line = Operation::line();
-            self.guards.push(Guard { size, sign, line, is_forced: false, is_declared: false, waits_for });
+            self.guards.push(Guard { size, sign, line, is_forced, is_declared: false, waits_for });
+        }
+        true
+    }
+
+    fn declare(&mut self, confined: &[(Size, Progression)]) {
+        self.guards.iter_mut().for_each(|guard| guard.is_declared = true);
+        for (size, Progression { first, step, last }) in confined {
+            let size = self.resolve(size);
+            if let Some(symbol) = size.symbols().pop().filter(|&symbol| size == Size::symbol(symbol)) {
+                let steps = last.map_or(size.clone(), |last| size.smaller(&((last - first) / step).into()));
+                self.confined.insert(symbol, &(&steps * *step) + *first);
+            }
+        }
+    }
+
+    #[cold]
+    fn take_in_assumed(&mut self) {
+        for fact in std::mem::take(&mut self.assumed).iter().flat_map(|facts| &**facts) {
+            match fact {
+                Fact::Guard { size, sign, .. } if self.guarded.contains(&(size.clone(), *sign)) => {}
+                Fact::Guard { size, sign, line, is_forced } => {
+                    let size = Some(self.resolve(size)).filter(|size| size.constant().is_none());
+                    size.map(|size| self.add_guard(size, *sign, line, *is_forced));
+                }
+                Fact::Declared(confined) => self.declare(confined),
+            }
         }
     }
 
     /// Fixes every symbol of the size at its example.
     fn pin_symbols(&mut self, size: &Size) {
-        let asked = self.guards.len();
         for symbol in (0..self.examples.len()).filter(|&symbol| size.mentions(&|other| other == symbol)) {
             let gap = &self.resolve(&Size::symbol(symbol)) - self.examples[symbol];
             if gap.constant().is_none() {
-                self.guard(gap, Sign::Zero);
+                self.guard(gap, Sign::Zero, true);
             }
         }
-        self.guards[asked..].iter_mut().for_each(|guard| guard.is_forced = true);
     }
 
     /// The difference of two sizes: exact as an expression, or else a number whose symbols are now fixed.
@@ -164,14 +210,13 @@ impl Scope {
     pub fn open(examples: Vec<i64>) -> Self {
         static TRACES: AtomicU64 = AtomicU64::new(0);
         let id = TraceId(std::num::NonZeroU64::MIN.saturating_add(TRACES.fetch_add(1, Ordering::Relaxed)));
-        let (first_late, replaced) = (examples.len(), vec![None; examples.len()]);
-        SCOPE.set(Some(Symbols { first_late, replaced, examples, ..Symbols::default() }));
+        SCOPE.set(Some(Symbols { first_late: examples.len(), examples, ..Symbols::default() }));
         TRACE.set(Some(id));
         Self(id)
     }
 
     pub fn close(self) -> Symbols {
-        SCOPE.take().unwrap_or_default()
+        with(std::mem::take)
     }
 }
 
@@ -196,11 +241,34 @@ pub(crate) fn paused<R>(work: impl FnOnce() -> R) -> R {
 
 /// A new late symbol, with this value in the call being traced.
 pub(crate) fn late_symbol(example: i64) -> usize {
-    with(|symbols| {
-        symbols.examples.push(example);
-        symbols.replaced.push(None);
-        symbols.examples.len() - 1
+    with_examples(|examples| {
+        examples.push(example);
+        examples.len() - 1
     })
+}
+
+pub(crate) fn symbol_count() -> usize {
+    with_examples(|examples| examples.len())
+}
+
+/// What has replaced each symbol so far.
+pub(crate) fn replacements() -> Vec<Option<Size>> {
+    with(|symbols| symbols.replaced.clone())
+}
+
+/// Makes the trace assume what an earlier one has, which holds for this call too.
+#[inline]
+pub(crate) fn assume(facts: &Facts) {
+    SCOPE.with_borrow_mut(|scope| scope.get_or_insert_default().assumed.push(facts.clone()));
+}
+
+/// What the trace has come to assume since they were last taken, if anything.
+pub(crate) fn new_facts() -> Option<Facts> {
+    with(|symbols| (!symbols.facts.is_empty()).then(|| symbols.facts[..].into()))
+}
+
+pub(crate) fn take_facts() -> Option<Facts> {
+    with(|symbols| (!symbols.facts.is_empty()).then(|| symbols.facts.drain(..).collect()))
 }
 
 /// How far a trace had come.
@@ -237,19 +305,23 @@ pub(crate) struct Progression {
 /// Makes the guards so far those of a signature, which confines these sizes. Later guards that follow are dropped.
 pub(crate) fn declare(confined: &[(Size, Progression)]) {
     with(|symbols| {
-        symbols.guards.iter_mut().for_each(|guard| guard.is_declared = true);
-        for (size, Progression { first, step, last }) in confined {
-            let size = symbols.resolve(size);
-            if let Some(symbol) = size.symbols().pop().filter(|&symbol| size == Size::symbol(symbol)) {
-                let steps = last.map_or(size.clone(), |last| size.smaller(&((last - first) / step).into()));
-                symbols.confined.insert(symbol, &(&steps * *step) + *first);
-            }
-        }
+        symbols.declare(confined);
+        symbols.facts.push(Fact::Declared(confined.into()));
     });
 }
 
 fn with<R>(question: impl FnOnce(&mut Symbols) -> R) -> R {
-    SCOPE.with_borrow_mut(|scope| question(scope.get_or_insert_default()))
+    SCOPE.with_borrow_mut(|scope| {
+        let symbols = scope.get_or_insert_default();
+        if !symbols.assumed.is_empty() {
+            symbols.take_in_assumed();
+        }
+        question(symbols)
+    })
+}
+
+fn with_examples<R>(question: impl FnOnce(&mut Vec<i64>) -> R) -> R {
+    SCOPE.with_borrow_mut(|scope| question(&mut scope.get_or_insert_default().examples))
 }
 
 #[inline]
@@ -265,7 +337,7 @@ fn symbolic_equal(a: &Size, b: &Size) -> bool {
         let gap = symbols.gap(a, b);
         let equal = symbols.example(&gap) == 0;
         if gap.constant().is_none() && gap.range().contains(&0) {
-            symbols.guard(gap, if equal { Sign::Zero } else { Sign::NotZero });
+            symbols.guard(gap, if equal { Sign::Zero } else { Sign::NotZero }, false);
         }
         equal
     })
@@ -285,7 +357,7 @@ pub(crate) fn at_most(a: &Size, b: &Size) -> bool {
         let holds = symbols.example(&gap) >= 0;
         let fact = if holds { gap } else { &-&gap - 1 };
         if *fact.range().start() < 0 {
-            symbols.guard(fact, Sign::NotNegative);
+            symbols.guard(fact, Sign::NotNegative, false);
         }
         holds
     })
@@ -302,7 +374,7 @@ pub(crate) fn pin(size: &Size) -> i64 {
 /// right for every value: which guard to ask for, or the wording of a message.
 #[inline]
 pub(crate) fn example(size: &Size) -> i64 {
-    size.constant().unwrap_or_else(|| with(|symbols| symbols.example(size)))
+    size.constant().unwrap_or_else(|| with_examples(|examples| size.evaluate(examples).unwrap_or(i64::MAX)))
 }
 
 /// The simplest form of a size that the trace knows, which is its value once the expression has grown unwieldy.

@@ -11,6 +11,7 @@ use std::sync::Arc;
 pub(crate) type Sizes = SmallVec<[Size; 4]>;
 
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) enum Size {
     Const(i64),
     /// Terms sorted by their factors, none with a zero coefficient and at least one with factors.
@@ -18,6 +19,7 @@ pub(crate) enum Size {
 }
 
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Term {
     /// Sorted; a power repeats its base.
     factors: SmallVec<[Factor; 2]>,
@@ -25,12 +27,14 @@ pub(crate) struct Term {
 }
 
 #[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 enum Factor {
     Symbol(usize),
     Apply(Function, Size, Size),
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 enum Function {
     FloorDiv,
     Min,

@@ -33,16 +33,23 @@ pub(crate) fn make(op: Op, device: Device) -> Result<Tensor> {
     Ok(apply_all(op, &[], device)?.swap_remove(0))
 }
 
-pub(crate) fn apply_all(op: Op, operands: &[&Tensor], device: Device) -> Result<Tensors> {
+pub(crate) fn apply_all(mut op: Op, operands: &[&Tensor], device: Device) -> Result<Tensors> {
     first_error(operands)?;
     for other in operands.iter().map(|operand| operand.device()) {
         ensure!(other == device, Device, "the operands are on {device} and on {other}; move one with `to`");
     }
+    let is_traced = current_trace().is_some();
+    if let (Op::Slice(span), true) = (&mut op, is_traced) {
+        trace::generalise(span, operands[0])?;
+    }
     let mut results = match &op {
         Op::Heavy(own) => heavy::compute(&op, own, operands, device)?,
-        op if current_trace().is_some() => trace::record(op, operands, device)?,
+        op if is_traced => trace::record(op, operands, device)?,
         op => run(op, operands, device)?,
     };
+    if is_traced && watch::is_on() {
+        watch::record(&op, operands, &results)?;
+    }
     if operands.iter().any(|operand| operand.is_split()) {
         let is_split = |result: usize| match op {
             // Whoever has recorded a body knows better than its operands tell.

@@ -6,10 +6,9 @@ use super::trace::{self, Recorder};
 use super::{Tensor, Tensors, apply_all};
 use crate::backend::Device;
 use crate::dtype::{DType, Number};
-use crate::error::{Error, Origin, Result};
+use crate::error::{Error, Result};
 use crate::ir::{Cond, Graph, Loop, Node, Op, Span, Trips, Type, Value};
 use crate::shape::Size;
-use crate::shape::guards::example;
 
 /// A body that is being recorded.
 struct Open {
@@ -29,10 +28,11 @@ struct Inputs {
 
 impl Open {
     fn start() -> Result<Self> {
-        trace::with(|Recorder { bodies, first_in_body, recorded, .. }| {
+        trace::with(|Recorder { bodies, first_in_body, reads_before_body, recorded, .. }| {
+            recorded.copy();
             let (first_node, first_checked) = (recorded.graph.nodes.len(), recorded.checked.len());
             if bodies.is_empty() {
-                *first_in_body = first_node;
+                (*first_in_body, *reads_before_body) = (first_node, recorded.reads);
             }
             bodies.push(Default::default());
             Ok(Self { first_node, first_checked, _suspension: Suspension::for_graph() })
@@ -60,7 +60,7 @@ impl Drop for Open {
         _ = trace::with(|recorder| {
             recorder.bodies.pop();
             recorder.recorded.checked.truncate(self.first_checked);
-            recorder.end(self.first_node..recorder.recorded.graph.nodes.len());
+            recorder.end(self.first_node..recorder.recorded.len);
             Ok(())
         });
     }
@@ -73,8 +73,7 @@ impl Inputs {
         trace::with(|recorder| {
             let mut value = operand.map(|operand| recorder.value(operand)).transpose()?;
             for (op, ty) in ops {
-                let node = Node { operands: value.into_iter().collect(), ..Node::leaf(op, ty, Origin::current()) };
-                value = Some(recorder.recorded.graph.push(node));
+                value = Some(recorder.add(&op, value.into_iter().collect(), |_, _| Ok([ty].into()))?);
             }
             self.values.extend(value);
             Ok(recorder
@@ -93,7 +92,7 @@ impl Inputs {
 
     fn row(&mut self, scanned: &Tensor) -> Result<Tensor> {
         let ty = scanned.ty()?;
-        if example(&ty.shape[0]) == 0 {
+        if trace::as_recorded(&ty.shape[0]) == 0 {
             return self.zeros(ty.row(), scanned.device());
         }
         let slice = Op::Slice(Span { axis: 0, start: Size::ZERO, step: 1, len: Size::ONE });

@@ -146,7 +146,7 @@ impl Heavy {
     /// How the thread runs it for operands on `device`.
     pub fn route(&self, types: &[DType], device: Device) -> Result<Route> {
         match current_trace() {
-            Some(_) => trace::with(|recorder| Ok(Route::find(&*recorder.target, self, types))),
+            Some(_) => trace::with(|recorder| Ok(Route::find(recorder.target(), self, types))),
             None => Ok(Route::find(&device, self, types)),
         }
     }
@@ -229,8 +229,15 @@ fn record_decomposition(heavy: &Heavy, operands: &[&Tensor], types: &[Type]) -> 
         trace::with(|recorder| tensors.map(|tensor| recorder.value(tensor)).collect::<Result<Vec<_>>>())
     };
     let mut inputs = values(&mut operands.iter().copied())?;
-    let first_node = trace::with(|recorder| Ok(recorder.recorded.graph.nodes.len()))?;
-    let Some(results) = heavy.decompose(operands, types)? else { return Ok(None) };
+    let decompose = |is_decomposing: bool| {
+        trace::with(|recorder| {
+            recorder.recorded.copy();
+            Ok((recorder.recorded.len, std::mem::replace(&mut recorder.is_decomposing, is_decomposing)))
+        })
+    };
+    let ((first_node, was_decomposing), results) = (decompose(true)?, heavy.decompose(operands, types));
+    decompose(was_decomposing)?;
+    let Some(results) = results? else { return Ok(None) };
     let outputs = values(&mut results.iter())?;
     let graph = trace::with(|recorder| {
         let graph = &recorder.recorded.graph;

@@ -23,8 +23,8 @@ pub(crate) use apply::{apply, apply_all, is_unobserved, make, operation, operati
 use smallvec::SmallVec;
 use std::borrow::Cow;
 use std::panic::{RefUnwindSafe, UnwindSafe};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 
 /// An immutable array of numbers. Its rank, element type and device are values, and a clone is a second handle on
 /// the same elements.
@@ -60,10 +60,6 @@ impl Remembered {
     pub fn recall(&self) -> Option<Tensor> {
         self.0.upgrade().map(Tensor)
     }
-
-    pub fn handles(&self) -> usize {
-        self.0.strong_count()
-    }
 }
 
 struct Inner {
@@ -83,6 +79,8 @@ enum Body {
         value: Value,
         ty: Type,
         device: Device,
+        /// What a compiled call leaves here if its code has kept the handle.
+        elements: OnceLock<Box<Result<Array>>>,
     },
     Failed(Error),
 }
@@ -134,6 +132,23 @@ impl Tensor {
         Arc::strong_count(&self.0)
     }
 
+    /// Its value in the trace that made it, unless it has elements.
+    #[inline]
+    pub(crate) fn traced_value(&self) -> Option<Value> {
+        match &self.0.body {
+            Body::Traced { value, elements, .. } if elements.get().is_none() => Some(*value),
+            _ => None,
+        }
+    }
+
+    /// Gives a traced tensor that outlives its trace its elements, unless it has them.
+    pub(crate) fn fill(&self, array: Result<Array>) {
+        if let Body::Traced { elements, device, .. } = &self.0.body {
+            let moved = |array: Array| if array.device() == *device { Ok(array) } else { array.to(*device) };
+            elements.get_or_init(|| Box::new(array.and_then(moved)));
+        }
+    }
+
     /// The error that is known by now. A kernel that has yet to run may find one later.
     #[inline]
     pub(crate) fn error(&self) -> Option<&Error> {
@@ -154,7 +169,9 @@ impl Tensor {
         match &self.0.body {
             Body::Stored(array) => Ok(array),
             Body::Lazy(lazy) => lazy.array(),
-            Body::Traced { .. } => Err(escaped()),
+            Body::Traced { elements, .. } => {
+                elements.get().ok_or_else(escaped)?.as_ref().as_ref().map_err(Error::clone)
+            }
             Body::Failed(error) => Err(error.clone()),
         }
     }
@@ -163,7 +180,7 @@ impl Tensor {
     pub(crate) fn ty(&self) -> Result<Cow<'_, Type>> {
         match (&self.0.body, current_trace()) {
             (Body::Traced { trace, ty, .. }, Some(current)) if *trace == current => Ok(Cow::Borrowed(ty)),
-            (Body::Stored(_) | Body::Lazy(_), Some(_)) => trace::type_of(self).map(Cow::Owned),
+            (Body::Stored(_) | Body::Lazy(_) | Body::Traced { .. }, Some(_)) => trace::type_of(self).map(Cow::Owned),
             (Body::Lazy(lazy), None) => Ok(Cow::Borrowed(&lazy.ty)),
             _ => self.array().map(|array| Cow::Borrowed(array.ty())),
         }
@@ -173,8 +190,8 @@ impl Tensor {
     pub(crate) fn is_transposed(&self) -> bool {
         match &self.0.body {
             Body::Stored(array) => current_trace().is_none() && array.is_column_major(),
-            Body::Traced { value, .. } => trace::is_permutation(*value),
-            Body::Lazy(_) | Body::Failed(_) => false,
+            Body::Traced { trace, value, .. } if current_trace() == Some(*trace) => trace::is_permutation(*value),
+            Body::Traced { .. } | Body::Lazy(_) | Body::Failed(_) => false,
         }
     }
 
@@ -244,8 +261,8 @@ impl RefUnwindSafe for Tensor {}
 fn escaped() -> Error {
     error!(
         Compile,
-        "this tensor was made inside a #[jit] function and is used after the call or on another thread; \
-         return it from the function, or assign it to a Parameter"
+        "this tensor was made inside a #[jit] function, and is used on another thread during the call, or outside the \
+         branch or loop that made it; return it from there, or assign it to a Parameter"
     )
 }
 

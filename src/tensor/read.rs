@@ -12,7 +12,7 @@ use std::borrow::Cow;
 impl Tensor {
     /// A tensor of these elements, in row-major order. It has their type, and one size may be -1.
     ///
-    /// Under `#[jit]` the elements become a constant of the graph: pass data that changes as an argument.
+    /// Under `#[jit]` the elements become a constant of the graph, or an input once they have been seen to change.
     #[track_caller]
     pub fn from_vec<T: Element>(data: Vec<T>, shape: impl IntoShape) -> Tensor {
         operation("from_vec", &[], || Ok(Self::from_slice(&data, shape)))
@@ -85,7 +85,7 @@ impl Tensor {
 
     /// The one integer that the tensor holds, as a size. It waits for the device.
     ///
-    /// Unlike [`item`](Self::item), this can be compiled: the size is a symbol that gets its value as the graph runs.
+    /// Unlike with [`item`](Self::item), one compiled graph serves every value: the size is a symbol in it.
     ///
     /// ```
     /// # use sporecast::prelude::*;
@@ -106,14 +106,16 @@ impl Tensor {
 
     /// Waits until the tensor has been computed.
     ///
-    /// Under `#[jit]` it gives the errors of shapes and types at once. One that a kernel finds later fails the
-    /// whole compiled call.
+    /// Under `#[jit]` that ends a segment, if a kernel could fail on the way to it. With `fullgraph` or `compile_once`, and inside
+    /// a branch or a loop, an error that only a kernel can find fails the whole call instead.
     ///
     /// # Errors
     /// The one that the tensor carries.
     #[track_caller]
     pub fn check(&self) -> Result<()> {
-        operation_with("check", &[self], || if current_trace().is_some() { self.keep() } else { self.array()?.wait() })
+        operation_with("check", &[self], || {
+            if current_trace().is_some() { trace::check([self], None) } else { self.array()?.wait() }
+        })
     }
 
     /// Gives the error known by now, and makes one that a compiled graph finds later count.

@@ -15,7 +15,7 @@ pub(crate) struct Replay {
     /// Late ones join as they are bound.
     pub symbols: Vec<i64>,
     device: Device,
-    is_silent: bool,
+    pub is_silent: bool,
     known: FxHashMap<usize, Tensors>,
 }
 
@@ -33,15 +33,15 @@ impl Replay {
     /// Zeros stand in for an input that is not there.
     pub fn value(&mut self, graph: &Graph, inputs: &[Tensor], value: Value) -> Result<Tensor> {
         let mut known = std::mem::take(&mut self.known);
-        let result = graph.evaluate(value, &mut known, |node, operands| match node.op {
-            Op::Input(input) => {
-                let given = inputs.get(input).map(|given| Ok(node.origin.resume(|| given.to(self.device))));
-                Ok([given.unwrap_or_else(|| zeros(self.ty(&node.types[0]), self.device))?].into())
-            }
-            _ => self.node(node, operands),
-        });
+        let result = graph.evaluate(value, &mut known, |node, operands| self.input_or_node(node, operands, inputs));
         self.known = known;
         result
+    }
+
+    pub(super) fn input_or_node(&mut self, node: &Node, operands: &[&Tensor], inputs: &[Tensor]) -> Result<Tensors> {
+        let Op::Input(input) = node.op else { return self.node(node, operands) };
+        let given = inputs.get(input).map(|given| Ok(node.origin.resume(|| given.to(self.device))));
+        Ok([given.unwrap_or_else(|| zeros(self.ty(&node.types[0]), self.device))?].into())
     }
 
     fn size(&self, size: &Size) -> i64 {

@@ -54,6 +54,7 @@ impl Section {
         let start = || Tracing::start(&[], Device::default_device()?).map(|tracing| (tracing, Attempt::start()));
         let own_trace = current_trace().is_none().then(start).transpose()?;
         let open = trace::with(|Recorder { sections, recorded, .. }| {
+            recorded.copy();
             sections.push(Default::default());
             Ok(Open { first_node: recorded.graph.nodes.len(), first_checked: recorded.checked.len() })
         })?;

@@ -1,11 +1,14 @@
-//! Shows each primitive that runs eagerly to those who are debugging: the search for NaN, and the watchers of cells.
+//! Shows each primitive that runs to those who are debugging: the search for NaN, and the watchers of cells.
 
+use super::{Tensor, trace};
 use crate::backend::Array;
+use crate::backend::observer::Observer;
 use crate::dtype::DType;
-use crate::error::{Origin, Result, error};
-use crate::ir::Op;
+use crate::error::{Origin, Result, error, warn};
+use crate::ir::{Op, Unique};
 use crate::thread::{Name, Part};
 use std::cell::Cell;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// While there are none in the process, operations pay for one load.
@@ -35,7 +38,8 @@ impl Drop for Watch {
 
 pub(crate) struct Event<'a> {
     pub origin: &'a Origin,
-    pub op: &'a Op,
+    /// That of the primitive.
+    pub name: &'a str,
     pub operands: &'a [&'a Array],
     pub results: &'a [Array],
     pub is_backward: bool,
@@ -54,11 +58,11 @@ pub(crate) fn is_on() -> bool {
 #[cold]
 pub(super) fn show(op: &Op, operands: &[&Array], results: &[Array]) -> Result<()> {
     let (origin, is_backward) = (&Origin::current(), IS_BACKWARD.get());
-    if op.is_view() || matches!(op, Op::Fill(..)) || IS_HIDDEN.get() {
+    if !computes(op) || IS_HIDDEN.get() {
         return Ok(());
     }
-    if let Some(Watcher(watcher)) = origin.watcher().and_then(|watcher| watcher.downcast_ref()) {
-        watcher(&Event { origin, op, operands, results, is_backward })?;
+    if let Some(Watcher(watcher)) = origin.watcher().as_ref().and_then(|watcher| watcher.downcast_ref()) {
+        watcher(&Event { origin, name: &op.name(), operands, results, is_backward })?;
     }
     if FINDS_NAN.get() && any_has_nan(results.iter())? {
         let (pass, name) = (if is_backward { "its gradient" } else { "it" }, op.name());
@@ -68,6 +72,28 @@ pub(super) fn show(op: &Op, operands: &[&Array], results: &[Array]) -> Result<()
         });
     }
     Ok(())
+}
+
+fn computes(op: &Op) -> bool {
+    !op.is_view() && !op.needs_host() && !matches!(op, Op::Fill(..) | Op::Custom(..))
+}
+
+/// Has the graph of a compiled call show a primitive to the watcher of its cell, once the call has ended.
+#[cold]
+pub(super) fn record(op: &Op, operands: &[&Tensor], results: &[Tensor]) -> Result<()> {
+    let (origin, is_backward) = (Origin::current(), IS_BACKWARD.get());
+    let Some(watcher) = origin.watcher().filter(|_| computes(op) && trace::is_recording_call()) else { return Ok(()) };
+    let (watcher, name, count) = (Arc::downgrade(&watcher), op.name(), operands.len());
+    let identity = (watcher.as_ptr().addr(), format!("{name} {is_backward} {} {}", origin.operation, origin.location));
+    let show = move |arrays: Vec<Array>| {
+        let (Some(watcher), (operands, results)) = (watcher.upgrade(), arrays.split_at(count)) else { return };
+        let event = Event { origin: &origin, name: &name, operands: &Vec::from_iter(operands), results, is_backward };
+        if let Some(Err(error)) = watcher.downcast_ref().map(|Watcher(watcher)| watcher(&event)) {
+            warn(&format!("a compiled call could not be dumped: {error}"));
+        }
+    };
+    let (observer, shown) = (Observer { identity, show: Box::new(show) }, operands.iter().copied().chain(results));
+    trace::record(&Op::Observe(Unique(Arc::new(observer))), &Vec::from_iter(shown), results[0].device())?[0].keep()
 }
 
 fn any_has_nan<'a>(arrays: impl Iterator<Item = &'a Array>) -> Result<bool> {

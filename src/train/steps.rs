@@ -10,15 +10,11 @@ use crate::ops::where_;
 use crate::optim::Optimizer;
 use crate::tensor::tape::Recording;
 use crate::{Argument, Cell, Construct, DType, Output, Tensor, Walk, jit, value_and_grad};
-use std::any::TypeId;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 pub(super) struct Steps<N, O> {
     pub net: N,
     pub optimizer: O,
     loss: Box<dyn Loss>,
-    /// The loss's type, and a number that no other model has.
-    loss_identity: (TypeId, u64),
     pub policy: Option<Policy>,
     pub scaler: Option<LossScaler>,
     pub max_norm: Option<f64>,
@@ -27,10 +23,8 @@ pub(super) struct Steps<N, O> {
 
 impl<N: Cell, O: Optimizer> Steps<N, O> {
     pub fn new<L: Loss + 'static>(net: N, loss: L, optimizer: O) -> Self {
-        static MADE: AtomicU64 = AtomicU64::new(0);
-        let loss_identity = (TypeId::of::<L>(), MADE.fetch_add(1, Relaxed));
         let (policy, scaler, max_norm, is_data_parallel) = Default::default();
-        Self { net, optimizer, loss: Box::new(loss), loss_identity, policy, scaler, max_norm, is_data_parallel }
+        Self { net, optimizer, loss: Box::new(loss), policy, scaler, max_norm, is_data_parallel }
     }
 
     /// Whether it is trained by all ranks together.
@@ -143,20 +137,16 @@ impl<N: Cell, O: Optimizer> Argument for Steps<N, O> {
         walk.field("optimizer", &self.optimizer);
         walk.field("loss_scaler", &self.scaler);
         walk.field("settings", &(self.policy, self.max_norm));
-        walk.field("loss_function", &Criterion(&*self.loss, self.loss_identity));
+        walk.field("loss_function", &Criterion(&*self.loss));
     }
 }
 
 impl<N: Cell, O: Optimizer> Cell for Steps<N, O> {}
 
-struct Criterion<'a>(&'a dyn Loss, (TypeId, u64));
+struct Criterion<'a>(&'a dyn Loss);
 
 impl Argument for Criterion<'_> {
     fn walk(&self, walk: &mut Walk<'_>) {
-        let Self(loss, (kind, number)) = self;
-        walk.local(|walk| walk.key(kind));
-        if !loss.walk_settings(walk) {
-            walk.local(|walk| walk.key(number));
-        }
+        self.0.walk_settings(walk);
     }
 }

@@ -1,6 +1,7 @@
 //! A branch on a tensor's value.
 
-use super::staging::{Escape, Obstacle, Recording, are_alike, attempt, refuse, truth, unrolled};
+use super::convert::{can_pad, padded};
+use super::staging::{Escape, LEARNT, Obstacle, Recording, are_alike, attempt, refuse, truth, unrolled};
 use crate::cell::{Parts, Return};
 use crate::error::Origin;
 use crate::ops::Fork;
@@ -11,7 +12,7 @@ use crate::tensor::body::Branches;
 /// is computed, and only it is differentiated. The closures may assign parameters, and may return a `Result`.
 ///
 /// Under `#[jit]` both are traced, and the graph chooses on every call. Their results must then have the same shapes,
-/// types and plain values, or else the function runs eagerly. It waits for the device.
+/// types and plain values, or else the condition is read, which ends a segment. It waits for the device.
 ///
 /// ```
 /// # use sporecast::prelude::*;
@@ -55,11 +56,14 @@ fn record(origin: &Origin, condition: &Tensor, branch: &dyn Fn(bool) -> Option<P
     let ((branches, parts), recording) = Recording::settled(|recording| {
         let mut first: Option<(Parts, Vec<_>)> = None;
         let branches = Branches::record(condition.device(), |taken| {
-            let ([parts], values) = recording.body(&[], || Some([branch(taken)?]))?;
+            let ([parts], values) = recording.body(&[], || Some([padded(branch(taken)?)]))?;
             // The first branch's own tensors cannot be asked once it has ended.
             let types = parts.tensors().map(|own| Ok((own.ty()?.into_owned(), own.device())));
             let types = types.collect::<crate::Result<Vec<_>>>()?;
             let (first, types) = first.get_or_insert((parts.clone(), types));
+            if can_pad(first) {
+                return Err(Obstacle(LEARNT));
+            }
             let stand_ins = types.iter().map(|(ty, device)| crate::tensor::replay::zeros(ty.clone(), *device).into());
             if !are_alike(origin, &first.with(Vec::<Tensor>::from_iter(stand_ins)), &parts) {
                 return Err(Obstacle("the two branches give different shapes, types or plain values; make them alike"));

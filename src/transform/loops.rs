@@ -1,6 +1,7 @@
 //! Loops whose number of steps is not known when they are traced.
 
-use super::staging::{Escape, Obstacle, Recording, are_alike, attempt, refuse, truth, unrolled};
+use super::convert::{can_pad, padded};
+use super::staging::{Escape, LEARNT, Obstacle, Recording, are_alike, attempt, refuse, truth, unrolled};
 use crate::backend::Device;
 use crate::cell::state::Transaction;
 use crate::cell::{Output, Parts, Return};
@@ -20,7 +21,7 @@ pub(super) type Step<'a> = &'a dyn Fn(Parts, Parts) -> Option<[Parts; 2]>;
 /// may assign parameters, and may return a `Result`.
 ///
 /// Under `#[jit]` the loop is part of the graph, gradient included. The state must then keep its shapes, types and
-/// plain values, or else the function runs eagerly. It waits for the device at every step.
+/// plain values, or else it goes step by step, and each ends a segment. It waits for the device at every step.
 ///
 /// ```
 /// # use sporecast::prelude::*;
@@ -53,7 +54,7 @@ pub fn while_loop<S: Output, R: Return<Value = S>>(
 /// assign parameters, and may return a `Result`.
 ///
 /// Under `#[jit]` one graph serves every length, gradient included. The carry must then keep its shapes, types and
-/// plain values, or else the function runs eagerly.
+/// plain values, or else each step is traced.
 ///
 /// ```
 /// # use sporecast::prelude::*;
@@ -213,12 +214,17 @@ impl Recorded {
         device: Device,
         step: Step,
     ) -> Result<Self, Obstacle> {
+        let carry = &padded(carry.clone());
         let ((steps, y), recording) = Recording::settled(|recording| {
             let (firsts, mut stacked) = ([carry.to_tensors(), recording.values()].concat(), Parts::default());
             let steps = Steps::record(&firsts, &xs.to_tensors(), device, |number, carries, rows| {
                 let _forked = origin.resume(|| fork.enter_recorded(number));
                 let (taken, values) = (carry.with(carries), &carries[carry.tensors().count()..]);
-                let ([next, y], values) = recording.body(values, || step(taken.clone(), xs.with(rows)))?;
+                let ([next, y], values) =
+                    recording.body(values, || step(taken.clone(), xs.with(rows)).map(|own| own.map(padded)))?;
+                if can_pad(&taken) {
+                    return Err(Obstacle(LEARNT));
+                }
                 if !are_alike(origin, &taken, &next) {
                     return Err(Obstacle(
                         "what a loop carries changes its shape, type or plain values; keep them fixed",

@@ -15,6 +15,10 @@ pub(super) struct Obstacle(pub &'static str);
 const FAILS: &str =
     "a branch or a loop's body fails when it is traced, which both branches are; make it fit its tensors";
 
+/// What a loop returns early has only now been seen, and another try can give that a place in all branches.
+pub(super) const LEARNT: &str = "the values that a loop returns early keep changing their form";
+const MAX_TRIES: usize = 4;
+
 impl From<Error> for Obstacle {
     fn from(_: Error) -> Self {
         Self(FAILS)
@@ -66,17 +70,20 @@ pub(super) fn truth(origin: &Origin, condition: &Tensor) -> Result<Tensor> {
     })
 }
 
-/// Gives what `record` does, if the thread is tracing and nothing stands in the way. Otherwise the trace is broken.
-pub(super) fn attempt<T>(origin: &Origin, record: impl FnOnce() -> Result<T, Obstacle>) -> Option<T> {
-    if trace::reads() != Some(0) {
-        return None;
-    }
-    record().map_err(|Obstacle(reason)| origin.resume(|| trace::depend_on_call(reason))).ok()
+/// Gives what `record` does, if the thread is tracing and nothing stands in the way. Otherwise the code goes step by step.
+pub(super) fn attempt<T>(origin: &Origin, record: impl Fn() -> Result<T, Obstacle>) -> Option<T> {
+    origin.resume(|| trace::may_record(origin.location)).then_some(())?;
+    let outcome = (0..MAX_TRIES).map(|_| record()).find(|outcome| !matches!(outcome, Err(Obstacle(LEARNT))));
+    outcome
+        .unwrap_or(Err(Obstacle(LEARNT)))
+        .map_err(|Obstacle(reason)| origin.resume(|| trace::unroll(origin.location, reason)))
+        .ok()
 }
 
 /// One try at recording the bodies of a primitive.
 pub(super) struct Recording {
     mark: Mark,
+    reads: Option<usize>,
     /// The parameters that the bodies assign. Their values follow the bodies' other results.
     pub assigned: Vec<Parameter>,
     newly_assigned: Vec<Parameter>,
@@ -85,7 +92,8 @@ pub(super) struct Recording {
 impl Recording {
     /// Runs `record` until it has run knowing all the parameters that it assigns.
     pub fn settled<T>(mut record: impl FnMut(&mut Self) -> Result<T, Obstacle>) -> Result<(T, Self), Obstacle> {
-        let mut recording = Self { mark: Mark::now(), assigned: Vec::new(), newly_assigned: Vec::new() };
+        let mut recording =
+            Self { mark: Mark::now(), reads: trace::reads(), assigned: Vec::new(), newly_assigned: Vec::new() };
         for _ in 0..2 {
             let recorded = record(&mut recording)?;
             if recording.newly_assigned.is_empty() {
@@ -115,7 +123,7 @@ impl Recording {
                 self.newly_assigned.push(parameter);
             }
         }
-        let results = results.filter(|_| trace::reads() == Some(0)).ok_or(Obstacle(FAILS))?;
+        let results = results.filter(|_| trace::reads() == self.reads).ok_or(Obstacle(FAILS))?;
         for parts in &results {
             parts.error().map_or(Ok(()), Err)?;
             let shapes = parts.tensors().flat_map(Tensor::shape);

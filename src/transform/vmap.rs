@@ -34,8 +34,9 @@ pub fn vmap<X: Output, R: Return>(xs: &X, function: impl Fn(X) -> R) -> R {
 
 fn map(origin: &Origin, xs: &Parts, step: Step) -> Option<Parts> {
     let by_rows = || scan_parts(origin, Parts::default(), xs, step);
-    let (Ok((len, device)), None | Some(0)) = (length(origin, xs), trace::reads()) else { return by_rows() };
     let (is_eager, mut fork, mut y) = (current_trace().is_none(), None, Parts::default());
+    let is_worth_trying = |_: &_| is_eager || origin.resume(|| trace::may_record(origin.location));
+    let Some((len, device)) = length(origin, xs).ok().filter(is_worth_trying) else { return by_rows() };
     let batched = traced(device, || {
         let fork = fork.insert(origin.run(|| Fork::new(device))?);
         let recorded = Recorded::new(origin, fork, &Parts::default(), xs, device, step)?;
@@ -57,7 +58,7 @@ fn map(origin: &Origin, xs: &Parts, step: Step) -> Option<Parts> {
     match batched {
         Ok(stacks) => Some(y.with(stacks)),
         Err(Obstacle(reason)) => {
-            origin.resume(|| trace::depend_on_call(reason));
+            origin.resume(|| trace::unroll(origin.location, reason));
             fork.into_iter().for_each(Fork::give_back);
             by_rows()
         }

@@ -85,7 +85,7 @@ fn a_result_is_an_argument() {
 
 #[test]
 fn a_number_or_a_guard_that_keeps_causing_traces_is_reported_once_with_its_cure() {
-    #[jit]
+    #[jit(compile_once)]
     fn by_number(x: &Tensor, rate: f32) -> Tensor {
         x * rate
     }

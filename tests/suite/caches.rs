@@ -25,7 +25,10 @@ fn a_changed_field_gives_another_graph_and_two_instances_share_one() {
     assert_values(&layer.call(&x), &[11.0]);
     assert_values(&Doubler { skip: false, shift: floats(&[-6.0]) }.call(&x), &[0.0]);
     let reasons: Vec<_> = report("Doubler").reasons.into_iter().map(|trace| trace.reason).collect();
-    assert_eq!(reasons, ["first call", "a change in the value of `self.skip`"]);
+    assert!(
+        matches!(&reasons[..], [first, second] if first == "first call" && second.contains("another path")),
+        "{reasons:?}"
+    );
 }
 
 #[test]
@@ -49,7 +52,7 @@ fn the_training_mode_is_part_of_the_key() {
 
 #[test]
 fn floats_are_keyed_by_their_bits_and_generic_instances_by_their_types() {
-    #[jit]
+    #[jit(compile_once)]
     fn over(x: &Tensor, divisor: f64) -> Tensor {
         x / divisor
     }
@@ -156,36 +159,62 @@ fn packed_weights_follow_every_kind_of_update() {
 }
 
 #[test]
-fn what_compiled_code_cannot_see_makes_it_eager_with_one_warning() {
+fn two_families_of_shapes_keep_their_own_graphs() {
     #[jit]
-    struct Hidden(#[cell(skip)] Tensor, #[cell(skip)] nn::Dropout, u8);
-    impl Construct for Hidden {
-        fn construct(&self, x: &Tensor) -> Tensor {
-            match self.2 {
-                0 => x * &self.0,
-                1 => self.1.call(x),
-                _ if x.sum_all().item::<f32>().unwrap() > 0.0 => x * 2,
-                _ => x * 3,
-            }
-        }
+    fn two_families(x: &Tensor) -> Tensor {
+        x.sum(2)
     }
-    let warnings = in_own_process(&[], || {
-        let (mut cell, ones) = (Hidden(floats(&[1.0, 2.0]), nn::Dropout::new(1.0), 0), floats(&[1.0, 1.0]));
-        assert_values(&cell.call(&ones), &[1.0, 2.0]);
-        cell.0 = floats(&[5.0, 6.0]);
-        assert_values(&cell.call(&ones), &[5.0, 6.0]);
-        cell.2 = 1;
-        assert_values(&cell.call(&ones), &[1.0, 1.0]);
-        cell.1.set_train(true);
-        assert_values(&cell.call(&ones), &[0.0, 0.0]);
-        cell.2 = 2;
-        for (x, slope) in [(&ones, 2.0), (&-&ones, 3.0), (&ones, 2.0)] {
-            assert_values(&grad(x, |x| cell.call(x).sum_all()).unwrap(), &[slope; 2]);
-        }
-    });
-    for cause in ["uses a tensor or parameter", "uses a cell", "reads a tensor's elements"] {
-        assert!(warnings.as_ref().is_none_or(|text| text.matches(cause).count() == 1), "{warnings:?}");
+    let shapes = [[2, 5], [3, 5], [8, 7], [8, 9], [4, 5], [8, 11], [6, 5], [8, 12]];
+    for [rows, columns] in shapes {
+        assert_values(&two_families(&Tensor::ones([rows, columns, 3])), &vec![3.0; rows * columns]);
     }
+    for (shape, sizes) in [([7, 5, 3], "f32[x.dim(0), 5, 3]"), ([8, 2, 3], "f32[8, x.dim(1), 3]")] {
+        let graph = jit::inspect(|| two_families(&Tensor::ones(shape))).unwrap().compiled().text();
+        assert!(graph.contains(sizes), "{graph}");
+    }
+    assert_eq!(report("two_families").full.entries, 0);
+}
+
+#[cfg(feature = "compile-cache")]
+#[test]
+fn a_new_process_finds_its_graphs_on_disk_unless_they_are_stale_or_damaged() {
+    #[jit]
+    fn kept_on_disk(net: &nn::SequentialCell, opt: &optim::Adam, x: &Tensor, labels: &Tensor) -> Result<Tensor> {
+        let scores = || net.call(&cond(&x.sum_all().gt(0), || x.clone(), || -x));
+        let (loss, grads) = value_and_grad(net, || ops::cross_entropy(&scores(), labels))?;
+        opt.step(&grads).map(|()| loss)
+    }
+    let work = || {
+        set_seed(1);
+        let net = nn::SequentialCell::new().append(nn::Conv2d::new(1, 2, 3)).append(nn::MaxPool2d::new(2));
+        let net = net.append(nn::Flatten).append(nn::Dense::new(8, 3));
+        let opt = optim::Adam::new(net.trainable_params(), 0.1);
+        let step = |rows: usize, label: i64| {
+            kept_on_disk(&net, &opt, &Tensor::randn([rows, 1, 4, 4]), &integers(&vec![label; rows]))
+        };
+        let losses = [2, 3, 2].map(|rows| step(rows, 1).unwrap().item::<f32>().unwrap());
+        let error = step(2, 7).and_then(|loss| loss.check()).unwrap_err();
+        println!("<{losses:?} {error}|{}>", report("kept_on_disk").loaded);
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let run = || {
+        let output = in_own_process(&[("SPORECAST_CACHE_DIR", folder.path().to_str().unwrap())], work)?;
+        let (results, loaded) = output.rsplit_once('<')?.1.split_once('>')?.0.split_once('|')?;
+        Some((results.to_owned(), loaded.parse::<usize>().unwrap()))
+    };
+    let Some((results, 0)) = run() else { return assert!(is_own_process()) };
+    assert!(results.contains(file!()), "{results}");
+    assert_eq!(run(), Some((results.clone(), 2)));
+    let entries =
+        Vec::from_iter(std::fs::read_dir(folder.path().join("graphs")).unwrap().map(|own| own.unwrap().path()));
+    let [mut damaged, mut stale] = [0, 1].map(|entry| std::fs::read(&entries[entry]).unwrap());
+    *damaged.last_mut().unwrap() ^= 1;
+    // After the checksum comes what tells the program's build.
+    stale[4] ^= 1;
+    let checksum = crc32fast::hash(&stale[4..]).to_le_bytes();
+    stale[..4].copy_from_slice(&checksum);
+    entries.iter().zip([damaged, stale]).for_each(|(path, bytes)| std::fs::write(path, bytes).unwrap());
+    assert_eq!([run(), run()], [0, 2].map(|loaded| Some((results.clone(), loaded))));
 }
 
 #[test]
@@ -204,8 +233,8 @@ fn data_from_the_host_that_changes_is_not_frozen() {
         assert_values(&rotated(&counting([3])), &[call % 3, (call + 1) % 3].map(f64::from));
         assert_values(&shifted(&counting([3])), &[1.0, 3.0, 5.0]);
     }
-    assert!(report("rotated").notes.iter().any(|note| note.contains("changes from call to call")));
-    assert_eq!((report("shifted").traces, report("shifted").eager_calls), (2, 0));
+    assert_traces("rotated", 2);
+    assert_traces("shifted", 1);
 }
 
 #[test]
@@ -243,9 +272,10 @@ fn two_thousand_lengths_leave_the_caches_bounded() {
         }
         let (general, pinned) = (report("general"), report("pinned"));
         assert_eq!((general.traces, general.real.entries, general.full.entries), (1, 16, 1));
-        assert_eq!((pinned.traces, pinned.real.entries), (400, 32 + 127));
+        // Sizes that are pinned fill the paths for one `shift`. The other shifts share a path.
+        assert_eq!((pinned.traces, pinned.real.entries, pinned.eager_calls), (34, 34, 168), "{pinned}");
     });
-    assert!(warnings.as_ref().is_none_or(|text| text.matches("keeps being traced").count() == 2), "{warnings:?}");
+    assert!(warnings.as_ref().is_none_or(|text| text.matches("sporecast: warning").count() == 2), "{warnings:?}");
 }
 
 #[test]

@@ -20,21 +20,25 @@ impl Runs {
 
 #[test]
 fn captured_parameters_modes_and_tensors_stay_live() {
-    let (weight, drop, shift, runs) =
-        (Parameter::new(floats(&[2.0])), nn::Dropout::new(1.0), floats(&[10.0]), Runs::default());
-    let compiled = jit::closure(|x: &Tensor| {
-        runs.add();
-        drop.call(&(x * &weight)) + &shift
-    });
-    assert_values(&compiled.call(&floats(&[1.0])), &[12.0]);
-    runs.take();
-    weight.assign(&floats(&[3.0])).unwrap();
-    assert_values(&compiled.call(&floats(&[2.0])), &[16.0]);
-    assert_eq!(runs.take(), 0);
-    let (_, grads) = value_and_grad(&weight, || compiled.call(&floats(&[4.0]))).unwrap();
-    assert_values(grads.get(&weight).unwrap(), &[4.0]);
-    drop.set_train(true);
-    assert_values(&compiled.call(&floats(&[2.0])), &[10.0]);
+    for is_checked in [true, false] {
+        let (weight, drop, shift, runs) =
+            (Parameter::new(floats(&[2.0])), nn::Dropout::new(1.0), floats(&[10.0]), Runs::default());
+        let compiled = jit::closure(|x: &Tensor| {
+            runs.add();
+            drop.call(&(x * &weight)) + &shift
+        });
+        let compiled = if is_checked { compiled } else { compiled.compile_once() };
+        assert_values(&compiled.call(&floats(&[1.0])), &[12.0]);
+        weight.assign(&floats(&[3.0])).unwrap();
+        assert_values(&compiled.call(&floats(&[2.0])), &[16.0]);
+        assert_eq!(runs.take(), 1 + usize::from(is_checked));
+        for x in [4.0, 5.0] {
+            let (_, grads) = value_and_grad(&weight, || compiled.call(&floats(&[x]))).unwrap();
+            assert_values(grads.get(&weight).unwrap(), &[x.into()]);
+        }
+        drop.set_train(true);
+        assert_values(&compiled.call(&floats(&[2.0])), &[10.0]);
+    }
 }
 
 #[test]
@@ -68,30 +72,29 @@ fn a_captured_tensor_that_is_replaced_is_not_stale() {
 }
 
 #[test]
-fn a_closure_that_is_made_again_shares_its_graph_only_when_told_how() {
+fn closures_that_are_made_at_one_place_share_their_graphs() {
+    const FIRST_LINE: u32 = line!() + 6;
     let (runs, x) = (Runs::default(), floats(&[1.0]));
     let weights = [2.0, 3.0].map(|value| Parameter::new(floats(&[value])));
-    let function = |weight: &Parameter, scale: f64, way: u8| {
+    let function = |weight: &Parameter, scale: f64, way: u32| {
         let body = |x: &Tensor| (runs.add(), x * weight * scale).1;
         match way {
             0 => jit::closure(body).call(&x),
-            1 => jit::closure(body).hash_args((weight, scale)).call(&x),
+            1 => jit::closure(body).hash_args(weight).call(&x),
+            2 => jit::closure(body).hash_args((weight, scale)).compile_once().call(&x),
             _ => jit::closure(body).compile_once().call(&x),
         }
     };
-    for way in [0, 1] {
-        for (weight, scale, expected) in [(0, 1.0, 2.0), (1, 1.0, 3.0), (1, 5.0, 15.0), (0, 5.0, 10.0)] {
+    for (way, code_runs) in [(0, 4), (1, 4), (2, 2)] {
+        for (weight, scale, expected) in [(0, 2.0, 4.0), (1, 2.0, 6.0), (1, 5.0, 15.0), (0, 5.0, 10.0)] {
             assert_values(&function(&weights[weight], scale, way), &[expected]);
         }
-        assert_eq!(runs.take(), [8, 2][usize::from(way)]);
+        let location = format!("{}:{}", file!(), FIRST_LINE + way);
+        let report = jit::report().functions.into_iter().find(|own| own.location == location).unwrap();
+        assert_eq!((runs.take(), report.traces), (code_runs, 2), "{report}");
     }
-    let notes =
-        jit::report().functions.into_iter().filter(|own| own.location.starts_with(file!())).flat_map(|own| own.notes);
-    assert!(notes.into_iter().any(|note| note.contains("made again") && note.contains("`hash_args`")));
-
-    assert_values(&function(&weights[0], 1.0, 2), &[2.0]);
-    runs.take();
+    assert_values(&function(&weights[0], 1.0, 3), &[2.0]);
     weights[0].assign(&floats(&[7.0])).unwrap();
-    assert_values(&function(&weights[0], 1.0, 2), &[7.0]);
-    assert_eq!(runs.take(), 0);
+    assert_values(&function(&weights[0], 1.0, 3), &[7.0]);
+    assert_eq!(runs.take(), 1);
 }

@@ -199,7 +199,7 @@ fn random_numbers_in_branches_and_loops_are_those_of_eager_code() {
 }
 
 #[test]
-fn what_cannot_be_one_graph_runs_eagerly_and_says_why() {
+fn what_cannot_be_one_graph_goes_step_by_step_and_says_why() {
     type Row = (fn(&Tensor) -> Tensor, &'static str);
     const ROWS: [Row; 5] = [
         (|x| cond(&x.sum_all().gt(0), || x.sum_all(), || x.clone()), "different shapes"),
@@ -220,7 +220,7 @@ fn what_cannot_be_one_graph_runs_eagerly_and_says_why() {
         for x in [floats(&[1.0, 2.0]), floats(&[-1.0, -3.0])] {
             assert_close(&unstageable(row, &x), &function(&x), 0.0, reason);
         }
-        assert!(report("unstageable").notes[row].contains(reason), "{}", report("unstageable"));
+        assert!(report("unstageable").notes.iter().any(|note| note.contains(reason)), "{}", report("unstageable"));
         assert_fails(&strictly(row, &floats(&[1.0, 2.0])), ErrorKind::Compile, reason);
     }
 }

@@ -112,3 +112,114 @@ fn a_cell_converts_its_construct() {
     assert_values(&cell.call(&floats(&[3.0])), &[1.5]);
     assert_traces("Shrink", 1);
 }
+
+#[test]
+fn an_early_return_on_a_tensor_stays_in_the_graph() {
+    #[jit(capture = ast, fullgraph)]
+    fn early(mut x: Tensor, calls: &Parameter) -> Result<Tensor> {
+        if x.lt(0) {
+            return Ok(x);
+        }
+        x *= 2;
+        if x.gt(2) {
+            calls.assign(&(calls.value() + 1))?;
+            if x.gt(10) {
+                return Ok(x.square());
+            }
+            x *= 3;
+        }
+        Ok(x + 1)
+    }
+    let calls = Parameter::frozen(Tensor::zeros([]));
+    for (x, y, slope) in [(-1.0, -1.0, 1.0), (0.5, 2.0, 2.0), (2.0, 13.0, 6.0), (6.0, 144.0, 48.0)] {
+        assert_values(&early(Tensor::full([], x), &calls).unwrap(), &[y]);
+        assert_values(&grad(&Tensor::full([], x), |x| early(x.clone(), &calls)).unwrap(), &[slope]);
+    }
+    assert_values(&calls.value(), &[4.0]);
+    assert_traces("early", 2);
+}
+
+#[test]
+fn loops_break_continue_and_return_on_tensors() {
+    #[jit(capture = ast, fullgraph)]
+    fn sum_of_odd(limit: &Tensor) -> (Tensor, Tensor) {
+        let (mut n, mut sum) = (limit.zeros_like(), limit.zeros_like());
+        while n.lt(limit) {
+            n += 1;
+            if (&n % 2).eq(0) {
+                continue;
+            }
+            sum += &n;
+            if sum.gt(20) {
+                break;
+            }
+        }
+        (n, sum)
+    }
+    #[jit(capture = ast, fullgraph)]
+    fn halved(mut x: Tensor) -> Tensor {
+        loop {
+            if x.lt(1) {
+                return x * 10;
+            }
+            x /= 2;
+        }
+    }
+    #[jit(capture = ast, fullgraph)]
+    fn first_above(rows: &Tensor, bound: &Tensor) -> Result<Tensor> {
+        let mut sum = bound.zeros_like();
+        'rows: for row in rows {
+            for factor in [1, 2] {
+                if (&row * factor).gt(bound) {
+                    return Ok(&row * factor + sum);
+                }
+                if row.lt(0) {
+                    continue 'rows;
+                }
+            }
+            sum += row;
+        }
+        Ok(-sum)
+    }
+    let check = || {
+        for (limit, expected) in [(4, [4.0, 4.0]), (0, [0.0, 0.0]), (100, [9.0, 25.0])] {
+            let (n, sum) = sum_of_odd(&Tensor::full([], limit));
+            assert_values(&ops::stack(&[n, sum], 0), &expected);
+        }
+        for (x, slope) in [(5.0, 1.25), (0.5, 10.0)] {
+            assert_values(&grad(&Tensor::full([], x), |x| halved(x.clone())).unwrap(), &[slope]);
+        }
+        for (rows, expected) in [(&[1.0, -4.0, 3.0, 9.0][..], 7.0), (&[1.0, 2.0], -3.0), (&[], 0.0), (&[6.0], 6.0)] {
+            assert_values(&first_above(&floats(rows), &Tensor::full([], 5)).unwrap(), &[expected]);
+        }
+    };
+    if in_own_process(&[("SPORECAST_JIT", "0")], check).is_some() {
+        check();
+        ["sum_of_odd", "halved", "first_above"].into_iter().for_each(|name| assert_traces(name, 1));
+    }
+}
+
+#[test]
+fn for_goes_over_a_tensor_or_a_size_in_one_graph_and_over_anything_else_as_ever() {
+    #[jit(capture = ast, fullgraph)]
+    fn horner(coefficients: &Tensor, x: &Tensor, layers: &[nn::ReLU], repeats: usize) -> Tensor {
+        let (mut y, mut steps) = (x.zeros_like(), Vec::new());
+        for coefficient in coefficients {
+            y = y * x + coefficient;
+        }
+        for index in 1..coefficients.dim(0) {
+            y += index * 100;
+        }
+        for layer in layers {
+            for step in 0..repeats {
+                steps.push(step);
+                y = layer.call(&y);
+            }
+        }
+        y + steps.len()
+    }
+    for (coefficients, y) in [(&[1.0, 2.0, 3.0][..], 313.0), (&[4.0], 6.0), (&[], 2.0), (&[1.0, 0.0], 104.0)] {
+        assert_values(&horner(&floats(coefficients), &Tensor::full([], 2), &[nn::ReLU], 2), &[y]);
+    }
+    assert_traces("horner", 1);
+}

@@ -6,7 +6,7 @@ use sporecast::prelude::*;
 use sporecast::{Error, ErrorKind};
 
 /// The squares of a matrix's elements, and the sum of each row of those times a number. It has the parts that are set.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 struct Squares {
     factor: f32,
     has_kernel: bool,
@@ -140,6 +140,7 @@ fn a_kernel_that_fails_in_a_step_changes_no_parameter() {
 }
 
 /// Its kernel makes a compiled call, and its decomposition has the wrong shape.
+#[derive(PartialEq)]
 struct Nested;
 
 impl Operation for Nested {
@@ -198,6 +199,7 @@ fn an_export_writes_the_decomposition() -> Result<()> {
 }
 
 /// The `bf16` elements at some indices, as `f16`.
+#[derive(PartialEq)]
 struct Pick {
     has_kernel: bool,
 }

@@ -125,7 +125,7 @@ fn the_first_nan_is_named_forward_and_backward() {
 #[test]
 fn comparing_with_eager_code_passes_sound_calls_and_names_a_frozen_value() {
     static SCALE: AtomicU32 = AtomicU32::new(2);
-    #[jit]
+    #[jit(compile_once)]
     fn drifting(total: &Parameter, x: &Tensor) -> Result<Tensor> {
         let y = x.exp() * SCALE.load(Relaxed);
         total.assign(&(total.value() + 1))?;

@@ -4,7 +4,6 @@ use crate::support::*;
 use sporecast::ErrorKind;
 use sporecast::prelude::*;
 use std::collections::{BTreeMap, HashMap};
-use std::sync::Mutex;
 
 #[derive(Argument, Output, Clone, Debug)]
 enum Scaled<T> {
@@ -211,18 +210,13 @@ fn a_late_failure_undoes_earlier_assignments() {
 }
 
 #[test]
-fn a_tensor_that_escapes_from_a_trace_is_an_error() {
-    static ESCAPED: Mutex<Vec<(Tensor, Dim)>> = Mutex::new(Vec::new());
+fn a_tensor_that_is_sent_to_another_thread_during_the_call_is_an_error() {
     #[jit]
-    fn leak(x: &Tensor) -> Tensor {
-        ESCAPED.lock().unwrap().push((x * 2, x.dim(0)));
-        x + 1
+    fn spread(x: &Tensor) -> Tensor {
+        let doubled = x * 2;
+        std::thread::scope(|scope| scope.spawn(|| &doubled + 1).join().unwrap())
     }
-    assert_values(&leak(&floats(&[1.0])), &[2.0]);
-    let (tensor, size) = ESCAPED.lock().unwrap().remove(0);
-    assert_fails(&(&tensor + 1), ErrorKind::Compile, "return it from the function");
-    assert_fails(&leak(&tensor), ErrorKind::Compile, "return it from the function");
-    assert_fails(&Tensor::zeros([size]), ErrorKind::Compile, "trace that has ended");
+    assert_fails(&spread(&floats(&[1.0])), ErrorKind::Compile, "on another thread");
 }
 
 #[test]

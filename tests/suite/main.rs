@@ -9,6 +9,7 @@ mod caches;
 mod casting;
 mod cells;
 mod changed_files;
+mod checked;
 mod checkpoints;
 mod closures;
 mod control;

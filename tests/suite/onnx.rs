@@ -7,7 +7,12 @@ use sporecast::ErrorKind;
 use sporecast::prelude::*;
 
 #[test]
-fn unusual_settings_give_onnx_runtimes_results_from_external_data_and_nodes_out_of_order() -> Result<()> {
+fn unusual_settings_give_onnx_runtimes_results_from_external_data_and_nodes_out_of_order() {
+    // All graphs of a process share one report.
+    in_own_process(&[], || check_unusual_settings().unwrap());
+}
+
+fn check_unusual_settings() -> Result<()> {
     let (graph, wanted) =
         (io::load("tests/data/onnx/settings.onnx")?, io::load_checkpoint("tests/data/onnx/settings.safetensors")?);
     assert_eq!(graph.inputs()[0].shape, Some(vec![None, Some(2), None, None, None]));
@@ -18,7 +23,7 @@ fn unusual_settings_give_onnx_runtimes_results_from_external_data_and_nodes_out_
             assert_eq!(output.dtype(), wanted.dtype(), "{name}");
         }
     }
-    assert_eq!(report("GraphCell").eager_calls, 0, "every shape stays symbolic");
+    assert_eq!(report("GraphCell").eager_calls, 0, "every shape stays symbolic: {}", report("GraphCell"));
     let frozen = graph.get_parameters().iter().filter(|own| !own.requires_grad()).count();
     assert_eq!(frozen, 2, "the statistics of the batch norm");
     Ok(())

@@ -8,9 +8,75 @@ use sporecast::prelude::*;
 pub type Step = (u8, [u8; 3]);
 
 const KINDS: u8 = 47;
+/// Those from here on read [`Hidden`] or elements.
+const ALL_KINDS: u8 = 58;
 
 pub fn programs() -> impl Strategy<Value = Vec<Step>> {
     prop::collection::vec((0..KINDS, any::<[u8; 3]>()), 1..14)
+}
+
+#[allow(dead_code, reason = "the compiler's tests make no calls")]
+pub fn programs_with_hidden_state() -> impl Strategy<Value = Vec<Step>> {
+    prop::collection::vec((prop_oneof![0..KINDS, KINDS..ALL_KINDS], any::<[u8; 3]>()), 1..14)
+}
+
+/// What a program reads beside its arguments.
+#[derive(Default)]
+pub struct Hidden {
+    number: usize,
+    uses: usize,
+    tensor: Option<Tensor>,
+    layer: Option<nn::Dense>,
+    /// What the program has put aside.
+    kept: Option<Tensor>,
+}
+
+thread_local! {
+    static HIDDEN: std::cell::RefCell<Hidden> = Default::default();
+}
+
+#[allow(dead_code, reason = "the compiler's tests make no calls")]
+impl Hidden {
+    /// Gives all of it values that follow from the number. The last call's `kept` tensor must have elements.
+    pub fn set(number: u64) {
+        let number = number as usize;
+        let weight = Parameter::new(Tensor::full([1, 1], 0.3 + (number / 3) as f32 / 9.0));
+        let (tensor, layer) =
+            (Some(Tensor::arange(1 + number / 4 % 3).cos()), Some(nn::Dense::from_parameters(weight, None)));
+        HIDDEN.replace(Self { number, uses: 0, tensor, layer, kept: None }).kept.inspect(|kept| kept.check().unwrap());
+    }
+
+    pub fn uses() -> usize {
+        HIDDEN.with_borrow(|hidden| hidden.uses)
+    }
+}
+
+fn hidden_step(kind: u8, a: &Tensor, b: &Tensor, axis: usize, hidden: &mut Hidden) -> Tensor {
+    hidden.uses += 1;
+    let number = hidden.number + hidden.uses;
+    let read = |x: &Tensor| x.gt(0.3).sum_all().item::<i64>().unwrap_or(0);
+    match kind {
+        47 => a * (1.0 + number as f64 / 16.0),
+        48 => a + Tensor::from_vec(vec![0.1, (number / 3) as f32], [2]).sin().sum_all(),
+        49 => a + Tensor::from_vec(vec![0.5f32; number % 3], [number % 3]).sum_all(),
+        50 => a * hidden.tensor.as_ref().unwrap().sum_all(),
+        51 => hidden.layer.as_ref().unwrap().call(&a.cast(DType::F32).unsqueeze(-1)).squeeze(-1),
+        52 => [Tensor::sin, Tensor::cos, Tensor::tanh][number / 2 % 3](a),
+        53 => a.slice(axis, number as i64 % 3..),
+        54 => a + read(a) as f64 / 8.0,
+        55 => {
+            if read(b) % 2 == 0 {
+                a.sin()
+            } else {
+                a * b.cos().sum_all()
+            }
+        }
+        56 => {
+            (number.is_multiple_of(3)).then(|| read(a));
+            a.clone()
+        }
+        _ => hidden.kept.replace(a.sin()).map_or(a.clone(), |kept| a + kept.sum_all()),
+    }
 }
 
 /// Few sizes, so that 0, 1 and equal ones are common.
@@ -114,6 +180,7 @@ fn step(kind: u8, a: &Tensor, b: &Tensor, setting: u8) -> Tensor {
         43 => vmap(a, |x| (&x * b.sin().sum_all()).softmax(-1) + x.rand_like()),
         44 => a * a.masked_select(&a.gt(0.3)).sin().sum_all(),
         45 => bprop(&a.sin(), |x| x * 2, |x, y, gradient| gradient * (x + y)),
-        _ => a.gather(axis, &(a.gt(0.3) * (a.dim(axis) - 1))),
+        46 => a.gather(axis, &(a.gt(0.3) * (a.dim(axis) - 1))),
+        _ => HIDDEN.with_borrow_mut(|hidden| hidden_step(kind, a, b, axis, hidden)),
     }
 }

@@ -44,6 +44,7 @@ fn layer<C: Cell>(name: &str, cell: C, function: fn(&C, &[Tensor]) -> Tensor) {
         traces.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
         differentiate(*cell, inputs, function)
     });
+    let compiled = compiled.hash_args(name).compile_once();
     for size in 0..2 {
         let inputs =
             || Vec::from_iter(under(&format!("{name}/{size}/input/")).values().map(|own| own.reshape(own.shape())));

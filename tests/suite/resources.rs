@@ -31,7 +31,7 @@ static ALLOCATOR: Counting = Counting;
 
 const ON_CPU: &[(&str, &str)] = &[("SPORECAST_DEVICE", "cpu")];
 
-#[jit]
+#[jit(compile_once)]
 fn served(net: &nn::SequentialCell, x: &Tensor) -> Tensor {
     net.call(x)
 }

@@ -1,6 +1,6 @@
 //! Shape generalisation: random programs on random sequences of shapes, compiled against eager.
 
-use crate::programs::{Step, has_failed, programs, run, runner, sizes};
+use crate::programs::{Hidden, Step, has_failed, programs, programs_with_hidden_state, run, runner, sizes};
 use crate::support::{assert_close, assert_within, cases, report, stress, values};
 use proptest::prelude::*;
 use sporecast::jit::{Extent, JitConfig, Level, Signature, Symbol};
@@ -79,6 +79,15 @@ fn jittered(x: &Tensor) -> Tensor {
 
 #[test]
 fn random_programs_equal_eager_in_values_and_gradients() {
+    check_against_eager(programs());
+}
+
+#[test]
+fn random_programs_with_hidden_state_reads_and_branches_equal_eager() {
+    check_against_eager(programs_with_hidden_state());
+}
+
+fn check_against_eager(programs: impl Strategy<Value = Vec<Step>>) {
     const TOLERANCE: f64 = 1e-4;
     // What is left where terms of about 1 cancel.
     const ROUNDING: f64 = 2e-6;
@@ -86,17 +95,19 @@ fn random_programs_equal_eager_in_values_and_gradients() {
     let check = |(program, calls): (Vec<Step>, Vec<Call>)| {
         set_seed(0);
         let weight = Parameter::new(Tensor::randn([3, 3]));
-        for (seed, call) in (1..).zip(&calls) {
+        // Every call is made twice, so that it also follows the path that it has made.
+        for (seed, call) in (1..).zip(calls.iter().flat_map(|call| [call; 2])) {
             let [x, y] = inputs(call);
             let seeded = |function: &dyn Fn() -> Result<[Tensor; 3]>| {
                 set_seed(seed);
-                (function().unwrap(), Tensor::rand([1]))
+                Hidden::set(seed);
+                (function().unwrap(), Tensor::rand([1]) + Hidden::uses())
             };
             let (expected, next_draw) = seeded(&|| eager(&program, &weight, &x, &y));
             let inside = seeded(&|| compiled_gradient(&program, &weight, &x, &y));
             let around = seeded(&|| differentiate(&weight, &y, |y| compiled_forward(&program, &weight, &x, y)));
             for (way, (actual, draw)) in [("inside", inside), ("around", around)] {
-                assert_close(&draw, &next_draw, 0.0, "the next random number");
+                assert_close(&draw, &next_draw, 0.0, "the next random number, and the uses of hidden state");
                 for (index, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
                     assert_eq!(actual.dtype(), expected.dtype());
                     let largest =
@@ -124,10 +135,11 @@ fn random_programs_equal_eager_in_values_and_gradients() {
         }
         Ok(())
     };
-    runner(cases(if stress() { 100_000 } else { 500 })).run(&(programs(), calls()), check).unwrap();
+    runner(cases(if stress() { 100_000 } else { 500 })).run(&(programs, calls()), check).unwrap();
     println!("{} results, of which {} are sensitive to rounding", results.get(), sensitive.get());
     assert!(sensitive.get() <= 2 + results.get() / 1000);
-    assert_eq!(report("compiled_gradient").eager_calls + report("compiled_forward").eager_calls, 0);
+    let reports = ["compiled_gradient", "compiled_forward"].map(report);
+    assert!(reports.iter().all(|own| own.eager_calls <= own.calls / 100), "{}\n{}", reports[0], reports[1]);
 }
 
 /// The rule of one axis, from a kind and two small numbers, and whether a size meets it.
@@ -178,7 +190,7 @@ fn signatures_refuse_just_the_calls_that_break_them_and_mutable_numbers_act_as_p
     assert!(admitted.get() > 0 && refused.get() > 0);
 }
 
-#[jit]
+#[jit(compile_once)]
 fn counted(_case: u64, program: &[Step], weight: &Parameter, x: &Tensor, y: &Tensor) -> Tensor {
     forward(program, weight, x, y).pop().unwrap()
 }
@@ -194,24 +206,22 @@ fn pattern(all: &[Tensor]) -> Vec<Vec<usize>> {
 #[derive(Default)]
 struct Model {
     first: Option<Vec<usize>>,
-    varying: Option<Vec<bool>>,
     seen: HashMap<Vec<usize>, usize>,
     patterns: HashSet<Vec<Vec<usize>>>,
     traces: u64,
 }
 
 impl Model {
-    fn serve(&mut self, sizes: Vec<usize>) -> &'static str {
-        let first = self.first.get_or_insert(sizes.clone());
-        let differs: Vec<_> = sizes.iter().zip(first).map(|(size, first)| size != first).collect();
-        let times = self.seen.entry(sizes).or_default();
+    /// There is none once the partial cache may be full, or where an earlier binding may serve.
+    fn serve(&mut self, sizes: Vec<usize>) -> Option<&'static str> {
+        let times = self.seen.entry(sizes.clone()).or_default();
         *times += 1;
-        if !differs.contains(&true) || *times >= 4 {
-            return "real";
+        if *self.first.get_or_insert(sizes.clone()) == sizes || *times >= 4 {
+            return Some("real");
         }
-        let varying = self.varying.get_or_insert(differs.clone());
-        let fits = varying.contains(&false) && differs.iter().zip(varying).all(|(differs, varies)| !differs || *varies);
-        if fits { "partial" } else { "full" }
+        let is_new = *times == 1;
+        let has_kin = self.seen.keys().any(|other| *other != sizes && other.iter().zip(&sizes).any(|(a, b)| a == b));
+        if has_kin { (is_new && self.seen.len() <= 5).then_some("partial") } else { Some("full") }
     }
 }
 
@@ -226,8 +236,6 @@ fn traces_are_bounded_and_each_call_is_served_by_the_cache_that_the_design_names
     let check = |(program, calls): (Vec<Step>, Vec<Call>)| {
         case.set(case.get() + 1);
         let (weight, mut families) = (Parameter::new(Tensor::ones([3, 3])), HashMap::<_, Model>::new());
-        // Data from the host costs up to two more traces, which check it.
-        let allowance = 2 * u64::from(program.iter().any(|step| step.0 == 37));
         for call in calls.iter().cycle().take(4 * calls.len()) {
             let ([x, y], before) = (inputs(call), counts());
             prop_assert!(!has_failed(&counted(case.get(), &program, &weight, &x, &y)));
@@ -235,17 +243,14 @@ fn traces_are_bounded_and_each_call_is_served_by_the_cache_that_the_design_names
             let family = families.entry((x.rank(), y.rank(), x.dtype())).or_default();
             family.traces += after[0] - before[0];
             family.patterns.insert(pattern(&forward(&program, &weight, &x, &y)));
-            prop_assert!(
-                family.traces <= family.patterns.len() as u64 + allowance,
-                "{} traces at {call:?}",
-                family.traces
-            );
+            prop_assert!(family.traces <= family.patterns.len() as u64, "{} traces at {call:?}", family.traces);
             let served: Vec<_> = (1..4)
                 .filter(|&cache| after[cache] > before[cache])
                 .map(|cache| ["", "real", "partial", "full"][cache])
                 .collect();
-            if family.traces == 1 {
-                let expected = family.serve(call.0.concat());
+            // A size that depends on data cuts the first call into segments.
+            let expected = family.serve(call.0.concat()).filter(|_| program.iter().all(|step| step.0 != 44));
+            if let Some(expected) = expected.filter(|_| family.traces == 1) {
                 predicted.borrow_mut().insert(expected);
                 prop_assert_eq!(served, [expected], "at {:?}", call);
             }

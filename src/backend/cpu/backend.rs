@@ -24,6 +24,11 @@ impl Backend for Host {
         "cpu"
     }
 
+    #[cfg(feature = "compile-cache")]
+    fn describe(&self) -> String {
+        format!("{:?}", super::simd::Level::chosen())
+    }
+
     fn upload(&self, _: DType, bytes: &[u8]) -> Result<Contents> {
         Storage::holding(bytes).map(Contents::Host)
     }

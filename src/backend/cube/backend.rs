@@ -27,6 +27,11 @@ impl Backend for Runtime {
         &self.name
     }
 
+    #[cfg(feature = "compile-cache")]
+    fn describe(&self) -> String {
+        format!("{:?}", self.capabilities)
+    }
+
     fn upload(&'static self, dtype: DType, bytes: &[u8]) -> Result<Contents> {
         Buffer::holding(self, dtype, bytes).map(Buffer::into_contents)
     }

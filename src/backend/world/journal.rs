@@ -1,7 +1,7 @@
 //! Makes each collective of a call happen once, however often this rank computes it.
 //!
-//! A rank that traces may compute a value to read it, and then run the whole graph. A cached graph may stop at a size
-//! that it cannot serve, and leave the call to another. Meanwhile the other ranks make the same call in one go.
+//! Eager `recompute` may compute a value to read it, and then its whole section; a call that is compared with eager code runs
+//! several times. Meanwhile the other ranks may make the same call in one go.
 
 use super::Array;
 use crate::error::{Result, ensure};

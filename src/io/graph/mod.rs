@@ -98,7 +98,7 @@ impl GraphCell {
 
     #[track_caller]
     fn run_borrowed(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
-        static SITE: Site = Site::new("GraphCell", "a loaded graph", || (JitConfig::new(), None));
+        static SITE: Site = Site::new("GraphCell", "a loaded graph", || (JitConfig::new().compile_once(true), None));
         let origin = Origin::of("GraphCell");
         let call = SITE.begin(|walk| {
             walk.field("self", self);

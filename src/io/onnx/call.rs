@@ -143,7 +143,7 @@ impl Call<'_> {
     }
 
     /// The integers of an operand, or else of the attribute that earlier opsets have in its place. Those that depend on
-    /// the elements of an input have to be read, which breaks the graph.
+    /// the elements of an input have to be read, which ends a segment.
     pub fn dims(&self, at: usize, name: &str) -> Result<Option<Vec<Dim>>> {
         let dims = |numbers: &[i64]| numbers.iter().copied().map(Dim::from).collect();
         Ok(match self.value(at) {

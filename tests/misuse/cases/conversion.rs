@@ -1,23 +1,6 @@
 use sporecast::prelude::*;
 
 #[jit(capture = ast)]
-fn early(x: &Tensor) -> Tensor {
-    if x.sum_all().gt(0) {
-        return x.clone();
-    }
-    -x
-}
-
-#[jit(capture = ast)]
-fn broken_off(mut x: Tensor) -> Tensor {
-    while x.sum_all().gt(0) {
-        x -= 1;
-        break;
-    }
-    x
-}
-
-#[jit(capture = ast)]
 fn collecting(mut x: Tensor) -> Vec<Tensor> {
     let mut all = Vec::new();
     while x.sum_all().gt(0) {

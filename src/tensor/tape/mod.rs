@@ -1,6 +1,10 @@
 //! What a gradient call records. Each thread has a stack of tapes, one for each gradient call under way, and a tape
 //! holds the operations that depend on what it watches. Outside a gradient call nothing is recorded.
 
+mod stretch;
+
+pub(super) use stretch::{Stretch, len, skip, stretch};
+
 use super::{Tensor, Tensors};
 use crate::error::{Origin, Result, ensure};
 use crate::ir::Op;
@@ -8,6 +12,7 @@ use crate::thread::{Name, Part};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 use std::cell::{Cell, RefCell};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -62,11 +67,15 @@ pub(crate) struct Tape {
     pub means: FxHashMap<usize, Mean>,
     /// The identities of the watched tensors and of the entries' float results.
     tracked: FxHashSet<usize>,
+    /// For the tape of a compiled call, the same of the tapes around it. It watches whatever the code takes from those.
+    outer: Vec<Rc<FxHashSet<usize>>>,
+    skipped: Vec<stretch::Skipped>,
 }
 
 impl Tape {
     pub fn tracks(&self, tensor: &Tensor) -> bool {
-        self.tracked.contains(&tensor.identity())
+        let identity = tensor.identity();
+        self.tracked.contains(&identity) || self.outer.iter().any(|outer| outer.contains(&identity))
     }
 
     /// Refuses a tensor that depends on the watched ones through operations that this tape did not see.
@@ -97,12 +106,21 @@ impl Recording {
         let displaced = marks.filter(|(_, mark)| *mark != 0).collect();
         let tracked = watched.iter().map(Tensor::identity).collect();
         TAPES.with_borrow_mut(|tapes| {
-            tapes.push(Tape { id, watched, entries: Vec::new(), means: FxHashMap::default(), tracked });
+            let (entries, means, outer, skipped) = Default::default();
+            tapes.push(Tape { id, watched, entries, means, tracked, outer, skipped });
             Self { depth: tapes.len() - 1, id, displaced }
         })
     }
 
     pub fn finish(self) -> Tape {
+        let mut tape = self.finish_unexpanded();
+        // Events are skipped only in a trace, which outlasts the gradient calls in it.
+        _ = tape.expand();
+        tape
+    }
+
+    /// It lacks the entries of skipped events until it is [expanded](Tape::expand).
+    pub fn finish_unexpanded(self) -> Tape {
         TAPES.with_borrow_mut(|tapes| tapes.remove(self.depth))
     }
 }
@@ -120,11 +138,23 @@ impl Drop for Recording {
 pub(crate) struct Suspension {
     tapes: Vec<Tape>,
     was_awaited: Awaited,
+    /// What each of them tracks, while that is lent to another.
+    lent: Vec<Rc<FxHashSet<usize>>>,
 }
 
 impl Suspension {
     pub fn start() -> Self {
-        Self { tapes: TAPES.take(), was_awaited: AWAITED.replace(Awaited::No) }
+        Self { tapes: TAPES.take(), was_awaited: AWAITED.replace(Awaited::No), lent: Vec::new() }
+    }
+
+    /// Starts a tape that tracks all that the hidden ones do, if there are any. It must end first.
+    #[inline]
+    pub fn stand_in(&mut self) -> Option<Recording> {
+        self.tapes.first()?;
+        self.lent = self.tapes.iter_mut().map(|tape| Rc::new(std::mem::take(&mut tape.tracked))).collect();
+        let recording = Recording::start(Vec::new());
+        TAPES.with_borrow_mut(|tapes| tapes[recording.depth].outer.clone_from(&self.lent));
+        Some(recording)
     }
 
     /// For the making of a graph that anyone may differentiate later.
@@ -145,6 +175,9 @@ impl Suspension {
 
 impl Drop for Suspension {
     fn drop(&mut self) {
+        for (tape, tracked) in self.tapes.iter_mut().zip(self.lent.drain(..)) {
+            tape.tracked = Rc::unwrap_or_clone(tracked);
+        }
         TAPES.set(std::mem::take(&mut self.tapes));
         AWAITED.set(self.was_awaited);
     }

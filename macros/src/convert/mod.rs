@@ -1,25 +1,35 @@
-//! `capture = ast`: rewrites each `if` and `while` whose condition may be a tensor. A macro cannot see types, so the
+//! `capture = ast`: rewrites each `if`, `while` and `for` that may be on a tensor. A macro cannot see types, so the
 //! block becomes a closure that takes the variables it assigns and gives them back, and a trait chooses what runs it.
 
+mod effects;
+mod jumps;
+
+use effects::{Effects, bound_by, targets};
 use proc_macro2::TokenStream;
 use quote::{quote, quote_spanned};
 use syn::spanned::Spanned;
-use syn::visit::{self, Visit};
 use syn::visit_mut::{self, VisitMut};
-use syn::{BinOp, Block, Expr, ExprIf, ExprWhile, Ident, Lifetime, Pat, Type, UnOp, parse_quote};
+use syn::{BinOp, Block, Expr, ExprForLoop, ExprIf, ExprWhile, Ident, Type, UnOp, parse_quote};
 
 pub fn convert(block: &mut Block, result: &Type) {
     let is_result =
         matches!(result, Type::Path(own) if own.path.segments.last().is_some_and(|last| last.ident == "Result"));
     let error = is_result.then(|| quote!(<#result as ::sporecast::jit::Return>::Error));
-    Converter { error, unset: Vec::new() }.visit_block_mut(block);
+    let mut converter = Converter { error, unset: Vec::new(), in_closure: None };
+    match converter.clone().function(block, result) {
+        Some(converted) => *block = converted,
+        None => converter.visit_block_mut(block),
+    }
 }
 
+#[derive(Clone)]
 struct Converter {
     /// The type that `?` gives here, if it is known.
     error: Option<TokenStream>,
     /// The variables that have been declared without a value, and not yet given one.
     unset: Vec<Ident>,
+    /// Inside a closure of the user's, the variables that are its own. A block cannot take the others by value.
+    in_closure: Option<Vec<Ident>>,
 }
 
 /// Whether the syntax alone shows that Rust itself must decide.
@@ -33,6 +43,52 @@ fn is_plain(condition: &Expr) -> bool {
     }
 }
 
+/// The same for what a `for` goes over.
+fn is_plain_source(source: &Expr) -> bool {
+    const ADAPTERS: [&str; 12] = [
+        "iter",
+        "iter_mut",
+        "into_iter",
+        "enumerate",
+        "zip",
+        "rev",
+        "map",
+        "skip",
+        "step_by",
+        "chain",
+        "windows",
+        "values",
+    ];
+    match source {
+        Expr::Range(own) => {
+            own.start.is_none() || own.end.as_deref().is_none_or(|end| matches!(end, Expr::Lit(_) | Expr::Cast(_)))
+        }
+        Expr::MethodCall(own) => ADAPTERS.iter().any(|name| own.method == name),
+        Expr::Reference(own) => own.mutability.is_some() || is_plain_source(&own.expr),
+        Expr::Paren(own) => is_plain_source(&own.expr),
+        other => matches!(other, Expr::Array(_) | Expr::Repeat(_) | Expr::Macro(_)),
+    }
+}
+
+/// What a `for` goes over, as a value whose type chooses how.
+fn items(source: &Expr) -> TokenStream {
+    match source {
+        Expr::Range(syn::ExprRange { start: Some(start), end: Some(end), limits, .. }) => {
+            let method = if matches!(limits, syn::RangeLimits::Closed(_)) { quote!(inclusive) } else { quote!(items) };
+            quote!(::sporecast::jit::convert::Ends(#start, #end).#method())
+        }
+        _ => quote_spanned!(source.span()=> ::sporecast::jit::convert::Source(#source).items()),
+    }
+}
+
+/// The imports that [`items`] needs.
+fn traits() -> TokenStream {
+    quote!(
+        #[allow(unused_imports)]
+        use ::sporecast::jit::convert::{PlainEnds as _, PlainSource as _};
+    )
+}
+
 fn plain(condition: &Expr) -> Expr {
     syn::parse_quote_spanned!(condition.span()=> ::sporecast::jit::convert::Plain::get(#condition))
 }
@@ -43,15 +99,16 @@ impl VisitMut for Converter {
     fn visit_expr_const_mut(&mut self, _: &mut syn::ExprConst) {}
 
     fn visit_expr_closure_mut(&mut self, closure: &mut syn::ExprClosure) {
-        let outer = self.error.take();
+        let outer = (self.error.take(), self.in_closure.replace(closure.inputs.iter().flat_map(bound_by).collect()));
         visit_mut::visit_expr_closure_mut(self, closure);
-        self.error = outer;
+        (self.error, self.in_closure) = outer;
     }
 
     fn visit_local_mut(&mut self, local: &mut syn::Local) {
         visit_mut::visit_local_mut(self, local);
         let names = bound_by(&local.pat);
         self.unset.retain(|name| !names.contains(name));
+        self.in_closure.iter_mut().for_each(|own| own.extend(names.clone()));
         self.unset.extend(names.into_iter().filter(|_| local.init.is_none()));
     }
 
@@ -70,6 +127,20 @@ impl VisitMut for Converter {
     }
 
     fn visit_expr_mut(&mut self, expression: &mut Expr) {
+        if let Some(converted) = self.clone().loop_with_jumps(expression) {
+            return *expression = converted;
+        }
+        if let Expr::ForLoop(own) = expression
+            && !is_plain_source(&own.expr)
+        {
+            let (effects, unset) = (Effects::of_blocks(expression), self.unset.clone());
+            let assigned = self.threaded(&effects, &unset).filter(|_| !effects.leaves);
+            visit_mut::visit_expr_mut(self, expression);
+            if let (Expr::ForLoop(own), Some(assigned)) = (&*expression, assigned) {
+                *expression = self.each(own, &assigned);
+            }
+            return;
+        }
         let (Expr::If(ExprIf { cond, .. }) | Expr::While(ExprWhile { cond, .. })) = &*expression else {
             visit_mut::visit_expr_mut(self, expression);
             if let Expr::Assign(own) = expression {
@@ -78,19 +149,7 @@ impl VisitMut for Converter {
             return;
         };
         let (is_plain, unset) = (is_plain(cond), self.unset.clone());
-        let mut effects = Effects::default();
-        match &*expression {
-            Expr::If(own) => {
-                effects.visit_block(&own.then_branch);
-                own.else_branch.iter().for_each(|(_, other)| effects.visit_expr(other));
-            }
-            // Its own `break` leaves the block too.
-            Expr::While(own) => {
-                effects.visit_expr(&own.cond);
-                effects.visit_block(&own.body);
-            }
-            _ => {}
-        }
+        let mut effects = Effects::of_blocks(expression);
         visit_mut::visit_expr_mut(self, expression);
         match expression {
             _ if is_plain => {}
@@ -110,6 +169,37 @@ impl VisitMut for Converter {
 }
 
 impl Converter {
+    /// The variables that a loop's closure takes and gives back, if it can be one.
+    fn threaded(&self, effects: &Effects, unset: &[Ident]) -> Option<Vec<Ident>> {
+        let is_own = |name| self.in_closure.as_ref().is_none_or(|own| own.contains(name)) && !unset.contains(name);
+        (effects.assigned.iter().all(is_own) && !(effects.tries && self.error.is_none()))
+            .then(|| effects.assigned.clone())
+    }
+
+    /// The error type of a loop's closure, and what takes the value out of its result.
+    fn failure(&self) -> (TokenStream, TokenStream) {
+        match &self.error {
+            Some(error) => (error.clone(), quote!(?)),
+            None => (quote!(::sporecast::jit::convert::Never), quote!(.unwrap_or_else(|never| match never {}))),
+        }
+    }
+
+    fn each(&self, own: &ExprForLoop, assigned: &[Ident]) -> Expr {
+        let (pattern, body, given, taken) = (&own.pat, &own.body, state(assigned), taken(assigned));
+        let ((error, question), items, traits) = (self.failure(), items(&own.expr), traits());
+        let each = quote_spanned!(own.for_token.span=> each);
+        parse_quote!({
+            #traits
+            #[allow(unused_mut, unused_assignments, unreachable_code, clippy::all)]
+            {
+                #given = #items.#each(#given, |#pattern, #taken| {
+                    #body
+                    ::core::result::Result::<_, #error>::Ok(#given)
+                }) #question;
+            }
+        })
+    }
+
     fn branch(&self, own: &ExprIf, assigned: &[Ident], unset: &[Ident]) -> Expr {
         let (condition, span) = (&own.cond, own.if_token.span);
         let native = ExprIf { attrs: Vec::new(), cond: parse_quote!(__taken), ..own.clone() };
@@ -137,11 +227,7 @@ impl Converter {
 
     fn repeat(&self, own: &ExprWhile, assigned: &[Ident]) -> Expr {
         let (condition, body, given) = (&own.cond, &own.body, state(assigned));
-        let taken = assigned.iter().rev().fold(quote!(()), |rest, name| quote!((mut #name, #rest)));
-        let (error, question) = match &self.error {
-            Some(error) => (error.clone(), quote!(?)),
-            None => (quote!(::sporecast::jit::convert::Never), quote!(.unwrap_or_else(|never| match never {}))),
-        };
+        let (taken, (error, question)) = (taken(assigned), self.failure());
         let call =
             quote_spanned!(own.while_token.span=> ::sporecast::jit::convert::Repeat::repeat(__first, __state, __block));
         parse_quote!({
@@ -163,123 +249,7 @@ fn state(names: &[Ident]) -> TokenStream {
     names.iter().rev().fold(quote!(()), |rest, name| quote!((#name, #rest)))
 }
 
-/// The whole variables on the left of an assignment.
-fn targets(left: &Expr) -> Vec<Ident> {
-    match left {
-        Expr::Path(own) => own.path.get_ident().filter(|name| *name != "self").cloned().into_iter().collect(),
-        Expr::Paren(own) => targets(&own.expr),
-        Expr::Tuple(syn::ExprTuple { elems, .. }) | Expr::Array(syn::ExprArray { elems, .. }) => {
-            elems.iter().flat_map(targets).collect()
-        }
-        _ => Vec::new(),
-    }
-}
-
-fn bound_by(pattern: &Pat) -> Vec<Ident> {
-    let mut effects = Effects::default();
-    effects.visit_pat(pattern);
-    effects.own
-}
-
-/// What a block does to the code around it.
-#[derive(Default)]
-struct Effects {
-    assigned: Vec<Ident>,
-    leaves: bool,
-    tries: bool,
-    /// The variables of its own that are in scope, and its loops and labels around the present place.
-    own: Vec<Ident>,
-    loops: usize,
-    labels: Vec<Lifetime>,
-}
-
-impl Effects {
-    fn scoped(&mut self, label: Option<&syn::Label>, is_loop: bool, visit: impl FnOnce(&mut Self)) {
-        let before = (self.own.len(), self.loops, self.labels.len());
-        self.loops += usize::from(is_loop);
-        self.labels.extend(label.map(|label| label.name.clone()));
-        visit(self);
-        self.own.truncate(before.0);
-        self.loops = before.1;
-        self.labels.truncate(before.2);
-    }
-
-    fn assign(&mut self, left: &Expr) {
-        for name in targets(left) {
-            if !self.own.contains(&name) && !self.assigned.contains(&name) {
-                self.assigned.push(name);
-            }
-        }
-    }
-}
-
-impl Visit<'_> for Effects {
-    fn visit_item(&mut self, _: &syn::Item) {}
-
-    fn visit_pat_ident(&mut self, pattern: &syn::PatIdent) {
-        self.own.push(pattern.ident.clone());
-        visit::visit_pat_ident(self, pattern);
-    }
-
-    // The value comes before the names that it binds.
-    fn visit_local(&mut self, local: &syn::Local) {
-        local.init.iter().for_each(|init| self.visit_local_init(init));
-        self.visit_pat(&local.pat);
-    }
-
-    fn visit_block(&mut self, block: &Block) {
-        self.scoped(None, false, |this| visit::visit_block(this, block));
-    }
-
-    fn visit_arm(&mut self, arm: &syn::Arm) {
-        self.scoped(None, false, |this| visit::visit_arm(this, arm));
-    }
-
-    fn visit_expr(&mut self, expression: &Expr) {
-        use BinOp::*;
-        let inside = |this: &mut Self| visit::visit_expr(this, expression);
-        match expression {
-            Expr::Closure(_) => {
-                let before = (self.leaves, self.tries);
-                self.scoped(None, false, inside);
-                (self.leaves, self.tries) = before;
-                return;
-            }
-            Expr::ForLoop(syn::ExprForLoop { label, .. })
-            | Expr::While(ExprWhile { label, .. })
-            | Expr::Loop(syn::ExprLoop { label, .. }) => {
-                return self.scoped(label.as_ref(), true, inside);
-            }
-            Expr::Block(own) => return self.scoped(own.label.as_ref(), false, inside),
-            Expr::If(_) => return self.scoped(None, false, inside),
-            Expr::Break(syn::ExprBreak { label, .. }) | Expr::Continue(syn::ExprContinue { label, .. }) => {
-                self.leaves |= label.as_ref().map_or(self.loops == 0, |label| !self.labels.contains(label));
-            }
-            Expr::Return(_) | Expr::Await(_) => self.leaves = true,
-            Expr::Try(_) => self.tries = true,
-            Expr::Assign(own) => self.assign(&own.left),
-            Expr::Binary(own) => {
-                if let AddAssign(_) | SubAssign(_) | MulAssign(_) | DivAssign(_) | RemAssign(_) | BitXorAssign(_)
-                | BitAndAssign(_) | BitOrAssign(_) | ShlAssign(_) | ShrAssign(_) = own.op
-                {
-                    self.assign(&own.left);
-                }
-            }
-            _ => {}
-        }
-        inside(self);
-    }
-
-    fn visit_macro(&mut self, own: &syn::Macro) {
-        fn holds(tokens: TokenStream, wanted: &dyn Fn(&str) -> bool) -> bool {
-            tokens.into_iter().any(|token| match token {
-                proc_macro2::TokenTree::Group(group) => holds(group.stream(), wanted),
-                token => wanted(&token.to_string()),
-            })
-        }
-        // Those of `anyhow` and its kin return. Inside a closure they would do the same, but only if its result fits.
-        let returns = own.path.segments.last().is_some_and(|last| last.ident == "bail" || last.ident == "ensure");
-        self.tries |= returns || holds(own.tokens.clone(), &|token| token == "?");
-        self.leaves |= holds(own.tokens.clone(), &|token| ["return", "break", "continue"].contains(&token));
-    }
+/// The pattern for a [`state`].
+fn taken(names: &[Ident]) -> TokenStream {
+    names.iter().rev().fold(quote!(()), |rest, name| quote!((mut #name, #rest)))
 }

@@ -1,5 +1,12 @@
-//! What `#[jit(capture = ast)]` turns `if` and `while` into. The type of the condition chooses: a `bool` gets Rust's
+//! What `#[jit(capture = ast)]` turns `if`, `while` and `for` into. The type of the condition chooses: a `bool` gets Rust's
 //! own meaning, and a tensor gets [`cond`](super::cond) or [`while_loop`](super::while_loop).
+
+mod flow;
+mod items;
+
+pub use flow::{Condition, Exit, escaped, kind, resume, until};
+pub(super) use flow::{can_pad, padded};
+pub use items::{Ends, PlainEnds, PlainSource, Source};
 
 use super::cond::choose;
 use super::loops::repeat_while;
@@ -8,13 +15,14 @@ use crate::cell::{Output, Parts, Return};
 use crate::error::{Error, Origin};
 use crate::tensor::Tensor;
 use std::borrow::Borrow;
+use std::cell::Cell;
 
 /// The condition of an `if` or a `while` that has been left as it is.
 #[diagnostic::on_unimplemented(
     message = "this `if` or `while` cannot be converted for a condition that is `{Self}`",
     label = "only a `bool` will do here",
-    note = "its block is left by `return`, `break`, `continue` or `?`, which a graph cannot do",
-    note = "give the block a value, put the reason to stop in the condition, or use `cond` or `while_loop`"
+    note = "a `return`, `break` or `continue` must be a statement, outside macros and closures, and `break` can have no value",
+    note = "a `let` before it must have a value and not hide a variable that is used later; `?` needs a function that returns `Result`"
 )]
 pub trait Plain {
     /// The condition itself.
@@ -129,12 +137,16 @@ fn repeat<C: Borrow<Tensor>, S: Output, E: Failure>(
     state: S,
     block: impl FnMut(S) -> Result<(C, S), E> + Repeatable,
 ) -> Result<S, E> {
-    let escaped = std::cell::Cell::new(None);
+    let escaped = Cell::new(None);
     let step = |state: Parts| {
         let (condition, state) = block.again()(state.build()).map_err(|error| escaped.set(Some(error))).ok()?;
         Some((condition.borrow().clone(), Parts::of(&state)))
     };
-    let last = repeat_while(&Origin::of("while"), first, Parts::of(&state), &step);
+    conclude(repeat_while(&Origin::of("while"), first, Parts::of(&state), &step), &escaped)
+}
+
+/// A loop's last state, or the error that its block has left in `escaped`.
+fn conclude<S: Output, E: Failure>(last: Option<Parts>, escaped: &Cell<Option<E>>) -> Result<S, E> {
     let last = last.ok_or_else(|| escaped.take().expect("the block gave `Err`"))?;
     last.failure.as_ref().and_then(E::of).map_or_else(|| Ok(last.build()), Err)
 }

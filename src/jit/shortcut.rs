@@ -1,0 +1,161 @@
+//! Serves a call without running its code, for functions that are compiled once.
+
+use super::capture::Captured;
+use super::execute::{Outputs, execute, moved};
+use super::key::{Input, Key};
+use super::path::Compiled;
+use super::trace::Bound;
+use crate::backend::Device;
+use crate::cell::{Holder, Parts, Piece, WeakHolder};
+use crate::error::{Error, Result, error};
+use crate::ir::Type;
+use crate::ops::{advance, words_of};
+use crate::shape::{Dim, Size};
+use crate::tensor::trace::{Kind, Path, Source};
+use crate::tensor::{Remembered, Tensor, tape};
+use parking_lot::Mutex;
+use std::sync::Arc;
+
+pub(super) struct Shortcut {
+    result: Vec<Slot>,
+    draws: u64,
+    /// What the code took from beyond its key when it last ran, if anything. It keeps nothing alive.
+    outside: Option<Mutex<Outside>>,
+}
+
+/// One piece of the function's result.
+enum Slot {
+    /// The graph's next output, on this device, and whether it is split over the ranks.
+    Tensor(Device, bool),
+    Size(Size),
+    /// The parameter that is this input.
+    Parameter(usize),
+    Plain(Piece),
+}
+
+struct Outside {
+    inputs: Vec<(Handle, Type, Device)>,
+    flags: Vec<(WeakHolder, u64)>,
+}
+
+enum Handle {
+    Tensor(Remembered),
+    Parameter(WeakHolder),
+    Random,
+}
+
+impl Shortcut {
+    /// Gives the path one, if the graph can stand for the code that has just taken it. `parts` are those of its result.
+    pub fn offer(path: &Path, captured: &Captured, key: &Key, parts: &Parts) -> Option<()> {
+        let recorded = &captured.recorder.recorded;
+        let needs_host = |(node, kind): (&crate::ir::Node, &Kind)| match kind {
+            Kind::Input(Source::Key, _) | Kind::Operation | Kind::Cut(_) => false,
+            Kind::Input(..) => node.types[0].len().constant().is_none(),
+            Kind::Slice(_) => true,
+        };
+        let is_whole =
+            recorded.broken.is_none() && captured.handles.len() == captured.returned && path.late_guards.is_empty();
+        (is_whole && !path.graph.nodes.iter().zip(path.notes.iter().map(|note| &note.kind)).any(needs_host))
+            .then_some(())?;
+        let input = |(source, Input { tensor, parameter }): (&Source, &Input)| {
+            let handle = match (source, parameter) {
+                (_, Some(parameter)) => Handle::Parameter(Holder::Parameter(parameter.clone()).downgrade()),
+                (Source::Tensor, None) => Handle::Tensor(tensor.remember()),
+                (Source::Random, None) => Handle::Random,
+                _ => return None,
+            };
+            Some((handle, tensor.array().ok()?.ty().clone(), tensor.device()))
+        };
+        let inputs = recorded.sources.iter().zip(&key.inputs[key.given..]).map(input).collect::<Option<Vec<_>>>()?;
+        let flags = Vec::from_iter(captured.flags.iter().map(|holder| (holder.downgrade(), holder.flag().load().0)));
+        let outside = (!inputs.is_empty() || !flags.is_empty()).then_some(Outside { inputs, flags });
+        if let Some(known) = Compiled::of(path).shortcut.get() {
+            return known.outside.as_ref().zip(outside).map(|(known, outside)| *known.lock() = outside);
+        }
+        let mut sizes = captured.sizes.iter().cloned();
+        let slot = |piece: &Piece| match piece {
+            Piece::Tensor(tensor) => Some(Slot::Tensor(tensor.device(), tensor.is_split())),
+            Piece::Dim(_) => sizes.next().map(Slot::Size),
+            Piece::Parameter(own) => {
+                key.inputs.iter().position(|input| input.parameter.as_ref() == Some(own)).map(Slot::Parameter)
+            }
+            Piece::Plain(_) => Some(Slot::Plain(piece.clone())),
+        };
+        let result = parts.pieces.iter().map(slot).collect::<Option<_>>()?;
+        Compiled::of(path).shortcut.set(Self { result, draws: recorded.draws, outside: outside.map(Mutex::new) }).ok()
+    }
+
+    /// Adds the inputs from beyond the key to it, and tells whether they are still there and as they were.
+    #[inline]
+    pub fn prepare(&self, key: &mut Key, tracked: &[usize]) -> bool {
+        let Some(outside) = &self.outside else { return key.tracked == tracked };
+        let Outside { inputs, flags } = &*outside.lock();
+        let is_unchanged =
+            |(holder, word): &(WeakHolder, u64)| holder.upgrade().is_some_and(|own| own.flag().load().0 == *word);
+        let recall = |(handle, ty, device): &(Handle, Type, Device)| {
+            let input = match handle {
+                Handle::Tensor(tensor) => Input { tensor: tensor.recall()?, parameter: None },
+                Handle::Parameter(holder) => match holder.upgrade()? {
+                    Holder::Parameter(own) if key.position(&own).is_none() => {
+                        Input { tensor: own.value(), parameter: Some(own) }
+                    }
+                    _ => return None,
+                },
+                Handle::Random => return Some(Input { tensor: words_of(advance(0), *device).ok()?, parameter: None }),
+            };
+            input.tensor.array().is_ok_and(|array| (array.ty(), array.device()) == (ty, *device)).then_some(input)
+        };
+        let Some(recalled) =
+            inputs.iter().map(recall).collect::<Option<Vec<_>>>().filter(|_| flags.iter().all(is_unchanged))
+        else {
+            return false;
+        };
+        let is_tracked = (key.given..).zip(&recalled).filter(|(_, input)| tape::is_tracked(&input.tensor));
+        let fits = key.tracked.iter().copied().chain(is_tracked.map(|(number, _)| number)).eq(tracked.iter().copied());
+        if fits && (tracked.is_empty() || tape::depth() == 1) {
+            key.append(recalled, tracked);
+            key.read_together();
+            return true;
+        }
+        false
+    }
+
+    /// The key has been [prepared](Self::prepare).
+    #[inline]
+    pub fn run(&self, bound: &Arc<Bound>, key: &mut Key) -> Parts {
+        if self.draws > 0 {
+            advance(self.draws);
+        }
+        let mut labels = self.result.iter().filter_map(|slot| {
+            if let Slot::Tensor(device, is_split) = slot { Some((*device, *is_split)) } else { None }
+        });
+        let mut place = |array| {
+            let (device, is_split) = labels.next().expect("the graph gives a tensor for each");
+            Ok(moved(array, device)?.split_if(is_split))
+        };
+        self.result(execute(bound, key, None, &mut place), key)
+    }
+
+    pub fn failed(&self, error: Error, key: &Key) -> Parts {
+        self.result(Err(error), key)
+    }
+
+    #[inline]
+    fn result(&self, outcome: Result<Outputs>, key: &Key) -> Parts {
+        let (mut tensors, failure) =
+            outcome.map_or_else(|error| (Outputs::new().into_iter(), Some(error)), |own| (own.into_iter(), None));
+        let piece = |slot: &Slot| match slot {
+            Slot::Tensor(..) => tensors.next().or_else(|| failure.clone().map(Tensor::failed)).map(Piece::Tensor),
+            Slot::Size(size) => Some(Piece::Dim(evaluated(size, key))),
+            Slot::Parameter(input) => key.inputs[*input].parameter.clone().map(Piece::Parameter),
+            Slot::Plain(piece) => Some(piece.clone()),
+        };
+        Parts { pieces: self.result.iter().filter_map(piece).collect(), failure }
+    }
+}
+
+/// A size of the result, after the call has run.
+pub(super) fn evaluated(size: &Size, key: &Key) -> Dim {
+    let value = size.evaluate(if key.found.is_empty() { &key.sizes } else { &key.found });
+    Dim::new(value.map(Into::into).ok_or_else(|| error!(Shape, "a size that the function returns overflows")))
+}
