@@ -3,6 +3,7 @@
 use super::records::{Records, Stamp};
 use super::{CellSettings, Item, Mode, Parameter, state};
 use crate::shape::guards::{TraceId, current_trace};
+use crate::tensor::trace;
 use parking_lot::Mutex;
 use std::any::Any;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -84,6 +85,10 @@ impl Flag {
     }
 
     pub fn set(&self, is_on: bool, holder: impl FnOnce() -> Holder) {
+        // The call may never enter a branch that is being recorded, so that has to go step by step.
+        if trace::is_in_body() && is_on != self.load().position() {
+            return trace::depend_on_call("a branch or a loop changes the training mode or `requires_grad`");
+        }
         state::traced_flag(self, Some(is_on), holder);
         self.set_bits(Bits::ON, is_on);
     }

@@ -19,7 +19,7 @@ use std::any::TypeId;
 use std::hash::BuildHasher;
 use std::panic::Location;
 use std::sync::OnceLock;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 /// How long a thread waits for another's call before it goes ahead: that call may be waiting for this thread.
@@ -53,6 +53,8 @@ pub struct Site {
     function: OnceLock<Mutex<Function>>,
     /// Held while a thread makes a first trace, so that others follow that.
     tracing: Mutex<()>,
+    /// Whether a call has waited for its turn in vain. The others then no longer wait.
+    is_impatient: AtomicBool,
 }
 
 /// A call that has been looked up.
@@ -102,7 +104,15 @@ pub(super) struct Request<'a> {
 impl Site {
     /// An empty site.
     pub const fn new(name: &'static str, location: &'static str, declare: fn() -> Declared) -> Self {
-        Self { name, location, declare, declared: OnceLock::new(), function: OnceLock::new(), tracing: Mutex::new(()) }
+        Self {
+            name,
+            location,
+            declare,
+            declared: OnceLock::new(),
+            function: OnceLock::new(),
+            tracing: Mutex::new(()),
+            is_impatient: AtomicBool::new(false),
+        }
     }
 
     /// Starts a call. The closure's type tells the instances of a generic item apart.
@@ -233,7 +243,10 @@ impl Site {
         static TURNS: [ReentrantMutex<()>; 256] = [const { ReentrantMutex::new(()) }; 256];
         let first = key.inputs.iter().find_map(|input| input.parameter.as_ref());
         let identity = first.map_or(std::ptr::from_ref(self).addr(), |parameter| parameter.identity());
-        TURNS[rustc_hash::FxBuildHasher.hash_one(identity) as usize % TURNS.len()].try_lock_for(PATIENCE)
+        let patience = if self.is_impatient.load(Relaxed) { Duration::ZERO } else { PATIENCE };
+        let turn = TURNS[rustc_hash::FxBuildHasher.hash_one(identity) as usize % TURNS.len()].try_lock_for(patience);
+        self.is_impatient.fetch_or(turn.is_none(), Relaxed);
+        turn
     }
 
     /// The result of a call on this path, if its code need not run.

@@ -29,6 +29,7 @@ pub(super) struct Capture {
     tracing: Tracing,
     suspension: Suspension,
     declared: Option<Facts>,
+    compiles_once: bool,
 }
 
 /// What a call does with its nodes. Two calls with the same nodes and the same ending compute the same.
@@ -106,8 +107,9 @@ impl Capture {
         }
         let declare = options.signature.filter(|_| is_new).map(|signature| signature.declare(arguments)).transpose()?;
         let declared = declare.and_then(|()| guards::take_facts());
-        let transaction = Transaction::pinning(snapshot, options.config.compile_once);
-        Ok(Self { recording: suspension.stand_in(), transaction, tracing, suspension, declared })
+        let compiles_once = options.config.compile_once;
+        let transaction = Transaction::pinning(snapshot, compiles_once);
+        Ok(Self { recording: suspension.stand_in(), transaction, tracing, suspension, declared, compiles_once })
     }
 
     /// `parts` are those of the result. The key gets the inputs that it did not have.
@@ -118,7 +120,7 @@ impl Capture {
             return Err(error);
         }
         // An early return drops these from the last to the first.
-        let Self { suspension, tracing, transaction, recording, declared } = self;
+        let Self { suspension, tracing, transaction, recording, declared, compiles_once } = self;
         let (writes, pins, snapshot) = transaction.close();
         key.snapshot = snapshot;
         let outside = pins.parameters.into_iter().filter_map(|(own, value)| Some((trace::add_parameter(&value)?, own)));
@@ -150,7 +152,7 @@ impl Capture {
             Some(tape) => {
                 let count_inputs = || trace::with(|own| Ok(own.recorded.inputs.len()));
                 let inputs = count_inputs()?;
-                gradient = trace_gradient(tape, &ending.tracked, &handles)?;
+                gradient = trace_gradient(tape, &ending.tracked, &handles, compiles_once)?;
                 // Only tracing it finds its inputs.
                 let has_inputs = count_inputs()? > inputs;
                 ending.tape.take_if(|_| has_inputs);
@@ -246,8 +248,14 @@ fn settle(is_whole: impl Fn(&Path, usize) -> bool) {
     });
 }
 
-/// There is none if it draws random numbers or depends on elements, which it must not do before the gradient call asks for it.
-fn trace_gradient(mut tape: Tape, tracked: &[usize], results: &[Tensor]) -> Result<Option<Gradient>> {
+/// There is none if it draws random numbers, depends on elements or runs a rule that it does not trust. None of that may happen
+/// before the gradient call asks for it.
+fn trace_gradient(
+    mut tape: Tape,
+    tracked: &[usize],
+    results: &[Tensor],
+    trusts_rules: bool,
+) -> Result<Option<Gradient>> {
     let value_of = |tensor: &Tensor| trace::with(|recorder| recorder.value(tensor));
     let progress = || {
         trace::with(|Recorder { recorded: own, .. }| Ok([own.len, own.checked.len(), own.draws as usize, own.reads]))
@@ -262,7 +270,7 @@ fn trace_gradient(mut tape: Tape, tracked: &[usize], results: &[Tensor]) -> Resu
             means.push((index, value_of(&divisor)?));
         }
     }
-    trace::start_gradient();
+    trace::start_gradient(trusts_rules);
     let ([first_node, checked, draws, reads], symbols) = (progress()?, guards::symbol_count());
     let (mut seeded, mut seeds) = (Vec::new(), Vec::new());
     for (index, result) in tracked {
@@ -278,6 +286,9 @@ fn trace_gradient(mut tape: Tape, tracked: &[usize], results: &[Tensor]) -> Resu
     let [_, _, all_draws, all_reads] = progress()?;
     give_back_draws((all_draws - draws) as u64);
     let checked = trace::with(|own| Ok(own.recorded.checked.split_off(checked)))?;
+    if trace::with(|own| Ok(own.recorded.has_deferred_rule))? {
+        return Ok(None);
+    }
     if (all_draws, all_reads, guards::symbol_count()) != (draws, reads, symbols) {
         trace::depend_on_call(
             "a `bprop` draws random numbers, reads elements, branches or loops; put the gradient call inside the function",

@@ -26,6 +26,8 @@ const MAX_FOR_ONE_CAUSE: usize = 8;
 const CURE_FOR_GUARDS: &str = "use the `Dim` itself, not `get`, `to_vec` or a comparison";
 const CURE_FOR_NUMBERS: &str = "pass a number or a list that keeps changing through `mutable`";
 const CURE_FOR_PATHS: &str = "keep the operations and their order the same, and choose with `where_` or `cond`";
+const RUNS_RULES: &str =
+    "under a gradient call it runs eagerly, because of a `bprop` or a backward hook; put the gradient call inside";
 /// The field by which a cell tells that it is another program, which deserves a trace of its own.
 pub(crate) const IDENTITY: &str = "(identity)";
 /// The latest reasons for traces that the report shows.
@@ -73,7 +75,7 @@ struct Family {
 #[derive(Default)]
 pub(super) struct Found {
     pub paths: Option<Arc<Paths>>,
-    /// Whether its code reads elements too often to be compiled.
+    /// Whether its code reads elements too often to be compiled, or its gradient has a rule of the user's.
     pub is_eager: bool,
     /// Whether it has read elements and assigned parameters.
     pub takes_turns: bool,
@@ -210,7 +212,7 @@ impl Function {
     pub fn learn(&mut self, key: &Key, recorded: &Recorded, takes_turns: bool) {
         let family = self.family(key);
         family.takes_turns |= takes_turns;
-        family.is_eager |= recorded.cuts > MAX_CUTS;
+        family.is_eager |= recorded.cuts > MAX_CUTS || recorded.has_deferred_rule;
         if !recorded.unrolled.is_empty() {
             let (list, unrolled) =
                 (family.paths.list.clone(), [&family.paths.unrolled[..], &recorded.unrolled].concat());
@@ -219,6 +221,9 @@ impl Function {
         match recorded.read {
             _ if recorded.cuts > MAX_CUTS => {
                 self.warn(format!("runs eagerly, because it reads elements more than {MAX_CUTS} times in a call"))
+            }
+            _ if recorded.has_deferred_rule => {
+                self.note(RUNS_RULES.into());
             }
             Some(read) => _ = self.note(format!("it is not one graph, because {read}")),
             None => {}

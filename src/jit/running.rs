@@ -109,7 +109,7 @@ impl Details {
                 match &new {
                     Some(path) => &**path,
                     None if self.mode == Mode::Ahead => {
-                        return Err(self.blame(error!(Compile, "it has too many paths")));
+                        return Err(self.blame(error!(Compile, "it gives no graph; `jit::report()` says why")));
                     }
                     None => return self.interpret(captured),
                 }

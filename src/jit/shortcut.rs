@@ -6,7 +6,7 @@ use super::key::{Input, Key};
 use super::path::Compiled;
 use super::trace::Bound;
 use crate::backend::Device;
-use crate::cell::{Holder, Parts, Piece, WeakHolder};
+use crate::cell::{Holder, Parameter, Parts, Piece, WeakHolder};
 use crate::error::{Error, Result, error};
 use crate::ir::Type;
 use crate::ops::{advance, words_of};
@@ -15,12 +15,58 @@ use crate::tensor::trace::{Kind, Path, Source};
 use crate::tensor::{Remembered, Tensor, tape};
 use parking_lot::Mutex;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 pub(super) struct Shortcut {
     result: Vec<Slot>,
     draws: u64,
     /// What the code took from beyond its key when it last ran, if anything. It keeps nothing alive.
     outside: Option<Mutex<Outside>>,
+    aliases: Vec<Alias>,
+}
+
+/// A tensor or a parameter that the traced call was given. The code may have reached it from outside its arguments too, which
+/// a trace cannot tell. So while it is alive, the first call that has another in its place is checked.
+struct Alias {
+    input: usize,
+    identity: usize,
+    handle: Handle,
+    is_ruled_out: AtomicBool,
+}
+
+impl Alias {
+    fn all_of(key: &Key) -> Vec<Self> {
+        let of_input = |(input, Input { tensor, parameter }): (usize, &Input)| {
+            let weak =
+                |own: &Parameter| (own.identity(), Handle::Parameter(Holder::Parameter(own.clone()).downgrade()));
+            let handles = [(tensor.identity(), Handle::Tensor(tensor.remember()))]
+                .into_iter()
+                .chain(parameter.as_ref().map(weak));
+            handles.map(move |(identity, handle)| Self { input, identity, handle, is_ruled_out: false.into() })
+        };
+        key.inputs[..key.given].iter().enumerate().flat_map(of_input).collect()
+    }
+
+    #[inline]
+    fn is_in(&self, key: &Key) -> bool {
+        let Input { tensor, parameter } = &key.inputs[self.input];
+        tensor.identity() == self.identity || parameter.as_ref().is_some_and(|own| own.identity() == self.identity)
+    }
+
+    #[inline]
+    fn is_harmless(&self, key: &Key) -> bool {
+        self.is_ruled_out.load(Relaxed) || self.is_in(key) || self.is_gone()
+    }
+
+    #[cold]
+    fn is_gone(&self) -> bool {
+        let is_gone = match &self.handle {
+            Handle::Tensor(tensor) => tensor.recall().is_none(),
+            Handle::Parameter(holder) => holder.upgrade().is_none(),
+            Handle::Random => true,
+        };
+        self.is_ruled_out.fetch_or(is_gone, Relaxed) || is_gone
+    }
 }
 
 /// One piece of the function's result.
@@ -70,6 +116,11 @@ impl Shortcut {
         let flags = Vec::from_iter(captured.flags.iter().map(|holder| (holder.downgrade(), holder.flag().load().0)));
         let outside = (!inputs.is_empty() || !flags.is_empty()).then_some(Outside { inputs, flags });
         if let Some(known) = Compiled::of(path).shortcut.get() {
+            known
+                .aliases
+                .iter()
+                .filter(|alias| !alias.is_in(key))
+                .for_each(|alias| alias.is_ruled_out.store(true, Relaxed));
             return known.outside.as_ref().zip(outside).map(|(known, outside)| *known.lock() = outside);
         }
         let mut sizes = captured.sizes.iter().cloned();
@@ -82,12 +133,18 @@ impl Shortcut {
             Piece::Plain(_) => Some(Slot::Plain(piece.clone())),
         };
         let result = parts.pieces.iter().map(slot).collect::<Option<_>>()?;
-        Compiled::of(path).shortcut.set(Self { result, draws: recorded.draws, outside: outside.map(Mutex::new) }).ok()
+        Compiled::of(path)
+            .shortcut
+            .set(Self { result, draws: recorded.draws, outside: outside.map(Mutex::new), aliases: Alias::all_of(key) })
+            .ok()
     }
 
     /// Adds the inputs from beyond the key to it, and tells whether they are still there and as they were.
     #[inline]
     pub fn prepare(&self, key: &mut Key, tracked: &[usize]) -> bool {
+        if !self.aliases.iter().all(|alias| alias.is_harmless(key)) {
+            return false;
+        }
         let Some(outside) = &self.outside else { return key.tracked == tracked };
         let Outside { inputs, flags } = &*outside.lock();
         let is_unchanged =

@@ -3,7 +3,6 @@
 use crate::cell::hooks::{Hook, Hooks};
 use crate::cell::{Cell, CellSettings, Holder, HookHandle, Output, Parts};
 use crate::error::{Origin, Result};
-use crate::shape::guards::current_trace;
 use crate::tensor::tape;
 use crate::transform::intercept;
 use std::any::TypeId;
@@ -58,16 +57,11 @@ pub(super) fn surround<In: ?Sized + 'static, Out: Output>(
     let Some((_, take_apart, put_together)) = hooks.0.iter().find_map(occasion) else { return construct(input) };
     let at = |moment: Moment| hooks.0.iter().filter(move |hook| occasion(hook).is_some_and(|own| own.0 == moment));
     let with_gradient_hooks = |parts: Parts, moment| {
-        let hooks = Vec::from_iter(at(moment).map(Arc::downgrade));
+        let hooks = Vec::from_iter(at(moment).cloned());
         if hooks.is_empty() || !tape::is_listening() {
             return parts;
         }
-        // An eager backward pass runs the hooks even if the cell has gone by then. A cached graph must not keep them.
-        let kept = current_trace().is_none().then(|| Vec::from_iter(at(moment).cloned()));
-        intercept(parts, move |gradient| {
-            let _kept = &kept;
-            hooks.iter().filter_map(std::sync::Weak::upgrade).fold(gradient, |own, hook| pass(own, &hook))
-        })
+        intercept(parts, move |gradient| hooks.iter().fold(gradient, pass))
     };
     let input = with_gradient_hooks(at(Moment::BeforeForward).fold(take_apart(input), pass), Moment::AfterBackward);
     let output = Parts::of(&construct(&put_together(input.clone())));

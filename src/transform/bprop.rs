@@ -5,6 +5,7 @@ use crate::error::{Origin, Result, ensure, error};
 use crate::ir::{Op, Unique};
 use crate::shape::guards::all_equal;
 use crate::tensor::tape::CustomRule;
+use crate::tensor::trace;
 use crate::tensor::{Tensor, apply_all};
 use std::sync::Arc;
 
@@ -58,6 +59,7 @@ fn attach(inputs: &Parts, outputs: &Parts, backward: Box<Backward>) -> Result<Ve
     // The rule lives as long as the graph, and must not keep this call's tensors.
     let [x, y] = [inputs, outputs].map(|own| own.with(std::iter::repeat(Tensor::failed(error!(Gradient, "")))));
     let rule = move |inputs: &[Tensor], outputs: &[Tensor], gradients: &[Tensor]| {
+        ensure!(!trace::defers_rule(), Compile, "`backward` runs only when the gradient is asked for");
         let given = backward([x.with(inputs), y.with(outputs), y.with(gradients)])?.to_tensors();
         ensure!(
             given.len() == inputs.len(),

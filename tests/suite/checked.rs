@@ -431,3 +431,48 @@ fn a_dump_of_compiled_code_has_the_files_of_eager_code() -> Result<()> {
     assert_traces("dumped_step", 2);
     Ok(())
 }
+
+#[test]
+fn compile_once_tells_an_argument_from_the_same_tensor_outside() -> Result<()> {
+    #[jit(compile_once)]
+    struct Anchored {
+        weight: Parameter,
+        #[cell(skip)]
+        start: Tensor,
+    }
+    impl Construct for Anchored {
+        fn construct(&self, x: &Tensor) -> Tensor {
+            (self.weight.value() - &self.start) * x
+        }
+    }
+    let (weight, x) = (Parameter::new(floats(&[1.0])), floats(&[1.0]));
+    let net = Anchored { start: weight.value(), weight };
+    assert_values(&net.call(&x), &[0.0]);
+    for value in [3.0, 5.0] {
+        net.weight.assign(&floats(&[value]))?;
+        assert_values(&net.call(&x), &[f64::from(value) - 1.0]);
+    }
+
+    let distance = jit::closure(|own: &Tensor| own - &x).compile_once();
+    assert_values(&distance.call(&x), &[0.0]);
+    assert_values(&distance.call(&floats(&[5.0])), &[4.0]);
+    Ok(())
+}
+
+#[test]
+fn a_gradient_rule_runs_in_the_backward_pass_of_a_gradient_call_around_the_function() -> Result<()> {
+    #[jit]
+    fn scaled(x: &Tensor, scale: &Parameter) -> Tensor {
+        let scale = scale.clone();
+        bprop(x, |x| x * 1, move |_, _, gradient| gradient * scale.value())
+    }
+    let scale = Parameter::frozen(floats(&[1.0]));
+    for value in [10.0, 20.0, 30.0] {
+        let gradient = grad(&floats(&[2.0]), |x| {
+            let y = scaled(x, &scale);
+            scale.assign(&floats(&[value])).map(|()| y.sum_all())
+        })?;
+        assert_values(&gradient, &[value.into()]);
+    }
+    Ok(())
+}

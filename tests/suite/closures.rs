@@ -85,8 +85,8 @@ fn closures_that_are_made_at_one_place_share_their_graphs() {
             _ => jit::closure(body).compile_once().call(&x),
         }
     };
-    for (way, code_runs) in [(0, 4), (1, 4), (2, 2)] {
-        for (weight, scale, expected) in [(0, 2.0, 4.0), (1, 2.0, 6.0), (1, 5.0, 15.0), (0, 5.0, 10.0)] {
+    for (way, code_runs) in [(0, 8), (1, 8), (2, 4)] {
+        for (weight, scale, expected) in [(0, 2.0, 4.0), (1, 2.0, 6.0), (1, 5.0, 15.0), (0, 5.0, 10.0)].repeat(2) {
             assert_values(&function(&weights[weight], scale, way), &[expected]);
         }
         let location = format!("{}:{}", file!(), FIRST_LINE + way);

@@ -223,3 +223,72 @@ fn for_goes_over_a_tensor_or_a_size_in_one_graph_and_over_anything_else_as_ever(
     }
     assert_traces("horner", 1);
 }
+
+#[test]
+fn what_a_block_declares_ends_with_it() {
+    static SCALE: std::sync::Mutex<f32> = std::sync::Mutex::new(1.0);
+    #[jit(capture = ast)]
+    fn locking(x: &Tensor, skips: bool) -> Tensor {
+        {
+            let scale = SCALE.lock().unwrap();
+            if skips {
+                return x * *scale;
+            }
+        }
+        x + *SCALE.try_lock().unwrap()
+    }
+    #[jit(capture = ast)]
+    fn hiding(x: &Tensor, skips: bool) -> Tensor {
+        const K: i32 = 1;
+        {
+            const K: i32 = 1000;
+            if skips {
+                return x * K;
+            }
+        }
+        x + K
+    }
+    #[jit(capture = ast)]
+    fn late_item(x: &Tensor) -> Tensor {
+        if x.sum_all().gt(K) {
+            return x.clone();
+        }
+        const K: i32 = 7;
+        x + K
+    }
+    let x = floats(&[5.0]);
+    assert_values(&ops::concat(&[locking(&x, false), hiding(&x, false), late_item(&x)], 0), &[6.0, 6.0, 12.0]);
+}
+
+#[test]
+fn a_break_leaves_the_rest_of_an_iterator() {
+    #[jit(capture = ast)]
+    fn summed(x: &Tensor, end: i32) -> Tensor {
+        let (mut numbers, mut sum) = (1..end, x.clone());
+        for number in numbers.by_ref() {
+            sum += number;
+            if sum.gt(2) {
+                break;
+            }
+        }
+        sum * 100 + numbers.next().unwrap_or(0)
+    }
+    [6, 1000, 6].into_iter().for_each(|end| assert_values(&summed(&floats(&[0.0]), end), &[303.0]));
+}
+
+#[test]
+fn only_the_branch_that_is_taken_changes_the_mode() {
+    #[jit(capture = ast)]
+    fn freezing(net: &nn::Dropout, x: &Tensor) -> Tensor {
+        if x.sum_all().gt(0) {
+            net.set_train(false);
+        }
+        x + 1
+    }
+    let net = nn::Dropout::new(0.5);
+    for x in [-1.0, 1.0, -1.0, 1.0] {
+        net.set_train(true);
+        assert_values(&freezing(&net, &floats(&[x])), &[f64::from(x) + 1.0]);
+        assert_eq!(net.call(&Tensor::ones([1])).item::<f32>().unwrap() == 1.0, x > 0.0);
+    }
+}

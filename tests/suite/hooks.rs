@@ -76,7 +76,7 @@ fn hooks_replace_values_in_order_and_observers_see_every_call() {
         assert!(log.take().is_empty());
     }
     assert_traces("hooked_slopes", 2);
-    assert_traces("hooked_forward", 2);
+    assert_eq!(report("hooked_forward").eager_calls, 4, "the calls that have backward hooks");
 }
 
 #[test]

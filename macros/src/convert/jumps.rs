@@ -20,6 +20,8 @@ struct Place<'a> {
     result: Option<&'a Type>,
     /// The loops around it that are being converted, the outermost first, with their labels and variables.
     loops: Vec<(Option<Lifetime>, Vec<Ident>)>,
+    /// The value of a step of the innermost that comes to its end.
+    end_of_step: String,
 }
 
 /// Whether a jump in the code depends on what may be a tensor.
@@ -47,6 +49,10 @@ impl Visit<'_> for Search {
     }
 }
 
+fn unreachable() -> TokenStream {
+    quote!(::core::unreachable!())
+}
+
 fn leaves(statement: &Stmt) -> bool {
     let mut effects = Effects::default();
     effects.visit_stmt(statement);
@@ -57,8 +63,34 @@ fn mentions(tokens: TokenStream, names: &[Ident]) -> bool {
     tokens.into_iter().any(|token| match token {
         TokenTree::Group(group) => mentions(group.stream(), names),
         TokenTree::Ident(name) => names.contains(&name),
-        _ => false,
+        TokenTree::Literal(text) => {
+            let (text, forms) = (text.to_string(), |name: &Ident| [format!("{{{name}"), format!("{name}$")]);
+            names.iter().flat_map(forms).any(|form| text.contains(&form))
+        }
+        TokenTree::Punct(_) => false,
     })
+}
+
+/// Whether matching on it may leave a value alive, such as a lock's guard, that Rust drops when the arm ends.
+fn holds_value(matched: &Expr, has_bindings: bool) -> bool {
+    match matched {
+        Expr::Path(_) | Expr::Lit(_) => has_bindings,
+        Expr::Field(own) => holds_value(&own.base, has_bindings),
+        Expr::Paren(syn::ExprParen { expr, .. }) | Expr::Unary(syn::ExprUnary { expr, .. }) => {
+            holds_value(expr, has_bindings)
+        }
+        Expr::Reference(own) => holds_value(&own.expr, false),
+        _ => true,
+    }
+}
+
+/// The same for the `let`s in a condition.
+fn holds_value_in(condition: &Expr) -> bool {
+    match condition {
+        Expr::Let(own) => holds_value(&own.expr, !bound_by(&own.pat).is_empty()),
+        Expr::Binary(own) => holds_value_in(&own.left) || holds_value_in(&own.right),
+        _ => false,
+    }
 }
 
 /// The names that the `let`s in a condition bind.
@@ -104,6 +136,12 @@ impl Place<'_> {
             || next.is_some_and(|next| mentions(next.clone(), names))
     }
 
+    /// Whether the user's code in `next` has been moved into `code`, so that what that declares would be dropped too late.
+    fn is_moved_into(&self, code: &TokenStream, next: Option<&TokenStream>) -> bool {
+        let is_users = |next: &String| *next != self.end_of_step && *next != unreachable().to_string();
+        next.map(ToString::to_string).filter(is_users).is_some_and(|next| code.to_string().contains(&next))
+    }
+
     /// The loop's own, which hygiene keeps apart from the user's names.
     fn exit(depth: usize) -> Ident {
         Ident::new(&format!("__exit{depth}"), Span::mixed_site())
@@ -140,7 +178,7 @@ impl Converter {
         let mut effects = Effects::default();
         effects.visit_block(body);
         (self.error.is_some() || !effects.tries).then_some(())?;
-        let body = self.block(&body.stmts, None, &Place { result: Some(result), loops: Vec::new() })?;
+        let body = self.block(&body.stmts, None, &Place { result: Some(result), ..Place::default() })?;
         Some(parse_quote!({
             #[allow(unused_mut, unused_assignments, unused_braces, unreachable_code, clippy::all)]
             #body
@@ -165,6 +203,10 @@ impl Converter {
 
     /// A block that runs the statements and then `next`. Without that, their own value is the function's result.
     fn block(&mut self, statements: &[Stmt], next: Option<&TokenStream>, place: &Place) -> Option<TokenStream> {
+        // Items are in scope in the whole of their block.
+        let (items, others): (Vec<_>, Vec<_>) =
+            statements.iter().cloned().partition(|own| matches!(own, Stmt::Item(_)));
+        let statements = &[items, others].concat();
         let first = statements.iter().position(leaves).unwrap_or(statements.len());
         let mut plain = statements[..first].to_vec();
         plain.iter_mut().for_each(|statement| self.visit_stmt_mut(statement));
@@ -176,13 +218,13 @@ impl Converter {
         let (Stmt::Expr(expression, semicolon), true) = (jumping, self.unset.is_empty()) else { return None };
         (!place.is_hidden_by(&Vec::from_iter(bound), next)).then_some(())?;
         let rest = match &statements[first + 1..] {
-            [] if next.is_none() && semicolon.is_some() && !matches!(expression, Expr::Loop(_)) => {
-                Some(quote!(::core::unreachable!()))
-            }
+            [] if next.is_none() && semicolon.is_some() && !matches!(expression, Expr::Loop(_)) => Some(unreachable()),
             [] => next.cloned(),
             rest => Some(self.clone().block(rest, next, place)?),
         };
         let last = self.jumping(expression, rest.as_ref(), place)?;
+        let declares = plain.iter().any(|own| matches!(own, Stmt::Local(_) | Stmt::Item(_)));
+        (!(declares && place.is_moved_into(&last, next))).then_some(())?;
         Some(quote!({ #(#plain)* #last })).filter(|block| block.to_string().len() <= MAX_BYTES)
     }
 
@@ -218,6 +260,8 @@ impl Converter {
                 let arm = |syn::Arm { attrs, pat, guard, body, .. }: &syn::Arm| {
                     let guard = guard.as_ref().map(|(word, guard)| quote!(#word #guard));
                     let body = self.arm(body, next, place).filter(|_| !place.is_hidden_by(&bound_by(pat), next))?;
+                    let holds = holds_value(&own.expr, !bound_by(pat).is_empty());
+                    (!(holds && place.is_moved_into(&body, next))).then_some(())?;
                     Some(quote!(#(#attrs)* #pat #guard => #body,))
                 };
                 let arms = own.arms.iter().map(arm).collect::<Option<Vec<_>>>()?;
@@ -254,6 +298,7 @@ impl Converter {
         let condition =
             self.converted(&own.cond).filter(|condition| !place.is_hidden_by(&bound_in(condition), next))?;
         let taken = self.clone().block(&own.then_branch.stmts, next, place)?;
+        (!(holds_value_in(&own.cond) && place.is_moved_into(&taken, next))).then_some(())?;
         let other = match &own.else_branch {
             Some((_, other)) => self.arm(other, next, place)?,
             None => self.clone().block(&[], next, place)?,
@@ -293,7 +338,9 @@ impl Converter {
             if let Expr::ForLoop(own) = expression { Some((&own.pat, self.converted(&own.expr)?)) } else { None };
         let (mut inner, exit, given) = (place.clone(), Place::exit(place.loops.len()), state(&variables));
         inner.loops.push((label.as_ref().map(|label| label.name.clone()), variables.clone()));
-        let body = self.clone().block(&body.stmts, Some(&self.succeed(inner.jump(None, quote!(next))?)), &inner)?;
+        let end_of_step = self.succeed(inner.jump(None, quote!(next))?);
+        inner.end_of_step = end_of_step.to_string();
+        let body = self.clone().block(&body.stmts, Some(&end_of_step), &inner)?;
         let ((error, question), taken, traits) = (self.failure(), taken(&variables), traits());
         let body = if self.error.is_some() { body } else { quote!({ ::core::result::Result::Ok(#body) }) };
         let result = quote!(-> ::core::result::Result<_, #error>);

@@ -146,6 +146,7 @@ impl Tracing {
             sections: Vec::new(),
             is_ended: Vec::new(),
             is_decomposing: false,
+            defers_rules: false,
             random: None,
             slice: None,
             breaks: 0,
@@ -267,9 +268,18 @@ pub(super) fn is_recording_call() -> bool {
     if_tracing(|recorder| recorder.purpose.is_call() && !recorder.is_decomposing) == Some(true)
 }
 
-/// Makes what follows the gradient of the call.
-pub(crate) fn start_gradient() {
-    if_tracing(|recorder| recorder.purpose = Purpose::Gradient);
+/// Makes what follows the gradient of the call. Unless it `trusts_rules`, it does not run those of the user.
+pub(crate) fn start_gradient(trusts_rules: bool) {
+    if_tracing(|recorder| (recorder.purpose, recorder.defers_rules) = (Purpose::Gradient, !trusts_rules));
+}
+
+/// Whether a gradient rule of the user's must not run now, because what it reads may change before the backward pass.
+pub(crate) fn defers_rule() -> bool {
+    let ask = |recorder: &mut Recorder| {
+        recorder.recorded.has_deferred_rule |= recorder.defers_rules;
+        recorder.defers_rules
+    };
+    if_tracing(ask) == Some(true)
 }
 
 #[inline]

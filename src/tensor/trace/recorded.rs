@@ -53,6 +53,8 @@ pub(crate) struct Recorded {
     pub read: Option<Break>,
     pub reads: usize,
     pub cuts: usize,
+    /// Whether its gradient has come to a rule of the user's, and stopped there.
+    pub has_deferred_rule: bool,
     /// The branches and loops that it has failed to record. Such a trace becomes no path.
     pub unrolled: Vec<(Line, &'static str)>,
 }
@@ -103,6 +105,7 @@ impl Recorded {
             broken: None,
             read: None,
             reads: 0,
+            has_deferred_rule: false,
             cuts: 0,
             unrolled: Vec::new(),
         }

@@ -38,6 +38,7 @@ pub(crate) struct Recorder {
     pub(super) is_ended: Vec<bool>,
     /// Whether a decomposition is being recorded, which can have no inputs of its own.
     pub(in crate::tensor) is_decomposing: bool,
+    pub(super) defers_rules: bool,
     /// The state of the random generator at the first draw, and its value.
     pub(super) random: Option<([u64; 2], Value)>,
     /// The symbols that the next node, a slice, has in place of its numbers.

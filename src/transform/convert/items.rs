@@ -11,6 +11,7 @@ use crate::transform::cond::choose;
 use crate::transform::loops::scan_parts;
 use std::cell::Cell;
 use std::ops::{Range, RangeInclusive};
+use std::{iter, slice};
 
 /// What a `for` goes over.
 pub struct Source<T>(pub T);
@@ -22,7 +23,31 @@ pub struct Ends<A, B>(pub A, pub B);
 pub struct Rows(Tensor);
 
 /// The items of an iterator.
-pub struct Items<I>(I);
+pub struct Items<I> {
+    iterator: I,
+    is_inert: bool,
+}
+
+/// What can be gone through to its end without anyone noticing.
+pub trait Inert {}
+
+macro_rules! inert {
+    ($([$($parameters:tt)*] $type:ty),* $(,)?) => { $(impl<$($parameters)*> Inert for $type {})* };
+}
+
+inert! {
+    [T] &[T], [T] &Vec<T>, [T] Vec<T>, [T, const N: usize] &[T; N], [T, const N: usize] [T; N], [T] Range<T>, [T] RangeInclusive<T>,
+    [T] slice::Iter<'_, T>, [T] slice::Chunks<'_, T>, [T] slice::Windows<'_, T>, [T] std::vec::IntoIter<T>,
+    [I: Inert] iter::Enumerate<I>, [I: Inert] iter::Rev<I>, [I: Inert] iter::Copied<I>, [I: Inert] iter::Cloned<I>,
+    [I: Inert] iter::Skip<I>, [I: Inert] iter::Take<I>, [I: Inert] iter::StepBy<I>, [I: Inert, J: Inert] iter::Zip<I, J>,
+}
+
+impl<T: Inert + IntoIterator> Source<T> {
+    /// Its items.
+    pub fn items(self) -> Items<T::IntoIter> {
+        Items { iterator: self.0.into_iter(), is_inert: true }
+    }
+}
 
 impl Source<Tensor> {
     /// Its rows.
@@ -61,7 +86,7 @@ pub trait PlainSource<T: IntoIterator> {
 
 impl<T: IntoIterator> PlainSource<T> for Source<T> {
     fn items(self) -> Items<T::IntoIter> {
-        Items(self.0.into_iter())
+        Items { iterator: self.0.into_iter(), is_inert: false }
     }
 }
 
@@ -76,11 +101,11 @@ pub trait PlainEnds<T> {
 
 impl<T> PlainEnds<T> for Ends<T, T> {
     fn items(self) -> Items<Range<T>> {
-        Items(self.0..self.1)
+        Items { iterator: self.0..self.1, is_inert: true }
     }
 
     fn inclusive(self) -> Items<RangeInclusive<T>> {
-        Items(self.0..=self.1)
+        Items { iterator: self.0..=self.1, is_inert: true }
     }
 }
 
@@ -141,7 +166,7 @@ fn take_step<T, S: Output, X: Output, E>(
 impl<I: Iterator> Items<I> {
     /// Runs `block` on each.
     pub fn each<S, E>(mut self, state: S, mut block: impl FnMut(I::Item, S) -> Result<S, E>) -> Result<S, E> {
-        self.0.try_fold(state, |state, item| block(item, state))
+        self.iterator.try_fold(state, |state, item| block(item, state))
     }
 
     /// The same until a flow says to stop.
@@ -151,7 +176,7 @@ impl<I: Iterator> Items<I> {
         K: EachUntil<I, F, S, X, E>,
         F: FnMut(I::Item, S) -> Result<(Flow<X>, S), E>,
     {
-        K::until(self.0, (exit.next(), state), block)
+        K::until(self, (exit.next(), state), block)
     }
 }
 
@@ -159,13 +184,13 @@ impl<I: Iterator> Items<I> {
 pub trait EachUntil<I, F, S, X, E> {
     /// Runs it.
     #[track_caller]
-    fn until(items: I, first: (Flow<X>, S), block: F) -> Result<(Flow<X>, S), E>;
+    fn until(items: Items<I>, first: (Flow<X>, S), block: F) -> Result<(Flow<X>, S), E>;
 }
 
 impl<I: Iterator, F: FnMut(I::Item, S) -> Result<(Flow<X>, S), E>, S, X, E> EachUntil<I, F, S, X, E> for OnBools {
-    fn until(mut items: I, mut last: (Flow<X>, S), mut block: F) -> Result<(Flow<X>, S), E> {
+    fn until(mut items: Items<I>, mut last: (Flow<X>, S), mut block: F) -> Result<(Flow<X>, S), E> {
         while last.0.goes_on() == Some(true)
-            && let Some(item) = items.next()
+            && let Some(item) = items.iterator.next()
         {
             last = block(item, last.1)?;
         }
@@ -173,20 +198,22 @@ impl<I: Iterator, F: FnMut(I::Item, S) -> Result<(Flow<X>, S), E>, S, X, E> Each
     }
 }
 
-/// The most items that each become a branch of the graph. With more, or an unknown number, the flow is read after each.
+/// The most items that each become a branch of the graph. With more, or if they are not [`Inert`], the flow is read after each.
 const MAX_UNROLLED: usize = 256;
 
 impl<I: Iterator<Item: Clone>, F, S: Output, X: Output, E: Failure> EachUntil<I, F, S, X, E> for OnTensors
 where
     F: FnMut(I::Item, S) -> Result<(Flow<X>, S), E> + Repeatable,
 {
-    fn until(items: I, mut last: (Flow<X>, S), block: F) -> Result<(Flow<X>, S), E> {
-        let (origin, is_short) = (Origin::of("for"), items.size_hint().1.is_some_and(|len| len <= MAX_UNROLLED));
-        for item in items {
-            let read = || origin.run(|| goes_on(&Parts::of(&last.0)).item::<bool>()).ok();
-            last = match last.0.goes_on().or_else(|| (!is_short).then(|| read().unwrap_or(false))) {
-                Some(false) => break,
-                Some(true) => block.again()(item, last.1)?,
+    fn until(mut items: Items<I>, mut last: (Flow<X>, S), block: F) -> Result<(Flow<X>, S), E> {
+        let is_unrolled = items.is_inert && items.iterator.size_hint().1.is_some_and(|len| len <= MAX_UNROLLED);
+        let origin = Origin::of("for");
+        loop {
+            let read = || origin.run(|| goes_on(&Parts::of(&last.0)).item::<bool>()).unwrap_or(false);
+            let known = last.0.goes_on().or_else(|| (!is_unrolled).then(read));
+            let Some(item) = (known != Some(false)).then(|| items.iterator.next()).flatten() else { return Ok(last) };
+            last = match known {
+                Some(_) => block.again()(item, last.1)?,
                 None => {
                     let escaped = Cell::new(None);
                     conclude(
@@ -196,6 +223,5 @@ where
                 }
             };
         }
-        Ok(last)
     }
 }

@@ -6,7 +6,7 @@ mod items;
 
 pub use flow::{Condition, Exit, escaped, kind, resume, until};
 pub(super) use flow::{can_pad, padded};
-pub use items::{Ends, PlainEnds, PlainSource, Source};
+pub use items::{Ends, Inert, PlainEnds, PlainSource, Source};
 
 use super::cond::choose;
 use super::loops::repeat_while;
