@@ -9,7 +9,9 @@ use crate::ops::{self, drawing_from, drawing_from_tensor, state_of, words_of};
 use crate::shape::guards::current_trace;
 use crate::tensor::Tensor;
 use parking_lot::ReentrantMutex;
+use std::marker::PhantomData;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 /// A source of random numbers with a seed and an offset of its own. It is a cell whose one parameter, `state`, is
 /// frozen: compiled code takes it as an input, a checkpoint holds it, and a clone is the same generator.
@@ -60,6 +62,25 @@ impl Parameter {
     /// Gives a generator the numbers of this rank, if this is its state.
     pub(crate) fn draw_as_rank(&self, rank: usize) {
         self.stream().into_iter().for_each(|stream| stream.rank.store(rank as u64, Relaxed));
+    }
+}
+
+/// Keeps other threads from drawing from the generator whose state this is. It stays on its thread.
+pub(crate) struct Drawing(Parameter, PhantomData<*const ()>);
+
+impl Drawing {
+    pub fn start(state: &Parameter, patience: Duration) -> Option<Self> {
+        std::mem::forget(state.stream()?.depth.try_lock_for(patience)?);
+        Some(Self(state.clone(), PhantomData))
+    }
+}
+
+impl Drop for Drawing {
+    fn drop(&mut self) {
+        if let Some(stream) = self.0.stream() {
+            // SAFETY: `start` has locked it on this thread, and forgotten the guard.
+            unsafe { stream.depth.force_unlock() }
+        }
     }
 }
 

@@ -31,6 +31,7 @@ pub(crate) use affine::{AffineOptions, affine};
 pub(crate) use containers::for_tuples;
 pub(crate) use event::Event;
 pub(crate) use flag::{FlagWord, Holder, WeakHolder};
+pub(crate) use generator::Drawing;
 pub use generator::Generator;
 pub(crate) use gradient_call::Call as GradientCall;
 pub use gradient_call::{value_and_grad, value_and_grad_at, value_and_grad_aux};

@@ -7,6 +7,7 @@ use super::key::Key;
 use super::modes::{self, Mode};
 use super::path::Compiled;
 use super::running::{Details, First, Running, not_whole};
+use super::turns::{PATIENCE, Turn, Turns};
 use super::{JitConfig, Signature, inspect};
 use crate::cell::state::Transaction;
 use crate::cell::{Argument, Event, Parts, Return, Walk};
@@ -14,16 +15,12 @@ use crate::error::{Error, Origin, Result, error};
 use crate::shape::guards::current_trace;
 use crate::tensor::tape;
 use crate::tensor::trace::{self, Guide, Path, Purpose};
-use parking_lot::{Mutex, ReentrantMutex, ReentrantMutexGuard};
+use parking_lot::Mutex;
 use std::any::TypeId;
-use std::hash::BuildHasher;
 use std::panic::Location;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant};
-
-/// How long a thread waits for another's call before it goes ahead: that call may be waiting for this thread.
-const PATIENCE: Duration = Duration::from_secs(2);
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
 /// Tells whether a cell's `call` is compiled. The macros implement it.
 #[diagnostic::on_unimplemented(
@@ -53,8 +50,7 @@ pub struct Site {
     function: OnceLock<Mutex<Function>>,
     /// Held while a thread makes a first trace, so that others follow that.
     tracing: Mutex<()>,
-    /// Whether a call has waited for its turn in vain. The others then no longer wait.
-    is_impatient: AtomicBool,
+    turns: Turns,
 }
 
 /// A call that has been looked up.
@@ -62,7 +58,7 @@ pub struct Call(Stage);
 
 enum Stage {
     Done(Parts),
-    Eager(Transaction, Option<ReentrantMutexGuard<'static, ()>>),
+    Eager(Transaction, Option<Box<Turn>>),
     Inlined(Box<Inlined>),
     /// The same for one that the other's path has whole.
     Skipped(Parts, Box<Inlined>),
@@ -111,7 +107,7 @@ impl Site {
             declared: OnceLock::new(),
             function: OnceLock::new(),
             tracing: Mutex::new(()),
-            is_impatient: AtomicBool::new(false),
+            turns: Turns::new(),
         }
     }
 
@@ -166,7 +162,7 @@ impl Site {
         let (function, mut key, mut turn) = (self.function(), Key::new(request), None);
         let mut found = function.lock().call(&key);
         if found.takes_turns {
-            turn = self.take_turn(&key);
+            turn = Some(self.turns.take(&key));
             drop(key);
             key = Key::new(request);
         }
@@ -218,7 +214,7 @@ impl Site {
         &'static self,
         request: Request,
         number: u64,
-        turn: &mut Option<ReentrantMutexGuard<'static, ()>>,
+        turn: &mut Option<Box<Turn>>,
     ) -> (Key, Found, Option<Guide>, Option<Box<First>>) {
         let (function, tracing, start) = (self.function(), self.tracing.try_lock_for(PATIENCE), Instant::now());
         let (mut key, labels) = Key::with_labels(request);
@@ -226,7 +222,7 @@ impl Site {
         if let Some(guide) = found.start(&key) {
             drop(tracing);
             if found.takes_turns && turn.is_none() {
-                *turn = self.take_turn(&key);
+                *turn = Some(self.turns.take(&key));
                 key = Key::new(request);
             }
             return (key, found, Some(guide), None);
@@ -235,18 +231,6 @@ impl Site {
         let (guide, first) =
             (Guide::Earlier(found.paths.take(), latest), First { symbol_names: labels.symbols.into(), start, tracing });
         (key, found, Some(guide), Some(Box::new(first)))
-    }
-
-    /// Makes calls that read elements and then assign a parameter follow one another.
-    #[cold]
-    fn take_turn(&self, key: &Key) -> Option<ReentrantMutexGuard<'static, ()>> {
-        static TURNS: [ReentrantMutex<()>; 256] = [const { ReentrantMutex::new(()) }; 256];
-        let first = key.inputs.iter().find_map(|input| input.parameter.as_ref());
-        let identity = first.map_or(std::ptr::from_ref(self).addr(), |parameter| parameter.identity());
-        let patience = if self.is_impatient.load(Relaxed) { Duration::ZERO } else { PATIENCE };
-        let turn = TURNS[rustc_hash::FxBuildHasher.hash_one(identity) as usize % TURNS.len()].try_lock_for(patience);
-        self.is_impatient.fetch_or(turn.is_none(), Relaxed);
-        turn
     }
 
     /// The result of a call on this path, if its code need not run.
@@ -276,7 +260,7 @@ impl Site {
     }
 
     #[track_caller]
-    fn eagerly(&self, request: Request, mode: Mode, turn: Option<ReentrantMutexGuard<'static, ()>>) -> Stage {
+    fn eagerly(&self, request: Request, mode: Mode, turn: Option<Box<Turn>>) -> Stage {
         match self.check(request) {
             Err(error) => Stage::Refused(Transaction::open(), error),
             Ok(()) if mode == Mode::Ahead => {

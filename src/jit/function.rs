@@ -67,6 +67,8 @@ pub(super) struct Function {
 struct Family {
     paths: Arc<Paths>,
     is_eager: bool,
+    /// The latest plain data with which its gradient has come to a rule of the user's.
+    with_rules: Vec<u64>,
     takes_turns: bool,
     last_call: u64,
 }
@@ -77,7 +79,7 @@ pub(super) struct Found {
     pub paths: Option<Arc<Paths>>,
     /// Whether its code reads elements too often to be compiled, or its gradient has a rule of the user's.
     pub is_eager: bool,
-    /// Whether it has read elements and assigned parameters.
+    /// Whether it has read elements and assigned parameters, or has drawn from a generator and may read.
     pub takes_turns: bool,
     /// That of the call.
     pub number: u64,
@@ -118,7 +120,8 @@ impl Function {
         let number = self.calls;
         let Some(family) = self.families.get_mut(&key.words[..]) else { return Found { number, ..Found::default() } };
         family.last_call = number;
-        Found { paths: Some(family.paths.clone()), is_eager: family.is_eager, takes_turns: family.takes_turns, number }
+        let is_eager = family.is_eager || family.with_rules.contains(&key.plain_data);
+        Found { paths: Some(family.paths.clone()), is_eager, takes_turns: family.takes_turns, number }
     }
 
     pub fn count_eager_call(&mut self) {
@@ -212,7 +215,11 @@ impl Function {
     pub fn learn(&mut self, key: &Key, recorded: &Recorded, takes_turns: bool) {
         let family = self.family(key);
         family.takes_turns |= takes_turns;
-        family.is_eager |= recorded.cuts > MAX_CUTS || recorded.has_deferred_rule;
+        family.is_eager |= recorded.cuts > MAX_CUTS;
+        if recorded.has_deferred_rule {
+            family.with_rules.truncate(MAX_PATHS_IN_FAMILY - 1);
+            family.with_rules.insert(0, key.plain_data);
+        }
         if !recorded.unrolled.is_empty() {
             let (list, unrolled) =
                 (family.paths.list.clone(), [&family.paths.unrolled[..], &recorded.unrolled].concat());

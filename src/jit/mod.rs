@@ -25,6 +25,7 @@ mod shortcut;
 mod signature;
 mod split;
 mod trace;
+mod turns;
 
 pub use crate::cell::{Parts, Return};
 pub use crate::compiler::Level;

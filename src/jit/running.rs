@@ -8,6 +8,7 @@ use super::modes::{self, Mode};
 use super::path::{Compiled, assemble};
 use super::segments::Segment;
 use super::shortcut::{Shortcut, evaluated};
+use super::turns::Turn;
 use super::{JitConfig, compare, inspect};
 use crate::backend::Array;
 use crate::backend::world::Attempt;
@@ -18,7 +19,7 @@ use crate::ops::give_back_draws;
 use crate::tensor::Tensor;
 use crate::tensor::tape::{self, Rule};
 use crate::tensor::trace::{Break, MAX_CUTS, Path};
-use parking_lot::{Mutex, MutexGuard, ReentrantMutexGuard};
+use parking_lot::{Mutex, MutexGuard};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
@@ -39,7 +40,7 @@ pub(super) struct Details {
     pub config: JitConfig,
     pub mode: Mode,
     pub first: Option<Box<First>>,
-    pub _turn: Option<ReentrantMutexGuard<'static, ()>>,
+    pub _turn: Option<Box<Turn>>,
 }
 
 /// For a call that has found no path to start on.
@@ -184,7 +185,10 @@ impl Details {
             && symbols.guards.iter().all(|guard| !guard.size.mentions(&|symbol| !is_bound(symbol)));
         let usage = {
             let mut function = self.function.lock();
-            let takes_turns = (recorded.reads > 0 || recorded.cuts > 0) && !captured.ending.writes.is_empty();
+            let mut written =
+                captured.ending.writes.iter().filter_map(|(input, ..)| self.key.inputs[*input].parameter.as_ref());
+            let reads = recorded.reads > 0 || recorded.cuts > 0;
+            let takes_turns = written.any(|own| reads || own.is_random_state() && !self.config.compile_once);
             function.learn(&self.key, recorded, takes_turns);
             let is_kept = is_compilable && function.has_room(&self.key);
             if let (Some(departure), Some(parent)) = (&recorded.departure, parent)

@@ -139,7 +139,13 @@ fn check_against_eager(programs: impl Strategy<Value = Vec<Step>>) {
     println!("{} results, of which {} are sensitive to rounding", results.get(), sensitive.get());
     assert!(sensitive.get() <= 2 + results.get() / 1000);
     let reports = ["compiled_gradient", "compiled_forward"].map(report);
-    assert!(reports.iter().all(|own| own.eager_calls <= own.calls / 100), "{}\n{}", reports[0], reports[1]);
+    // Under a gradient call, the programs with a `bprop` run eagerly.
+    assert!(
+        reports.iter().zip([100, 5]).all(|(own, share)| own.eager_calls <= own.calls / share),
+        "{}\n{}",
+        reports[0],
+        reports[1]
+    );
 }
 
 /// The rule of one axis, from a kind and two small numbers, and whether a size meets it.

@@ -15,12 +15,13 @@ use std::cell::RefCell;
 use std::sync::Arc;
 
 type Shared = Arc<dyn Any + Send + Sync>;
+type Definition = (Arc<dyn Signature>, &'static (dyn Any + Send + Sync));
 type Table<K, V> = IndexMap<K, V, FxBuildHasher>;
 
 #[derive(Default)]
 pub(super) struct Tables {
     origins: Table<(&'static str, usize, usize), Origin>,
-    heavy: Table<(&'static str, Attributes), (Arc<dyn Signature>, &'static (dyn Any + Send + Sync))>,
+    heavy: Table<(&'static str, Attributes), Definition>,
     shared: Table<usize, Shared>,
     purposes: Table<&'static str, &'static str>,
     /// Whether the key is written, so that nothing may be added.
