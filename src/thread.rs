@@ -25,6 +25,7 @@ pub(crate) enum Name {
     IsHidden,
     FindsNan,
     Precision,
+    BatchInvariance,
     Generator,
     GeneratorForks,
     Transactions,

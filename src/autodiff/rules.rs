@@ -39,11 +39,7 @@ pub(super) fn pull_back(op: &Op, step: &Step, g: &Tensor) -> Result<Gradients> {
         Op::CumulativeSum => g.flip(-1).cumsum(-1).flip(-1),
         Op::StopGradient => return Ok(vec![None, Some(g.clone())]),
         Op::Reshape(_) => g.reshaped(shape.clone())?,
-        Op::Permute(axes) => {
-            let mut inverse = axes.clone();
-            axes.iter().enumerate().for_each(|(position, &axis)| inverse[axis] = position);
-            apply(Op::Permute(inverse), &[g])?
-        }
+        Op::Permute(axes) => apply(Op::Permute(crate::compiler::handover::inverse(axes)), &[g])?,
         Op::Broadcast(to) => {
             let repeated: AxisList =
                 (0..to.len()).filter(|&axis| shape[axis] == Size::ONE && to[axis] != Size::ONE).collect();

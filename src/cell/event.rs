@@ -4,11 +4,11 @@ use super::flag::Holder;
 use super::state::{self, Transaction};
 use super::walk::{Skip, walk_without};
 use super::{Argument, Item, Parameter, Parts, Piece, Return};
-use crate::ops::precision::SCOPE;
+use crate::ops::precision::scope_word;
 use crate::ops::{advance, is_forked, words_of};
 use crate::shape::{Dim, Size};
-use crate::tensor::Tensor;
 use crate::tensor::trace::event::{self, Key, Start};
+use crate::tensor::{Tensor, tape};
 use std::any::TypeId;
 use std::hash::BuildHasher;
 
@@ -50,10 +50,10 @@ fn parameters_of(arguments: &dyn Argument) -> Vec<Parameter> {
 /// There is none where hooks or other ranks may have a say.
 fn key_of(code: TypeId, arguments: &dyn Argument, words: &[u64]) -> Option<Key> {
     let (mut key, mut is_plain) = (Key::spare(), !is_forked());
-    key.words.extend_from_slice(words);
-    key.words
-        .extend([rustc_hash::FxBuildHasher.hash_one(code), SCOPE.get().map_or(0, |policy| policy.word() | 1 << 62)]);
-    let wants_flags = state::wants_flags();
+    words.iter().for_each(|&word| key.words.push(word));
+    key.words.push(rustc_hash::FxBuildHasher.hash_one(code));
+    key.words.push(scope_word());
+    let (wants_flags, is_taped) = (state::wants_flags(), tape::depth() > 0);
     walk_without(Skip::RECORDS, arguments, &mut |item| {
         let flag = match item {
             Item::Word(word) => return key.words.push(word),
@@ -61,7 +61,12 @@ fn key_of(code: TypeId, arguments: &dyn Argument, words: &[u64]) -> Option<Key> 
             Item::Tensor(tensor) | Item::Constant(tensor, _) => return key.handles.push(tensor.clone()),
             Item::Parameter(parameter) => {
                 is_plain &= parameter.layout().is_none();
-                key.handles.push(state::read(parameter));
+                // Only a tape needs the handle of an input.
+                let input = if is_taped { None } else { state::input_of(parameter) };
+                key.words.push(input.map_or(u64::MAX, |input| input as u64));
+                if input.is_none() {
+                    key.handles.push(state::read(parameter));
+                }
                 parameter.flag()
             }
             Item::Mode(mode) => &mode.0,

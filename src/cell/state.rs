@@ -19,11 +19,27 @@ const LEVELS: Part<RefCell<Vec<Level>>> = Part::new(Name::Transactions);
 /// Counts the times that parameters have changed.
 static COMMITS: AtomicU64 = AtomicU64::new(0);
 
+/// An input of a compiled call: a tensor, or the value of a parameter.
+pub(crate) struct Input {
+    pub tensor: Tensor,
+    pub parameter: Option<Parameter>,
+}
+
 /// The parameters and flags as a trace's cache key saw them, by identity.
 #[derive(Default)]
 pub(crate) struct Snapshot {
     pub values: FxHashMap<usize, Tensor>,
     pub flags: FxHashMap<usize, bool>,
+    /// What a compiled call's key lends it while the code runs. `values` go before these.
+    pub inputs: Vec<Input>,
+    pub positions: FxHashMap<usize, usize>,
+}
+
+impl Snapshot {
+    #[inline]
+    fn find(&self, identity: usize) -> Option<&Tensor> {
+        self.values.get(&identity).or_else(|| Some(&self.inputs[*self.positions.get(&identity)?].tensor))
+    }
 }
 
 #[derive(Default)]
@@ -87,8 +103,8 @@ impl Transaction {
     #[inline]
     pub fn close(self) -> (Vec<(Parameter, Tensor)>, Pins, Snapshot) {
         let Level { mut snapshot, written, pins } = LEVELS.with_borrow_mut(|levels| levels.remove(self.depth));
-        let writes =
-            written.into_iter().map(|(identity, parameter)| (parameter, snapshot.values[&identity].clone())).collect();
+        let write = |(identity, parameter)| (parameter, snapshot.values[&identity].clone());
+        let writes = if written.is_empty() { Vec::new() } else { written.into_iter().map(write).collect() };
         snapshot.values.clear();
         snapshot.flags.clear();
         (writes, pins.unwrap_or_default(), snapshot)
@@ -118,7 +134,7 @@ pub(super) fn read(parameter: &Parameter) -> Tensor {
             .iter()
             .enumerate()
             .rev()
-            .find_map(|(depth, level)| Some((depth + 1, level.snapshot.values.get(&identity)?.clone())));
+            .find_map(|(depth, level)| Some((depth + 1, level.snapshot.find(identity)?.clone())));
         let ((above, value), mut is_new) = (pending.unwrap_or_else(|| (0, parameter.slot().read().clone())), false);
         for Level { snapshot, pins, .. } in &mut levels[above..] {
             if let Some(pins) = pins {
@@ -133,6 +149,17 @@ pub(super) fn read(parameter: &Parameter) -> Tensor {
         trace::add_parameter(&value);
     }
     value
+}
+
+/// The input of the compiled call under way that the parameter is, unless it has been given another value since.
+#[inline]
+pub(super) fn input_of(parameter: &Parameter) -> Option<usize> {
+    let identity = parameter.identity();
+    LEVELS.with_borrow(|levels| {
+        let mut unwritten = levels.iter().rev().take_while(|level| !level.snapshot.values.contains_key(&identity));
+        let call = unwritten.find(|level| level.pins.is_some())?;
+        call.snapshot.positions.get(&identity).copied()
+    })
 }
 
 /// Runs `work` in a transaction and commits that. If another thread has meanwhile changed a parameter that it assigns, it

@@ -9,6 +9,7 @@ pub(crate) mod disk;
 mod epilogue;
 mod fold;
 mod fuse;
+pub(crate) mod handover;
 mod layout;
 mod legalize;
 mod lower;

@@ -10,8 +10,8 @@ use crate::cell::{Argument, Holder, Item, Parameter, Parts, walk};
 use crate::error::Result;
 use crate::ir::Value;
 use crate::ops::give_back_draws;
+use crate::shape::Size;
 use crate::shape::guards::{self, Facts, Symbols};
-use crate::shape::{Dim, Size};
 use crate::tensor::Tensor;
 use crate::tensor::tape::{self, Recording, Suspension, Tape};
 use crate::tensor::trace::{self, Cause, Guide, Path, Purpose, Recorder, Tracing};
@@ -33,7 +33,7 @@ pub(super) struct Capture {
 }
 
 /// What a call does with its nodes. Two calls with the same nodes and the same ending compute the same.
-#[derive(Clone, PartialEq)]
+#[derive(Clone)]
 pub(super) struct Ending {
     /// The number of nodes, without those of a gradient.
     len: usize,
@@ -45,6 +45,22 @@ pub(super) struct Ending {
     /// The inputs that a gradient call around this one tracks, and what decides the backward pass if words can.
     pub tracked: Vec<usize>,
     tape: Option<Vec<u64>>,
+}
+
+/// `==` would hand `memcmp` the dangling pointer of an empty list, which takes some processors a hundred nanoseconds.
+#[inline]
+pub(super) fn are_equal(a: &[usize], b: &[usize]) -> bool {
+    a.len() == b.len() && a.iter().zip(b).all(|(a, b)| a == b)
+}
+
+impl PartialEq for Ending {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        let Self { len, results, writes, checked, tracked, tape } = self;
+        (len, results, writes, checked, tape)
+            == (&other.len, &other.results, &other.writes, &other.checked, &other.tape)
+            && are_equal(tracked, &other.tracked)
+    }
 }
 
 #[derive(Clone, PartialEq)]
@@ -84,30 +100,26 @@ impl Capture {
         purpose: Purpose,
         guide: Guide,
     ) -> Result<Self> {
-        let mut snapshot = std::mem::take(&mut key.snapshot);
         let mut device = None;
-        for Input { tensor, parameter } in &key.inputs {
+        for Input { tensor, .. } in &key.inputs {
             device = device.filter(|&device| device != Device::CPU).or(Some(tensor.device()));
-            if let Some(parameter) = parameter {
-                snapshot.values.insert(parameter.identity(), tensor.clone());
-            }
-        }
-        if options.config.compile_once {
-            walk(arguments, &mut |item: Item| {
-                let position = |holder: Holder| (holder.flag().identity(), holder.flag().load().position());
-                snapshot.flags.extend(Holder::of(&item).map(position));
-            });
         }
         let (inputs, is_new) =
             (key.inputs.iter().map(|own| (&own.tensor, own.parameter.is_none())), !matches!(guide, Guide::Path(..)));
         let mut suspension = Suspension::start();
         let tracing = Tracing::start_call(purpose, inputs, &key.sizes, device, guide)?;
-        for (tensor, literal) in key.constants.drain(..) {
-            trace::with(|recorder| recorder.constant(&tensor, literal))?;
+        for (tensor, literal) in &key.constants {
+            trace::with(|recorder| recorder.constant(tensor, literal.clone()))?;
         }
         let declare = options.signature.filter(|_| is_new).map(|signature| signature.declare(arguments)).transpose()?;
         let declared = declare.and_then(|()| guards::take_facts());
-        let compiles_once = options.config.compile_once;
+        let (compiles_once, mut snapshot) = (options.config.compile_once, key.lend());
+        if compiles_once {
+            walk(arguments, &mut |item: Item| {
+                let position = |holder: Holder| (holder.flag().identity(), holder.flag().load().position());
+                snapshot.flags.extend(Holder::of(&item).map(position));
+            });
+        }
         let transaction = Transaction::pinning(snapshot, compiles_once);
         Ok(Self { recording: suspension.stand_in(), transaction, tracing, suspension, declared, compiles_once })
     }
@@ -122,11 +134,13 @@ impl Capture {
         // An early return drops these from the last to the first.
         let Self { suspension, tracing, transaction, recording, declared, compiles_once } = self;
         let (writes, pins, snapshot) = transaction.close();
-        key.snapshot = snapshot;
+        key.take_back(snapshot);
         let outside = pins.parameters.into_iter().filter_map(|(own, value)| Some((trace::add_parameter(&value)?, own)));
         let (outside, tape) = (Vec::from_iter(outside), recording.map(Recording::finish_unexpanded));
-        let sizes = parts.dims().map(Dim::size).collect::<Result<_>>()?;
-        let mut handles = SmallVec::new();
+        let (mut sizes, mut handles) = (Vec::new(), SmallVec::new());
+        for dim in parts.dims() {
+            sizes.push(dim.size()?);
+        }
         parts.tensors().for_each(|tensor| handles.push(tensor.clone()));
         let returned = handles.len();
         let mut ending = trace::with(|recorder| {

@@ -51,7 +51,7 @@ pub(super) fn moved(array: Array, device: Device) -> Result<Tensor> {
 /// Runs a segment that ends at a cut.
 pub(super) fn run_segment(bound: &Bound, recorded: &mut Recorded) -> Result<Vec<Array>> {
     let (trace, mut outputs) = (bound.trace(), Vec::new());
-    let kept = recorded.fetch(&trace.kept);
+    let kept = trace.arranged(recorded.fetch(&trace.kept));
     let inputs = || recorded.inputs[..trace.roles.len() - kept.len()].iter().chain(&kept);
     let _attempt = compare::if_asked(bound, || inputs().cloned().collect(), &recorded.found)?;
     let (arrays, late) = (arrays_for(trace, inputs())?, Late { found: &mut recorded.found, is_silent: false });
@@ -146,9 +146,11 @@ pub(super) fn execute(
     place: &mut dyn FnMut(Array) -> Result<Tensor>,
 ) -> Result<Outputs> {
     let trace = bound.trace();
-    let tracked: Vec<_> = key.tracked.iter().map(|&index| key.inputs[index].tensor.clone()).collect();
-    let mut kept =
-        recorded.as_mut().filter(|_| !trace.kept.is_empty()).map(|own| own.fetch(&trace.kept)).unwrap_or_default();
+    let (mut tracked, mut kept) = (Vec::new(), Vec::new());
+    key.tracked.iter().for_each(|&index| tracked.push(key.inputs[index].tensor.clone()));
+    if let Some(recorded) = recorded.as_mut().filter(|_| !trace.kept.is_empty()) {
+        kept = trace.arranged(recorded.fetch(&trace.kept));
+    }
     let inputs = || key.inputs.iter().map(|input| &input.tensor).chain(&kept).cloned().collect();
     let _attempt = compare::if_asked(bound, inputs, if key.found.is_empty() { &key.sizes } else { &key.found })?;
     if let Some(recorded) = &mut recorded {
@@ -156,9 +158,18 @@ pub(super) fn execute(
         recorded.release();
     }
     pack_weights(key);
+    if trace.updated.is_empty() && trace.backward.is_none() && trace.results > 0 && key.mark == 0 {
+        let arrays = run(bound, key, &kept, false);
+        observer::deliver();
+        let mut outputs = Outputs::new();
+        for array in arrays?.into_iter().take(trace.results) {
+            outputs.push(place(array)?);
+        }
+        return Ok(outputs);
+    }
     let outcome = Updates::with(key, trace.updated.iter().map(|(input, _)| *input), |key, updates| {
         if let Some(recorded) = recorded.filter(|_| updates.are_stale && !kept.is_empty()) {
-            kept = recompute(recorded, key, &trace.kept);
+            kept = trace.arranged(recompute(recorded, key, &trace.kept));
         }
         let mut arrays = run(bound, key, &kept, updates.locked.is_some())?.into_iter();
         let mut outputs = Outputs::new();
@@ -190,25 +201,27 @@ pub(super) fn execute(
     Ok(outputs)
 }
 
-#[inline]
+#[inline(always)]
 fn run(bound: &Bound, key: &mut Key, kept: &[Tensor], is_locked: bool) -> Result<SmallVec<[Array; 2]>> {
     let (trace, mut arrays) = (bound.trace(), SmallVec::new());
     for input in 0..key.inputs.len() {
         let array = key.inputs[input].tensor.array()?;
-        if let Some(array) = trace.is_read[input].then(|| conformed(array, trace.device)).transpose()?.flatten() {
+        if trace.is_read[input]
+            && let Some(array) = conformed(array, trace.device)?
+        {
             key.substitute(input, Tensor::stored(array));
         }
     }
     let conform = |tensor: &Tensor| {
         tensor.array().and_then(|own| Ok(conformed(own, trace.device)?.unwrap_or_else(|| own.clone())))
     };
-    let kept = kept.iter().map(conform).collect::<Result<Vec<_>>>()?;
+    let kept = if kept.is_empty() { Vec::new() } else { kept.iter().map(conform).collect::<Result<_>>()? };
     let Lists { inputs, sizes, found, .. } = &mut **key;
     let mut given = SmallVec::<[&Array; 16]>::with_capacity(inputs.len() + kept.len());
     for input in inputs.iter() {
         given.push(input.tensor.array()?);
     }
-    given.extend(&kept);
+    kept.iter().for_each(|array| given.push(array));
     // The parameter holds one handle and the key the other.
     let expendable = |index: usize| is_locked && inputs.get(index).is_some_and(|input| input.tensor.handles() == 2);
     let late = Late { found, is_silent: false };

@@ -3,10 +3,11 @@
 use super::call::Request;
 use super::capture::Ending;
 use crate::backend::Device;
+pub(super) use crate::cell::state::Input;
 use crate::cell::state::{self, Snapshot};
 use crate::cell::{FlagWord, Item, Parameter, walk, walk_with_paths};
 use crate::ir::Literal;
-use crate::ops::precision::SCOPE;
+use crate::ops::precision::scope_word;
 use crate::shape::guards::example;
 use crate::tensor::trace::Recorded;
 use crate::tensor::{Tensor, tape};
@@ -24,11 +25,6 @@ thread_local! {
 /// its kernels. So each thread holds on to such parameters from one call to the next.
 const MAX_BYTES_HELD: usize = 256 << 10;
 
-pub(super) struct Input {
-    pub tensor: Tensor,
-    pub parameter: Option<Parameter>,
-}
-
 #[derive(Default)]
 pub(super) struct Lists {
     pub words: Vec<u64>,
@@ -41,7 +37,7 @@ pub(super) struct Lists {
     pub given: usize,
     pub constants: Vec<(Tensor, Arc<Literal>)>,
     /// Memory for the call's transaction.
-    pub snapshot: Snapshot,
+    snapshot: Snapshot,
     /// Whether plain data is among the words. A call that is checked needs none: the check sees all that comes of it.
     has_plain_data: bool,
     /// Otherwise a hash of it, which tells the likeliest path.
@@ -190,7 +186,7 @@ impl Lists {
                 self.words.extend([index as u64, argument as u64]);
             }
         }
-        self.words.extend(SCOPE.get().map(|policy| policy.word() | 1 << 62));
+        self.words.push(scope_word());
         if self.mark != 0 && tape::depth() > 0 {
             self.is_sound &= self.inputs.iter().all(|input| tape::check_seen(&input.tensor).is_ok());
             self.tracked.extend((0..self.inputs.len()).filter(|&index| tape::is_tracked(&self.inputs[index].tensor)));
@@ -247,6 +243,19 @@ impl Key {
         (key, labels)
     }
 
+    /// The snapshot for the call's transaction. It has the key's inputs until it is [given back](Self::take_back).
+    #[inline]
+    pub fn lend(&mut self) -> Snapshot {
+        let (inputs, positions) = (std::mem::take(&mut self.inputs), std::mem::take(&mut self.seen));
+        Snapshot { inputs, positions, ..std::mem::take(&mut self.snapshot) }
+    }
+
+    #[inline]
+    pub fn take_back(&mut self, mut snapshot: Snapshot) {
+        (self.inputs, self.seen) = (std::mem::take(&mut snapshot.inputs), std::mem::take(&mut snapshot.positions));
+        self.snapshot = snapshot;
+    }
+
     /// Takes in the inputs that the code has found. The `outside` ones are the values of these parameters.
     #[inline]
     pub fn extend(&mut self, recorded: &Recorded, outside: Vec<(usize, Parameter)>, ending: &Ending) {
@@ -273,7 +282,8 @@ impl Key {
             self.bytes = if input.parameter.is_some() { usize::MAX } else { self.bytes };
             self.inputs.push(input);
         }
-        tracked.clone_into(&mut self.tracked);
+        self.tracked.clear();
+        self.tracked.extend(tracked.iter().copied());
     }
 
     /// Puts another tensor in the place of an input, for this call alone.

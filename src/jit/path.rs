@@ -9,6 +9,7 @@ use super::shortcut::Shortcut;
 use super::split::split_off;
 use super::trace::{Backward, Trace};
 use crate::compiler::Role;
+use crate::compiler::handover::likely_orders;
 use crate::ir::Op;
 use crate::shape::guards::Symbols;
 use crate::tensor::trace::{Path, Recorded, without_rules};
@@ -62,6 +63,7 @@ pub(super) fn assemble(
         forward: graph.map_sizes(&|size| symbols.resolve(size)),
         roles: key.inputs.iter().map(role).collect(),
         kept: Vec::new(),
+        orders: Vec::new(),
         backward: None,
         is_read: Vec::new(),
         guards: symbols.guards.clone(),
@@ -83,6 +85,7 @@ pub(super) fn assemble(
             events,
             checked: &ending.checked,
             examples: &symbols.examples,
+            orders: likely_orders(&graph, &symbols.examples, device),
             blank,
             sizes: &key.sizes,
         };

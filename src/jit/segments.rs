@@ -3,16 +3,16 @@
 
 use super::cache::Caches;
 use super::execute::run_segment;
-use super::trace::Trace;
-use crate::compiler::Role;
+use super::trace::{Trace, permuted};
+use crate::compiler::{Role, handover};
 use crate::error::Result;
 use crate::ir::{Graph, Op, Value};
-use crate::shape::Size;
+use crate::shape::{AxisList, Size};
 use crate::tensor::Tensor;
 use crate::tensor::trace::event::Event;
 use crate::tensor::trace::{self, Cut, Kind, Note, Path, Recorded, has_effects};
 use parking_lot::Mutex;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::any::Any;
 use std::sync::Arc;
 
@@ -24,6 +24,8 @@ pub(super) struct Plan<'a> {
     pub checked: &'a [Value],
     /// For every symbol.
     pub examples: &'a [i64],
+    /// The order in memory of the values that are not row-major.
+    pub orders: FxHashMap<Value, AxisList>,
     /// What all segments have in common.
     pub blank: Trace,
     pub sizes: &'a [i64],
@@ -36,6 +38,8 @@ pub(super) struct Segment {
     /// All that it could give, and the graph with those outputs.
     values: Vec<Value>,
     all: Trace,
+    /// For those that it gives with permuted axes, the order that puts them back.
+    inverses: FxHashMap<Value, AxisList>,
     /// What some path needs of it, and the graphs for that.
     program: Mutex<(Arc<[Value]>, Option<Caches>)>,
 }
@@ -80,7 +84,10 @@ impl trace::Segment for Segment {
         };
         match run_segment(&bound, recorded) {
             Ok(arrays) => {
-                outputs.iter().zip(arrays).for_each(|(&value, array)| recorded.provide(value, Tensor::stored(array)))
+                for (&value, array) in outputs.iter().zip(arrays) {
+                    let restored = self.inverses.get(&value).map(|order| permuted(&array, order).into());
+                    recorded.provide(value, restored.unwrap_or_else(|| Tensor::stored(array)));
+                }
             }
             Err(error) if self.has_effects => {
                 outputs.iter().for_each(|&value| recorded.provide(value, Tensor::failed(error.clone())))
@@ -109,7 +116,7 @@ pub(super) fn cut(plan: &Plan, notes: &mut [Note], whole: &Trace) -> Trace {
         let of_effects = segment.values.iter().filter(|value| has_effects(&graph.node(**value).op));
         wanted.extend(of_effects.chain(&segment.all.kept).copied().chain([read(&cut)]));
     }
-    let last = extract(&whole.forward, &whole.forward.outputs, &is_done, whole.clone_without_graph());
+    let last = extract(plan, &whole.forward, &whole.forward.outputs, &is_done, whole.clone_without_graph());
     wanted.extend(&last.kept);
     notes.iter().filter_map(Segment::of).for_each(|segment| segment.give(&wanted, plan));
     last
@@ -120,7 +127,7 @@ fn is_input(graph: &Graph, node: usize) -> bool {
 }
 
 /// `trace` with the graph for these outputs. It takes the values of the nodes that are done after its own inputs.
-fn extract(graph: &Graph, outputs: &[Value], is_done: &[bool], mut trace: Trace) -> Trace {
+fn extract(plan: &Plan, graph: &Graph, outputs: &[Value], is_done: &[bool], mut trace: Trace) -> Trace {
     let mut given = vec![Value::first(usize::MAX); trace.roles.len()];
     for (index, node) in graph.nodes.iter().enumerate() {
         if let Op::Input(input) = node.op
@@ -131,6 +138,8 @@ fn extract(graph: &Graph, outputs: &[Value], is_done: &[bool], mut trace: Trace)
     }
     trace.forward = graph.extract(outputs, &mut given, &|node| !is_done[node] && !is_input(graph, node));
     trace.kept = given.split_off(trace.roles.len());
+    trace.orders = trace.kept.iter().map(|value| plan.orders.get(value).cloned()).collect();
+    trace.forward = handover::with_permuted_inputs(&trace.forward, trace.roles.len(), &trace.orders);
     trace.roles.extend(trace.kept.iter().map(|_| Role::Argument));
     trace
 }
@@ -188,9 +197,22 @@ fn segment(plan: &Plan, cut: usize, replacements: &[Option<Size>], is_done: &[bo
     let mut values = Vec::from_iter(members.iter().flat_map(ports));
     values.extend((!is_done[read.node] && !values.contains(&read)).then_some(read));
     let inputs = (0..cut).filter(|&node| is_input(graph, node)).count();
-    let mut all =
-        extract(graph, &values, is_done, Trace { roles: plan.blank.roles[..inputs].into(), ..plan.blank.clone() });
+    let mut all = extract(
+        plan,
+        graph,
+        &values,
+        is_done,
+        Trace { roles: plan.blank.roles[..inputs].into(), ..plan.blank.clone() },
+    );
+    let mut inverses = FxHashMap::default();
+    for (output, value) in values.iter().enumerate() {
+        if let Some(order) = plan.orders.get(value) {
+            let own = all.forward.outputs[output];
+            all.forward.outputs[output] = handover::permute(&mut all.forward, own, order);
+            inverses.insert(*value, handover::inverse(order));
+        }
+    }
     // What has been learnt of sizes after the cut need not hold on another path.
     all.forward = all.forward.map_sizes(&|size| size.substitute(&|symbol| replacements.get(symbol)?.clone()));
-    Segment { members, has_effects, values, all, program: Mutex::new((Arc::new([]), None)) }
+    Segment { members, has_effects, values, all, inverses, program: Mutex::new((Arc::new([]), None)) }
 }

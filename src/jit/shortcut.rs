@@ -1,6 +1,6 @@
 //! Serves a call without running its code, for functions that are compiled once.
 
-use super::capture::Captured;
+use super::capture::{Captured, are_equal};
 use super::execute::{Outputs, execute, moved};
 use super::key::{Input, Key};
 use super::path::Compiled;
@@ -145,7 +145,7 @@ impl Shortcut {
         if !self.aliases.iter().all(|alias| alias.is_harmless(key)) {
             return false;
         }
-        let Some(outside) = &self.outside else { return key.tracked == tracked };
+        let Some(outside) = &self.outside else { return are_equal(&key.tracked, tracked) };
         let Outside { inputs, flags } = &*outside.lock();
         let is_unchanged =
             |(holder, word): &(WeakHolder, u64)| holder.upgrade().is_some_and(|own| own.flag().load().0 == *word);
@@ -207,7 +207,9 @@ impl Shortcut {
             Slot::Parameter(input) => key.inputs[*input].parameter.clone().map(Piece::Parameter),
             Slot::Plain(piece) => Some(piece.clone()),
         };
-        Parts { pieces: self.result.iter().filter_map(piece).collect(), failure }
+        let mut pieces = smallvec::SmallVec::new();
+        self.result.iter().filter_map(piece).for_each(|piece| pieces.push(piece));
+        Parts { pieces, failure }
     }
 }
 

@@ -3,11 +3,13 @@
 use super::JitConfig;
 use super::cache::Usage;
 use super::split::without_seeds;
-use crate::backend::{Device, Runnable};
+use crate::backend::{Array, Device, Runnable};
 use crate::compiler::{Compiled, Role, build};
 use crate::error::{Result, error};
 use crate::ir::{Graph, Op, Value};
+use crate::shape::AxisList;
 use crate::shape::guards::Guard;
+use crate::tensor::Tensor;
 use parking_lot::Mutex;
 use std::sync::Arc;
 
@@ -18,6 +20,8 @@ pub(super) struct Trace {
     pub forward: Graph,
     pub roles: Vec<Role>,
     pub kept: Vec<Value>,
+    /// The order of the axes in which it takes each of those, if not their own.
+    pub orders: Vec<Option<AxisList>>,
     pub backward: Option<Backward>,
     /// For each input, whether either graph reads it.
     pub is_read: Vec<bool>,
@@ -83,6 +87,10 @@ pub(super) struct Bound {
     backward: BySeeds<Runnable>,
 }
 
+pub(super) fn permuted(array: &Array, order: &AxisList) -> Result<Tensor> {
+    Ok(Tensor::stored(array.device().apply(&Op::Permute(order.clone()), &[array])?.swap_remove(0)))
+}
+
 /// The graph with numbers for the symbols marked `fixed`.
 pub(super) fn specialised(graph: &Graph, sizes: &[i64], fixed: &[bool]) -> Graph {
     graph.map_sizes(&|size| size.substitute(&|symbol| (*fixed.get(symbol)?).then(|| sizes[symbol].into())))
@@ -97,6 +105,7 @@ impl Trace {
             forward: Graph::default(),
             roles,
             kept,
+            orders: self.orders.clone(),
             backward,
             is_read,
             guards,
@@ -105,6 +114,15 @@ impl Trace {
             usage: self.usage.clone(),
             ..*self
         }
+    }
+
+    /// The values that earlier segments have kept, as it takes them.
+    pub fn arranged(&self, mut kept: Vec<Tensor>) -> Vec<Tensor> {
+        for (tensor, order) in kept.iter_mut().zip(&self.orders).filter_map(|(own, order)| Some((own, order.as_ref()?)))
+        {
+            *tensor = tensor.array().and_then(|array| permuted(array, order)).into();
+        }
+        kept
     }
 
     /// The number of inputs that are the call's own.

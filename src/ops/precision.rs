@@ -9,6 +9,14 @@ use std::borrow::Cow;
 use std::cell::Cell;
 
 pub(crate) const SCOPE: Part<Cell<Option<Policy>>> = Part::new(Name::Precision);
+/// Whether each row of a product with a weight must get the bits that it would get alone.
+pub(crate) const IS_BATCH_INVARIANT: Part<Cell<bool>> = Part::new(Name::BatchInvariance);
+
+/// What a cache key has of both.
+#[inline]
+pub(crate) fn scope_word() -> u64 {
+    SCOPE.get().map_or(0, |policy| policy.word() | 1 << 62) | u64::from(IS_BATCH_INVARIANT.get()) << 61
+}
 
 /// A kind of operations, to which a [`Policy`] gives one precision.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -126,19 +126,20 @@ impl Tracing {
                 recorded.notes.push(Note { trace: None, kind: Kind::Input(Source::Key, tensor.device()), facts: None });
             }
             // A tensor that is also a parameter's value reads the input that no update can replace.
-            let value = known.entry(tensor.identity()).or_insert(Value::first(number));
             if is_symbolic {
-                *value = Value::first(number);
+                known.insert(tensor.identity(), Value::first(number));
             }
             recorded.inputs.push(tensor.clone());
         }
-        recorded.len = recorded.inputs.len();
+        let inputs = recorded.inputs.len();
+        recorded.len = inputs;
         RECORDER.set(Some(Box::new(Recorder {
             recorded,
             purpose,
             target: None,
             has_device,
             known,
+            unlisted: inputs,
             handles,
             bodies: Vec::new(),
             first_in_body: 0,

@@ -25,6 +25,8 @@ pub(crate) struct Recorder {
     pub(super) has_device: bool,
     /// The value of each stored tensor that the graph reads.
     pub(super) known: FxHashMap<usize, Value>,
+    /// The parameters among so many of the first inputs join those only when a tensor is missed. Events do not look for them.
+    pub(super) unlisted: usize,
     /// The traced tensors that may be in use, and the stored ones that are no inputs, whose identities stay their own.
     pub(super) handles: Vec<Tensor>,
     /// For each body of control flow that is being recorded, the handle by which it first read each value.
@@ -86,6 +88,13 @@ impl Recorder {
     /// The value of a tensor that has elements, which becomes an input if it is new.
     #[inline]
     pub(super) fn stored(&mut self, tensor: &Tensor, source: Source) -> Result<Value> {
+        self.known.get(&tensor.identity()).copied().map_or_else(|| self.unknown(tensor, source), Ok)
+    }
+
+    fn unknown(&mut self, tensor: &Tensor, source: Source) -> Result<Value> {
+        for (number, input) in self.recorded.inputs[..std::mem::take(&mut self.unlisted)].iter().enumerate() {
+            self.known.entry(input.identity()).or_insert(Value::first(number));
+        }
         self.known.get(&tensor.identity()).copied().map_or_else(|| self.input(tensor, source), Ok)
     }
 
