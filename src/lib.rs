@@ -16,6 +16,7 @@ mod error;
 pub mod io;
 mod ir;
 pub mod jit;
+pub mod llm;
 pub mod nn;
 pub mod ops;
 pub mod optim;
@@ -50,7 +51,7 @@ pub mod prelude {
     pub use crate::{
         Argument, Cell, CellSettings, Construct, DType, Device, Dim, Generator, Gradients, Mode, Mutable, Output,
         Parameter, ParameterTuple, Result, Tensor, amp, bprop, cond, data, distributed, grad, hessian, io, jacfwd,
-        jacrev, jit, jvp, memory_recycle, mutable, nn, nn::Loss, ops, optim, optim::Optimizer, recompute, scan,
+        jacrev, jit, jvp, llm, memory_recycle, mutable, nn, nn::Loss, ops, optim, optim::Optimizer, recompute, scan,
         set_seed, train, value_and_grad, value_and_grad_at, value_and_grad_aux, vjp, vmap, while_loop,
     };
 }

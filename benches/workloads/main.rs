@@ -3,11 +3,17 @@
 //! Each prints one line of JSON, with the time of its first unit of work in a new process, compiling included, and
 //! the median over two seconds after that. With `--profile` it prints the time of each kernel instead, and with `--check`
 //! what the check and a read cost, against `compile_once`. `--once` times that alone.
+//!
+//! `llm_decode_KIND` and `llm_prefill_KIND` run only when they are named, on the files of `GGUF_DIR`.
 
 #[path = "../../examples/models/gpt.rs"]
 mod gpt;
 #[path = "../../examples/models/lenet.rs"]
 mod lenet;
+#[path = "../../examples/models/llama/mod.rs"]
+#[expect(dead_code, reason = "the examples use the rest")]
+mod llama;
+mod llm;
 #[path = "../../examples/models/minilm.rs"]
 mod minilm;
 #[path = "../../examples/models/resnet.rs"]
@@ -58,15 +64,29 @@ fn compare_ways(name: &str, prepare: fn(Way) -> Unit) {
     println!();
 }
 
+/// The unit of a language-model workload, if that is what the name means.
+fn language_unit(name: &str) -> Option<sporecast::Result<Unit>> {
+    let (phase, kind) = name.strip_prefix("llm_")?.split_once('_').filter(|(_, kind)| llm::KINDS.contains(kind))?;
+    let (_, steps) = [("decode", llm::DECODE), ("prefill", llm::PREFILL)].into_iter().find(|(own, _)| *own == phase)?;
+    Some(llm::open(kind).map(|model| {
+        let cache = std::cell::RefCell::new(model.new_cache(steps.iter().product()));
+        Box::new(move || llm::run(&model, &mut cache.borrow_mut(), 1, steps)) as Unit
+    }))
+}
+
 fn main() -> Result<(), Box<dyn Error>> {
     let known = WORKLOADS.map(|(name, _)| name.to_owned());
     let (options, asked): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|argument| argument.starts_with("--"));
     if let [name] = &asked[..] {
+        let has = |wanted: &str| options.iter().any(|option| option == wanted);
+        if let Some(unit) = language_unit(name) {
+            run(name, &unit?, has("--profile"));
+            return Ok(());
+        }
         let workload = WORKLOADS.iter().find(|(own, _)| own == name);
         let (_, prepare) =
             workload.ok_or_else(|| format!("there is no workload {name}; choose from {}", known.join(", ")))?;
         sporecast::set_seed(0);
-        let has = |wanted: &str| options.iter().any(|option| option == wanted);
         if has("--check") {
             compare_ways(name, *prepare);
         } else {

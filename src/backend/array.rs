@@ -24,6 +24,9 @@ pub(crate) struct Array {
 
 pub(crate) type Arrays = SmallVec<[Array; 1]>;
 
+/// Fills a buffer with the bytes at an offset.
+pub(crate) type ReadAt<'a> = dyn Fn(usize, &mut [u8]) -> Result<()> + Sync + 'a;
+
 pub(super) struct Memory {
     pub contents: Contents,
     /// Set if arrays can grow in it.
@@ -64,8 +67,37 @@ impl Memory {
 impl Array {
     /// `bytes` are valid elements in row-major order, exactly as many as the type has.
     pub fn from_bytes(device: Device, ty: Type, bytes: &[u8]) -> Result<Self> {
-        assert_eq!(ty.len().constant(), Some((bytes.len() / ty.dtype.size()) as i64));
+        assert!(ty.len().constant().is_some() && ty.bytes() == bytes.len());
+        if ty.dtype.is_quantized() && device == Device::CPU {
+            return Self::read_from(device, ty, &|offset, buffer| {
+                buffer.copy_from_slice(&bytes[offset..][..buffer.len()]);
+                Ok(())
+            });
+        }
         Ok(Self { storage: device.backend().upload(ty.dtype, bytes)?.into(), layout: Layout::ROW_MAJOR, ty })
+    }
+
+    /// As [`from_bytes`](Self::from_bytes), with the bytes that `read` gives from an offset on. It may be asked on several
+    /// threads, for whole rows of a quantised type. The host takes no second copy.
+    pub fn read_from(device: Device, ty: Type, read: &ReadAt) -> Result<Self> {
+        let storage = match ty.dtype.is_quantized() && device == Device::CPU {
+            true => Storage::of_blocks(&ty, read)?,
+            false => Storage::read_from(ty.bytes(), read)?,
+        };
+        let storage = match device == Device::CPU {
+            true => storage.into(),
+            // SAFETY: so many bytes have just been written.
+            false => device.backend().upload(ty.dtype, unsafe { storage.first_bytes(ty.bytes()) })?.into(),
+        };
+        Ok(Self { storage, layout: Layout::ROW_MAJOR, ty })
+    }
+
+    /// On the host they take memory only as they are overwritten.
+    pub fn zeros(device: Device, ty: Type) -> Result<Self> {
+        if device != Device::CPU {
+            return Self::filled(device, Number::Int(0), ty)?.copied();
+        }
+        Ok(Self { storage: Storage::zeroed(ty.bytes())?.into(), layout: Layout::ROW_MAJOR, ty })
     }
 
     /// On the host, without a second copy of the elements at any time. They are exactly as many as the type has.
@@ -150,10 +182,11 @@ impl Array {
         if self.is_row_major() { Ok(Cow::Borrowed(self)) } else { self.copied().map(Cow::Owned) }
     }
 
-    /// Shows `reader` the elements in row-major order.
+    /// Shows `reader` the elements in row-major order, or the blocks of a quantised type as files have them.
     pub fn read<R>(&self, reader: impl FnOnce(&[u8]) -> Result<R>) -> Result<R> {
         let array = self.row_major()?;
         match array.storage.contents {
+            Contents::Host(_) if self.ty.dtype.is_quantized() => reader(array.blocks()?.bytes()),
             Contents::Host(_) => reader(array.bytes()),
             Contents::Device(device, _) => reader(device.backend().download(&array)?.bytes()),
         }

@@ -20,7 +20,7 @@ pub(super) trait Backend: Any + Send + Sync {
     /// Memory that holds `bytes`, which are elements of `dtype`.
     fn upload(&'static self, dtype: DType, bytes: &[u8]) -> Result<Contents>;
 
-    /// The elements of a row-major array, on the host.
+    /// The elements of a row-major array, on the host. Quantised blocks come as bytes.
     fn download(&self, array: &Array) -> Result<Array>;
 
     /// How many more rows to [`reserve`](Self::reserve) for an array of so many that is appended to.

@@ -144,6 +144,13 @@ impl Device {
     fn run_kernel(self, op: &Op, operands: &[&Array], types: Types) -> Result<Arrays> {
         operands.iter().try_for_each(|array| self.check_holds(array))?;
         if let Op::Heavy(heavy) = op {
+            if let Some(strided) =
+                (0..operands.len()).find(|&at| op.needs_row_major(at) && !operands[at].is_row_major())
+            {
+                let (copy, mut operands) = (operands[strided].copied()?, operands.to_vec());
+                operands[strided] = &copy;
+                return self.run_kernel(op, &operands, types);
+            }
             let elements: ElementTypes =
                 operands.iter().map(|array| &array.ty).chain(&types).map(|ty| ty.dtype).collect();
             if !self.backend().has_kernel(heavy, &elements) {

@@ -19,7 +19,8 @@ impl<K> Table<K> {
     pub fn find(&self, heavy: &Heavy, types: impl IntoIterator<Item = DType>) -> Option<&'static K> {
         let name = heavy.is_built_in().then(|| heavy.name())?;
         let (_, taken, kernel) = self.0.iter().find(|entry| entry.0 == name)?;
-        let mut types = types.into_iter().filter(|dtype| dtype.is_float()).chain([heavy.precision.accumulator]);
+        let floats = types.into_iter().filter(|dtype| dtype.is_float() && !dtype.is_quantized());
+        let mut types = floats.chain([heavy.precision.accumulator]);
         types.all(|dtype| taken.contains(&dtype)).then_some(kernel)
     }
 }

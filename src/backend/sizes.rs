@@ -35,7 +35,7 @@ impl<'a> Sizes<'a> {
     }
 
     pub fn bytes(&self, ty: &Type) -> Result<usize> {
-        Ok(self.value(&self.ty(ty)?.len()) as usize * ty.dtype.size())
+        Ok(self.ty(ty)?.bytes())
     }
 
     /// The type of each input that a plan reads.

@@ -18,7 +18,12 @@ pub(crate) fn check_types(name: &str, from: DType, to: DType) -> Result<()> {
 
 /// Whether some elements of the one type have no counterpart in the other.
 fn may_lose(from: DType, to: DType) -> bool {
-    from.promote(to) != Some(to)
+    from != to && from.promote(to) != Some(to)
+}
+
+/// Whether a weight of this type becomes smaller in a quantised one: it has at least two axes, and a whole block in each row.
+pub(crate) fn is_quantizable(ty: &Type, to: DType) -> bool {
+    ty.dtype.is_float() && ty.rank() >= 2 && ty.matrix()[1] >= to.block_len()
 }
 
 pub(crate) fn check_elements(name: &str, tensor: &Tensor, to: DType) -> Result<()> {
@@ -26,8 +31,11 @@ pub(crate) fn check_elements(name: &str, tensor: &Tensor, to: DType) -> Result<(
     if !may_lose(from, to) {
         return Ok(());
     }
-    let lost = tensor.uncached()?.elements()?.read(|bytes| {
-        Ok(with_element!(from, T => {
+    if to.is_quantized() {
+        return convert(name, &tensor.uncached()?, to).map(drop);
+    }
+    let lost = tensor.uncached()?.cast(from.dequantized()).elements()?.read(|bytes| {
+        Ok(with_element!(from.dequantized(), T => {
             let mut numbers = bytemuck::checked::cast_slice::<u8, T>(bytes).iter().map(|element| element.to_number());
             if to.is_float() { overflowing(numbers, to) } else { numbers.find(|&number| !is_kept(number, to)) }
         }))
@@ -42,6 +50,11 @@ pub(crate) fn check_elements(name: &str, tensor: &Tensor, to: DType) -> Result<(
 
 /// The floats of the weight `name` in another type of floats, unless a finite one would become infinite.
 pub(crate) fn convert(name: &str, floats: &Tensor, to: DType) -> Result<Tensor> {
+    if to.is_quantized() {
+        let quantized = floats.quantize(to).into_checked();
+        return quantized
+            .map_err(|error| if floats.error().is_some() { error } else { error.prefixed(&format_args!("`{name}`")) });
+    }
     let converted = floats.cast(to);
     converted.check()?;
     // The device is quick to say that all is well. Only otherwise does the host look for the cause.

@@ -93,6 +93,10 @@ impl Flag {
         self.set_bits(Bits::ON, is_on);
     }
 
+    pub(super) fn turn_off(&self) {
+        self.set_bits(Bits::ON, false);
+    }
+
     pub(super) fn set_sparse(&self, is_sparse: bool) {
         self.set_bits(Bits::SPARSE, is_sparse);
     }

@@ -137,7 +137,7 @@ pub trait Cell: Argument + Send + Sync {
     }
 
     /// Rounds every parameter of floats to `dtype`, frozen ones and running statistics too. They stay the same parameters, so
-    /// ties, hooks and optimizers hold. Integers, plain tensor fields, and the state of an optimizer or a loss scaler stay as they
+    /// ties, hooks and optimizers hold. Integers, quantised parameters, plain tensor fields, and the state of an optimizer or a loss scaler stay as they
     /// are.
     ///
     /// Values that have not been computed or read yet are converted when they are. So a new cell that is cast and then loaded never
@@ -158,6 +158,37 @@ pub trait Cell: Argument + Send + Sync {
     #[track_caller]
     fn cast(&self, dtype: DType) -> Result<()> {
         operation_with("Cell::cast", &[], || cast::cast(&self.get_parameters(), dtype))
+    }
+
+    /// [Quantises](crate::Tensor::quantize) and freezes the weights, and gives them. A weight is a parameter of floats with at least
+    /// two axes and 32 elements for each position of the first. Biases, norms and split parameters stay as they are.
+    ///
+    /// To choose, call it on some layers, or on a [filtered](ParameterTuple::filter) list. A new cell that is quantised and then loaded never has
+    /// all its weights as floats.
+    ///
+    /// ```
+    /// # use sporecast::prelude::*;
+    /// let net = nn::SequentialCell::new().append(nn::Dense::new(64, 32)).append(nn::Dense::new(32, 2));
+    /// assert_eq!(net.quantize(DType::Q4_0)?.names(), ["0.weight", "1.weight"]);
+    /// assert_eq!(net.call(&Tensor::ones([3, 64])).dtype(), DType::F32);
+    /// # Ok::<(), sporecast::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If tensors cannot be quantised to `dtype`, and otherwise as for [`cast`](Self::cast).
+    #[track_caller]
+    fn quantize(&self, dtype: DType) -> Result<ParameterTuple> {
+        operation_with("Cell::quantize", &[], || cast::quantize(&self.get_parameters(), dtype))
+    }
+
+    /// Gives the quantised parameters this type of floats, and returns them. They are still frozen:
+    /// [`set_requires_grad`](ParameterTuple::set_requires_grad) thaws them.
+    ///
+    /// # Errors
+    /// As for [`cast`](Self::cast).
+    #[track_caller]
+    fn dequantize(&self, dtype: DType) -> Result<ParameterTuple> {
+        operation_with("Cell::dequantize", &[], || cast::dequantize(&self.get_parameters(), dtype))
     }
 
     /// Its [`CellSettings`] field. The derive writes this.

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// A weight or a statistic of a model: a tensor that can be replaced by another of its shape. Only
-/// [`cast`](Cell::cast) changes its type.
+/// [`cast`](Cell::cast), [`quantize`](Cell::quantize) and their kin change its type. A quantised one is frozen.
 ///
 /// A clone is the *same* parameter, which is how weights are tied. Compiled code reads the present value on every
 /// call, and what it assigns takes effect when the call succeeds.
@@ -43,6 +43,7 @@ pub(crate) struct Shared {
     pub(super) kind: Kind,
     /// Whether the value has half precision, which can be asked without a lock and without a trace noticing.
     is_half: AtomicBool,
+    is_quantized: AtomicBool,
 }
 
 pub(super) enum Kind {
@@ -78,10 +79,12 @@ impl Parameter {
             }
             Ok(Tensor::stored(value.elements()?.row_major()?.into_owned()))
         });
-        let (requires_grad, layout) = (Flag::new(value.dtype().is_float()), layout.cloned().map(Box::new));
-        let (is_half, splits) = (value.dtype().is_half().into(), Splits::default());
+        let (requires_grad, layout) =
+            (Flag::new(value.dtype().is_float() && !value.is_quantized()), layout.cloned().map(Box::new));
+        let (is_half, is_quantized, splits) =
+            (value.dtype().is_half().into(), value.is_quantized().into(), Splits::default());
         Self(
-            Arc::new(Shared { value: RwLock::new(value), requires_grad, layout, splits, kind, is_half }),
+            Arc::new(Shared { value: RwLock::new(value), requires_grad, layout, splits, kind, is_half, is_quantized }),
             Stamp::default(),
         )
     }
@@ -100,7 +103,7 @@ impl Parameter {
         state::read(self).split_if(self.0.layout.is_some() && World::get().is_ok_and(|world| world.size > 1))
     }
 
-    /// Replaces the value by one of the same shape, cast to the parameter's type and moved to its device. No
+    /// Replaces the value by one of the same shape, cast or quantised to the parameter's type and moved to its device. No
     /// gradient flows into `value`; that of a later read counts for the parameter.
     ///
     /// # Errors
@@ -113,7 +116,8 @@ impl Parameter {
             let (own, new) = (old.ty()?, value.ty()?);
             let fits = all_equal(&new.shape, &own.shape);
             ensure!(fits, Shape, "the parameter has the shape {}, not {}", show(&own.shape), show(&new.shape));
-            state::write(self, &value.cast(own.dtype).to(old.device()))
+            let value = if old.is_quantized() { value.quantize(own.dtype) } else { value.cast(own.dtype) };
+            state::write(self, &value.to(old.device()))
         })
     }
 
@@ -122,11 +126,13 @@ impl Parameter {
         self.0.requires_grad.get(|| Holder::Parameter(self.clone()))
     }
 
-    /// Freezes or thaws it.
+    /// Freezes or thaws it. A quantised one stays frozen.
     #[track_caller]
     pub fn set_requires_grad(&self, requires_grad: bool) {
         let _operation = Operation::enter("set_requires_grad");
-        self.0.requires_grad.set(requires_grad, || Holder::Parameter(self.clone()));
+        self.0
+            .requires_grad
+            .set(requires_grad && !self.0.is_quantized.load(Relaxed), || Holder::Parameter(self.clone()));
     }
 
     /// Whether its gradient is sparse.
@@ -154,10 +160,14 @@ impl Parameter {
         self.0.is_half.load(Relaxed)
     }
 
-    /// Keeps [`is_half`](Self::is_half) true to the value that is being put in its slot.
+    /// Keeps what is known of its type true to the value that is being put in its slot.
     #[inline]
     pub(super) fn note_type_of(&self, value: &Tensor) {
         self.0.is_half.store(value.dtype().is_half(), Relaxed);
+        self.0.is_quantized.store(value.is_quantized(), Relaxed);
+        if value.is_quantized() {
+            self.0.requires_grad.turn_off();
+        }
     }
 
     #[inline]

@@ -133,6 +133,7 @@ impl Parameter {
     pub(crate) fn assign_whole(&self, whole: &Tensor) -> Result<()> {
         match self.layout() {
             Some(layout) => self.assign(&own_part(whole, layout)?),
+            None if whole.is_quantized() => self.assign(whole),
             None => self.assign(&whole.reshape(self.value().shape())),
         }
     }

@@ -41,7 +41,7 @@ pub(super) fn absorb(graph: &Graph, target: &dyn Target) -> Graph {
 }
 
 fn has_kernel(graph: &Graph, node: &Node, target: &dyn Target) -> bool {
-    matches!(&node.op, Op::Heavy(heavy) if target.support(heavy, &element_types(graph, node)) == Support::Kernel)
+    matches!(&node.op, Op::Heavy(heavy) if !heavy.signature.has_fixed_types() && target.support(heavy, &element_types(graph, node)) == Support::Kernel)
 }
 
 /// The producer of `value`, writing `dtype` itself.

@@ -35,7 +35,7 @@ impl Step {
             let axes = place.ty.shape.iter().zip(place.layout.strides(&place.ty.shape));
             let distinct =
                 axes.map(|(size, stride)| if stride == Size::ZERO { value(size).min(1) } else { value(size) });
-            distinct.product::<i64>() as u64 * place.ty.dtype.size() as u64
+            place.ty.dtype.row_bytes(distinct.product::<i64>() as usize) as u64
         };
         if self.op == Op::PutRows {
             return bytes(&self.operands[1]) + 2 * bytes(&self.operands[2]);

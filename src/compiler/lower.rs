@@ -104,6 +104,11 @@ impl Plan {
         let Epilogue { bias, addend, .. } =
             if let Op::Heavy(heavy) = &node.op { heavy.epilogue } else { Epilogue::default() };
         let last = operands.len().saturating_sub(1);
+        for (position, operand) in operands.iter_mut().enumerate() {
+            if node.op.needs_row_major(position) && !operand.layout.is_row_major() {
+                *operand = self.copy(operand, None, &node.origin);
+            }
+        }
         if bias && !operands[2].layout.is_row_major() {
             operands[2] = self.copy(&operands[2], None, &node.origin);
         }

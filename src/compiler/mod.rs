@@ -129,7 +129,8 @@ pub(crate) fn plan(graph: &Graph, roles: &[Role], examples: &[i64], target: &dyn
     // Sizes of 0 and 1 hide how a layout or a buffer behaves at the others.
     let examples: Vec<_> = examples.iter().map(|&size| size.max(2)).collect();
     let estimate = |size: &crate::shape::Size| size.evaluate(&examples).unwrap_or(1);
-    let mut plan = lower::lower(graph, roles, target, &estimate);
+    let deferred = graph.nodes.iter().any(|node| node.op == Op::PutRows).then(|| rewrite::defer_writes(graph));
+    let mut plan = lower::lower(deferred.as_ref().unwrap_or(graph), roles, target, &estimate);
     memory::reuse_parameters(&mut plan);
     memory::assign_slots(&mut plan, &estimate);
     plan

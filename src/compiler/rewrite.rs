@@ -71,3 +71,19 @@ pub(super) fn share_common(graph: &Graph) -> Graph {
         known.entry((node.op.clone(), node.operands.clone())).or_insert_with(|| keep(new, node)).clone()
     })
 }
+
+/// Moves the writes of rows that only outputs read to the end, where nothing can fail after them, so that they happen in place.
+pub(super) fn defer_writes(graph: &Graph) -> Graph {
+    let mut is_read = vec![false; graph.nodes.len()];
+    graph.nodes.iter().flat_map(|node| &node.operands).for_each(|operand| is_read[operand.node] = true);
+    let mut order = Vec::from_iter(0..graph.nodes.len());
+    order.sort_by_key(|&index| graph.nodes[index].op == Op::PutRows && !is_read[index]);
+    let mut positions = order.clone();
+    order.iter().enumerate().for_each(|(position, &index)| positions[index] = position);
+    let moved = |value: &Value| Value { node: positions[value.node], ..*value };
+    let node = |index: usize| Node {
+        operands: graph.nodes[index].operands.iter().map(moved).collect(),
+        ..graph.nodes[index].clone()
+    };
+    Graph { nodes: order.into_iter().map(node).collect(), outputs: graph.outputs.iter().map(moved).collect() }
+}

@@ -15,7 +15,7 @@ mod csv;
 mod dataset;
 mod mnist;
 mod prefetch;
-mod seeds;
+pub(crate) mod seeds;
 mod table;
 
 pub use self::csv::CsvOptions;

@@ -26,7 +26,7 @@ fn scrambled(word: u64) -> u64 {
 }
 
 /// A number that looks unrelated to these. The epoch is scrambled before it meets the seed, as both tend to be small.
-pub(super) fn mixed(seed: u64, [epoch, position]: [usize; 2]) -> u64 {
+pub(crate) fn mixed(seed: u64, [epoch, position]: [usize; 2]) -> u64 {
     let words = [scrambled(epoch as u64), position as u64, 0];
     words.into_iter().fold(seed, |state, word| scrambled((state ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15)))
 }

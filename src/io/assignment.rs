@@ -4,10 +4,11 @@
 //! program can write to it. So where the old values take much memory, the file is first copied to a private one on disk. The
 //! parameters then get tensors that have yet to be read from that, which frees the old values before the new ones come.
 
-use crate::cell::state::{Locked, Transaction, in_transaction};
+use crate::cell::state::{self, Locked, Transaction, in_transaction};
 use crate::cell::{Parameter, conversion};
+use crate::dtype::DType;
 use crate::error::Result;
-use crate::shape::guards::example;
+use crate::ir::Type;
 use crate::tensor::{Tensor, tape};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -22,6 +23,8 @@ pub(super) struct Assignment<'a> {
     pub name: &'a str,
     pub parameter: Parameter,
     pub tensor: &'a Tensor,
+    /// The type that the parameter is to have.
+    pub dtype: DType,
 }
 
 impl Assignment<'_> {
@@ -31,23 +34,32 @@ impl Assignment<'_> {
         let holds_memory = !old.is_lazy() && !tape::may_be_differentiated(&old);
         let is_unread = self.tensor.can_wait() && !self.tensor.files().is_empty();
         let ty = (holds_memory && is_unread && self.parameter.layout().is_none()).then(|| old.ty().ok())??;
-        Some(example(&ty.len()) as u64 * ty.dtype.size() as u64)
+        Some(ty.bytes() as u64)
     }
 
     fn assign_now(&self) -> Result<()> {
         // A split parameter reads only its own part.
         let tensor = if self.parameter.layout().is_some() { self.tensor.clone() } else { self.tensor.uncached()? };
-        conversion::check_elements(self.name, &tensor, self.parameter.value().dtype())?;
+        let old = self.parameter.value();
+        if self.dtype.is_quantized() || self.dtype != old.dtype() {
+            return state::write(
+                &self.parameter,
+                &conversion::convert(self.name, &tensor, self.dtype)?.to(old.device()),
+            );
+        }
+        conversion::check_elements(self.name, &tensor, self.dtype)?;
         self.parameter.assign_whole(&tensor)
     }
 
     /// The parameter's next value, which has yet to be read.
     fn unread_value(&self) -> Result<Tensor> {
         let old = self.parameter.value();
-        let (ty, shape, device) = (old.ty()?.into_owned(), old.shape().to_vec(), old.device());
+        let (ty, shape, device) = (Type::new(self.dtype, &old.ty()?.shape), old.shape().to_vec(), old.device());
         conversion::check_elements(self.name, self.tensor, ty.dtype)?;
         Ok(Tensor::deferred(vec![self.tensor.clone()], ty.clone(), device, move |tensors| {
-            tensors[0].reshape(shape.clone()).cast(ty.dtype).to(device)
+            let own = &tensors[0];
+            if ty.dtype.is_quantized() { own.quantize(ty.dtype) } else { own.reshape(shape.clone()).cast(ty.dtype) }
+                .to(device)
         }))
     }
 }

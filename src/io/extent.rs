@@ -96,6 +96,18 @@ impl Extent {
         Ok(())
     }
 
+    /// Each byte as two: its low four bits and its high ones, with their signs.
+    pub fn nibbles(self) -> Self {
+        let (len, file) = (2 * self.len, self.file.clone());
+        let read_at = move |offset: u64, buffer: &mut [u8]| {
+            let pairs = self.slice(offset / 2, (offset % 2 + buffer.len() as u64).div_ceil(2)).to_vec()?;
+            let integers = pairs.into_iter().flat_map(|pair| [pair << 4, pair]).map(|high| (high as i8 >> 4) as u8);
+            buffer.iter_mut().zip(integers.skip(offset as usize % 2)).for_each(|(byte, integer)| *byte = integer);
+            Ok(())
+        };
+        Self { read_at: Arc::new(read_at), start: 0, len, file }
+    }
+
     /// Parts of one file, one after another.
     #[cfg(feature = "mindspore")]
     pub fn concat(parts: Vec<Self>) -> Self {

@@ -24,6 +24,7 @@ pub(super) enum Format {
     /// The index of several safetensors files.
     Index,
     Checkpoint,
+    Gguf,
     MindIr,
     Onnx,
 }
@@ -34,6 +35,7 @@ impl Format {
             Some("sporecast") => Self::Sporecast,
             Some("json") => Self::Index,
             Some("ckpt") => Self::Checkpoint,
+            Some("gguf") => Self::Gguf,
             Some("mindir") => Self::MindIr,
             Some("onnx") => Self::Onnx,
             _ => Self::Safetensors,
@@ -62,6 +64,7 @@ impl Format {
                 error!(Format, "MindIR can only be read; end the name in `.sporecast` or `.onnx`")
             }
             (Self::Checkpoint, _) => error!(Format, "a `.ckpt` holds weights and no graph; use `io::Weights`"),
+            (Self::Gguf, _) => error!(Format, "a `.gguf` holds weights and no graph; use `io::Weights`"),
             (Self::Index, _) => {
                 error!(Format, "the name is that of an index of shards, which only `io::Weights::open` reads")
             }

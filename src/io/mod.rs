@@ -19,6 +19,7 @@ mod cipher;
 mod dump;
 mod extent;
 mod files;
+mod gguf;
 mod graph;
 mod json;
 #[cfg(feature = "mindspore")]
@@ -38,6 +39,7 @@ mod weights;
 
 pub use dump::{Dump, set_dump};
 pub(crate) use files::lfs_pointer;
+pub use gguf::Metadata;
 pub use graph::{GraphCell, GraphInput, export, export_with, load, load_with};
 pub use options::Options;
 pub use parameters::{LoadReport, load_param_into_net, restore, save_checkpoint};

@@ -4,11 +4,11 @@
 
 use crate::error::{Error, Result, ensure, error};
 use crate::tensor::lazy::Backing;
-use parking_lot::Mutex;
+use parking_lot::RwLock;
 use std::fs::{File, Metadata};
-use std::io::{Read, Seek, SeekFrom};
+use std::io::{Read, Seek};
 #[cfg(unix)]
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -20,7 +20,7 @@ pub(super) struct OpenFile {
     #[cfg_attr(not(unix), expect(dead_code))]
     path: PathBuf,
     opened: Metadata,
-    handle: Mutex<Handle>,
+    handle: RwLock<Handle>,
 }
 
 struct Handle {
@@ -52,7 +52,7 @@ impl OpenFile {
         std::os::windows::fs::OpenOptionsExt::share_mode(&mut options, 1 | 4);
         let file = options.read(true).open(path).map_err(unread)?;
         let (opened, path) = (file.metadata().map_err(unread)?, std::path::absolute(path).map_err(unread)?);
-        Ok(Self { path, opened, handle: Mutex::new(Handle { file, is_snapshot: false }) })
+        Ok(Self { path, opened, handle: RwLock::new(Handle { file, is_snapshot: false }) })
     }
 
     pub fn len(&self) -> u64 {
@@ -81,8 +81,15 @@ impl OpenFile {
     }
 
     pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
-        let Handle { file, is_snapshot } = &mut *self.handle.lock();
-        let outcome = file.seek(SeekFrom::Start(offset)).and_then(|_| file.read_exact(buffer));
+        #[cfg(unix)]
+        let Handle { file, is_snapshot } = &*self.handle.read();
+        #[cfg(unix)]
+        let outcome = file.read_exact_at(buffer, offset);
+        // Elsewhere a file has one position, so threads take turns.
+        #[cfg(not(unix))]
+        let Handle { file, is_snapshot } = &mut *self.handle.write();
+        #[cfg(not(unix))]
+        let outcome = file.seek(std::io::SeekFrom::Start(offset)).and_then(|_| file.read_exact(buffer));
         // A write changes the timestamp before the bytes, so the check comes last.
         if !*is_snapshot {
             self.check_unchanged(file)?;
@@ -127,7 +134,7 @@ impl Backing for OpenFile {
     }
 
     fn snapshot(&self) -> bool {
-        let mut handle = self.handle.lock();
+        let mut handle = self.handle.write();
         if handle.is_snapshot {
             return true;
         }

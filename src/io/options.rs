@@ -25,6 +25,8 @@ impl Options {
     /// tensors are converted a mebibyte at a time as they are read, so none is ever whole in the file's type. It is an error
     /// if a finite number would become infinite.
     ///
+    /// A quantised type goes to the tensors that [`Cell::quantize`](crate::Cell::quantize) would choose, one at a time.
+    ///
     /// ```
     /// # use sporecast::prelude::*;
     /// # let folder = tempfile::tempdir().unwrap();
@@ -42,7 +44,15 @@ impl Options {
     /// The type that floats get, if one has been named.
     pub(super) fn float_type(&self) -> Result<Option<DType>> {
         if let Some(dtype) = self.dtype {
-            ensure!(dtype.is_float(), DType, "the option `dtype` must be f16, bf16, f32 or f64, not {dtype}");
+            ensure!(
+                dtype.is_float(),
+                DType,
+                "the option `dtype` must be f16, bf16, f32, f64 or quantised, not {dtype}"
+            );
+            dtype
+                .is_quantized()
+                .then(|| crate::shape::guards::paused(|| crate::ops::check_quantizable(dtype)))
+                .transpose()?;
         }
         Ok(self.dtype)
     }

@@ -3,6 +3,7 @@
 use super::Weights;
 use super::assignment::{Assignment, assign_all};
 use crate::backend::world::World;
+use crate::cell::state::in_transaction;
 use crate::cell::{Cell, Parameter, conversion, paths};
 use crate::error::{Result, ensure, error};
 use crate::ops::collective::gather_value;
@@ -62,7 +63,7 @@ pub struct LoadReport {
 /// Gives each parameter of the cell the tensor of its name. Tied parameters stay tied, and need only one of their names to
 /// be there. A tensor `[1]` is accepted for a parameter without axes.
 ///
-/// Floats are rounded to the parameter's type. A parameter of integers or bools takes the numbers that it holds exactly.
+/// Floats are rounded to the parameter's type, which may be quantised. A parameter of integers or bools takes the numbers that it holds exactly.
 ///
 /// # Errors
 /// If a tensor has another shape, carries an error, is out of the range of its parameter's type, or has integers for a
@@ -106,6 +107,7 @@ fn are_equal(a: &Tensor, b: &Tensor) -> Result<bool> {
     let Some(dtype) = common.filter(|_| fit && a_type.dtype.is_float() == b_type.dtype.is_float()) else {
         return Ok(false);
     };
+    let dtype = if a_type.dtype == b_type.dtype { a_type.dtype } else { dtype };
     let [a, b] = [a.uncached()?, b.uncached()?].map(|tensor| tensor.cast(dtype));
     a.elements()?.read(|a| b.elements()?.read(|b| Ok(a == b)))
 }
@@ -137,8 +139,9 @@ impl<'a> Matching<'a> {
             sources.insert(parameter.identity(), (name, tensor));
             let (wanted, given) = (parameter.whole_shape()?, tensor.clone().into_checked()?.shape().to_vec());
             if given == wanted || wanted.is_empty() && given == [1] {
-                conversion::check_types(name, tensor.dtype(), parameter.value().dtype())?;
-                assignments.push(Assignment { name, parameter: parameter.clone(), tensor });
+                let dtype = parameter.value().dtype();
+                conversion::check_types(name, tensor.dtype(), dtype)?;
+                assignments.push(Assignment { name, parameter: parameter.clone(), tensor, dtype });
             } else {
                 mismatched.push((name.clone(), wanted, given));
             }
@@ -178,6 +181,21 @@ impl<'a> Matching<'a> {
             "the parameters [{missing}] are missing from {source}, whose unused tensors are [{unused}]{also}; `Weights::load_matching` loads a part"
         );
         self.fitting(source)
+    }
+
+    /// Lets parameters of floats take the types of their tensors.
+    pub fn taking_types(mut self) -> Result<Self> {
+        ensure!(
+            !in_transaction(),
+            Value,
+            "parameters cannot change their types inside #[jit] or a gradient call; load them before"
+        );
+        for own in self.assignments.iter_mut().filter(|own| own.dtype.is_float() && own.tensor.dtype().is_float()) {
+            if own.parameter.layout().is_none() && own.parameter.value().rank() == own.tensor.rank() {
+                own.dtype = own.tensor.dtype();
+            }
+        }
+        Ok(self)
     }
 
     pub fn assign(self) -> Result<LoadReport> {

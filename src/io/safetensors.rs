@@ -1,4 +1,6 @@
 //! The safetensors format. Files that we write carry `sporecast_version` in their metadata.
+//!
+//! A quantised tensor is stored as `U8 [rows, bytes]`, and the text `sporecast_quantized` gives its type and its shape in JSON.
 
 use super::extent::{Extent, Sink};
 use super::json::UniqueMap;
@@ -11,6 +13,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 const VERSION: (&str, &str) = ("sporecast_version", "1");
+const QUANTIZED: &str = "sporecast_quantized";
+/// MindSpore gives a tensor of `qint4x2` this text under its own name.
+pub(super) const INT4: &str = "Int4";
 /// The format keeps this name for its own use.
 const RESERVED: &str = "__metadata__";
 /// Other readers refuse more.
@@ -36,19 +41,28 @@ pub(super) fn write(Contents { tensors, texts }: &Contents<Unwritten>, sink: Sin
     ensure!(!tensors.contains_key(RESERVED), Value, "a tensor cannot be named `{RESERVED}`");
     let (key, version) = VERSION;
     ensure!(texts.get(key).is_none_or(|text| text == version), Value, "a text cannot be named `{key}`");
+    ensure!(!texts.contains_key(QUANTIZED), Value, "a text cannot be named `{QUANTIZED}`");
     let dtype_of = |tensor: &Unwritten| {
         DTYPES.iter().find(|(ours, _)| *ours == tensor.ty().dtype).map_or(Dtype::U8, |(_, theirs)| *theirs)
     };
     // With the widest elements first, every tensor is aligned.
     let mut ordered = Vec::from_iter(tensors);
     ordered.sort_by_key(|(_, tensor)| Reverse(dtype_of(tensor)));
-    let (mut entries, mut end) = (Vec::new(), 0);
+    let (mut entries, mut quantized, mut end) = (Vec::new(), BTreeMap::new(), 0);
     for &(name, tensor) in &ordered {
-        let data_offsets = (end, end + tensor.byte_len());
-        entries.push((name.clone(), TensorInfo { dtype: dtype_of(tensor), shape: tensor.shape(), data_offsets }));
+        let (ty, mut shape, data_offsets) = (tensor.ty(), tensor.shape(), (end, end + tensor.byte_len()));
+        if ty.dtype.is_quantized() {
+            let [rows, columns] = ty.matrix();
+            quantized.insert(
+                name,
+                (ty.dtype.to_string(), std::mem::replace(&mut shape, vec![rows, ty.dtype.row_bytes(columns)])),
+            );
+        }
+        entries.push((name.clone(), TensorInfo { dtype: dtype_of(tensor), shape, data_offsets }));
         end = data_offsets.1;
     }
-    let metadata = texts.clone().into_iter().chain([(key.to_owned(), version.to_owned())]).collect();
+    let blocks = (!quantized.is_empty()).then(|| (QUANTIZED.to_owned(), serde_json::json!(quantized).to_string()));
+    let metadata = texts.clone().into_iter().chain([(key.to_owned(), version.to_owned())]).chain(blocks).collect();
     let header = Metadata::new(Some(metadata), entries).map_err(Error::other)?;
     let mut header = serde_json::to_vec(&header).map_err(Error::other)?;
     header.resize(header.len().next_multiple_of(8), b' ');
@@ -80,13 +94,29 @@ pub(super) fn read(mut file: Extent) -> Result<Contents<Unread>> {
     if let Some(version) = texts.remove(VERSION.0) {
         ensure!(version == VERSION.1, Format, "it has format version {version}; update sporecast to read it");
     }
+    let quantized =
+        texts.remove(QUANTIZED).map(|text| serde_json::from_str::<BTreeMap<String, (String, Vec<u64>)>>(&text));
+    let quantized = quantized.transpose().map_err(damaged)?.unwrap_or_default();
     let tensor = |(name, info): (String, &TensorInfo)| {
         let known = DTYPES.iter().find(|(_, theirs)| *theirs == info.dtype);
         let (dtype, _) =
             known.ok_or_else(|| error!(Format, "`{name}` has {} elements, which tensors cannot hold", info.dtype))?;
         let (start, end) = info.data_offsets;
         let extent = file.slice(start as u64, (end - start) as u64);
-        Unread::new(&name, *dtype, &info.shape, extent).map(|tensor| (name, tensor))
+        let tensor = match quantized.get(&name) {
+            Some((blocks, shape)) => {
+                let known = DType::QUANTIZED.iter().find(|known| known.to_string() == *blocks);
+                let unknown = || error!(Format, "`{name}` has {blocks} elements; update sporecast to read it");
+                Unread::new(&name, *known.ok_or_else(unknown)?, shape, extent)
+            }
+            None if *dtype == DType::I8 && texts.get(&name).is_some_and(|text| text == INT4) => {
+                texts.remove(&name);
+                Unread::of_nibbles(&name, &info.shape, extent)
+            }
+            None => Unread::new(&name, *dtype, &info.shape, extent),
+        };
+        tensor.map(|tensor| (name, tensor))
     };
-    Ok(Contents { tensors: entries.into_iter().map(tensor).collect::<Result<_>>()?, texts })
+    let tensors = entries.into_iter().map(tensor).collect::<Result<_>>()?;
+    Ok(Contents { tensors, texts })
 }

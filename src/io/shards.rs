@@ -31,5 +31,5 @@ pub(super) fn open(index: &Path, options: &Options) -> Result<Weights> {
     for (name, shard) in &places {
         ensure!(tensors.contains_key(name), Format, "it puts `{name}` in {shard}, which lacks it");
     }
-    Ok(Weights { tensors, texts: texts.into_iter().collect() })
+    Ok(Weights { tensors, texts: texts.into_iter().collect(), ..Weights::default() })
 }

@@ -3,7 +3,7 @@
 use super::extent::{self, Extent, Sink};
 use super::files::about;
 use crate::backend::{Array, Device};
-use crate::cell::conversion::{convert, convert_lazily};
+use crate::cell::conversion::{convert, convert_lazily, is_quantizable};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::ir::Type;
@@ -36,7 +36,14 @@ fn shape_of(ty: &Type) -> Vec<usize> {
 }
 
 fn byte_len(ty: &Type) -> u64 {
-    example(&ty.len()) as u64 * ty.dtype.size() as u64
+    ty.bytes() as u64
+}
+
+/// The element type that a tensor gets, where its file is opened or saved with a type for the floats.
+pub(super) fn converted_type(ty: &Type, floats: Option<DType>) -> DType {
+    floats
+        .filter(|&to| if to.is_quantized() { is_quantizable(ty, to) } else { ty.dtype.is_float() })
+        .unwrap_or(ty.dtype)
 }
 
 /// The type that a file declares, if so many bytes suit it.
@@ -172,16 +179,38 @@ impl Unread {
         check_elements(&self.name, ty.dtype, &bytes).map(|()| Stored { ty, bytes: bytes.into() })
     }
 
+    /// MindSpore's `qint4x2` has two integers in each byte of its last axis, the first in the low bits. They become `i8`s.
+    pub fn of_nibbles<S: Copy>(name: &str, shape: &[S], extent: Extent) -> Result<Self>
+    where
+        i64: TryFrom<S>,
+    {
+        let mut shape = shape_of(&checked_type(name, DType::I8, shape, extent.len())?);
+        shape.extend(shape.is_empty().then_some(1));
+        shape.last_mut().into_iter().for_each(|size| *size *= 2);
+        Self::new::<usize>(name, DType::I8, &shape, extent.nibbles())
+    }
+
     /// A tensor on the default device that is read from the file at `path` when it is first used. Floats get the type
     /// `floats`, if there is one.
     pub fn lazy(self, path: Arc<Path>, floats: Option<DType>) -> Result<Tensor> {
         let files = Vec::from_iter(self.extent.file().map(|file| file.clone() as Arc<dyn Backing>));
-        let dtype = floats.filter(|_| self.ty.dtype.is_float()).unwrap_or(self.ty.dtype);
+        let (name, wanted, own) = (self.name.clone(), converted_type(&self.ty, floats), self.ty.dtype);
+        let dtype = if own.is_quantized() || wanted.is_quantized() { own } else { wanted };
         let (ty, device) = (Type::new(dtype, &self.ty.shape), Device::default_device()?);
-        Ok(Tensor::lazy_from_files(ty, device, files, move |part| {
-            let stored = about(&path, || self.read_as(dtype, part));
-            stored.and_then(|stored| Array::from_bytes(device, stored.ty, &stored.bytes)).map(Tensor::stored).into()
-        }))
+        let tensor = Tensor::lazy_from_files(ty, device, files, move |part| {
+            let read = |offset, buffer: &mut [u8]| self.extent.read_at(offset as u64, buffer);
+            let whole = || Array::read_from(device, self.ty.clone(), &read).map(Tensor::stored);
+            let tensor = about(&path, || match part {
+                None if dtype == own && own != DType::Bool => whole(),
+                Some(part) if own.is_quantized() => Ok(whole()?.shard_of(part)),
+                _ => self
+                    .read_as(dtype, part)
+                    .and_then(|own| Array::from_bytes(device, own.ty, &own.bytes))
+                    .map(Tensor::stored),
+            });
+            tensor.into()
+        });
+        if wanted == dtype { Ok(tensor) } else { guards::paused(|| convert_lazily(&name, &tensor, wanted)) }
     }
 }
 
@@ -231,9 +260,11 @@ impl Unwritten {
         Ok(tensor.elements()?.into_owned().into())
     }
 
-    /// If it has floats, they get this type while they are written.
-    pub fn with_floats_as(self, name: &str, floats: Option<DType>) -> Result<Self> {
-        let Some(dtype) = floats.filter(|_| self.ty.dtype.is_float()) else { return Ok(self) };
+    /// Its floats get this type while they are written.
+    pub fn converted(self, name: &str, dtype: DType) -> Result<Self> {
+        if dtype == self.ty.dtype {
+            return Ok(self);
+        }
         let tensor = guards::paused(|| convert_lazily(name, &self.tensor, dtype))?;
         Ok(Self { ty: Type { dtype, ..self.ty }, tensor })
     }

@@ -2,13 +2,15 @@
 
 use super::files::{self, Format, about};
 use super::parameters::{LoadReport, Matching};
-use super::stored::{Contents, Unread, Unwritten};
-use super::{Options, graph, safetensors, shards};
-use crate::backend::Device;
+use super::stored::{Contents, Elements, Unread, Unwritten, converted_type};
+use super::{Metadata, Options, gguf, graph, safetensors, shards};
+use crate::backend::{Array, Device};
 use crate::cell::state::read_together;
 use crate::cell::{Cell, Parameter};
+use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::ir::{Op, Type};
+use crate::shape::Size;
 use crate::tensor::{Tensor, operation, operation_with, trace};
 use std::borrow::Borrow;
 use std::collections::BTreeMap;
@@ -40,11 +42,15 @@ pub struct Weights {
     pub tensors: BTreeMap<String, Tensor>,
     /// The metadata of a safetensors file, or the strings of a `.ckpt`.
     pub texts: BTreeMap<String, String>,
+    /// The metadata of a GGUF file. Other formats keep it as JSON, in the text `sporecast_metadata`.
+    pub metadata: BTreeMap<String, Metadata>,
 }
 
+const METADATA: &str = "sporecast_metadata";
+
 impl Weights {
-    /// Opens a safetensors file, the JSON index of several, a folder with `model.safetensors` or else its index, or
-    /// MindSpore's `.ckpt`. The tensors are on the default device.
+    /// Opens a safetensors file, the JSON index of several, a folder with `model.safetensors` or else its index, a GGUF file or
+    /// any of its parts, or MindSpore's `.ckpt`. The tensors are on the default device.
     ///
     /// # Errors
     /// If a file cannot be read, is damaged, or has an element type that tensors do not.
@@ -63,10 +69,17 @@ impl Weights {
     }
 
     /// The contents of the file at `path`.
-    pub(super) fn lazy(Contents { tensors, texts }: Contents<Unread>, path: &Path, options: &Options) -> Result<Self> {
+    pub(super) fn lazy(
+        Contents { tensors, mut texts }: Contents<Unread>,
+        path: &Path,
+        options: &Options,
+    ) -> Result<Self> {
         let (path, floats) = (Arc::<Path>::from(path), options.float_type()?);
         let tensors = tensors.into_iter().map(|(name, tensor)| Ok((name, tensor.lazy(path.clone(), floats)?)));
-        Ok(Self { tensors: tensors.collect::<Result<_>>()?, texts })
+        let metadata = texts.remove(METADATA).map(|text| serde_json::from_str(&text)).transpose();
+        let metadata =
+            metadata.map_err(|cause| error!(Format, "its text `{METADATA}` is damaged: {cause}"))?.unwrap_or_default();
+        Ok(Self { tensors: tensors.collect::<Result<_>>()?, texts, metadata })
     }
 
     /// The present values of a cell's parameters. If some are split, every rank must ask, and gets them whole.
@@ -88,7 +101,7 @@ impl Weights {
                 |first: &mut Tensor| *first = Tensor::failed(error!(Value, "two parameters are named `{name}`"));
             tensors.entry(name.clone()).and_modify(clash).or_insert(value);
         }
-        Self { tensors, texts: BTreeMap::new() }
+        Self { tensors, ..Self::default() }
     }
 
     /// Replaces the first text of each pair by the second in every name, one pair after another.
@@ -107,7 +120,7 @@ impl Weights {
     #[track_caller]
     pub fn rename_with(self, mut new_name: impl FnMut(&str) -> String) -> Result<Self> {
         let renamed = Vec::from_iter(self.tensors.into_iter().map(|(name, tensor)| (new_name(&name), tensor)));
-        operation_with("Weights::rename", &[], || Ok(Self { tensors: by_name(renamed)?, texts: self.texts }))
+        operation_with("Weights::rename", &[], || Ok(Self { tensors: by_name(renamed)?, ..self }))
     }
 
     /// Swaps the last two axes of the tensors whose names pass a test.
@@ -137,7 +150,7 @@ impl Weights {
                 let set = parts.iter().map(take).collect::<Result<_>>()?;
                 wholes.push((name.replace(first, whole), joined(set).map_err(|error| error.prefixed(&name))?));
             }
-            Ok(Self { tensors: by_name(self.tensors.into_iter().chain(wholes))?, texts: self.texts })
+            Ok(Self { tensors: by_name(self.tensors.into_iter().chain(wholes))?, ..self })
         })
     }
 
@@ -153,6 +166,18 @@ impl Weights {
         })
     }
 
+    /// As [`load_into`](Self::load_into), but a parameter of floats takes its tensor's type. So a quantised or half-precision file is used as it
+    /// is, whatever mixture of types it has. Quantised parameters are frozen, and split ones keep their type.
+    ///
+    /// # Errors
+    /// As for that.
+    #[track_caller]
+    pub fn load_as_stored(&self, cell: &(impl Cell + ?Sized)) -> Result<LoadReport> {
+        operation_with("Weights::load_as_stored", &[], || {
+            Matching::new(&cell, &self.tensors)?.complete("the weights")?.taking_types()?.assign()
+        })
+    }
+
     /// Loads those that fit and reports the rest, as is wanted for a model with a new head.
     ///
     /// # Errors
@@ -162,7 +187,7 @@ impl Weights {
         operation_with("Weights::load_matching", &[], || Matching::new(&cell, &self.tensors)?.assign())
     }
 
-    /// Saves them as safetensors, or as MindSpore's checkpoint if the name ends in `.ckpt`. The file is written beside
+    /// Saves them as safetensors, or as GGUF or MindSpore's checkpoint if the name ends in `.gguf` or `.ckpt`. The file is written beside
     /// `path` and then renamed, so whatever happens, `path` holds either what it held before or the whole new file. A link
     /// at `path` is replaced, and the file that it led to stays as it was.
     ///
@@ -187,13 +212,10 @@ impl Weights {
             if trace::is_in_body() {
                 return Ok(());
             }
-            let floats = options.float_type()?;
-            let tensors = self
-                .tensors
-                .iter()
-                .map(|(name, tensor)| Ok((name.clone(), Unwritten::of(tensor)?.with_floats_as(name, floats)?)));
-            let contents = Contents { tensors: tensors.collect::<Result<_>>()?, texts: self.texts.clone() };
-            about(path, || match Format::of(path) {
+            let format = Format::of(path);
+            let contents = self.contents(format, options.float_type()?)?;
+            about(path, || match format {
+                Format::Gguf => files::write(path, options, |sink| gguf::write(&contents, &self.metadata, sink)),
                 Format::Safetensors => files::write(path, options, |sink| safetensors::write(&contents, sink)),
                 Format::Sporecast => {
                     let old = || safetensors::read(files::open(path, options)?);
@@ -211,6 +233,24 @@ impl Weights {
                 other => Err(other.refusal("weights")),
             })
         })
+    }
+
+    /// What a file of this format gets.
+    fn contents(&self, format: Format, floats: Option<DType>) -> Result<Contents<Unwritten>> {
+        let unwritten = |(name, tensor): (&String, &Tensor)| {
+            let tensor = Unwritten::of(tensor)?;
+            let dtype = if format == Format::Gguf { gguf::converted_type } else { converted_type }(tensor.ty(), floats);
+            Ok((name.clone(), tensor.converted(name, dtype)?))
+        };
+        let (tensors, mut texts) = (self.tensors.iter().map(unwritten).collect::<Result<_>>()?, self.texts.clone());
+        ensure!(!texts.contains_key(METADATA), Value, "a text cannot be named `{METADATA}`");
+        if format != Format::Gguf && !self.metadata.is_empty() {
+            let text = serde_json::json!(self.metadata).to_string();
+            let is_kept = serde_json::from_str::<BTreeMap<String, Metadata>>(&text).is_ok();
+            ensure!(is_kept, Value, "only GGUF holds metadata with a number that is not finite");
+            texts.insert(METADATA.into(), text);
+        }
+        Ok(Contents { tensors, texts })
     }
 }
 
@@ -235,7 +275,7 @@ pub(super) fn by_name<T>(entries: impl IntoIterator<Item = (String, T)>) -> Resu
 }
 
 fn transposed(tensor: &Tensor) -> Result<Tensor> {
-    let mut ty = tensor.ty()?.into_owned();
+    let mut ty = tensor.ty().map(|ty| Type::new(ty.dtype.dequantized(), &ty.shape))?;
     let Some(first) = ty.rank().checked_sub(2) else { return tensor.t().into_checked() };
     ty.shape.swap(first, first + 1);
     Tensor::deferred(vec![tensor.clone()], ty, tensor.device(), |tensors| tensors[0].t()).into_checked()
@@ -251,12 +291,26 @@ fn joined(parts: Vec<Tensor>) -> Result<Tensor> {
         ));
     }
     let concat = |parts: &[Tensor]| crate::ops::concat(parts, 0);
-    let is_uniform = parts.iter().all(|part| part.device() == device && part.dtype() == first.dtype && part.rank() > 0);
+    if types.iter().all(|ty| ty.dtype.is_quantized() && ty.rank() > 1 && ty.row() == first.row()) {
+        let ty = first.resized(0, types.iter().fold(Size::ZERO, |rows, ty| &rows + &ty.shape[0]));
+        return Tensor::deferred(parts, ty.clone(), device, move |parts| {
+            joined_blocks(parts, ty.clone(), device).into()
+        })
+        .into_checked();
+    }
+    let is_uniform = !first.dtype.is_quantized()
+        && parts.iter().all(|part| part.device() == device && part.dtype() == first.dtype && part.rank() > 0);
     if !is_uniform {
         return concat(&parts).into_checked();
     }
     let ty = Op::Concat(0).infer(&Vec::from_iter(&types))?.remove(0);
     Tensor::deferred(parts, ty, device, concat).into_checked()
+}
+
+/// Rows of blocks follow one another as they are.
+fn joined_blocks(parts: &[Tensor], ty: Type, device: Device) -> Result<Tensor> {
+    let bytes = parts.iter().map(|part| Ok(part.elements()?.to_literal()?.bytes)).collect::<Result<Vec<_>>>()?;
+    Array::from_bytes(device, ty, &bytes.concat()).map(Tensor::stored)
 }
 
 fn open_path(path: &Path, options: &Options) -> Result<Weights> {
@@ -273,7 +327,11 @@ fn open_file(path: &Path, options: &Options) -> Result<Weights> {
     about(path, || {
         let contents = match Format::of_existing(path) {
             Format::Index => return shards::open(path, options),
-            Format::Safetensors => safetensors::read(files::open(path, options)?)?,
+            // Some tools keep GGUF files under the hash of their contents.
+            format @ (Format::Safetensors | Format::Gguf) => match files::open(path, options)? {
+                file if format == Format::Gguf || gguf::is_gguf(&file) => return gguf::open(file, path, options),
+                file => safetensors::read(file)?,
+            },
             Format::Sporecast => graph::read_file(path, options)?,
             #[cfg(feature = "mindspore")]
             Format::Checkpoint => super::mindspore::read_checkpoint(files::open(path, options)?)?,
@@ -294,7 +352,7 @@ pub fn save_tensors(
 ) -> Result<()> {
     let tensors =
         Vec::from_iter(tensors.into_iter().map(|(name, tensor)| (name.as_ref().to_owned(), tensor.borrow().clone())));
-    operation_with("save_tensors", &[], || Weights { tensors: by_name(tensors)?, texts: BTreeMap::new() }.save(path))
+    operation_with("save_tensors", &[], || Weights { tensors: by_name(tensors)?, ..Weights::default() }.save(path))
 }
 
 /// Reads every tensor of what [`Weights::open`] can, and is then done with the files.

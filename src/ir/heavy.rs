@@ -36,6 +36,26 @@ pub(crate) trait Signature: Any + Send + Sync {
         Order::RowMajor
     }
 
+    /// Whether it reads quantised operands as they are. Otherwise they are converted first.
+    fn takes_quantized(&self) -> bool {
+        false
+    }
+
+    /// Whether its operands and results must keep the types that they have, so that no cast may move into it.
+    fn has_fixed_types(&self) -> bool {
+        false
+    }
+
+    /// Whether the operand at this position must be row-major. Whoever applies it or plans it then sees to that.
+    fn needs_row_major(&self, _position: usize) -> bool {
+        false
+    }
+
+    /// Whether its kernel may refuse the elements that it is given, such as an index.
+    fn can_fail(&self) -> bool {
+        false
+    }
+
     /// The same with only its first result, if that is less work.
     fn first_result_only(&self) -> Option<Arc<dyn Signature>> {
         None
@@ -63,7 +83,7 @@ pub(crate) struct Precision {
 impl Precision {
     /// For a result of this type.
     pub fn of(result: DType) -> Self {
-        Self { accumulator: result.widened(), result }
+        Self { accumulator: result.dequantized().widened(), result: result.dequantized() }
     }
 }
 
@@ -132,7 +152,8 @@ impl Heavy {
     pub fn infer(&self, operands: &[&Type]) -> Result<Types> {
         let accumulator = self.precision.accumulator;
         for dtype in operands.iter().map(|ty| ty.dtype).filter(|dtype| dtype.is_float() && self.is_built_in()) {
-            ensure!(dtype.widened() == accumulator, DType, "got {dtype} elements where {accumulator} ones belong");
+            let fits = dtype.widened() == accumulator || dtype.is_quantized();
+            ensure!(fits, DType, "got {dtype} elements where {accumulator} ones belong");
         }
         let types = self.signature.infer(operands, self.precision)?;
         types.iter().try_for_each(Type::check_limits).map(|()| types)

@@ -10,6 +10,9 @@ use smallvec::smallvec;
 impl Op {
     /// The types of the results, or why the operands do not fit.
     pub fn infer(&self, operands: &[&Type]) -> Result<Types> {
+        for (position, operand) in operands.iter().enumerate().filter(|(_, operand)| operand.dtype.is_quantized()) {
+            accepted(self.takes_quantized(position), operand)?;
+        }
         let ty = match (self, operands) {
             (Self::Constant(literal), []) => literal.ty.clone(),
             (Self::Fill(_, ty), []) => sized(ty.dtype, &ty.shape)?,
@@ -86,6 +89,7 @@ impl Op {
             (Self::Heavy(heavy), _) => return heavy.infer(operands),
             _ => return Err(error!(Compile, "{self:?} does not take {} operands", operands.len())),
         };
+        ensure!(!ty.dtype.is_quantized() || self.takes_quantized(0), DType, "it cannot give {} elements", ty.dtype);
         ty.check_limits()?;
         Ok(smallvec![ty])
     }

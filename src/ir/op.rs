@@ -127,6 +127,21 @@ impl Op {
             || matches!(self, Self::StopGradient | Self::Barrier)
     }
 
+    /// Whether the operand at this position may be quantised. Such a value is always whole and row-major, so these only pass it
+    /// on, but for the heavy operations that read blocks.
+    pub fn takes_quantized(&self, position: usize) -> bool {
+        match self {
+            Self::StopGradient | Self::Barrier | Self::Cond(_) | Self::Custom(..) => true,
+            Self::Loop(own) => !(own.carries..own.carries + own.scanned).contains(&position),
+            Self::Heavy(heavy) => heavy.signature.takes_quantized(),
+            _ => false,
+        }
+    }
+
+    pub fn needs_row_major(&self, position: usize) -> bool {
+        matches!(self, Self::Heavy(heavy) if heavy.signature.needs_row_major(position))
+    }
+
     pub fn map_sizes(&self, map: &dyn Fn(&Size) -> Size) -> Self {
         let sizes = |sizes: &Sizes| sizes.iter().map(map).collect();
         let span = |span: &Span| Span { start: map(&span.start), len: map(&span.len), ..*span };

@@ -1,6 +1,6 @@
 //! What a graph knows of a value: its type, and for a constant its elements.
 
-use crate::dtype::{Convert, DType, Element, Number, with_element};
+use crate::dtype::{Convert, DType, Element, Number, blocks, with_element};
 use crate::error::{Result, ensure};
 use crate::shape::{MOST_AXES, Size, Sizes, guards, product};
 use smallvec::SmallVec;
@@ -29,6 +29,17 @@ impl Type {
 
     pub fn len(&self) -> Size {
         product(&self.shape)
+    }
+
+    /// The rows and columns that a quantised tensor of this type has. Its sizes are numbers.
+    pub fn matrix(&self) -> [usize; 2] {
+        blocks::matrix(self.shape.iter().map(|size| guards::example(size) as usize))
+    }
+
+    /// The bytes that its elements take in a file. Its sizes are numbers.
+    pub fn bytes(&self) -> usize {
+        let [rows, columns] = self.matrix();
+        rows.saturating_mul(self.dtype.row_bytes(columns))
     }
 
     /// This type with another size on one axis.

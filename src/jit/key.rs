@@ -145,12 +145,13 @@ impl Lists {
 
     /// Adds what is to be said about an input, if it has elements.
     fn describe(&mut self, tensor: &Tensor, is_parameter: bool) -> bool {
-        let Ok(array) = tensor.array() else { return false };
+        // The transpose of quantised blocks would come to a graph as plain numbers.
+        let Some(Ok(array)) = tensor.quantized_source().is_none().then(|| tensor.array()) else { return false };
         let ty = array.ty();
         let form = ty.dtype as u64 | (ty.rank() as u64) << 8 | u64::from(!is_parameter && tensor.is_split()) << 15;
         self.words.push(form | rustc_hash::FxBuildHasher.hash_one(array.device()) << 16);
         if is_parameter {
-            let mut bytes = ty.dtype.size();
+            let mut bytes = ty.dtype.size().div_ceil(ty.dtype.block_len());
             for size in ty.shape.iter().map(example) {
                 self.words.push(size as u64);
                 bytes *= size as usize;

@@ -9,6 +9,7 @@ macro_rules! functions {
     ($($(#[$doc:meta])* $name:ident |$x:ident| $body:expr;)*) => {$(
         $(#[$doc])*
         #[derive(Cell, Clone, Copy, Debug, Default)]
+        #[cell(layer)]
         pub struct $name;
 
         impl Construct for $name {

@@ -106,7 +106,9 @@ impl MultiheadAttention {
     #[track_caller]
     pub fn new_cache(&self, batch: impl Into<Dim>) -> KvCache {
         let weight = self.in_proj_weight.value();
-        KvCache::new(batch, self.num_heads, weight.dim(1) / self.num_heads).cast(weight.dtype()).to(weight.device())
+        KvCache::new(batch, self.num_heads, weight.dim(1) / self.num_heads)
+            .cast(weight.dtype().dequantized())
+            .to(weight.device())
     }
 
     /// Self-attention for the next positions of sequences `[batch, positions, embed_dim]`, which see the earlier ones in

@@ -3,14 +3,18 @@
 
 mod activation;
 mod attention;
+mod batch;
 mod cache;
 mod construct;
 mod convolution;
 mod dense;
+mod grouped_attention;
 mod hooks;
 mod init;
+mod lora;
 mod loss;
 mod norm;
+mod paged_cache;
 mod pooling;
 mod recurrent;
 mod rotary;
@@ -23,19 +27,23 @@ pub use activation::{
     ReLU6, SeLU, SiLU, Sigmoid, Softmax, Softplus, Softsign, Tanh, Unflatten,
 };
 pub use attention::MultiheadAttention;
+pub use batch::{AttentionContext, Batch};
 pub use cache::KvCache;
 pub use construct::Construct;
 pub use convolution::{Conv1d, Conv1dTranspose, Conv2d, Conv2dTranspose};
 pub use dense::{Dense, Embedding};
+pub use grouped_attention::GroupedQueryAttention;
 pub use init::{Fan, Init, initializer};
+pub use lora::LoRA;
 pub use loss::{BCEWithLogitsLoss, CrossEntropyLoss, KLDivLoss, L1Loss, Loss, MSELoss, Reduction, SmoothL1Loss};
 pub use norm::{BatchNorm, BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm, LayerNorm, RMSNorm};
+pub use paged_cache::{PagedCache, Sequence, Swap};
 pub use pooling::{
     AdaptiveAvgPool1d, AdaptiveAvgPool2d, AdaptiveMaxPool1d, AdaptiveMaxPool2d, AvgPool1d, AvgPool2d, MaxPool1d,
     MaxPool2d, Upsample,
 };
 pub use recurrent::{GRU, LSTM, RNN};
-pub use rotary::Rotary;
+pub use rotary::{Rotary, RotaryScaling};
 pub use sequential::SequentialCell;
 pub use transformer::{TransformerDecoderLayer, TransformerEncoderLayer};
 

@@ -1,6 +1,6 @@
 //! Scaled dot-product attention.
 
-use super::heavy::{self, Attention};
+use super::heavy::{self, Attention, PagedAttention};
 use super::operand::{broadcast, expand, promote};
 use super::precision::Operations;
 use super::random::next_dropout;
@@ -16,6 +16,8 @@ use crate::tensor::{Tensor, operation};
 #[must_use]
 pub struct AttentionOptions {
     causal: bool,
+    window: Option<usize>,
+    has_grouped_keys: bool,
     mask: Option<Tensor>,
     scale: Option<f64>,
     dropout: f64,
@@ -31,6 +33,19 @@ impl AttentionOptions {
     /// with a key-value cache, the queries are thus the latest positions.
     pub fn causal(self, causal: bool) -> Self {
         Self { causal, ..self }
+    }
+
+    /// Makes it causal, and lets each query see only so many keys: its own position's and those just before.
+    #[doc(alias = "sliding_window")]
+    pub fn window(self, window: usize) -> Self {
+        Self { window: Some(window), ..self }
+    }
+
+    /// Lets keys and values have fewer heads than the queries, on the third axis from the end. Each of their heads then serves an
+    /// equal run of the queries' heads, and is not copied.
+    #[doc(alias = "enable_gqa")]
+    pub fn grouped_keys(self, has_grouped_keys: bool) -> Self {
+        Self { has_grouped_keys, ..self }
     }
 
     /// A mask that broadcasts to `[.., queries, keys]`: bools that are true where a query *may* see a key, or floats
@@ -68,6 +83,9 @@ pub fn attention(query: &Tensor, key: &Tensor, value: &Tensor, options: &Attenti
     let [query, key, value] = cast.each_ref().map(|own| &**own);
     let operands: Vec<_> = [query, key, value].into_iter().chain(&options.mask).collect();
     operation("attention", &operands, || {
+        if options.has_grouped_keys {
+            return in_groups([query, key, value], options);
+        }
         let mut batch = Sizes::new();
         for x in [query, key, value] {
             let shape = &x.ty()?.shape;
@@ -77,6 +95,49 @@ pub fn attention(query: &Tensor, key: &Tensor, value: &Tensor, options: &Attenti
         let dtype = promote(promote(query.dtype(), key.dtype())?, value.dtype())?;
         attend([query, key, value], if dtype.is_float() { dtype } else { DType::F32 }, &batch, options)
     })
+}
+
+/// Gives each group of heads an axis, along which the keys and values broadcast.
+fn in_groups([query, key, value]: [&Tensor; 3], options: &AttentionOptions) -> Result<Tensor> {
+    ensure!(
+        [query, key, value].iter().all(|x| x.rank() >= 3),
+        Shape,
+        "grouped keys need an axis of heads before the positions"
+    );
+    let (heads, key_heads) = (query.dim(-3), key.dim(-3));
+    let divides = key_heads > 0 && heads % key_heads == 0 && value.dim(-3) == key_heads;
+    ensure!(
+        divides,
+        Shape,
+        "{key_heads} heads of keys and {} of values do not divide {heads} heads of queries",
+        value.dim(-3)
+    );
+    let grouped = |x: &Tensor| match x.rank() {
+        ..3 => x.clone(),
+        _ if x.dim(-3) == heads => x.unflatten(-3, (key_heads, heads / key_heads)),
+        _ => x.unflatten(-3, (1, 1)),
+    };
+    let options =
+        AttentionOptions { has_grouped_keys: false, mask: options.mask.as_ref().map(grouped), ..options.clone() };
+    Ok(attention(&grouped(query), &key.unsqueeze(-3), &value.unsqueeze(-3), &options).flatten(-4, -3))
+}
+
+impl AttentionOptions {
+    fn checked_window(&self) -> Result<Option<u64>> {
+        ensure!(self.window != Some(0), Value, "a window must hold at least one key");
+        Ok(self.window.map(|window| window as u64))
+    }
+
+    /// These options for attention over a pool of pages, with so many features in a head.
+    pub(crate) fn paged(&self, features: usize, page_len: usize) -> Result<PagedAttention> {
+        ensure!(
+            self.mask.is_none() && self.dropout == 0.0,
+            Value,
+            "attention over a paged cache takes no mask and no dropout"
+        );
+        let scale = self.scale.unwrap_or_else(|| (features.max(1) as f64).sqrt().recip());
+        Ok(PagedAttention { scale, window: self.checked_window()?.unwrap_or(u64::MAX), page_len })
+    }
 }
 
 fn attend(
@@ -115,6 +176,7 @@ fn attend(
     };
     let (dropout, state) = next_dropout(options.dropout, &operands[..3])?.unzip();
     operands.extend(state);
-    let mixed = heavy::apply(Attention { scale, causal: options.causal, dropout }, dtype, &Vec::from_iter(&operands))?;
+    let (causal, window) = (options.causal || options.window.is_some(), options.checked_window()?);
+    let mixed = heavy::apply(Attention { scale, causal, window, dropout }, dtype, &Vec::from_iter(&operands))?;
     mixed.reshaped(batched([query.axis(-2)?.1, value.axis(-1)?.1]))
 }

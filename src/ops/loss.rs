@@ -21,7 +21,8 @@ use crate::tensor::{Tensor, operation};
 pub fn cross_entropy(logits: &Tensor, labels: &Tensor) -> Tensor {
     let logits = &*logits.autocast(Operations::Loss);
     operation("cross_entropy", &[logits, labels], || {
-        Ok(unrounded_losses(logits, labels)?.mean_all().cast(float_type(logits)))
+        let mean = || Ok(unrounded_losses(logits, labels)?.mean_all().cast(float_type(logits)));
+        crate::tensor::trace::event::around("cross_entropy", &[logits, labels], mean)
     })
 }
 

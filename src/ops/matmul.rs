@@ -1,11 +1,11 @@
 //! Matrix products.
 
-use super::heavy::{self, Product};
+use super::heavy::{self, Linear, Product};
 use super::operand::{broadcast, expand, promote, unwatched};
-use super::precision::Operations;
+use super::precision::{IS_BATCH_INVARIANT, Operations};
 use super::split::beside;
 use crate::dtype::DType;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::shape::Sizes;
 use crate::tensor::{Tensor, operation};
 
@@ -14,9 +14,23 @@ impl Tensor {
     /// left and as a column on the right, and that axis is left out of the result.
     ///
     /// Half precision is read as it is, added up in `f32` and rounded once, also beside an `f32` operand.
+    ///
+    /// `x.matmul(&w.t())` reads the blocks of a [quantised](Self::quantize) matrix `w`. It rounds each 32 elements of a row of `x` to
+    /// 8 bits and a scale, and the result has the type of `x`. No other operation rounds so, and `f64` is never rounded.
     #[track_caller]
     pub fn matmul(&self, other: &Tensor) -> Tensor {
-        let (a, b) = (&*self.autocast(Operations::MatMul), &*other.autocast(Operations::MatMul));
+        let a = &*self.autocast(Operations::MatMul);
+        if let Some(weight) = other.quantized_source().filter(|_| a.dtype() != DType::F64) {
+            return operation("matmul", &[a, weight], || linear(a, weight, heavy::float_type(a)));
+        }
+        let b = &*other.autocast(Operations::MatMul);
+        if IS_BATCH_INVARIANT.get()
+            && b.rank() == 2
+            && b.is_transposed()
+            && [a, b].iter().all(|x| x.dtype().widened() == DType::F32)
+        {
+            return operation("matmul", &[a, b], || linear(a, &b.t(), promote(a.dtype(), b.dtype())?));
+        }
         if let Some(small) = unwatched(a).zip(unwatched(b)).and_then(|(a, b)| a.small_product(b)) {
             return Tensor::stored(small);
         }
@@ -26,13 +40,27 @@ impl Tensor {
     /// The product plus a bias, rounded once.
     #[track_caller]
     pub(crate) fn matmul_add(&self, other: &Tensor, bias: &Tensor) -> Tensor {
+        if other.quantized_source().is_some() {
+            return self.matmul(other) + &*bias.autocast(Operations::MatMul);
+        }
         let [a, b, bias] = [self, other, bias].map(|x| x.autocast(Operations::MatMul));
-        if !a.dtype().is_half() || a.dtype() != b.dtype() {
+        if !a.dtype().is_half() || a.dtype() != b.dtype() || IS_BATCH_INVARIANT.get() {
             return a.matmul(&b) + &*bias;
         }
         let dtype = || promote(a.dtype(), bias.dtype());
         operation("matmul", &[&a, &b], || Ok((multiply(&a, &b, DType::F32)? + bias.widened()).cast(dtype()?)))
     }
+}
+
+/// `x · weightᵀ`, as elements of `dtype`.
+fn linear(x: &Tensor, weight: &Tensor, dtype: DType) -> Result<Tensor> {
+    let shape = x.ty()?.shape.clone();
+    let Some((inputs, outer)) = shape.split_last() else {
+        return Err(error!(Shape, "both operands need an axis; scale with `*`"));
+    };
+    let rows = x.cast(DType::F32).reshaped([crate::shape::product(outer), inputs.clone()])?;
+    let product = heavy::apply(Linear { is_quantized: weight.is_quantized() }, DType::F32, &[&rows, weight])?;
+    Ok(product.reshaped(outer.iter().chain(&weight.ty()?.shape[..1]).cloned())?.cast(dtype))
 }
 
 fn multiply(a: &Tensor, b: &Tensor, dtype: DType) -> Result<Tensor> {

@@ -25,6 +25,7 @@ mod order;
 pub(crate) mod precision;
 mod print;
 mod product;
+mod quantize;
 mod random;
 mod range;
 mod reduce;
@@ -60,6 +61,7 @@ pub(crate) use operand::{Side, expand};
 pub use order::Order;
 pub use print::print;
 pub(crate) use product::product_of_others;
+pub(crate) use quantize::check_quantizable;
 pub(crate) use random::{
     Fork, advance, drawing_from, drawing_from_tensor, far_offset, give_back_draws, is_forked, normal_from, state_of,
     suggest_seed, uniform_part, words_of,

@@ -71,7 +71,7 @@ impl Side<'_> {
     /// Its type, and its say in the result's: 0 for a tensor with axes, 1 for one without, 2 for a number.
     fn claim(&self) -> Result<(DType, usize)> {
         Ok(match self {
-            Self::Tensor(tensor) => tensor.ty().map(|ty| (ty.dtype, usize::from(ty.rank() == 0)))?,
+            Self::Tensor(tensor) => tensor.ty().map(|ty| (ty.dtype.dequantized(), usize::from(ty.rank() == 0)))?,
             Self::Number(Number::Float(_)) => (DType::F32, 2),
             Self::Number(Number::Bool(_)) => (DType::Bool, 2),
             Self::Number(Number::Int(_)) | Self::Size(_) => (DType::I64, 2),

@@ -99,7 +99,9 @@ impl Tensor {
             return result;
         }
         operation(name, &[self], || match unary {
-            _ if unary.accepts(self.dtype()) || unary.accepts(DType::I64) => apply(Op::Unary(unary), &[self]),
+            _ if unary.accepts(self.dtype().dequantized()) || unary.accepts(DType::I64) => {
+                apply(Op::Unary(unary), &[self])
+            }
             Unary::Floor | Unary::Ceil | Unary::Round | Unary::Trunc => Ok(self.clone()),
             _ => apply(Op::Unary(unary), &[&self.cast(DType::F32)]),
         })
@@ -109,7 +111,7 @@ impl Tensor {
     pub(crate) fn in_full_precision(&self, work: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
         match self.ty()?.dtype {
             DType::F32 | DType::F64 => work(self),
-            own => Ok(work(&self.cast(DType::F32))?.cast(if own.is_float() { own } else { DType::F32 })),
+            own => Ok(work(&self.cast(DType::F32))?.cast(if own.is_half() { own } else { DType::F32 })),
         }
     }
 
@@ -124,11 +126,22 @@ impl Tensor {
     }
 
     /// The elements in another type. Floats are truncated and saturate into integers, integers wrap into narrower
-    /// ones, and anything but zero is true.
+    /// ones, and anything but zero is true. Only [`quantize`](Self::quantize) makes a quantised tensor.
     #[track_caller]
     pub fn cast(&self, dtype: DType) -> Tensor {
+        let is_refused = dtype.is_quantized() && crate::error::Operation::current_line().is_none();
         operation("cast", &[self], || {
-            if self.ty()?.dtype == dtype { Ok(self.clone()) } else { apply(Op::Cast(dtype), &[self]) }
+            let own = self.ty()?.dtype;
+            crate::error::ensure!(
+                !is_refused || own == dtype,
+                DType,
+                "a cast cannot give {dtype} elements; use `quantize`"
+            );
+            if own == dtype || !own.is_quantized() && own == dtype.dequantized() {
+                Ok(self.clone())
+            } else {
+                apply(Op::Cast(dtype), &[self])
+            }
         })
     }
 

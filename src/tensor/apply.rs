@@ -4,7 +4,7 @@ use super::tape::{self, Rule};
 use super::{Tensor, Tensors, heavy, trace, watch};
 use crate::backend::{Array, Device};
 use crate::error::{Error, Operation, Origin, Result, ensure};
-use crate::ir::Op;
+use crate::ir::{Op, Type};
 use crate::shape::guards::current_trace;
 use smallvec::SmallVec;
 
@@ -21,6 +21,7 @@ pub(crate) fn apply(op: Op, operands: &[&Tensor]) -> Result<Tensor> {
         && op.is_view()
         && is_unobserved()
         && x.is_unmarked()
+        && !x.is_quantized()
     {
         let array = x.array()?;
         return array.view(&op, op.infer(&[array.ty()])?.swap_remove(0)).map(Tensor::stored);
@@ -37,6 +38,13 @@ pub(crate) fn apply_all(mut op: Op, operands: &[&Tensor], device: Device) -> Res
     first_error(operands)?;
     for other in operands.iter().map(|operand| operand.device()) {
         ensure!(other == device, Device, "the operands are on {device} and on {other}; move one with `to`");
+    }
+    if operands.iter().enumerate().any(|(position, operand)| operand.is_quantized() && !op.takes_quantized(position)) {
+        return super::quantized::apply_converted(op, operands);
+    }
+    // An operation that keeps its operand's type gives `f32` for a quantised one.
+    if let Op::Cast(dtype) | Op::Fill(_, Type { dtype, .. }) | Op::Reduce(.., dtype) = &mut op {
+        *dtype = dtype.dequantized();
     }
     let is_traced = current_trace().is_some();
     if let (Op::Slice(span), true) = (&mut op, is_traced) {

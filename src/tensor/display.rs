@@ -5,7 +5,10 @@ use std::fmt;
 
 impl Tensor {
     fn text(&self, decimals: Option<usize>, is_bare: bool) -> String {
-        let text = operation_with("printing", &[self], || self.elements()?.describe(decimals, is_bare));
+        let text = operation_with("printing", &[self], || {
+            let text = self.cast(self.dtype().dequantized()).elements()?.describe(decimals, is_bare)?;
+            Ok(if self.is_quantized() { format!("{text}, from {}", self.dtype()) } else { text })
+        });
         text.unwrap_or_else(|error| format!("failed tensor: {error}"))
     }
 }

@@ -6,6 +6,7 @@ pub(crate) mod body;
 mod display;
 pub(crate) mod heavy;
 pub(crate) mod lazy;
+mod quantized;
 mod read;
 pub(crate) mod replay;
 pub(crate) mod section;
@@ -68,6 +69,7 @@ struct Inner {
     mark: AtomicU64,
     /// Whether it comes from this rank's part of a split parameter, with no collective since. Ranks then differ in it.
     is_split: AtomicBool,
+    quantized_source: OnceLock<Tensor>,
 }
 
 enum Body {
@@ -87,7 +89,12 @@ enum Body {
 
 impl Tensor {
     fn new(body: Body) -> Self {
-        Self(Arc::new(Inner { body, mark: AtomicU64::new(0), is_split: AtomicBool::new(false) }))
+        Self(Arc::new(Inner {
+            body,
+            mark: AtomicU64::new(0),
+            is_split: AtomicBool::new(false),
+            quantized_source: OnceLock::new(),
+        }))
     }
 
     pub(crate) fn stored(array: Array) -> Self {

@@ -40,6 +40,7 @@ pub(crate) struct Event<'a> {
     pub origin: &'a Origin,
     /// That of the primitive.
     pub name: &'a str,
+    /// Those that are not quantised.
     pub operands: &'a [&'a Array],
     pub results: &'a [Array],
     pub is_backward: bool,
@@ -61,6 +62,7 @@ pub(super) fn show(op: &Op, operands: &[&Array], results: &[Array]) -> Result<()
     if !computes(op) || IS_HIDDEN.get() {
         return Ok(());
     }
+    let operands = &Vec::from_iter(operands.iter().copied().filter(|array| !array.ty().dtype.is_quantized()));
     if let Some(Watcher(watcher)) = origin.watcher().as_ref().and_then(|watcher| watcher.downcast_ref()) {
         watcher(&Event { origin, name: &op.name(), operands, results, is_backward })?;
     }
@@ -82,7 +84,9 @@ fn computes(op: &Op) -> bool {
 #[cold]
 pub(super) fn record(op: &Op, operands: &[&Tensor], results: &[Tensor]) -> Result<()> {
     let (origin, is_backward) = (Origin::current(), IS_BACKWARD.get());
-    let Some(watcher) = origin.watcher().filter(|_| computes(op) && trace::is_recording_call()) else { return Ok(()) };
+    let is_shown = |_: &_| computes(op) && trace::is_recording_call() && !IS_HIDDEN.get();
+    let Some(watcher) = origin.watcher().filter(is_shown) else { return Ok(()) };
+    let operands = Vec::from_iter(operands.iter().copied().filter(|operand| !operand.is_quantized()));
     let (watcher, name, count) = (Arc::downgrade(&watcher), op.name(), operands.len());
     let identity = (watcher.as_ptr().addr(), format!("{name} {is_backward} {} {}", origin.operation, origin.location));
     let show = move |arrays: Vec<Array>| {

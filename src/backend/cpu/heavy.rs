@@ -5,7 +5,7 @@ use super::kernel::Operand;
 use super::prepare::{Launch, plain};
 use super::rows::{self, RowLoop};
 use super::simd::Level;
-use super::{attention, conv, cross_entropy, gemm, pooling};
+use super::{attention, conv, cross_entropy, gemm, linear, paged_attention, pooling, quantized, rotate};
 use crate::backend::kernels::{Kernels, MIXED, MULTIPLIED, SINGLE, Table};
 use crate::compiler::ElementTypes;
 use crate::dtype::DType;
@@ -27,6 +27,11 @@ static KERNELS: Table<fn(&Call) -> Launch> = Table(&[
     ("matmul", MULTIPLIED, |c| Launch::Product(gemm::prepare(c.level, c.epilogue, c.inputs, c.outputs[0]).into())),
     ("attention", MIXED, |c| plain(attention::forward(c.level, c.attention(), c.inputs, c.outputs))),
     ("attention_gradient", MIXED, |c| plain(attention::backward(c.level, c.attention(), c.inputs, c.outputs))),
+    ("paged_attention", MIXED, |c| plain(paged_attention::PagedAttention::new(c.level, &c.attributes, c.inputs))),
+    ("rotate", SINGLE, |c| plain(rotate::Rotate::new(c.level, c.attributes.flag("interleaved"), c.inputs))),
+    ("linear", MIXED, |c| plain(linear::Linear::new(c.level, c.inputs))),
+    ("quantized_linear", SINGLE, |c| plain(quantized::Product::new(c.level, c.inputs))),
+    ("dequantize", SINGLE, |c| plain(quantized::Rows::new(c.level, c.inputs))),
     ("conv", MIXED, |c| {
         Launch::Convolution(conv::forward(c.level, &c.window(), c.groups(), c.epilogue, c.inputs, c.outputs[0]).into())
     }),
@@ -70,7 +75,9 @@ impl Call<'_> {
             factor: number("factor"),
             stream: attributes.count("stream"),
         });
-        attention::Options { scale: number("scale"), causal: attributes.flag("causal"), dropout }
+        let window =
+            attributes.find("window").map(|_| usize::try_from(attributes.count("window")).unwrap_or(usize::MAX));
+        attention::Options { scale: number("scale"), causal: attributes.flag("causal"), window, dropout }
     }
 }
 

@@ -3,12 +3,15 @@
 use super::kernel::Address;
 use super::memory::Block;
 use super::packing::Packings;
-use super::pages;
+use super::{pages, threads};
 use crate::backend::Array;
-use crate::backend::array::Contents;
+use crate::backend::array::{Contents, ReadAt};
 use crate::compiler::Layout;
 use crate::error::Result;
 use std::sync::OnceLock;
+
+/// The bytes that are worth a thread to read.
+pub(super) const READING_GRAIN: usize = 64 << 10;
 
 pub(crate) struct Storage {
     block: Block,
@@ -25,6 +28,41 @@ impl Storage {
     pub(super) fn reserved(bytes: usize) -> Result<Self> {
         let block = if bytes < pages::SMALLEST { Block::new(bytes) } else { Block::untouched(bytes) }?;
         Ok(Self { block, packings: OnceLock::new() })
+    }
+
+    pub fn zeroed(bytes: usize) -> Result<Self> {
+        // New pages are zero.
+        Ok(Self { block: Block::untouched(bytes)?, packings: OnceLock::new() })
+    }
+
+    /// So many bytes, of which each thread reads a part.
+    pub fn read_from(bytes: usize, read: &ReadAt) -> Result<Self> {
+        let (storage, tasks) = (Self::new(bytes)?, threads::tasks_for(bytes, READING_GRAIN));
+        threads::try_run(tasks, &|task| {
+            let part = threads::share(bytes, task, tasks);
+            // SAFETY: the block is new, and tasks have different parts of it.
+            read(part.start, unsafe { storage.cleared(part) })
+        })?;
+        Ok(storage)
+    }
+
+    /// # Safety
+    /// It has these bytes, and nothing else touches them.
+    #[expect(clippy::mut_from_ref, reason = "threads fill different parts")]
+    pub(super) unsafe fn cleared(&self, part: std::ops::Range<usize>) -> &mut [u8] {
+        // SAFETY: the caller's promise.
+        unsafe {
+            let start = self.place().0.add(part.start);
+            start.write_bytes(0, part.len());
+            std::slice::from_raw_parts_mut(start, part.len())
+        }
+    }
+
+    /// # Safety
+    /// So many have been written, and nothing writes them now.
+    pub unsafe fn first_bytes(&self, len: usize) -> &[u8] {
+        // SAFETY: the caller's promise.
+        unsafe { std::slice::from_raw_parts(self.address().0, len) }
     }
 
     pub fn holding(bytes: &[u8]) -> Result<Self> {
@@ -113,7 +151,7 @@ impl Array {
 
     /// The elements of a row-major array.
     pub(in crate::backend) fn bytes(&self) -> &[u8] {
-        assert!(self.is_row_major());
+        assert!(self.is_row_major() && !self.ty.dtype.is_quantized());
         // An empty view may start anywhere.
         let start = if self.len() == 0 { self.storage.host().address() } else { self.address() };
         // SAFETY: the elements were written before the array was made, and change only when no one else holds them.

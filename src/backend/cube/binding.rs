@@ -65,7 +65,7 @@ pub(super) struct Binding {
 impl Binding {
     pub fn new(device: &Capabilities, plan: &Plan, symbols: &[i64]) -> Result<Self> {
         let sizes = Sizes::new(symbols);
-        let bytes = |ty: &Type| device.bytes(ty.dtype, sizes.value(&sizes.ty(ty)?.len()) as usize);
+        let bytes = |ty: &Type| device.bytes(ty.dtype, sizes.bytes(ty)? / ty.dtype.size());
         let mut sources = vec![Source::Record];
         sources.extend((0..plan.roles.len()).map(Source::Input));
         let (first_slot, mut inputs) = (sources.len(), vec![None; plan.roles.len()]);

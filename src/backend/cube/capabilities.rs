@@ -55,6 +55,7 @@ pub(super) fn element_type(dtype: DType) -> ElemType {
         DType::U32 => ElemType::UInt(UIntKind::U32),
         DType::U64 => ElemType::UInt(UIntKind::U64),
         DType::Bool => ElemType::Bool,
+        _ => unreachable!("a buffer holds the blocks of {dtype} as words"),
     }
 }
 
@@ -93,7 +94,7 @@ impl Capabilities {
     }
 
     /// The type in which buffers hold elements of `dtype`. One of the same size holds their bits, and any other
-    /// their values.
+    /// their values. Quantised blocks lie in words as a file has them.
     pub fn stored(&self, dtype: DType) -> Result<DType> {
         use DType::*;
         let choices: &[DType] = match dtype {
@@ -104,15 +105,18 @@ impl Capabilities {
             U8 | U16 => &[dtype, U32],
             Bool => &[U8, U32],
             F64 | F32 | I32 | U32 | U64 => &[dtype],
+            Q8_0 | Q4_0 | Q4_1 | Q5_0 | Q5_1 | Q4_K | Q5_K | Q6_K => &[U32],
         };
         let found = choices.iter().copied().find(|&choice| self.has(choice));
         found.ok_or_else(|| error!(DType, "this device has no {dtype} elements; cast them to 32 bits or use `cpu`"))
     }
 
-    /// The size of a buffer for `len` elements: never zero, and whole vectors of four words.
+    /// The size of a buffer for `len` elements, or quantised blocks: never zero, and whole vectors of four words.
     pub fn bytes(&self, dtype: DType, len: usize) -> Result<u64> {
-        let size = self.stored(dtype)?.size() as u64;
-        let (bytes, most) = ((len as u64).saturating_mul(size), self.most_bytes.min(size << 31) - 16);
+        // Kernels count the bytes of blocks in 32 bits.
+        let size = if dtype.is_quantized() { dtype.size() } else { self.stored(dtype)?.size() } as u64;
+        let reach = if dtype.is_quantized() { 1 << 32 } else { size << 31 };
+        let (bytes, most) = ((len as u64).saturating_mul(size), self.most_bytes.min(reach) - 16);
         if bytes > most {
             return Err(error!(
                 Memory,

@@ -180,11 +180,15 @@ enum PlainNumber {
 #[derive(Serialize, Deserialize)]
 struct WrappedNumber(#[serde(with = "PlainNumber")] Number);
 
+fn dtypes() -> impl Iterator<Item = DType> {
+    DType::ALL.iter().chain(DType::QUANTIZED).copied()
+}
+
 through! {
     Unique<Cond> as Arc<Cond>: |own| own.0, Unique;
     Unique<Loop> as Arc<Loop>: |own| own.0, Unique;
     Unique<String> as Arc<String>: |own| own.0, Unique;
     Unique<dyn Any + Send + Sync> as Opaque: |own| Opaque(own.0.clone()), |own| Unique(own.0);
     Number as WrappedNumber: |own| WrappedNumber(*own), |own| own.0;
-    DType as usize: |own| DType::ALL.iter().position(|other| other == own).unwrap_or(0), |own| DType::ALL[own % DType::ALL.len()];
+    DType as usize: |own| dtypes().position(|other| other == *own).unwrap_or(0), |own| dtypes().nth(own).unwrap_or(DType::F32);
 }

@@ -87,6 +87,12 @@ fn capture_call(
     let start = || {
         ensure!(current_trace().is_none(), Compile, "a cell cannot be exported inside #[jit]");
         parameters.check_names()?;
+        let is_plain = !tensors.iter().chain(&values).chain(&held).any(Tensor::is_quantized);
+        ensure!(
+            is_plain,
+            Format,
+            "a graph file cannot hold quantised tensors; `dequantize` the cell, or save its weights alone"
+        );
         let device = tensors.iter().chain(&values).next().map_or(Device::CPU, Tensor::device);
         Tracing::start(&Vec::from_iter(given), device)?.for_target(Files)
     };

@@ -74,7 +74,15 @@ fn write_entries(Contents { tensors, texts }: &Contents<Unwritten>, slice_len: u
             "a `.ckpt` cannot hold `{name}`, which has no elements; save as safetensors"
         );
         ensure!(!texts.contains_key(name), Value, "a tensor and a text are both named `{name}`");
-        let dtype = DTYPES.iter().find(|(_, dtype)| *dtype == tensor.ty().dtype).map_or("", |(name, _)| name);
+        let dtype = DTYPES.iter().find(|(_, dtype)| *dtype == tensor.ty().dtype).map(|(name, _)| name);
+        let unfit = || {
+            error!(
+                Format,
+                "a `.ckpt` cannot hold `{name}`, which is {}; save as safetensors, or with `Options::dtype`",
+                tensor.ty()
+            )
+        };
+        let dtype = dtype.ok_or_else(unfit)?;
         tensor.read(|bytes| writer.value(name, &tensor.shape(), dtype, bytes))?;
     }
     for (name, text) in texts {
@@ -236,6 +244,10 @@ pub(in crate::io) fn read_checkpoint(file: Extent) -> Result<Contents<Unread>> {
                 letters.iter().map(|letter| char::from_u32(u32::from_le_bytes(*letter))).collect::<Option<String>>();
             let text = text.filter(|_| rest.is_empty()).ok_or_else(|| error!(Format, "`{name}` is not valid text"))?;
             contents.texts.insert(name.clone(), text.trim_end_matches('\0').into());
+            continue;
+        }
+        if dtype == crate::io::safetensors::INT4 {
+            contents.tensors.insert(name.clone(), Unread::of_nibbles(name, dims, content)?);
             continue;
         }
         let known = DTYPES.iter().find(|(known, _)| known == dtype);

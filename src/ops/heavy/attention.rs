@@ -23,6 +23,8 @@ pub(crate) struct Attention {
     pub scale: f64,
     /// The last query sees every key, and each earlier one sees one fewer.
     pub causal: bool,
+    /// With `causal`, the most keys that a query sees: the last ones.
+    pub window: Option<u64>,
     pub dropout: Option<Dropout>,
 }
 
@@ -45,7 +47,8 @@ impl Attention {
     fn count(&self, [q, k, v]: [&AxisList; 3], [deep, wide]: [usize; 2]) -> u64 {
         let (queries, keys) = (q[2] as u64, k[2] as u64);
         let hidden = if self.causal { queries.min(keys) * queries.min(keys).saturating_sub(1) / 2 } else { 0 };
-        2 * (q[0] * q[1]) as u64 * (queries * keys - hidden) * (deep * q[3] + wide * v[3]) as u64
+        let seen = (queries * keys - hidden).min(self.window.map_or(u64::MAX, |window| window.saturating_mul(queries)));
+        2 * (q[0] * q[1]) as u64 * seen * (deep * q[3] + wide * v[3]) as u64
     }
 
     fn mask<'a, T>(&self, operands: &'a [T]) -> Option<&'a T> {
@@ -69,6 +72,7 @@ impl Signature for Attention {
         let number = |number| Attribute::Number(Number::Float(number));
         let mut attributes =
             Attributes::from([("scale", number(self.scale)), ("causal", Attribute::Flag(self.causal))]);
+        attributes.0.extend(self.window.map(|window| ("window", Attribute::Count(window))));
         if let Some(Dropout { probability, stream }) = self.dropout {
             let factor = number(Dropout::factor(probability));
             attributes.0.extend([
@@ -107,8 +111,12 @@ impl Definition for Attention {
         }
         if self.causal {
             let count = |len: Dim| make(Op::Iota(len.size()?), q.device());
-            let last_seen = count(q.dim(2))? + (k.dim(2) - q.dim(2));
-            scores = scores.masked_fill(&count(k.dim(2))?.gt(last_seen.unsqueeze(1)), f64::NEG_INFINITY);
+            let (keys, last_seen) = (count(k.dim(2))?, (count(q.dim(2))? + (k.dim(2) - q.dim(2))).unsqueeze(1));
+            let is_far = self.window.map(|window| (&last_seen - &keys).ge(window.min(i32::MAX as u64)));
+            scores = scores.masked_fill(
+                &is_far.into_iter().fold(keys.gt(last_seen), |hidden, far| hidden | far),
+                f64::NEG_INFINITY,
+            );
         }
         let powers = shifted(&scores)?.exp();
         let total = powers.sum_keepdim(-1);

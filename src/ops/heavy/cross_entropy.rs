@@ -27,6 +27,10 @@ impl Signature for CrossEntropy {
         Ok([Type::new(precision.result, &labels.shape)].into())
     }
 
+    fn can_fail(&self) -> bool {
+        true
+    }
+
     fn flops(&self, operands: &[AxisList], _: &[AxisList]) -> u64 {
         elements(&operands[0])
     }
@@ -65,6 +69,10 @@ impl Signature for CrossEntropyGradient {
 
     fn infer(&self, operands: &[&Type], precision: Precision) -> Result<Types> {
         Ok([Type::new(precision.result, &operands[1].shape)].into())
+    }
+
+    fn can_fail(&self) -> bool {
+        true
     }
 
     fn flops(&self, operands: &[AxisList], _: &[AxisList]) -> u64 {

@@ -4,19 +4,25 @@
 mod attention;
 mod convolution;
 mod cross_entropy;
+mod linear;
 mod normalize;
+mod paged_attention;
 mod pooling;
 mod product;
 mod rms_normalize;
+mod rotate;
 mod softmax;
 
 pub(crate) use attention::*;
 pub(crate) use convolution::*;
 pub(crate) use cross_entropy::*;
+pub(crate) use linear::*;
 pub(crate) use normalize::*;
+pub(crate) use paged_attention::*;
 pub(crate) use pooling::*;
 pub(crate) use product::*;
 pub(crate) use rms_normalize::*;
+pub(crate) use rotate::*;
 pub(crate) use softmax::*;
 
 use crate::dtype::DType;
@@ -26,7 +32,7 @@ use crate::tensor::Tensor;
 use crate::tensor::heavy::{Definition, heavy};
 
 /// The first result of a heavy operation, which has the type `result`.
-pub(super) fn apply(definition: impl Definition, result: DType, operands: &[&Tensor]) -> Result<Tensor> {
+pub(crate) fn apply(definition: impl Definition, result: DType, operands: &[&Tensor]) -> Result<Tensor> {
     Ok(heavy(definition, result, operands)?.swap_remove(0))
 }
 
@@ -40,8 +46,8 @@ pub(super) fn apply_wide(definition: impl Definition, operands: &[&Tensor]) -> R
 }
 
 /// The type of a final result that has been computed from `x` in floats.
-pub(super) fn float_type(x: &Tensor) -> DType {
-    if x.dtype().is_float() { x.dtype() } else { DType::F32 }
+pub(crate) fn float_type(x: &Tensor) -> DType {
+    if x.dtype().is_float() { x.dtype().dequantized() } else { DType::F32 }
 }
 
 fn elements(shape: &AxisList) -> u64 {

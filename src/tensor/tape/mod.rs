@@ -262,13 +262,15 @@ fn record_marked(mark: u64, rule: Rule, operands: &[&Tensor], results: &[Tensor]
         return Ok(());
     }
     pass_on(mark, results);
+    let followed = matches!(rule, Rule::Primitive(_)).then(|| super::trace::followed_origin(&results[0])).flatten();
     TAPES.with_borrow_mut(|tapes| {
         for tape in tapes {
             operands.iter().try_for_each(|operand| tape.check_seen(operand))?;
             if operands.iter().any(|operand| tape.tracks(operand)) {
                 tape.tracked.extend(floats.iter().copied());
                 let (operands, results) = (operands.iter().copied().cloned().collect(), results.into());
-                tape.entries.push(Entry { rule: rule.clone(), operands, results, origin: Origin::current() });
+                let origin = followed.clone().unwrap_or_else(Origin::current);
+                tape.entries.push(Entry { rule: rule.clone(), operands, results, origin });
             }
         }
         Ok(())

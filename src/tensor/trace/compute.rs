@@ -29,7 +29,7 @@ fn may_fail(node: &Node) -> bool {
     match &node.op {
         Op::IndexSelect(_) | Op::IndexAdd(_) | Op::Gather(_) | Op::ScatterAdd(_) | Op::Bind(_) => true,
         Op::Binary(Binary::FloorDiv | Binary::Rem) => !node.types[0].dtype.is_float(),
-        Op::Heavy(heavy) => !heavy.is_built_in() || heavy.name().starts_with("cross_entropy"),
+        Op::Heavy(heavy) => !heavy.is_built_in() || heavy.signature.can_fail(),
         op => op.bodies().iter().flat_map(|body| &body.nodes).any(may_fail),
     }
 }

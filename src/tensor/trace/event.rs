@@ -225,3 +225,26 @@ pub(crate) fn supply_random(value: Value, state: [u64; 2], words: Tensor) -> Res
         Ok(())
     })
 }
+
+/// Runs the body of a public operation as one event. It depends on its operands alone, and multiplies no matrices.
+#[inline]
+pub(crate) fn around(name: &str, operands: &[&Tensor], body: impl FnOnce() -> Result<Tensor>) -> Result<Tensor> {
+    if !is_possible() {
+        return body();
+    }
+    let mut key = Key::spare();
+    key.words.push(FxBuildHasher.hash_one(name));
+    key.handles.extend(operands.iter().copied().cloned());
+    // It draws nothing, so any offset will do.
+    key.close(|| 0)?;
+    if let Some(event) = key.skip() {
+        let result = key.handles[event.results[0]].clone();
+        key.recycle();
+        return Ok(result);
+    }
+    let (start, result) = (key.start(), body()?.into_checked()?);
+    if let Some(start) = start.filter(|_| is_wanted()) {
+        key.keep(start, std::slice::from_ref(&result), Box::new(()));
+    }
+    Ok(result)
+}

@@ -304,6 +304,12 @@ pub(super) fn type_of(tensor: &Tensor) -> Result<Type> {
     with(|recorder| recorder.value(tensor).map(|value| recorder.recorded.ty(value).clone()))
 }
 
+/// Where the path that the thread follows has made this result. That is quicker to find than the present origin.
+pub(super) fn followed_origin(result: &Tensor) -> Option<Origin> {
+    let node = result.traced_value()?.node;
+    if_tracing(|Recorder { recorded, .. }| Some(recorded.followed()?.graph.nodes.get(node)?.origin.clone()))?
+}
+
 pub(super) fn is_permutation(value: Value) -> bool {
     let find = |Recorder { recorded, .. }: &mut Recorder| {
         // A cast keeps the order of its operand in memory.

@@ -39,11 +39,11 @@ impl Kernel for Backward {
                 unsafe {
                     let head = attention.head(&inputs[3..], place);
                     let pass = Pass { attention, head, grad_out, out, statistics, grad_q, grad_k, grad_v, workspace };
-                    if queries == 0 {
+                    if queries == 0 || attention.options.window.is_some() {
                         clear(grad_k, keys, key_features);
                         clear(grad_v, keys, value_features);
                     }
-                    // The last query sees every key, so its block goes first and initialises their gradients.
+                    // Without a window the last query sees every key, so its block goes first and initialises their gradients.
                     for start in (0..queries).step_by(query_block).rev() {
                         let range = start..queries.min(start + query_block);
                         vectorize!(attention.level, |simd| pass.differentiate(simd, range));
@@ -77,7 +77,8 @@ impl Pass<'_> {
         let [q, of_queries, grad_out] = [head.q, self.grad_q, self.grad_out].map(|matrix| matrix.skip(range.start, 0));
         let (len, seen) = (range.len(), attention.keys_seen_before(range.end));
         let grad_q = workspace.sums_for(of_queries, len, key_features);
-        let (scale, follows_others) = (Vector::splat(simd, attention.options.scale), range.end < attention.queries);
+        let follows_others = range.end < attention.queries || attention.options.window.is_some();
+        let scale = Vector::splat(simd, attention.options.scale);
         // SAFETY: the promise of `run`. Every block has `width` columns, and is written before it is read.
         unsafe {
             if seen == 0 {
@@ -104,7 +105,7 @@ impl Pass<'_> {
                 }
                 mean.store(means.add(lane));
             }
-            for keys in blocks(seen, KEY_BLOCK) {
+            for (turn, keys) in attention.key_blocks(&range) {
                 let [k, v] = [head.k, head.v].map(|all| all.skip(keys.start, 0));
                 let [grad_k, grad_v] = [self.grad_k, self.grad_v].map(|all| all.skip(keys.start, 0));
                 if !follows_others {
@@ -150,7 +151,7 @@ impl Pass<'_> {
                 workspace.multiply([keys.len(), len, value_features], (weights, grad_out, grad_v), follows_others);
                 workspace.multiply([keys.len(), len, key_features], (grad_scores, q, grad_k), follows_others);
                 let matrices = (grad_scores.transposed(), k.into(), grad_q);
-                workspace.multiply([len, keys.len(), key_features], matrices, keys.start > 0);
+                workspace.multiply([len, keys.len(), key_features], matrices, turn > 0);
             }
             workspace.store(grad_q, len, key_features, of_queries);
         }

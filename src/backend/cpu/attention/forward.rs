@@ -82,7 +82,7 @@ impl Pass<'_> {
             if seen == 0 {
                 clear(out, len, features);
             }
-            for keys in blocks(seen, KEY_BLOCK) {
+            for (turn, keys) in attention.key_blocks(&range) {
                 let k = { workspace }.widened(head.k.skip(keys.start, 0), keys.len(), attention.key_features);
                 queries.score(simd, keys.clone(), k, scores);
                 for lane in blocks(len, S::F32_LANES).map(|lanes| lanes.start) {
@@ -99,11 +99,11 @@ impl Pass<'_> {
                     let kept = mask.factors(simd, attention, block, queries.width, workspace);
                     dropout::apply(simd, scores, kept, keys.len(), queries.width);
                 }
-                if keys.start > 0 {
+                if turn > 0 {
                     scale_rows(simd, out, len, features, factors);
                 }
                 let matrices = (scores.transposed(), head.v.skip(keys.start, 0), out);
-                workspace.multiply([len, keys.len(), features], matrices, keys.start > 0);
+                workspace.multiply([len, keys.len(), features], matrices, turn > 0);
             }
             for lanes in blocks(len, S::F32_LANES) {
                 inverse_or_zero(Vector::load(simd, sums.add(lanes.start))).store(factors.add(lanes.start));
@@ -121,7 +121,9 @@ impl Pass<'_> {
     unsafe fn attend_alone<S: Simd>(&self, simd: S, query: usize) {
         let Self { attention, ref head, mut workspace, .. } = *self;
         let Attention { level, key_features, value_features, .. } = *attention;
-        let (lanes, seen, result) = (S::F32_LANES, attention.keys_seen_before(query + 1), self.out.skip(query, 0));
+        let (lanes, first, result) = (S::F32_LANES, attention.first_key_seen(query), self.out.skip(query, 0));
+        let (seen, k, v) =
+            (attention.keys_seen_before(query + 1) - first, head.k.skip(first, 0), head.v.skip(first, 0));
         let out = workspace.sums_for(result, 1, value_features);
         let q = workspace.take(1, whole_vectors(key_features, lanes));
         let (scores, vectors) = (workspace.take(1, whole_vectors(seen, lanes)), seen.div_ceil(lanes));
@@ -130,15 +132,15 @@ impl Pass<'_> {
             copy_panel(level, head.q.skip(query, 0), 1, key_features, q);
             scale_row(simd, q.start, key_features, attention.options.scale);
             if let Some(mask) = head.mask {
-                copy_panel(level, mask.skip(query, 0), 1, seen, scores);
+                copy_panel(level, mask.skip(query, first), 1, seen, scores);
             }
-            workspace.multiply([1, key_features, seen], (q, head.k.transposed(), scores), head.mask.is_some());
+            workspace.multiply([1, key_features, seen], (q, k.transposed(), scores), head.mask.is_some());
             (seen..vectors * lanes).for_each(|key| *scores.at(0, key) = f32::NEG_INFINITY);
             let folded = Matrix::with_rows(scores.start, lanes);
             let largest = largest_of(Vector::splat(simd, LOWEST), folded, vectors);
             let largest = largest.constant(simd.reduce_max_f32s(largest.raw));
             let sum = largest.constant(weigh(folded, vectors, largest).sum());
-            workspace.multiply([1, seen, value_features], (scores, head.v, out), false);
+            workspace.multiply([1, seen, value_features], (scores, v, out), false);
             let factor = inverse_or_zero(sum).as_slice()[0];
             scale_row(simd, out.start, value_features, factor);
             workspace.store(out, 1, value_features, result);

@@ -33,6 +33,8 @@ pub(crate) struct Options {
     pub scale: f32,
     /// Query `i` sees key `j` only if `j <= i + (Tk - Tq)`.
     pub causal: bool,
+    /// With `causal`, the most keys that a query sees: the last ones.
+    pub window: Option<usize>,
     pub dropout: Option<Dropout>,
 }
 
@@ -144,6 +146,17 @@ impl Attention {
     /// The number of keys that the queries before `end` may see.
     fn keys_seen_before(&self, end: usize) -> usize {
         if self.options.causal { (end + self.keys).saturating_sub(self.queries) } else { self.keys }
+    }
+
+    /// The first key that this query or a later one may see.
+    fn first_key_seen(&self, query: usize) -> usize {
+        self.options.window.map_or(0, |window| self.keys_seen_before(query + 1).saturating_sub(window))
+    }
+
+    /// The blocks of keys that some of these queries may see.
+    fn key_blocks(&self, queries: &Range<usize>) -> impl Iterator<Item = (usize, Range<usize>)> + use<> {
+        let (first, end) = (self.first_key_seen(queries.start), self.keys_seen_before(queries.end));
+        super::gemm::blocks(end - first, KEY_BLOCK).map(move |keys| first + keys.start..first + keys.end).enumerate()
     }
 
     /// Shares `0..units` of the work between threads, and gives each a workspace with `len` free elements, and after

@@ -60,6 +60,11 @@ impl<'a> Queries<'a> {
             let sizes = [keys.len(), attention.key_features, self.width];
             self.workspace.multiply(sizes, (k, self.columns.into(), scores), head.mask.is_some());
         }
+        for key in keys.start..keys.end.min(attention.first_key_seen(range.end - 1)) {
+            let blind = range.clone().rev().take_while(|&query| attention.first_key_seen(query) > key);
+            // SAFETY: these are lanes of the block.
+            blind.for_each(|query| unsafe { *scores.at(key - keys.start, query - range.start) = f32::NEG_INFINITY });
+        }
         let (zero, hidden) = (Vector::splat(simd, 0.0), Vector::splat(simd, f32::NEG_INFINITY));
         for key in attention.keys_seen_before(range.start + 1).max(keys.start)..keys.end {
             let blind_queries = key + attention.queries - attention.keys - range.start;

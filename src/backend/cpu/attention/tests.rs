@@ -14,7 +14,12 @@ struct Case {
 
 impl Case {
     fn new(sizes: [usize; 6], causal: bool) -> Self {
-        Self { sizes, options: Options { scale: 0.7, causal, dropout: None }, layout: Layout::Padded, mask: None }
+        Self {
+            sizes,
+            options: Options { scale: 0.7, causal, window: None, dropout: None },
+            layout: Layout::Padded,
+            mask: None,
+        }
     }
 
     /// A mask hides scattered keys, and every key of the second query.
@@ -165,7 +170,7 @@ fn nan_reaches_the_queries_that_see_it() {
 fn huge_scores_pick_the_best_key() {
     for queries in [1, 5] {
         let case = Case {
-            options: Options { scale: 1e20, causal: false, dropout: None },
+            options: Options { scale: 1e20, causal: false, window: None, dropout: None },
             ..Case::new([1, 1, queries, 150, 1, 1], false)
         };
         let mut inputs = case.inputs();

@@ -67,11 +67,16 @@ unsafe fn dots<S: Simd, T: Float>(simd: S, row: *const f32, b: Matrix<T>, depth:
             add_terms(&mut totals, row.add(at), b.shifted(at as isize), lanes.min(depth - at), columns);
         }
     }
-    // Each round halves the vectors, until lane `i` of the last one holds the sum of vector `i`.
-    fold::<S, 8>(&mut totals);
-    fold::<S, 4>(&mut totals);
-    fold::<S, 2>(&mut totals);
-    fold::<S, 1>(&mut totals);
+    sum_lanes(&mut totals)
+}
+
+/// Lane `i` gets the sum of the lanes of vector `i`, in the same order for every `i`. Each round halves the vectors.
+#[inline(always)]
+pub(crate) fn sum_lanes<S: Simd>(totals: &mut [Vector<S>; MOST_LANES]) -> Vector<S> {
+    fold::<S, 8>(totals);
+    fold::<S, 4>(totals);
+    fold::<S, 2>(totals);
+    fold::<S, 1>(totals);
     totals[0]
 }
 

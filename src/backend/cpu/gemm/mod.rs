@@ -17,6 +17,7 @@ mod target;
 pub(super) mod tests;
 mod tile;
 
+pub(super) use dots::sum_lanes;
 pub(super) use matrix::{AnyMatrix, Matrix, Sizes, blocks};
 pub(crate) use panels::{Packed, pack};
 pub(super) use panels::{copy_panel, store_rounded, whole_vectors};

@@ -114,6 +114,7 @@ fn weigh(
         mask: mask.as_ref().map(|mask| (call.input(mask), call.word(mask.strides[3]))),
         scale: call.word((options.number("scale") as f32).to_bits()),
         lead: call.word(keys as i64 - if options.flag("causal") { queries as i64 } else { 0 }),
+        window: options.find("window").map(|_| call.word(options.count("window").min(i32::MAX as u64))),
         walk: call.walk(&space),
         rows: team.rows(&mut call, keys),
     };
@@ -132,6 +133,8 @@ struct Weigh {
     scale: Word,
     /// The last key that the first query sees. The walk's fourth array adds what later ones gain.
     lead: Word,
+    /// The most keys that a query sees.
+    window: Option<Word>,
     walk: Walk,
     rows: Rows,
 }
@@ -167,7 +170,9 @@ impl Program for Weigh {
                 let score = code.load(self.weights, start + key) * scale;
                 let score =
                     self.mask.map_or(score, |(mask, step)| score + code.load(mask, masked + code.word(step) * key));
-                last.ge(key.reinterpret(DType::I32)).select(score, f64::NEG_INFINITY)
+                let distance = last - key.reinterpret(DType::I32);
+                let is_near = self.window.map(|window| distance.lt(code.word(window).reinterpret(DType::I32)));
+                is_near.into_iter().fold(distance.ge(0), |seen, near| seen & near).select(score, f64::NEG_INFINITY)
             };
             let dropout = self.dropout.map(|dropout| (dropout, dropout.draw.key(code)));
             let dropped = |key, value| {

@@ -4,7 +4,7 @@ use super::convolution::Convolution;
 use super::custom::CubeKernel;
 use super::pooling::{self, Kind};
 use super::region::RowOperation;
-use super::{attention, cross_entropy, product};
+use super::{attention, cross_entropy, paged_attention, product, quantized};
 use crate::backend::cube::capabilities::Capabilities;
 use crate::backend::cube::launch::Schedule;
 use crate::backend::cube::view::View;
@@ -30,6 +30,8 @@ static KERNELS: Table<Add> = Table(&[
     ("matmul", MULTIPLIED, |s, c| product::matmul(s, c.epilogue, c.operands, &c.results[0])),
     ("attention", MIXED, |s, c| attention::forward(s, &c.attributes, c.operands, c.results)),
     ("attention_gradient", MIXED, |s, c| attention::backward(s, &c.attributes, c.operands, c.results)),
+    ("paged_attention", MIXED, |s, c| paged_attention::add(s, &c.attributes, c.operands, &c.results[0])),
+    ("quantized_linear", SINGLE, |s, c| quantized::linear(s, &c.operands[0], &c.operands[1], &c.results[0])),
     ("conv", MIXED, |s, c| c.conv().forward(s, c.epilogue, c.operands, &c.results[0])),
     ("conv_input_gradient", MIXED, |s, c| c.conv().input_gradient(s, &c.operands[0], &c.operands[1], &c.results[0])),
     ("conv_weight_gradient", MIXED, |s, c| c.conv().weight_gradient(s, &c.operands[0], &c.operands[1], &c.results[0])),
@@ -41,6 +43,7 @@ static KERNELS: Table<Add> = Table(&[
 
 /// Those that can find a fault among their operands' elements.
 static CHECKING_KERNELS: Table<Add> = Table(&[
+    ("dequantize", SINGLE, |s, c| quantized::rows(s, &c.operands[0], c.operands.get(1), &c.results[0])),
     ("cross_entropy", SINGLE, |s, c| cross_entropy::add(s, None, &c.operands[0], &c.operands[1], &c.results[0])),
     ("cross_entropy_gradient", SINGLE, |s, c| {
         cross_entropy::add(s, Some(&c.operands[0]), &c.operands[1], &c.operands[2], &c.results[0])

@@ -33,7 +33,7 @@ pub fn encode<R>(
 ) -> Result<R> {
     let stored = runtime.capabilities.stored(dtype)?;
     let size = runtime.capabilities.bytes(dtype, bytes.len() / dtype.size())?;
-    if stored.size() == dtype.size() {
+    if stored.size() == dtype.size() || dtype.is_quantized() {
         return writer(size, bytes);
     }
     let converted = cast(&on_host(dtype, bytes)?, stored)?;
@@ -67,10 +67,12 @@ impl Buffer {
 
     /// The elements of `array`, which is a row-major view of this buffer, as a vector on the host.
     pub fn download(&self, array: &Array) -> Result<Array> {
-        let dtype = array.ty.dtype;
-        let stored = self.runtime.capabilities.stored(dtype)?;
-        let first = if array.len() == 0 { 0 } else { array.layout.offset.constant().unwrap_or(0) as usize };
-        let (start, len) = (first * stored.size(), array.len() * stored.size());
+        let (dtype, stored, count) = match array.ty.dtype {
+            dtype if dtype.is_quantized() => (DType::U8, DType::U8, array.ty.bytes()),
+            dtype => (dtype, self.runtime.capabilities.stored(dtype)?, array.len()),
+        };
+        let first = if count == 0 { 0 } else { array.layout.offset.constant().unwrap_or(0) as usize };
+        let (start, len) = (first * stored.size(), count * stored.size());
         // Devices copy whole words.
         let (before, end) = (start / 16 * 16, (start + len).max(1).next_multiple_of(16));
         let part = self.handle.clone().offset_start(before as u64).offset_end(self.handle.size_in_used() - end as u64);

@@ -1,9 +1,14 @@
 //! Element types, their Rust counterparts, and the rules that promote one to another.
 
+pub(crate) mod blocks;
+
 use half::{bf16, f16};
 use std::fmt;
 
 /// The type of a tensor's elements.
+///
+/// The types that start with `Q` are *quantised*: small integers in blocks that share a scale, as GGUF files have them. Products and
+/// look-ups read the blocks, and any other operation sees `f32`s. See [`Tensor::quantize`](crate::Tensor::quantize).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum DType {
@@ -33,28 +38,85 @@ pub enum DType {
     U64,
     /// True or false, one byte each.
     Bool,
+    /// Blocks of 32 integers of 8 bits and a scale: 8.5 bits for each element.
+    Q8_0,
+    /// Blocks of 32 integers of 4 bits and a scale: 4.5 bits. It holds MindSpore's `qint4x2` exactly.
+    #[doc(alias = "qint4x2", alias = "int4")]
+    Q4_0,
+    /// As `Q4_0`, with an offset: 5 bits.
+    Q4_1,
+    /// Blocks of 32 integers of 5 bits and a scale: 5.5 bits.
+    Q5_0,
+    /// As `Q5_0`, with an offset: 6 bits.
+    Q5_1,
+    /// Blocks of 256 integers of 4 bits, with a scale and an offset for each 32: 4.5 bits. It comes from files only.
+    #[expect(non_camel_case_types, reason = "GGUF names it so")]
+    Q4_K,
+    /// As `Q4_K`, with integers of 5 bits: 5.5 bits.
+    #[expect(non_camel_case_types, reason = "GGUF names it so")]
+    Q5_K,
+    /// Blocks of 256 integers of 6 bits, with a scale for each 16: 6.56 bits. It comes from files only.
+    #[expect(non_camel_case_types, reason = "GGUF names it so")]
+    Q6_K,
 }
 
 impl DType {
-    /// Every element type.
+    /// Every element type that is not quantised.
     pub const ALL: &[DType] = {
         use DType::*;
         &[F64, F32, F16, BF16, I8, I16, I32, I64, U8, U16, U32, U64, Bool]
     };
 
-    /// The bytes in one element.
+    /// The quantised types.
+    pub const QUANTIZED: &[DType] = {
+        use DType::*;
+        &[Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q4_K, Q5_K, Q6_K]
+    };
+
+    /// The bytes in one element, or in one block of a quantised type.
     pub const fn size(self) -> usize {
         match self {
             Self::F64 | Self::I64 | Self::U64 => 8,
             Self::F32 | Self::I32 | Self::U32 => 4,
             Self::F16 | Self::BF16 | Self::I16 | Self::U16 => 2,
             Self::I8 | Self::U8 | Self::Bool => 1,
+            Self::Q8_0 => 34,
+            Self::Q4_0 => 18,
+            Self::Q4_1 => 20,
+            Self::Q5_0 => 22,
+            Self::Q5_1 => 24,
+            Self::Q4_K => 144,
+            Self::Q5_K => 176,
+            Self::Q6_K => 210,
         }
     }
 
-    /// Whether this is one of the four floating-point types.
+    /// The elements in one block: 1, unless the type is quantised.
+    #[inline]
+    pub const fn block_len(self) -> usize {
+        match self {
+            Self::Q8_0 | Self::Q4_0 | Self::Q4_1 | Self::Q5_0 | Self::Q5_1 => 32,
+            Self::Q4_K | Self::Q5_K | Self::Q6_K => 256,
+            _ => 1,
+        }
+    }
+
+    /// Whether its elements are held in blocks.
+    #[inline]
+    pub const fn is_quantized(self) -> bool {
+        self.block_len() > 1
+    }
+
+    /// The type of what an operation computes from its elements, if that keeps other types: `f32` for a quantised one.
+    #[inline]
+    pub(crate) const fn dequantized(self) -> Self {
+        if self.is_quantized() { Self::F32 } else { self }
+    }
+
+    /// Whether its elements are real numbers: it is one of the four floating-point types, or quantised.
+    #[inline]
     pub const fn is_float(self) -> bool {
-        matches!(self, Self::F64 | Self::F32 | Self::F16 | Self::BF16)
+        matches!(self, Self::F64 | Self::F32 | Self::F16 | Self::BF16) || self.is_quantized()
     }
 
     /// Whether this is a signed or an unsigned integer type.
@@ -82,6 +144,9 @@ impl DType {
 
     /// The narrowest type for values of both. No integer holds both `u64` and negative numbers.
     pub(crate) fn promote(self, other: Self) -> Option<Self> {
+        if self.is_quantized() || other.is_quantized() {
+            return self.dequantized().promote(other.dequantized());
+        }
         if self == other {
             return Some(self);
         }
@@ -117,7 +182,7 @@ pub enum Number {
 impl Number {
     /// The number that an element of `dtype` holds after a cast from this one.
     pub(crate) fn cast(self, dtype: DType) -> Self {
-        with_element!(dtype, T => T::from_number(self).to_number())
+        with_element!(dtype.dequantized(), T => T::from_number(self).to_number())
     }
 
     pub(crate) fn to_f64(self) -> f64 {
@@ -220,7 +285,7 @@ elements! {
 /// Evaluates `$body` with `$T` naming the Rust type of `$dtype`.
 macro_rules! with_element {
     ($dtype:expr, $T:ident => $body:expr) => {
-        $crate::dtype::with_element!(@arms $dtype, $T, $body,
+        $crate::dtype::with_element!(@some $dtype, $T, $body,
             F64 f64, F32 f32, F16 half::f16, BF16 half::bf16, I8 i8, I16 i16, I32 i32, I64 i64,
             U8 u8, U16 u16, U32 u32, U64 u64, Bool bool)
     };
@@ -231,14 +296,6 @@ macro_rules! with_element {
                 $body
             })*
             other => unreachable!("no kernel is prepared for {other} here"),
-        }
-    };
-    (@arms $dtype:expr, $T:ident, $body:expr, $($name:ident $ty:ty),*) => {
-        match $dtype {
-            $($crate::dtype::DType::$name => {
-                type $T = $ty;
-                $body
-            })*
         }
     };
 }
