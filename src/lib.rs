@@ -63,6 +63,8 @@ pub mod prelude {
 #[doc = include_str!("../docs/dynamic-shapes.md")]
 #[doc = include_str!("../docs/files.md")]
 #[doc = include_str!("../docs/jit.md")]
+#[doc = include_str!("../docs/language-models.md")]
 #[doc = include_str!("../docs/performance.md")]
+#[doc = include_str!("../docs/quantization.md")]
 #[doc = include_str!("../docs/training.md")]
 struct Manual;

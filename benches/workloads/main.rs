@@ -11,7 +11,6 @@ mod gpt;
 #[path = "../../examples/models/lenet.rs"]
 mod lenet;
 #[path = "../../examples/models/llama/mod.rs"]
-#[expect(dead_code, reason = "the examples use the rest")]
 mod llama;
 mod llm;
 #[path = "../../examples/models/minilm.rs"]

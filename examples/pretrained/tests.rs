@@ -1,4 +1,4 @@
-//! The examples' public models against PyTorch. They download 600 MB, so they run only when asked to:
+//! The examples' public models against PyTorch. They download 900 MB, so they run only when asked to:
 //! `cargo test --workspace --test pretrained -- --ignored`.
 
 #[path = "recognize/classifier.rs"]
@@ -11,18 +11,21 @@ mod exports;
 mod gpt;
 #[path = "generate/gpt2.rs"]
 mod gpt2;
-mod hub;
 #[path = "../models/lenet.rs"]
 mod lenet;
 #[path = "../models/minilm.rs"]
 mod minilm;
 #[path = "../models/resnet.rs"]
 mod resnet;
+#[path = "language/source.rs"]
+mod source;
 #[path = "../../tests/suite/support.rs"]
 #[expect(dead_code, reason = "the suite uses the rest")]
 mod support;
 
+use clap::Parser;
 use exports::assert_exports;
+use source::hub;
 use sporecast::prelude::*;
 use support::{assert_close, report, values};
 
@@ -86,6 +89,29 @@ fn resnet18_recognizes_as_in_pytorch() -> Result<()> {
     let net = classifier::pretrained(classifier::MODEL)?;
     assert_close(&net.call(&image), &expected("resnet18.logits"), 1e-4, "the logits");
     assert_exports("resnet18", &net, &[Tensor::randn([2, 3, 96, 128]), image], true);
+    Ok(())
+}
+
+#[test]
+#[ignore = "downloads a model"]
+fn smollm2_replies_as_in_pytorch() -> Result<()> {
+    let results = io::load_checkpoint("../../tests/data/llm/results.safetensors")?;
+    let ids = |name: &str| results[name].cast(DType::U32).to_vec::<u32>();
+    let (model, text) = source::Source::parse_from(["test", "--dtype", "f32"]).open()?;
+    let (prompt, mut cache) =
+        (text.prompt(&["Name 3 rivers, s'il vous plaît.".into()])?, model.new_cache(128).dtype(DType::F32));
+    assert_eq!(prompt, ids("smollm2.prompt")?);
+    let ends = |tokens: &[u32]| tokens.iter().filter(|token| text.stop_tokens.contains(token)).count();
+    assert_eq!(ends(&text.prompt(&["<|im_end|>".into()])?), ends(&prompt), "a user's text stays text");
+
+    let sequence = cache.join();
+    let logits = cache.step(&[(sequence, &prompt)], |batch| model.call(batch))?;
+    assert_close(&logits.select(0, 0).narrow(0, 0, 1000), &results["smollm2.logits"], 1e-5, "the logits");
+    cache.leave(sequence);
+    let mut engine = llm::Engine::new(model, cache);
+    engine.submit(llm::Request::new(prompt, 20))?;
+    let reply = (0..20).flat_map(|_| engine.step()).map(|progress| progress.token).collect::<Result<Vec<_>>>()?;
+    assert_eq!(reply, ids("smollm2.greedy")?);
     Ok(())
 }
 

@@ -175,6 +175,9 @@ impl Array {
     }
 
     pub(super) fn copied(&self) -> Result<Self> {
+        if self.ty.dtype.is_quantized() {
+            return self.read(|bytes| Self::from_bytes(self.device(), self.ty.clone(), bytes));
+        }
         Ok(self.device().apply(&Op::Copy, &[self])?.remove(0))
     }
 

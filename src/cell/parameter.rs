@@ -15,7 +15,7 @@ use parking_lot::RwLock;
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 /// A weight or a statistic of a model: a tensor that can be replaced by another of its shape. Only
 /// [`cast`](Cell::cast), [`quantize`](Cell::quantize) and their kin change its type. A quantised one is frozen.
@@ -44,6 +44,8 @@ pub(crate) struct Shared {
     /// Whether the value has half precision, which can be asked without a lock and without a trace noticing.
     is_half: AtomicBool,
     is_quantized: AtomicBool,
+    /// How often the value has been replaced.
+    version: AtomicUsize,
 }
 
 pub(super) enum Kind {
@@ -83,8 +85,9 @@ impl Parameter {
             (Flag::new(value.dtype().is_float() && !value.is_quantized()), layout.cloned().map(Box::new));
         let (is_half, is_quantized, splits) =
             (value.dtype().is_half().into(), value.is_quantized().into(), Splits::default());
+        let (value, version) = (RwLock::new(value), AtomicUsize::new(0));
         Self(
-            Arc::new(Shared { value: RwLock::new(value), requires_grad, layout, splits, kind, is_half, is_quantized }),
+            Arc::new(Shared { value, requires_grad, layout, splits, kind, is_half, is_quantized, version }),
             Stamp::default(),
         )
     }
@@ -160,9 +163,15 @@ impl Parameter {
         self.0.is_half.load(Relaxed)
     }
 
-    /// Keeps what is known of its type true to the value that is being put in its slot.
+    /// It grows by one whenever a new value is committed.
+    pub(crate) fn version(&self) -> usize {
+        self.0.version.load(Relaxed)
+    }
+
+    /// Keeps what is known of it true to the value that is being put in its slot, which is locked.
     #[inline]
-    pub(super) fn note_type_of(&self, value: &Tensor) {
+    pub(super) fn note_new_value(&self, value: &Tensor) {
+        self.0.version.store(self.version().wrapping_add(1), Relaxed);
         self.0.is_half.store(value.dtype().is_half(), Relaxed);
         self.0.is_quantized.store(value.is_quantized(), Relaxed);
         if value.is_quantized() {

@@ -126,6 +126,11 @@ pub(crate) fn in_transaction() -> bool {
     LEVELS.with_borrow(|levels| !levels.is_empty())
 }
 
+/// Whether a transaction under way has assigned the parameter.
+pub(crate) fn is_written(parameter: &Parameter) -> bool {
+    LEVELS.with_borrow(|levels| levels.iter().any(|level| level.written.contains_key(&parameter.identity())))
+}
+
 #[inline]
 pub(super) fn read(parameter: &Parameter) -> Tensor {
     let identity = parameter.identity();
@@ -263,7 +268,7 @@ impl<'a> Locked<'a> {
 
     pub fn replace(mut self, values: impl IntoIterator<Item = Tensor>) {
         for ((parameter, guard), value) in self.parameters.iter().zip(&mut self.guards).zip(values) {
-            parameter.note_type_of(&value);
+            parameter.note_new_value(&value);
             **guard = value;
         }
         COMMITS.fetch_add(1, SeqCst);

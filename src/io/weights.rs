@@ -291,7 +291,10 @@ fn joined(parts: Vec<Tensor>) -> Result<Tensor> {
         ));
     }
     let concat = |parts: &[Tensor]| crate::ops::concat(parts, 0);
-    if types.iter().all(|ty| ty.dtype.is_quantized() && ty.rank() > 1 && ty.row() == first.row()) {
+    if types
+        .iter()
+        .all(|ty| ty.dtype.is_quantized() && ty.dtype == first.dtype && ty.rank() > 1 && ty.row() == first.row())
+    {
         let ty = first.resized(0, types.iter().fold(Size::ZERO, |rows, ty| &rows + &ty.shape[0]));
         return Tensor::deferred(parts, ty.clone(), device, move |parts| {
             joined_blocks(parts, ty.clone(), device).into()

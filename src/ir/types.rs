@@ -51,12 +51,12 @@ impl Type {
 
     /// The type of so many values of this one, along a new first axis.
     pub fn stacked(&self, count: Size) -> Self {
-        Self { dtype: self.dtype, shape: [count].into_iter().chain(self.shape.iter().cloned()).collect() }
+        Self { dtype: self.dtype.dequantized(), shape: [count].into_iter().chain(self.shape.iter().cloned()).collect() }
     }
 
     /// The type of one position along the first axis.
     pub fn row(&self) -> Self {
-        Self::new(self.dtype, &self.shape[1..])
+        Self::new(self.dtype.dequantized(), &self.shape[1..])
     }
 
     pub fn map_sizes(&self, map: impl Fn(&Size) -> Size) -> Self {

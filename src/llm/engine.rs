@@ -105,10 +105,10 @@ pub struct Engine<M> {
 impl<M: Construct<Batch>> Engine<M> {
     /// One with no requests yet.
     pub fn new(model: M, cache: PagedCache) -> Self {
-        Self { model, cache, requests: Vec::new(), step_tokens: 256, swap: Swap::Host, infer_boost: true }
+        Self { model, cache, requests: Vec::new(), step_tokens: 128, swap: Swap::Host, infer_boost: true }
     }
 
-    /// The most tokens in one step, at least 1. The default is 256. Fewer keep a long prompt from holding up the other requests.
+    /// The most tokens in one step, at least 1. The default is 128. Fewer take less memory, and keep a long prompt from holding up the other requests.
     pub fn step_tokens(self, step_tokens: usize) -> Self {
         Self { step_tokens: step_tokens.max(1), ..self }
     }
@@ -191,6 +191,7 @@ impl<M: Construct<Batch>> Engine<M> {
     }
 
     /// The position of each request of the next step, with its number of tokens. The first request always fits the cache.
+    #[track_caller]
     fn schedule(&mut self) -> Vec<(usize, usize)> {
         if !self.infer_boost {
             return (0..self.requests.len()).map(|index| (index, self.pending(index).len())).collect();

@@ -1,5 +1,6 @@
 //! What a language model is called with. One `construct` then serves training and serving.
 
+use crate::cell::state::is_written;
 use crate::error::{Result, ensure, error};
 use crate::ir::Op;
 use crate::ops::{self, AttentionOptions, heavy};
@@ -154,6 +155,11 @@ impl AttentionContext {
                 return Ok(ops::attention(&query, &key, &value, &options.clone().causal(true).grouped_keys(true))
                     .transpose(-2, -3));
             };
+            ensure!(
+                !is_written(pool),
+                Value,
+                "a layer of the cache is used twice in one step; give each its own number"
+            );
             let (old, key_heads) = (pool.value(), tables.rows.dim(1) / 2);
             let wanted = [query.dim(0), key_heads, old.dim(1)];
             let fits = key.shape() == wanted && value.shape() == wanted;

@@ -182,6 +182,9 @@ impl Steps {
         let taken = carries.iter().map(|first| inputs.carry(first)).collect::<Result<Vec<_>>>()?;
         let rows = scanned.iter().map(|scanned| inputs.row(scanned)).collect::<Result<Vec<_>>>()?;
         let mut outputs = step(&number, &taken, &rows)?;
+        for stacked in outputs.iter_mut().skip(carries.len()).filter(|own| own.is_quantized()) {
+            *stacked = stacked.cast(DType::F32);
+        }
         let labels = labels(&outputs);
         // A node needs a result.
         outputs.extend(outputs.is_empty().then_some(number));

@@ -1,10 +1,12 @@
 //! A branch on a tensor's value.
 
 use super::convert::{can_pad, padded};
-use super::staging::{Escape, LEARNT, Obstacle, Recording, are_alike, attempt, refuse, truth, unrolled};
+use super::staging::{Escape, LEARNT, Obstacle, Recording, attempt, refuse, truth, unrolled};
 use crate::cell::{Parts, Return};
 use crate::error::Origin;
+use crate::ir::Type;
 use crate::ops::Fork;
+use crate::shape::guards::all_equal;
 use crate::tensor::Tensor;
 use crate::tensor::body::Branches;
 
@@ -60,12 +62,14 @@ fn record(origin: &Origin, condition: &Tensor, branch: &dyn Fn(bool) -> Option<P
             // The first branch's own tensors cannot be asked once it has ended.
             let types = parts.tensors().map(|own| Ok((own.ty()?.into_owned(), own.device())));
             let types = types.collect::<crate::Result<Vec<_>>>()?;
-            let (first, types) = first.get_or_insert((parts.clone(), types));
+            let (first, first_types) = first.get_or_insert((parts.clone(), types.clone()));
             if can_pad(first) {
                 return Err(Obstacle(LEARNT));
             }
-            let stand_ins = types.iter().map(|(ty, device)| crate::tensor::replay::zeros(ty.clone(), *device).into());
-            if !are_alike(origin, &first.with(Vec::<Tensor>::from_iter(stand_ins)), &parts) {
+            let is_same = |((a, here), (b, there)): (&(Type, _), &(Type, _))| {
+                a.dtype == b.dtype && here == there && all_equal(&a.shape, &b.shape)
+            };
+            if !origin.resume(|| first.is_like(&parts) && first_types.iter().zip(&types).all(is_same)) {
                 return Err(Obstacle("the two branches give different shapes, types or plain values; make them alike"));
             }
             Ok([parts.to_tensors(), values].concat())

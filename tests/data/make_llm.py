@@ -43,6 +43,7 @@ def blocks(random: np.random.Generator) -> None:
         data = random.integers(0, 256, (3 * 512 // length, size), dtype=np.uint8)
         data.view(np.float16)[:, halves] = random.normal(size=(len(data), len(halves))) / 256
         writer.add_tensor(name, data.reshape(3, -1), raw_dtype=kind)
+        writer.add_tensor(f"{name}.bytes", data.view(np.int8))
         writer.add_tensor(f"{name}.values", gguf.dequantize(data.reshape(3, -1), kind))
         if length == 32:
             writer.add_tensor(f"{name}.rounded", gguf.quantize(numbers, kind), raw_dtype=kind)

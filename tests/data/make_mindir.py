@@ -1,5 +1,5 @@
 """Writes the folder `mindir` with MindSpore 2.10 and NumPy 1: graphs with branches, external weights and many
-operators, encrypted ones, and a checkpoint in slices."""
+operators, encrypted ones, and checkpoints in slices and of `qint4x2`."""
 
 import os
 import pathlib
@@ -92,3 +92,9 @@ save_file({"input": x, **slices}, "slices.safetensors")
 # Above this many kilobytes, a tensor of a checkpoint is cut into slices.
 ms.train.serialization.SLICE_SIZE = 1
 ms.save_checkpoint([{"name": "counting", "data": Tensor(np.arange(700, dtype=np.float32).reshape(20, 35))}], "sliced.ckpt")
+
+# Two integers share each byte of `qint4x2`.
+integers = np.array([[-8, 7, 1, -1], [2, 3, -4, 0]], dtype=np.int8)
+packed = ms.Parameter(Tensor(integers[:, ::2] & 15 | integers[:, 1::2] << 4, dtype=ms.qint4x2), name="w")
+for kind in ["ckpt", "safetensors"]:
+    ms.save_checkpoint([{"name": "w", "data": packed}], f"int4.{kind}", format=kind)

@@ -247,6 +247,9 @@ const OPERATIONS: &[Case] = cases! { |a, b, c, d|
     nn::Upsample::new(if a.rank() > 8 { 1 } else { d.size() }, Interpolation::Linear { align_corners: d.flag() }).call(a);
     nn::AdaptiveAvgPool1d::new(d.size()).call(a);
     nn::KvCache::new(d.size(), d.size(), d.size()).append(a, b).index_select(c).slice(d.signed()..).keys();
+    nn::Rotary::new().scaling(nn::RotaryScaling::yarn(d.number(), d.size())).apply_at(a, b);
+    ops::attention(a, b, b, &AttentionOptions::new().window(d.size()).grouped_keys(d.flag()));
+    nn::Batch::new(b).with_positions(c).layer(d.size()).attend(a, a, a, &AttentionOptions::new()); nn::Batch::new(b).last_positions(a);
     optim::Schedule::cosine(d.size(), d.number()).warmup(d.size()).factor(a);
 
     COOTensor::new(&b.cast(DType::I64), c, d.shape()).map(|own| own.coalesce().t().matmul(a));
@@ -280,6 +283,12 @@ const OTHERS: &[Case] = cases! { |a, b, c, d|
     nn::GRU::new(d.size(), d.size()).dropout(d.number()).run(a, Some(b), None).1; nn::RNN::new(d.size(), d.size()).relu(true).call(a);
     nn::MultiheadAttention::new(d.size(), d.size()).causal(d.flag()).attend(a, b, b, d.flag().then_some(c));
     { let own = nn::MultiheadAttention::new(d.size(), d.size()); own.attend_cached(a, &own.new_cache(d.size())).0 };
+    a.quantize(d.pick(&[DType::Q4_1, DType::Q8_0, DType::Q6_K, d.dtype()])) + b; b.matmul(&a.quantize(DType::Q5_0).t());
+    a.cast(DType::I8).quantize_with(&b.narrow(-1, 0, 1), DType::Q8_0); a.quantize(DType::Q4_0).index_select(d.axis(), &b.cast(DType::I64));
+    nn::GroupedQueryAttention::new(d.size(), d.size(), d.size(), d.size()).window(d.size()).call(&(a.clone(), nn::Batch::new(&a.select(-1, 0)).layer(0)));
+    { let own = nn::Dense::new(d.size(), d.size()); nn::LoRA::attach(&own, d.size(), d.number()).map(|_| own.call(a)) };
+    { let mut own = nn::PagedCache::new(1, d.size(), d.size(), d.size()); let one = own.join(); own.step(&[(one, &vec![0; d.1])], |batch| batch.layer(d.size() % 2).attend(a, b, c, &AttentionOptions::new())) };
+    llm::Sampler::new().temperature(d.number()).top_k(d.size()).top_p(d.number()).min_p(d.number()).repetition_penalty(d.number()).sample(a, &[0, 9]).map(Tensor::scalar);
     nn::TransformerEncoderLayer::new(d.size(), d.size(), d.size()).encode(a, d.flag().then_some(b));
     nn::TransformerDecoderLayer::new(d.size(), d.size(), d.size()).decode(a, b, d.flag().then_some(c), None);
     { let own = Parameter::new(a.clone()); own.assign(b).map(|()| own.value()) };

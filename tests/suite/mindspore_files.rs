@@ -177,3 +177,14 @@ fn our_encrypted_checkpoint_is_refused_if_a_block_is_dropped_or_moved() -> Resul
     }
     Ok(())
 }
+
+#[test]
+fn qint4x2_reads_as_integers_that_become_blocks() -> Result<()> {
+    for name in ["int4.ckpt", "int4.safetensors"] {
+        let integers = &io::load_checkpoint(format!("tests/data/mindir/{name}"))?["w"];
+        assert_eq!((integers.dtype(), integers.shape().to_vec()), (DType::I8, vec![2, 4]));
+        let weight = integers.quantize_with(&floats(&[0.5, 2.0]).unsqueeze(1), DType::Q4_0);
+        assert_values(&weight, &[-4.0, 3.5, 0.5, -0.5, 4.0, 6.0, -8.0, 0.0]);
+    }
+    Ok(())
+}

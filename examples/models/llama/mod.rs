@@ -21,6 +21,7 @@ pub struct Config {
     /// One for each layer.
     pub windows: Vec<Option<usize>>,
     /// The longest sequence that it was trained on.
+    #[allow(dead_code, reason = "not every program asks")]
     pub context: usize,
 }
 

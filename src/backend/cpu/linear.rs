@@ -52,11 +52,10 @@ impl Linear {
         let group = (GROUP_BYTES / size_of::<f32>() / pitch.max(1) / 12).max(1) * 12;
         for rows in blocks(self.rows, group) {
             let (x, out, sizes) = (x.skip(rows.start, 0), out.skip(rows.start, 0), [rows.len(), self.depth, columns]);
-            // SAFETY: the caller's promise.
-            with_token!(
-                self.level,
-                |simd| with_float!(weights.dtype, T => unsafe { by_tiles(simd, x, weights.of::<T>(), out, sizes) })
-            );
+            with_token!(self.level, |simd| with_float!(weights.dtype, T => {
+                // SAFETY: the caller's promise.
+                unsafe { by_tiles(simd, x, weights.of::<T>(), out, sizes) }
+            }));
         }
         Ok(())
     }

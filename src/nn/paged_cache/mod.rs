@@ -174,7 +174,7 @@ impl PagedCache {
     /// products with a transposed matrix, as in [`Dense`](super::Dense), use kernels of their own inside `model`.
     ///
     /// # Errors
-    /// If a sequence is unknown, comes twice or has no token; the free pages are too few; or the model fails or leaves out a layer. Then
+    /// If a sequence is unknown, comes twice or has no token; the free pages are too few; or the model fails or does not use each layer once. Then
     /// every sequence keeps its length.
     #[track_caller]
     pub fn step<R: Return<Error = crate::Error>>(
@@ -185,17 +185,18 @@ impl PagedCache {
         let origin = Origin::of("PagedCache::step");
         let batch = origin.run(|| self.batch(inputs));
         let outcome = batch.and_then(|batch| {
-            let before = Vec::from_iter(self.pools.iter().map(|pool| pool.value().remember()));
+            let before = Vec::from_iter(self.pools.iter().map(Parameter::version));
             let output = IS_BATCH_INVARIANT.during(true, || model(&batch)).into_result()?;
             output
                 .parts()
                 .iter()
                 .flat_map(|parts| parts.tensors())
                 .try_for_each(|tensor| tensor.array()?.check_fault())?;
-            let unused = before.iter().zip(&self.pools).position(|(old, pool)| old.is(&pool.value()));
-            origin.run(|| {
-                unused
-                    .map_or(Ok(output), |layer| Err(error!(Value, "the model has not used layer {layer} of the cache")))
+            let uses = before.iter().zip(&self.pools).map(|(&old, pool)| pool.version().wrapping_sub(old));
+            origin.run(|| match uses.enumerate().find(|(_, uses)| *uses != 1) {
+                None => Ok(output),
+                Some((layer, 0)) => Err(error!(Value, "the model has not used layer {layer} of the cache")),
+                Some((layer, _)) => Err(error!(Value, "layer {layer} of the cache is used twice in one step")),
             })
         });
         for &(sequence, tokens) in inputs {

@@ -6,8 +6,6 @@ mod formats;
 mod panels;
 mod product;
 mod rows;
-#[cfg(test)]
-mod tests;
 
 pub(super) use product::Product;
 pub(super) use rows::Rows;

@@ -1,7 +1,7 @@
 //! A plain kernel for attention over a pool of pages. A unit has some features of one head of one token, and keeps a running softmax
 //! over its keys.
 
-use crate::backend::cube::code::{Code, Slot, Val, Word};
+use crate::backend::cube::code::{Code, Slot, Word};
 use crate::backend::cube::launch::{Call, Program, Schedule};
 use crate::backend::cube::view::View;
 use crate::dtype::DType::{F32, U32};
@@ -59,7 +59,8 @@ impl Program for PagedAttention {
                 let (entry, source) = (table + key / page_len, token + key - position);
                 let page = code.load_if(key.lt(cached) & entry.lt(listed), list, entry).cast(U32);
                 let (is_old, is_new) = (key.lt(cached) & page.lt(pages), key.ge(cached) & source.lt(tokens));
-                let element = |head: Val, feature: Val| {
+                let element = |head, feature| {
+                    let (head, feature) = (page.like(head), page.like(feature));
                     let row = (page * key_heads * 2 + head) * page_len + key % page_len;
                     let old = code.load_if(is_old & feature.lt(features), pool, row * features + feature);
                     let at = (source * key_heads * 2 + head) * features + feature;

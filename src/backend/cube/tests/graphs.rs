@@ -227,7 +227,7 @@ fn two_hundred_lengths_share_a_few_kernels() {
         let active = graph.op(Op::Unary(Unary::Tanh), &[projected]);
         let heads = graph.op(Op::Reshape(sizes(&[1, LENGTH, 2, 48])), &[active]);
         let heads = graph.op(Op::Permute([0, 2, 1, 3].into()), &[heads]);
-        let options = Attention { scale: 0.2, causal: true, dropout: None };
+        let options = Attention { scale: 0.2, causal: true, window: None, dropout: None };
         let mixed = graph.op(heavy(options), &[heads; 3]);
         let total = graph.sum(mixed, 2);
         graph.compile(&[total], device)

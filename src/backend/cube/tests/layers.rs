@@ -166,7 +166,7 @@ fn attention_and_its_gradients_take_masks_and_empty_rows() {
                 array(device, DType::F32, &[1, 1, queries, keys], hidden.map(Number::Float).take(queries * keys));
             let mask = run(Op::Broadcast(sizes(&[2, 3, queries, keys])), &[&mask]);
             let operands = &[&q, &k, &v, &mask][..3 + usize::from(masked)];
-            let options = Attention { scale: 0.7, causal, dropout: None };
+            let options = Attention { scale: 0.7, causal, window: None, dropout: None };
             let mixed = results(heavy(options), operands);
             let gradient = like(&mixed[0]);
             let back =
