@@ -7,6 +7,7 @@
 //! With `--write` it fills the folder with a random model of 1.2 billion parameters instead.
 
 #[path = "../../examples/models/llama/mod.rs"]
+#[expect(dead_code, reason = "it reads only GGUF files")]
 mod llama;
 #[path = "../workloads/llm.rs"]
 mod llm;

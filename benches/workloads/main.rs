@@ -11,6 +11,7 @@ mod gpt;
 #[path = "../../examples/models/lenet.rs"]
 mod lenet;
 #[path = "../../examples/models/llama/mod.rs"]
+#[expect(dead_code, reason = "it reads only GGUF files")]
 mod llama;
 mod llm;
 #[path = "../../examples/models/minilm.rs"]
