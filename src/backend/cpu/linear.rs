@@ -115,7 +115,7 @@ unsafe fn tile<S: Simd, T: Float, const ROWS: usize>(
                 }
                 add_terms(&mut sums, rows, starts, at, lanes);
             }
-            if depth % lanes > 0 {
+            if !depth.is_multiple_of(lanes) {
                 add_terms(&mut sums, rows, starts, depth - depth % lanes, depth % lanes);
             }
             for (turn, sums) in sums.as_flattened().chunks(lanes).enumerate() {
