@@ -28,7 +28,7 @@ pub mod train;
 mod transform;
 
 pub use autodiff::grad;
-pub use backend::{Device, num_threads, set_num_threads};
+pub use backend::{Device, num_threads, set_num_threads, set_tf32};
 pub use cell::{
     Argument, Cell, CellSettings, Generator, Gradients, HookHandle, HookResult, Mode, Output, Parameter,
     ParameterTuple, Summary, Walk, value_and_grad, value_and_grad_at, value_and_grad_aux,

@@ -4,10 +4,12 @@
 //! the median over two seconds after that. With `--profile` it prints the time of each kernel instead, and with `--check`
 //! what the check and a read cost, against `compile_once`. `--once` times that alone.
 //!
-//! `llm_decode_KIND` and `llm_prefill_KIND` run only when they are named, on the files of `GGUF_DIR`.
+//! `llm_decode_KIND` and `llm_prefill_KIND` run only when they are named, on the files of `GGUF_DIR`. So do those for a
+//! GPU, or all of them with `--large`, which also selects their `matmul` and `norm_gelu`.
 
 #[path = "../../examples/models/gpt.rs"]
 mod gpt;
+mod large;
 #[path = "../../examples/models/lenet.rs"]
 mod lenet;
 #[path = "../../examples/models/llama/mod.rs"]
@@ -21,6 +23,7 @@ mod resnet;
 mod timing;
 mod units;
 
+use sporecast::jit::KernelProfile;
 use std::error::Error;
 use std::process::Command;
 use std::time::Duration;
@@ -34,7 +37,9 @@ fn run(name: &str, unit: &Unit, profile: bool) {
     let repeat = || timing::repeat(Duration::from_millis(500), unit).len();
     repeat();
     let (units, profile) = sporecast::jit::profile(repeat);
-    println!("{profile}, for {units} units of {name}");
+    let total = |figure: fn(&KernelProfile) -> u64| profile.kernels.iter().map(figure).sum::<u64>() / units as u64;
+    let (steps, bytes) = (total(|kernel| kernel.launches), total(|kernel| kernel.bytes));
+    println!("{profile}, for {units} units of {name}, each of {steps} steps that move {:.1} MB", bytes as f64 / 1e6);
 }
 
 /// The ways take turns, so that their ratio holds on a machine whose speed drifts.
@@ -75,11 +80,13 @@ fn language_unit(name: &str) -> Option<sporecast::Result<Unit>> {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let known = WORKLOADS.map(|(name, _)| name.to_owned());
     let (options, asked): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|argument| argument.starts_with("--"));
+    let has = |wanted: &str| options.iter().any(|option| option == wanted);
+    let small = WORKLOADS.map(|(name, _)| name);
+    let known = if has("--large") { large::NAMES } else { small }.map(String::from);
     if let [name] = &asked[..] {
-        let has = |wanted: &str| options.iter().any(|option| option == wanted);
-        if let Some(unit) = language_unit(name) {
+        let is_large = has("--large") || !small.contains(&&**name);
+        if let Some(unit) = language_unit(name).or_else(|| is_large.then(|| large::unit(name))?) {
             run(name, &unit?, has("--profile"));
             return Ok(());
         }
@@ -94,10 +101,11 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
         return Ok(());
     }
+    let mut failed = Vec::new();
     for name in if asked.is_empty() { &known[..] } else { &asked } {
         if !Command::new(std::env::current_exe()?).arg(name).args(&options).status()?.success() {
-            return Err(format!("{name} failed").into());
+            failed.push(&**name);
         }
     }
-    Ok(())
+    if failed.is_empty() { Ok(()) } else { Err(format!("{} failed", failed.join(", ")).into()) }
 }

@@ -74,7 +74,7 @@ fn train_step(net: &impl Construct, opt: &optim::Adam, x: &Tensor, labels: &Tens
 }
 
 #[jit]
-fn norm_gelu(x: &Tensor, residual: &Tensor, gamma: &Tensor, beta: &Tensor) -> Tensor {
+pub fn norm_gelu(x: &Tensor, residual: &Tensor, gamma: &Tensor, beta: &Tensor) -> Tensor {
     ops::layer_norm(&(x + residual), gamma, beta, 1e-5).gelu()
 }
 
@@ -122,7 +122,7 @@ fn inference(way: Way, net: impl Construct + 'static, inputs: Vec<Tensor>) -> Un
     if way == Way::Once { unit(Once(net), inputs) } else { unit(net, inputs) }
 }
 
-fn training(way: Way, net: impl Construct + 'static, batches: Vec<(Tensor, Tensor)>) -> Unit {
+pub fn training(way: Way, net: impl Construct + 'static, batches: Vec<(Tensor, Tensor)>) -> Unit {
     let opt = optim::Adam::new(net.trainable_params(), 1e-3);
     net.set_train(true);
     let step = move |(x, labels): &(Tensor, Tensor)| match way {

@@ -13,6 +13,7 @@ mod kernels;
 pub(crate) mod observer;
 mod routine;
 mod sizes;
+mod tf32;
 pub(crate) mod timeline;
 pub(crate) mod world;
 
@@ -23,6 +24,8 @@ pub use device::Device;
 pub(crate) use device::{release_memory, sum_on_devices};
 pub use kernels::Kernels;
 pub(crate) use routine::{Late, Runnable};
+pub(crate) use tf32::allows_tf32;
+pub use tf32::set_tf32;
 
 /// The back ends of this build, besides the host's.
 const BACKENDS: &[contract::Open] = &[

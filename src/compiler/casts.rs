@@ -6,7 +6,7 @@ use super::rewrite::{keep, rewrite};
 use super::{Support, Target};
 use crate::dtype::DType;
 use crate::ir::{Graph, Node, Op, Reduction, Type, Value};
-use smallvec::smallvec;
+use smallvec::{SmallVec, smallvec};
 
 /// The most views that are looked through.
 const MAX_VIEWS: usize = 8;
@@ -16,10 +16,8 @@ pub(super) fn absorb(graph: &Graph, target: &dyn Target) -> Graph {
     rewrite(graph, |new, index, mut node| {
         match &node.op {
             Op::Cast(dtype) if dtype.is_half() => {
-                let operand = graph.nodes[index].operands[0];
-                if uses[operand.node][operand.port] == 1 {
-                    node = narrowed(new, node.operands[0], *dtype, target).unwrap_or(node);
-                }
+                let views = unshared_views(graph, &uses, graph.nodes[index].operands[0]);
+                node = views.and_then(|views| narrowed(new, node.operands[0], views, *dtype, target)).unwrap_or(node);
             }
             Op::Reduce(Reduction::Sum, _, DType::F32) if target.has_widening_reductions() => {
                 node.operands[0] = before_widening(new, node.operands[0], MAX_VIEWS).unwrap_or(node.operands[0]);
@@ -44,10 +42,30 @@ fn has_kernel(graph: &Graph, node: &Node, target: &dyn Target) -> bool {
     matches!(&node.op, Op::Heavy(heavy) if !heavy.signature.has_fixed_types() && target.support(heavy, &element_types(graph, node)) == Support::Kernel)
 }
 
-/// The producer of `value`, writing `dtype` itself.
-fn narrowed(graph: &Graph, value: Value, dtype: DType, target: &dyn Target) -> Option<Node> {
+/// How many reshapes and permutations lead to `value`, if nothing else reads any of them or their source.
+fn unshared_views(graph: &Graph, uses: &[SmallVec<[usize; 2]>], mut value: Value) -> Option<usize> {
+    for views in 0..=MAX_VIEWS {
+        if uses[value.node][value.port] != 1 {
+            return None;
+        }
+        let node = graph.node(value);
+        if !matches!(node.op, Op::Reshape(_) | Op::Permute(_)) {
+            return Some(views);
+        }
+        value = node.operands[0];
+    }
+    None
+}
+
+/// The producer of `value`, where the heavy operation behind so many views writes `dtype` itself.
+fn narrowed(graph: &mut Graph, value: Value, views: usize, dtype: DType, target: &dyn Target) -> Option<Node> {
     let mut node = graph.node(value).clone();
     match (&mut node.op, &mut node.types[..]) {
+        (Op::Reshape(_) | Op::Permute(_), [ty]) => {
+            let source = narrowed(graph, node.operands[0], views.checked_sub(1)?, dtype, target)?;
+            (node.operands[0], ty.dtype) = (graph.push(source), dtype);
+            return Some(node);
+        }
         (Op::Heavy(heavy), [ty]) if heavy.is_built_in() && ty.dtype == DType::F32 && !heavy.epilogue.addend => {
             (heavy.precision.result, ty.dtype) = (dtype, dtype);
         }

@@ -221,7 +221,8 @@ impl Details {
         let wanted = Vec::<Value>::from_iter(ending.results.iter().chain(writes).chain(&ending.checked).copied());
         let certain = if ending.tracked.is_empty() { 0..usize::MAX } else { recorded.restart() };
         let check = |tensors: Vec<Tensor>| {
-            let (results, others) = tensors.split_at(handles.len());
+            // A result can carry a kernel's error to its reader, unless a parameter is about to change.
+            let (results, others) = tensors.split_at(if ending.writes.is_empty() { handles.len() } else { 0 });
             results.iter().try_for_each(|own| own.array().map(drop))?;
             others.iter().try_for_each(|own| own.array()?.check_fault()).map(|()| tensors)
         };

@@ -1,6 +1,7 @@
 //! The thread's precision scope, and how operations follow it.
 
 use super::Side;
+use crate::backend::allows_tf32;
 use crate::dtype::DType;
 use crate::error::Operation;
 use crate::tensor::{Tensor, watch};
@@ -12,10 +13,11 @@ pub(crate) const SCOPE: Part<Cell<Option<Policy>>> = Part::new(Name::Precision);
 /// Whether each row of a product with a weight must get the bits that it would get alone.
 pub(crate) const IS_BATCH_INVARIANT: Part<Cell<bool>> = Part::new(Name::BatchInvariance);
 
-/// What a cache key has of both.
+/// What a cache key has of both, and of the leave to use TF32.
 #[inline]
 pub(crate) fn scope_word() -> u64 {
-    SCOPE.get().map_or(0, |policy| policy.word() | 1 << 62) | u64::from(IS_BATCH_INVARIANT.get()) << 61
+    let flags = u64::from(IS_BATCH_INVARIANT.get()) << 61 | u64::from(allows_tf32()) << 60;
+    SCOPE.get().map_or(0, |policy| policy.word() | 1 << 62) | flags
 }
 
 /// A kind of operations, to which a [`Policy`] gives one precision.

@@ -70,9 +70,8 @@ impl Backend for Runtime {
         kernels::has_kernel(&self.capabilities, heavy, types)
     }
 
-    /// The library's convolutions want channels last.
     fn image_order(&self, _: &[usize], weights: &[usize], groups: usize) -> AxisList {
-        if kernels::library::suits_weights(&self.capabilities, weights, groups) { [0, 2, 3, 1] } else { [0, 1, 2, 3] }
+        if kernels::wants_channels_last(&self.capabilities, weights, groups) { [0, 2, 3, 1] } else { [0, 1, 2, 3] }
             .into()
     }
 

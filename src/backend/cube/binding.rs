@@ -8,7 +8,7 @@ use super::kernels::{
     self,
     transfer::{self, Move},
 };
-use super::launch::{Launches, Schedule, Step};
+use super::launch::{self, Judge, Launches, Schedule, Step};
 use super::runtime::Sites;
 use super::view::View;
 use crate::backend::sizes::Sizes;
@@ -52,6 +52,8 @@ pub(super) struct StepEnd {
 pub(super) struct Binding {
     pub sources: Vec<Source>,
     pub launches: Launches,
+    /// The same in fewer launches, for a run that need not stop between steps.
+    pub batched: Launches,
     pub step_ends: Vec<StepEnd>,
     pub roles: Vec<Role>,
     pub is_never_replayed: bool,
@@ -63,7 +65,7 @@ pub(super) struct Binding {
 }
 
 impl Binding {
-    pub fn new(device: &Capabilities, plan: &Plan, symbols: &[i64]) -> Result<Self> {
+    pub fn new(device: &Capabilities, judge: &dyn Judge, plan: &Plan, symbols: &[i64]) -> Result<Self> {
         let sizes = Sizes::new(symbols);
         let bytes = |ty: &Type| device.bytes(ty.dtype, sizes.bytes(ty)? / ty.dtype.size());
         let mut sources = vec![Source::Record];
@@ -121,6 +123,7 @@ impl Binding {
         }
 
         let (mut schedule, mut sites) = (Schedule::new(device, sources.len()), Sites::reserve(plan.steps.len()));
+        schedule.judge = Some(judge);
         let mut step_ends = Vec::with_capacity(plan.steps.len());
         for step in &plan.steps {
             if runs_on_host(device, step) {
@@ -138,7 +141,12 @@ impl Binding {
                 sizes.check()?;
                 let can_fail = kernels::can_fail(device, &step.op, &results);
                 let site = if can_fail { sites.add(step.origin.clone(), sizes.operands(step)) } else { 0 };
-                schedule.step = Step { site, can_fail, is_gated: results.iter().any(|view| is_updated(view.buffer)) };
+                schedule.step = Step {
+                    site,
+                    can_fail,
+                    is_gated: results.iter().any(|view| is_updated(view.buffer)),
+                    is_wide: false,
+                };
                 kernels::add(&mut schedule, &step.op, [&operands, &results], &|size| sizes.value(size))?;
                 sizes.check()
             };
@@ -152,7 +160,18 @@ impl Binding {
         sources.extend(schedule.scratch.into_iter().map(Source::Temporary));
         let is_never_replayed = plan.is_never_replayed || step_ends.iter().any(|end| end.on_host.is_some());
         let (launches, roles) = (schedule.launches, plan.roles.clone());
-        Ok(Self { sources, launches, step_ends, roles, is_never_replayed, sites: sites.finish(), inputs, outputs })
+        let batched = launch::batched(device, &launches);
+        Ok(Self {
+            sources,
+            launches,
+            batched,
+            step_ends,
+            roles,
+            is_never_replayed,
+            sites: sites.finish(),
+            inputs,
+            outputs,
+        })
     }
 }
 

@@ -2,9 +2,9 @@
 
 use crate::dtype::DType;
 use crate::error::{Result, error};
-use cubecl::features::{Plane, TypeUsage};
+use cubecl::features::{MmaConfig, Plane, TypeUsage};
 use cubecl::ir::{ElemType, FloatKind, IntKind, UIntKind};
-use cubecl::prelude::{DeviceProperties, Scalar};
+use cubecl::prelude::{AddressType, DeviceProperties, Scalar};
 
 #[derive(Clone, Debug)]
 pub(super) struct Capabilities {
@@ -14,6 +14,8 @@ pub(super) struct Capabilities {
     pub most_bytes: u64,
     /// The loop iterations that one unit may run. Mesa's software driver ends its loops there, and says nothing.
     pub most_iterations: usize,
+    /// If kernels can count in 64 bits, the number of elements from which they must.
+    pub wide_from: Option<usize>,
     pub units: Units,
     /// False where a CPU stands in for a GPU.
     pub has_quick_barriers: bool,
@@ -21,7 +23,15 @@ pub(super) struct Capabilities {
     pub parallelism: usize,
     /// The size of a plane, if it is fixed and the units in it can exchange values.
     pub plane: Option<u32>,
-    pub library: Library,
+    pub max_shared_bytes: usize,
+    /// Whether `cubek`'s kernels suit it.
+    pub suits_library: bool,
+    /// The types that `cubek` can multiply on tensor cores. `f32` stands for TF32.
+    pub tensor_cores: Vec<DType>,
+    /// Whether it has NVIDIA's `ldmatrix`, and `mma` of shape `m16n8k16` for both half types.
+    pub has_matrix_instructions: bool,
+    #[cfg(test)]
+    pub emulates_matrix_instructions: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -30,14 +40,6 @@ pub(super) enum Units {
     Threads(u32),
     /// Cubes of so many, which share memory.
     Cubes(u32),
-}
-
-/// Which of `cubek`'s kernels suit the device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Library {
-    None,
-    Plain,
-    TensorCores,
 }
 
 pub(super) fn element_type(dtype: DType) -> ElemType {
@@ -67,13 +69,21 @@ impl Capabilities {
             usage.contains(TypeUsage::Buffer) && usage.contains(TypeUsage::Conversion)
         };
         let has_planes = features.plane.contains(Plane::Ops) && !is_software;
-        let wants_tensor_cores = std::env::var_os("SPORECAST_TENSOR_CORES").is_none_or(|value| value != "0");
-        let has_tensor_cores = features.matmul.cmma.iter().any(|own| own.a_type == cubecl::tf32::elem_type_native());
+        let adds_in_f32 = |config: &MmaConfig, dtype| {
+            let factor = if dtype == DType::F32 { cubecl::tf32::elem_type_native() } else { element_type(dtype) };
+            [config.a_type, config.b_type, config.cd_type] == [factor, factor, element_type(DType::F32)]
+        };
+        let has_cores = |dtype: &DType| features.matmul.cmma.iter().any(|config| adds_in_f32(config, *dtype));
+        let has_instructions = |dtype| {
+            let fits = |config: &MmaConfig| adds_in_f32(config, dtype) && [config.m, config.n, config.k] == [16, 8, 16];
+            features.matmul.mma.iter().any(fits) && features.matmul.ldmatrix.contains(&element_type(dtype))
+        };
         Self {
             types: DType::ALL.iter().copied().filter(holds).collect(),
             most_bindings: hardware.max_bindings.min(64) as usize,
             most_bytes: properties.memory.max_page_size,
             most_iterations: if is_software && hardware.num_cpu_cores.is_none() { 65_000 } else { usize::MAX },
+            wide_from: properties.supports_address(AddressType::U64).then_some(1 << 31),
             units: match hardware.num_cpu_cores {
                 Some(cores) => Units::Threads(cores),
                 None => Units::Cubes(1 << hardware.max_units_per_cube.min(hardware.max_cube_dim.0).min(256).ilog2()),
@@ -81,11 +91,12 @@ impl Capabilities {
             has_quick_barriers: !is_software,
             parallelism: if is_software { 64 } else { 1 << 16 },
             plane: Some(hardware.plane_size_min).filter(|&size| has_planes && size == hardware.plane_size_max),
-            library: match (has_planes, has_tensor_cores && wants_tensor_cores) {
-                (false, _) => Library::None,
-                (true, false) => Library::Plain,
-                (true, true) => Library::TensorCores,
-            },
+            max_shared_bytes: hardware.max_shared_memory_size,
+            suits_library: has_planes,
+            tensor_cores: [DType::F32, DType::F16, DType::BF16].into_iter().filter(has_cores).collect(),
+            has_matrix_instructions: [DType::F16, DType::BF16].into_iter().all(has_instructions),
+            #[cfg(test)]
+            emulates_matrix_instructions: false,
         }
     }
 
@@ -113,9 +124,10 @@ impl Capabilities {
 
     /// The size of a buffer for `len` elements, or quantised blocks: never zero, and whole vectors of four words.
     pub fn bytes(&self, dtype: DType, len: usize) -> Result<u64> {
-        // Kernels count the bytes of blocks in 32 bits.
         let size = if dtype.is_quantized() { dtype.size() } else { self.stored(dtype)?.size() } as u64;
-        let reach = if dtype.is_quantized() { 1 << 32 } else { size << 31 };
+        // In 32 bits, kernels count the bytes of blocks and the elements of all else.
+        let narrow = if dtype.is_quantized() { 1 << 32 } else { size << 31 };
+        let reach = self.wide_from.map_or(narrow, |_| u64::MAX);
         let (bytes, most) = ((len as u64).saturating_mul(size), self.most_bytes.min(reach) - 16);
         if bytes > most {
             return Err(error!(

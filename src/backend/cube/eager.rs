@@ -41,6 +41,7 @@ fn run_kernel(runtime: &'static Runtime, op: &Op, operands: &[&Array], types: Ty
     let sizes = sizes.collect::<Result<Vec<_>>>()?;
 
     let mut schedule = Schedule::new(&runtime.capabilities, 1 + views.len());
+    schedule.judge = Some(&runtime);
     schedule.step.can_fail = kernels::can_fail(&runtime.capabilities, op, outputs);
     let mut sites = Sites::reserve(schedule.step.can_fail.into());
     if schedule.step.can_fail {

@@ -89,7 +89,7 @@ impl contract::Executable for Executable {
 
 impl Executable {
     pub fn bind(runtime: &'static Runtime, plan: &Arc<Plan>, symbols: &[i64]) -> Result<Self> {
-        let binding = Binding::new(&runtime.capabilities, plan, symbols)?;
+        let binding = Binding::new(&runtime.capabilities, &runtime, plan, symbols)?;
         #[cfg(feature = "cuda")]
         super::ptx::export_plan(plan, symbols)?;
         let handle = |source: &Source| match source {
@@ -147,6 +147,11 @@ impl Executable {
         let is_appended = |source: &Source| matches!(source, Source::Appended { .. });
         if roles.iter().any(|role| matches!(role, Role::Updated(_))) || sources.iter().any(is_appended) {
             queue.confirm(&*table)?;
+        }
+        if stopwatch.is_none() && step_ends.iter().all(|end| end.on_host.is_none()) {
+            // SAFETY: the caller's promise.
+            unsafe { launch::submit(&self.binding.batched, client, table) };
+            return Ok(());
         }
         let mut lap = |queue: &Queue| {
             if let Some(stopwatch) = &mut stopwatch {

@@ -2,9 +2,9 @@
 //! program can be read, and checked with `ptxas`, on a machine without a GPU. `SPORECAST_PTX_DIR` names the folder.
 
 use super::binding::Binding;
-use super::capabilities::{Capabilities, Library, Units};
+use super::capabilities::{Capabilities, Units};
 use super::kernels::{self, inherit};
-use super::launch::{Generated, Launches, Schedule};
+use super::launch::{Contest, Generated, Judge, Launches, Schedule};
 use super::view::View;
 use crate::compiler::Plan;
 use crate::dtype::DType;
@@ -29,22 +29,38 @@ fn gpu() -> Capabilities {
         most_bindings: 64,
         most_bytes: 20 << 30,
         most_iterations: usize::MAX,
+        wide_from: Some(1 << 31),
         units: Units::Cubes(256),
         has_quick_barriers: true,
         parallelism: 1 << 16,
         plane: Some(32),
-        library: Library::None,
+        max_shared_bytes: 227 << 10,
+        suits_library: false,
+        tensor_cores: Vec::new(),
+        has_matrix_instructions: true,
+        #[cfg(test)]
+        emulates_matrix_instructions: false,
+    }
+}
+
+/// Takes the first candidate on trust.
+struct First;
+
+impl Judge for First {
+    fn choose(&self, _: &Contest, _: usize) -> Option<usize> {
+        Some(0)
     }
 }
 
 pub(super) fn export_plan(plan: &Plan, symbols: &[i64]) -> Result<()> {
-    FOLDER.as_ref().map_or(Ok(()), |folder| export(folder, &Binding::new(&gpu(), plan, symbols)?.launches))
+    FOLDER.as_ref().map_or(Ok(()), |folder| export(folder, &Binding::new(&gpu(), &First, plan, symbols)?.batched))
 }
 
 pub(super) fn export_operation(op: &Op, operands: &[View], results: &[View]) -> Result<()> {
     let Some(folder) = &*FOLDER else { return Ok(()) };
     let gpu = gpu();
     let mut schedule = Schedule::new(&gpu, 1 + operands.len() + results.len());
+    schedule.judge = Some(&First);
     schedule.step.can_fail = kernels::can_fail(&gpu, op, results);
     kernels::add(&mut schedule, op, [operands, results], &|size| size.constant().unwrap_or(0))?;
     if schedule.step.can_fail {

@@ -7,7 +7,7 @@ use super::binding::{Binding, Source};
 use super::code::record::RECORD_BYTES;
 use super::kernels::generate;
 use super::launch::{self, Schedule};
-use super::runtime::{Heat, Queue, Replay};
+use super::runtime::{Heat, LARGE_BYTES, Queue, Replay};
 use crate::backend::Array;
 use crate::compiler::Role;
 use crate::error::Result;
@@ -100,6 +100,10 @@ pub(super) unsafe fn run(
     if misses < FIRST_CAPTURE || !misses.is_power_of_two() || !has_room || !is_steady {
         return Ok(false);
     }
+    if bytes >= LARGE_BYTES {
+        // The earlier runs' temporaries lie in the pools, and the graph will not use them.
+        queue.free_unused();
+    }
     let private = own_table(queue, binding, table);
     if queue.confirm(&private).and_then(|()| queue.confirm(table)).is_err() {
         return Ok(false);
@@ -135,7 +139,7 @@ fn own_table(queue: &Queue, binding: &Binding, table: &[Handle]) -> Vec<Handle> 
 unsafe fn run_and_capture(queue: &mut Queue, binding: &Binding, table: &[Handle]) -> Result<Option<Graph>> {
     let client = queue.client;
     // SAFETY: the caller's promise.
-    let submit = || unsafe { launch::submit(&binding.launches, client, table) };
+    let submit = || unsafe { launch::submit(&binding.batched, client, table) };
     let is_prepared = client.graph_prepare().is_ok();
     submit();
     let has_run = queue.confirm(table).is_ok();

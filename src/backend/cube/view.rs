@@ -41,6 +41,13 @@ impl View {
         self.shape.iter().product()
     }
 
+    /// The most that a kernel must count for it: its elements, or those of its buffer up to its last.
+    pub fn reach(&self) -> usize {
+        let spans =
+            self.shape.iter().zip(&self.strides).map(|(len, &stride)| len.saturating_sub(1) * stride.max(0) as usize);
+        self.len().max(self.offset as usize + spans.sum::<usize>() + 1)
+    }
+
     pub fn rank(&self) -> usize {
         self.shape.len()
     }
@@ -85,6 +92,50 @@ impl View {
         let mut order: SmallVec<[usize; 4]> = (0..self.rank()).collect();
         order.sort_by_key(|&axis| Reverse(self.strides[axis].unsigned_abs()));
         order
+    }
+
+    /// The axis along which all of it can be read in aligned vectors of [`VECTOR`] elements.
+    pub fn vector_axis(&self) -> Option<usize> {
+        let is_aligned = |offset: i64| offset >= 0 && offset % VECTOR as i64 == 0;
+        let axis = (0..self.rank()).find(|&axis| self.strides[axis] == 1 && self.shape[axis] > 1)?;
+        let mut others = (0..self.rank()).filter(|&other| other != axis && self.shape[other] > 1);
+        let suits = self.shape[axis].is_multiple_of(VECTOR) && is_aligned(self.offset);
+        (suits && others.all(|other| is_aligned(self.strides[other]))).then_some(axis)
+    }
+
+    pub fn form(&self) -> Form {
+        let mut order: SmallVec<[usize; 4]> = (0..self.rank()).collect();
+        order.retain(|axis| self.strides[*axis] != 0 || self.shape[*axis] == 1);
+        order.sort_by_key(|&axis| (self.shape[axis] > 1).then(|| Reverse(self.strides[axis].unsigned_abs())));
+        Form { dtype: self.dtype, order, vector_axis: self.vector_axis() }
+    }
+}
+
+/// The half-precision elements that a unit loads at once.
+pub(super) const VECTOR: usize = 8;
+
+/// What a kernel's code may depend on of a view: all but its sizes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Form {
+    pub dtype: DType,
+    /// The axes that are not broadcast, from the outermost in memory to the innermost.
+    order: SmallVec<[usize; 4]>,
+    pub vector_axis: Option<usize>,
+}
+
+impl Form {
+    pub fn row_major(dtype: DType, rank: usize, has_vectors: bool) -> Self {
+        Self { dtype, order: (0..rank).collect(), vector_axis: has_vectors.then(|| rank - 1) }
+    }
+
+    /// A view of this form, if `shape` has whole vectors along the axis that needs them.
+    pub fn view(&self, buffer: usize, shape: &[usize]) -> View {
+        let (mut strides, mut stride) = (SmallVec::from_elem(0, shape.len()), 1);
+        for &axis in self.order.iter().rev() {
+            strides[axis] = stride;
+            stride *= shape[axis] as i64;
+        }
+        View { buffer, dtype: self.dtype, offset: self.vector_axis.is_none().into(), shape: shape.into(), strides }
     }
 }
 

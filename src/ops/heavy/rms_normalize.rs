@@ -68,8 +68,8 @@ impl Definition for RmsNormalize {
 }
 
 /// From the gradient, `x` and the scales. With `x` and `epsilon`, a kernel can recompute a scale that does not fit `f32`.
-struct RmsNormalizeGradient {
-    epsilon: f64,
+pub(crate) struct RmsNormalizeGradient {
+    pub epsilon: f64,
 }
 
 impl Signature for RmsNormalizeGradient {

@@ -1,7 +1,7 @@
 //! Elementary functions of `f32` and `f64`, from arithmetic and bits alone. Those that devices bring cannot serve:
 //! shader languages have none for `f64`, promise few digits for `f32`, and leave infinities and NaN undefined.
 
-use super::Val;
+use super::{Val, Word};
 use crate::dtype::DType;
 use std::f64::consts::*;
 
@@ -106,6 +106,20 @@ impl<'c> Val<'c> {
         // In two steps, because the extreme powers of two are not normal numbers.
         let half = (doublings * 0.5).floor();
         ((rest.expm1_near_zero() + 1) * half.power_of_two() * (doublings - half).power_of_two()).or_nan(self)
+    }
+
+    /// `e^x` for a scalar `f32` that is at most 0, within 6e-5 and in a third of the instructions. It serves where the
+    /// result is rounded to half precision.
+    pub fn quick_exp(self) -> Self {
+        // A sum with this has its whole part in the low bits, with the bias of an exponent.
+        const ROUNDER: f64 = 1.5 * (1 << 23) as f64 + 127.0;
+        let doublings = (self * LOG2_E).larger(-127.0);
+        // The zero keeps a compiler from cancelling the rounder.
+        let bits = (doublings + ROUNDER).bits() | self.code.word(Word::ZERO);
+        let rest = doublings - (bits.reinterpret(DType::F32) - ROUNDER);
+        let coefficient = |n: usize| LN_2.powi(n as i32) / factorial(n);
+        let power = (0..4).rev().fold(self.like(coefficient(4)), |sum, n| sum.mul_add(rest, coefficient(n)));
+        power * (bits << 23).reinterpret(DType::F32)
     }
 
     pub fn expm1(self) -> Self {

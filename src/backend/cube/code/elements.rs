@@ -90,9 +90,17 @@ impl<'c> Val<'c> {
         }
     }
 
+    /// The `f16` in a word's low bits, on any device. No step makes a subnormal `f32`, which some would take for 0.
+    pub fn low_f16(self) -> Self {
+        let (size, exponent) = (self & 0x7fff, self & 0x7c00);
+        let normal = ((size << 13) + exponent.eq(0x7c00).select(size.like(224 << 23), 112 << 23)).reinterpret(F32);
+        let size = exponent.eq(0).select(size.convert(F32) * 2f64.powi(-24), normal);
+        (size.bits() | (self & 0x8000) << 16).reinterpret(F32)
+    }
+
     /// 1 for true and 0 for false.
     pub fn count(self) -> Self {
-        self.select(self.code.index(1), 0)
+        self.select(self.code.integer(U32, 1), 0)
     }
 
     /// Wraps or rounds a result in the working type to one that `dtype` can hold.

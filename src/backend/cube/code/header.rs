@@ -2,7 +2,7 @@
 
 use crate::dtype::DType;
 
-/// A `u32` argument.
+/// An argument of the type in which the kernel counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Word(pub usize);
 
@@ -36,8 +36,18 @@ pub struct Header {
     pub words: usize,
     pub units: u32,
     pub is_threaded: bool,
+    /// Whether it counts in `u64`, and not in `u32`.
+    pub is_wide: bool,
     pub has_longs: bool,
     pub has_doubles: bool,
+    #[cfg(test)]
+    pub emulates_matrix_instructions: bool,
     /// The record of faults, and the number of this step in it.
     pub record: Option<(Slot, Word)>,
+}
+
+impl Header {
+    pub fn index_type(&self) -> DType {
+        if self.is_wide { DType::U64 } else { DType::U32 }
+    }
 }

@@ -3,7 +3,10 @@
 
 mod elementary;
 mod elements;
+#[cfg(test)]
+mod emulation;
 mod header;
+mod matrix;
 pub mod record;
 mod value;
 
@@ -21,6 +24,7 @@ use cubecl::ir::types::{ArrayType, AtomicType, VectorType};
 use cubecl::ir::{Builtin, ElemType, Scope, read_value};
 use cubecl::prelude::KernelBuilder;
 pub(super) use header::{Binding, Header, Slot, Word};
+pub(super) use matrix::{PLANE, SQUARE, Side, Square};
 pub(super) use value::Val;
 
 fn vector_type(scope: &Scope, dtype: DType, width: usize) -> TypeHandle {
@@ -34,11 +38,23 @@ pub(super) struct Code<'k> {
     header: &'k Header,
     buffers: Vec<Value>,
     words: Vec<Value>,
+    /// In a member of a batch, this cube's place among the member's.
+    cube: Option<Value>,
+    /// Through this, planes that only emulate the matrix instructions exchange their factors.
+    #[cfg(test)]
+    exchange: Option<Shared>,
 }
 
 /// Memory that the units of a cube share.
 #[derive(Clone, Copy)]
-pub(super) struct Shared(Value, DType);
+pub(super) struct Shared(Value, DType, usize);
+
+impl Shared {
+    fn new(scope: &Scope, ty: DType, width: usize, len: u32) -> Self {
+        let array = ArrayType::get(scope.ctx(), vector_type(scope, ty, width), len as usize);
+        Self(scope.create_shared(array, Some(ty.size() * width)), ty, width)
+    }
+}
 
 impl<'k> Code<'k> {
     /// Declares the arguments that `header` lists.
@@ -51,10 +67,25 @@ impl<'k> Code<'k> {
         }
         let mut words = Vec::new();
         for _ in 0..header.words {
-            let (id, ty) = (builder.scalar(element_type(DType::U32)), vector_type(builder, DType::U32, 1));
+            let (id, ty) =
+                (builder.scalar(element_type(header.index_type())), vector_type(builder, header.index_type(), 1));
             words.push(builder.register_with_result(&ReadScalarOp::new(builder.ctx_mut(), ty, id)));
         }
-        Self { scope: &builder.scope, header, buffers, words }
+        Self {
+            scope: &builder.scope,
+            header,
+            buffers,
+            words,
+            cube: None,
+            #[cfg(test)]
+            exchange: emulation::exchange(&builder.scope, header),
+        }
+    }
+
+    /// For a kernel within this one, whose arguments start at this binding and word.
+    pub fn member<'m>(&'m self, header: &'m Header, binding: usize, word: Word, cube: Val) -> Code<'m> {
+        let (buffers, words) = (self.buffers[binding..].to_vec(), self.words[word.0..].to_vec());
+        Code { header, buffers, words, cube: Some(cube.value), ..*self }
     }
 
     fn add<O: OneResultInterface>(&self, make: impl FnOnce(&mut Context) -> O) -> Value {
@@ -66,12 +97,12 @@ impl<'k> Code<'k> {
     }
 
     pub fn word(&self, word: Word) -> Val<'_> {
-        self.val(self.words[word.0], DType::U32, 1)
+        self.val(self.words[word.0], self.header.index_type(), 1)
     }
 
     fn builtin(&self, builtin: Builtin) -> Val<'_> {
         let ty = vector_type(self.scope, DType::U32, 1);
-        self.val(self.add(|ctx| ReadBuiltinOp::new(ctx, ty, builtin)), DType::U32, 1)
+        self.val(self.add(|ctx| ReadBuiltinOp::new(ctx, ty, builtin)), DType::U32, 1).as_index()
     }
 
     /// The number of units in a cube.
@@ -86,7 +117,9 @@ impl<'k> Code<'k> {
 
     /// This cube's place in the launch. It may lie past the last that was asked for.
     pub fn cube(&self) -> Val<'_> {
-        self.builtin(Builtin::CubePosY) * self.builtin(Builtin::CubeCountX) + self.builtin(Builtin::CubePosX)
+        let own =
+            || self.builtin(Builtin::CubePosY) * self.builtin(Builtin::CubeCountX) + self.builtin(Builtin::CubePosX);
+        self.cube.map_or_else(own, |cube| self.val(cube, self.header.index_type(), 1))
     }
 
     /// Runs `body` for each of the launch's tasks.
@@ -100,6 +133,11 @@ impl<'k> Code<'k> {
             let task = self.cube() * self.units() + self.unit();
             self.when(task.lt(tasks), || body(task));
         }
+    }
+
+    /// Runs `body` in all units of each cube that was asked for, with that cube's place.
+    pub fn each_cube<'c>(&'c self, body: impl FnOnce(Val<'c>)) {
+        self.when(self.cube().lt(self.word(Word::TASKS) / self.units()), || body(self.cube()));
     }
 
     fn fill(&self, block: Ptr<BasicBlock>, body: impl FnOnce()) {
@@ -118,8 +156,9 @@ impl<'k> Code<'k> {
     }
 
     pub fn repeat<'c>(&'c self, start: Val, end: Val, step: Val, body: impl FnOnce(Val<'c>)) {
-        let range = RangeLoopOp::new(self.scope.ctx_mut(), start.value, end.value, step.value);
-        let position = self.val(range.iter_var(self.scope.ctx()), DType::U32, 1);
+        let [start, end, step] = [start.as_index().value, end.as_index().value, step.as_index().value];
+        let range = RangeLoopOp::new(self.scope.ctx_mut(), start, end, step);
+        let position = self.val(range.iter_var(self.scope.ctx()), self.header.index_type(), 1);
         self.fill(range.loop_body(self.scope.ctx()), || body(position));
         self.scope.register(&range);
     }
@@ -188,24 +227,24 @@ impl<'k> Code<'k> {
         let binding = &self.header.bindings[slot.binding];
         let pointer = self.pointer(self.buffers[slot.binding], self.word(slot.offset) + offset);
         match binding.atomic {
-            true => self.scope.register(&AtomicStoreOp::new(self.scope.ctx_mut(), pointer, value.value)),
+            true => self.scope.register(&AtomicStoreOp::new(self.scope.ctx_mut(), pointer, value.low().value)),
             false => self.put(pointer, value.packed(binding.dtype, binding.stored)),
         }
     }
 
     /// Stores a word of an atomic buffer and gives the one that was there.
     pub fn exchange<'c>(&'c self, slot: Slot, offset: Val<'c>, value: Val<'c>) -> Val<'c> {
-        let pointer = self.pointer(self.buffers[slot.binding], self.word(slot.offset) + offset);
+        let (pointer, value) = (self.pointer(self.buffers[slot.binding], self.word(slot.offset) + offset), value.low());
         value.with(self.add(|ctx| AtomicExchangeOp::new(ctx, pointer, value.value)))
     }
 
-    pub fn shared(&self, ty: DType, len: u32) -> Shared {
-        let array = ArrayType::get(self.scope.ctx(), vector_type(self.scope, ty, 1), len as usize);
-        Shared(self.scope.create_shared(array, None), ty)
+    /// Room for `len` vectors.
+    pub fn shared(&self, ty: DType, width: usize, len: u32) -> Shared {
+        Shared::new(self.scope, ty, width, len)
     }
 
     pub fn read(&self, shared: Shared, index: Val) -> Val<'_> {
-        self.val(read_value(self.scope, self.pointer(shared.0, index)), shared.1, 1)
+        self.val(read_value(self.scope, self.pointer(shared.0, index)), shared.1, shared.2)
     }
 
     pub fn write(&self, shared: Shared, index: Val, value: Val) {

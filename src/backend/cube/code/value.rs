@@ -8,7 +8,7 @@ use cubecl::ir::dialect::cmp::*;
 use cubecl::ir::dialect::general::{BoolAndOp, BoolNotOp, BoolOrOp, SelectOp};
 use cubecl::ir::dialect::math::*;
 use cubecl::ir::dialect::plane::ShuffleXorOp;
-use cubecl::ir::dialect::vector::CompositeExtractOp;
+use cubecl::ir::dialect::vector::{CompositeExtractOp, CompositeInsertOp};
 use cubecl::ir::prelude::Value;
 use cubecl::ir::{ConstantValue, ExpandValue};
 use std::ops;
@@ -78,22 +78,27 @@ impl Code<'_> {
     }
 
     pub fn index(&self, value: u32) -> Val<'_> {
-        self.integer(DType::U32, value.into())
+        self.integer(self.header.index_type(), value.into())
+    }
+
+    pub fn vector<'c>(&'c self, lanes: &[Val<'c>]) -> Val<'c> {
+        let insert = |vector: Val<'c>, (at, lane): (usize, &Val)| {
+            vector.with(self.add(|ctx| CompositeInsertOp::new(ctx, vector.value, lane.value, at)))
+        };
+        lanes.iter().enumerate().skip(1).fold(lanes[0].spread(lanes.len()), insert)
     }
 }
 
 /// Applies to two values the instruction for their kind of type: float, signed or unsigned, bool.
 macro_rules! instruction {
     ($a:expr, $b:expr, $result:expr; $($kind:pat => $op:ident),+) => {{
-        let a: Val = $a;
-        let b = $b.beside(a);
-        assert_eq!(a.ty, b.ty);
+        let [a, b] = Val::alike($a, $b.beside($a));
         let width = a.width.max(b.width);
         let (left, right) = (a.spread(width).value, b.spread(width).value);
         let value = match a.ty {
             $($kind => a.code.add(|ctx| $op::new(ctx, left, right)),)+
         };
-        a.code.val(value, $result, width)
+        a.code.val(value, Option::unwrap_or($result, a.ty), width)
     }};
 }
 
@@ -103,7 +108,7 @@ macro_rules! operators {
             type Output = Self;
 
             fn $method(self, other: R) -> Self {
-                instruction!(self, other, self.ty; $($kind => $op),+)
+                instruction!(self, other, None; $($kind => $op),+)
             }
         }
     )*};
@@ -128,7 +133,7 @@ impl<'c, R: Operand<'c>> ops::Rem<R> for Val<'c> {
     type Output = Self;
 
     fn rem(self, other: R) -> Self {
-        instruction!(self, other, self.ty; _ => URemOp)
+        instruction!(self, other, None; _ => URemOp)
     }
 }
 
@@ -159,6 +164,29 @@ impl<'c> Val<'c> {
         Self { value, ..self }
     }
 
+    /// Two values of one type. A `u32` that meets an index of 64 bits is widened.
+    fn alike(a: Self, b: Self) -> [Self; 2] {
+        let pair =
+            if matches!((a.ty, b.ty), (U32, U64) | (U64, U32)) { [a.convert(U64), b.convert(U64)] } else { [a, b] };
+        assert_eq!(pair[0].ty, pair[1].ty);
+        pair
+    }
+
+    /// An integer that is not negative, in the type in which the kernel counts.
+    pub fn as_index(self) -> Self {
+        self.convert(self.code.header.index_type())
+    }
+
+    /// The low 32 bits of an index.
+    pub fn low(self) -> Self {
+        self.convert(U32)
+    }
+
+    /// An index as two words, the low one first.
+    pub fn halves(self) -> [Self; 2] {
+        [self.low(), if self.ty == U64 { (self >> 32).low() } else { self.like(0) }]
+    }
+
     /// A number of this type.
     pub fn like(self, number: impl Operand<'c>) -> Self {
         number.beside(self)
@@ -182,7 +210,7 @@ impl<'c> Val<'c> {
 
     /// For numbers, as are the comparisons that follow.
     pub fn eq(self, other: impl Operand<'c>) -> Self {
-        instruction!(self, other, Bool; F32 | F64 => FEqualOp, _ => IEqualOp)
+        instruction!(self, other, Some(Bool); F32 | F64 => FEqualOp, _ => IEqualOp)
     }
 
     /// True if either is NaN, whatever a shader compiler makes of its own `!=`.
@@ -191,11 +219,11 @@ impl<'c> Val<'c> {
     }
 
     pub fn lt(self, other: impl Operand<'c>) -> Self {
-        instruction!(self, other, Bool; F32 | F64 => FLessThanOp, I32 | I64 => SLessThanOp, _ => ULessThanOp)
+        instruction!(self, other, Some(Bool); F32 | F64 => FLessThanOp, I32 | I64 => SLessThanOp, _ => ULessThanOp)
     }
 
     pub fn le(self, other: impl Operand<'c>) -> Self {
-        instruction!(self, other, Bool;
+        instruction!(self, other, Some(Bool);
             F32 | F64 => FLessThanOrEqualOp, I32 | I64 => SLessThanOrEqualOp, _ => ULessThanOrEqualOp)
     }
 
@@ -209,8 +237,9 @@ impl<'c> Val<'c> {
 
     /// `then` where this is true, else `otherwise`. Both are computed.
     pub fn select(self, then: Self, otherwise: impl Operand<'c>) -> Self {
-        let operands = [self, then, otherwise.beside(then)];
-        assert_eq!((self.ty, then.ty), (Bool, operands[2].ty));
+        let [then, otherwise] = Self::alike(then, otherwise.beside(then));
+        let operands = [self, then, otherwise];
+        assert_eq!(self.ty, Bool);
         let width = operands.iter().fold(1, |width, own| width.max(own.width));
         let [condition, first, second] = operands.map(|own| own.spread(width).value);
         self.code.val(self.code.add(|ctx| SelectOp::new(ctx, condition, first, second)), then.ty, width)
@@ -233,9 +262,10 @@ impl<'c> Val<'c> {
         Self { value: cast_value(scope, self.value, vector_type(scope, ty, self.width)), ty, ..self }
     }
 
+    /// Of an index that is wider than `ty`, it takes the low bits.
     pub fn reinterpret(self, ty: DType) -> Self {
-        let scope = self.code.scope;
-        Self { value: reinterpret_value(scope, self.value, vector_type(scope, ty, self.width)), ty, ..self }
+        let (scope, bits) = (self.code.scope, if self.ty == U64 && ty.size() == 4 { self.low() } else { self });
+        Self { value: reinterpret_value(scope, bits.value, vector_type(scope, ty, self.width)), ty, ..self }
     }
 
     /// As an unsigned integer of the same size.
@@ -250,6 +280,12 @@ impl<'c> Val<'c> {
         }
     }
 
+    /// `self * factor + term`, for scalar floats, in one instruction where the device has it.
+    pub fn mul_add(self, factor: impl Operand<'c>, term: impl Operand<'c>) -> Self {
+        let (factor, term) = (factor.beside(self), term.beside(self));
+        self.with(self.code.add(|ctx| FmaOp::new(ctx, self.value, factor.value, term.value)))
+    }
+
     pub fn floor(self) -> Self {
         self.with(self.code.add(|ctx| FloorOp::new(ctx, self.value)))
     }
@@ -260,7 +296,7 @@ impl<'c> Val<'c> {
 
     /// The value of the unit whose place in the plane differs by these bits.
     pub fn shuffle(self, bits: u32) -> Self {
-        let bits = self.code.index(bits).value;
+        let bits = self.code.integer(U32, bits.into()).value;
         self.with(self.code.add(|ctx| ShuffleXorOp::new(ctx, self.value, bits)))
     }
 }

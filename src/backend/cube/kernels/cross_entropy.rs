@@ -15,6 +15,7 @@ pub fn add(schedule: &mut Schedule, gradient: Option<&View>, logits: &View, labe
     let mut call = Call::new(schedule, logits.len());
     let mut bind = |view: &View, written| (call.bind(view, 1, written), call.word(view.strides[0]));
     let program = CrossEntropy {
+        dtype: out.dtype,
         out: bind(out, true),
         logits: bind(logits, false),
         labels: bind(labels, false),
@@ -28,6 +29,8 @@ pub fn add(schedule: &mut Schedule, gradient: Option<&View>, logits: &View, labe
 /// Each array comes with the stride between its examples.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 struct CrossEntropy {
+    /// That of `out`.
+    dtype: DType,
     out: (Slot, Word),
     logits: (Slot, Word),
     labels: (Slot, Word),
@@ -46,17 +49,18 @@ impl Program for CrossEntropy {
             let sum = row.sum(1, |class| (logit(class) - peak).exp());
             let label = code.load(self.labels.0, start(self.labels));
             let is_valid = label.bits().lt(row.columns.convert(label.ty).bits());
-            let class = label.cast(DType::U32);
+            let class = label.bits().as_index();
             match self.gradient {
                 None => row.once(|| {
                     let loss = peak - code.load_if(is_valid, self.logits.0, offset(class)) + sum.log();
-                    code.store(self.out.0, start(self.out), loss);
+                    code.store(self.out.0, start(self.out), loss.settled(self.dtype));
                 }),
                 Some(gradient) => {
                     let gradient = code.load(gradient.0, start(gradient));
                     row.for_columns(|own| {
                         let share = (logit(own) - peak).exp() * (gradient / sum);
-                        code.store(self.out.0, start(self.out) + own, own.eq(class).select(share - gradient, share));
+                        let slope = own.eq(class).select(share - gradient, share);
+                        code.store(self.out.0, start(self.out) + own, slope.settled(self.dtype));
                     });
                 }
             }

@@ -79,7 +79,7 @@ impl Program for Uniform {
     fn write(&self, code: &Code) {
         let key = self.draw.key(code);
         code.each(|pair| {
-            for (half, word) in threefry(key, [pair, code.index(0)]).into_iter().enumerate() {
+            for (half, word) in threefry(key, pair.halves()).into_iter().enumerate() {
                 let at = pair * 2 + half as u32;
                 code.when(at.lt(code.word(self.len)), || code.store(self.out, at, unit(word)));
             }
@@ -101,8 +101,9 @@ impl Draw {
 
     pub fn key<'c>(&self, code: &'c Code) -> [Val<'c>; 2] {
         let [seed_low, seed_high, low, high] = [0, 1, 2, 3].map(|at| code.load(self.state, code.index(at)));
-        let sum = low + code.word(self.stream[0]);
-        threefry([seed_low, seed_high], [sum, high + code.word(self.stream[1]) + sum.lt(low).count()])
+        let stream = self.stream.map(|half| code.word(half).low());
+        let sum = low + stream[0];
+        threefry([seed_low, seed_high], [sum, high + stream[1] + sum.lt(low).count()])
     }
 }
 

@@ -30,7 +30,7 @@ impl Target {
         let size = code.word(self.len);
         let is_valid = index.bits().lt(size.convert(index.ty).bits());
         code.report(!is_valid, Cause::Index { index, size, axis: code.word(self.axis) });
-        (is_valid, index.cast(DType::U32))
+        (is_valid, index.bits().as_index())
     }
 }
 
@@ -159,7 +159,7 @@ impl Program for PutRows {
             let index = code.load(indices, point.offset(1));
             let is_valid = index.bits().lt(code.word(self.target.len).convert(index.ty).bits());
             code.when(if self.is_gated { is_valid & !code.has_failed() } else { is_valid }, || {
-                let at = point.offset(2) + index.cast(DType::U32) * code.word(self.target.stride);
+                let at = point.offset(2) + index.bits().as_index() * code.word(self.target.stride);
                 code.store(out, at, code.load(rows, point.offset(0)));
             });
         });

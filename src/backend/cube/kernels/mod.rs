@@ -1,7 +1,6 @@
 //! The kernels. Each file has the function that schedules one, and its program; this one picks the kernel of a primitive.
 
 mod attention;
-mod convolution;
 mod cross_entropy;
 mod custom;
 pub mod generate;
@@ -9,7 +8,6 @@ mod heavy;
 mod image;
 mod index;
 pub mod inherit;
-pub mod library;
 mod nonzero;
 mod ordered;
 mod paged_attention;
@@ -18,14 +16,16 @@ mod product;
 mod quantized;
 mod reduce;
 mod region;
+mod row_operations;
 mod rows;
-mod tiles;
+mod stage;
 pub mod transfer;
 
 pub(super) use heavy::has_kernel;
+pub(super) use product::wants_channels_last;
 
 use super::capabilities::Capabilities;
-use super::launch::{Schedule, check_count};
+use super::launch::Schedule;
 use super::view::View;
 use crate::dtype::DType;
 use crate::error::{Result, error};
@@ -54,10 +54,13 @@ pub(super) fn add(
     [operands, results]: [&[View]; 2],
     value: &dyn Fn(&Size) -> i64,
 ) -> Result<()> {
+    let mut reach = 0;
     for view in operands.iter().chain(results) {
         schedule.device.stored(view.dtype)?;
-        check_count(view.len())?;
+        reach = view.reach().max(reach);
     }
+    schedule.step.is_wide = schedule.device.wide_from.is_some_and(|least| reach >= least);
+    schedule.check_count(reach)?;
     let out = &results[0];
     schedule.scoped(|schedule| match op {
         Op::Region(program) => region::add(schedule, program, operands, results),

@@ -13,7 +13,7 @@ pub fn add(schedule: &mut Schedule, mask: &View, out: &View) -> Result<()> {
     let stretch = mask.len().isqrt().max(16);
     let stretches = mask.len().div_ceil(stretch);
     schedule.check_iterations(stretch + stretches)?;
-    let counts = schedule.scratch(DType::U32, &[stretches])?;
+    let counts = schedule.scratch(schedule.index_type(), &[stretches])?;
     for is_listing in [false, true].into_iter().filter(|_| out.len() > 0) {
         let mut call = Call::new(schedule, mask.len());
         let program = Stretches {

@@ -131,7 +131,7 @@ impl Program for Swaps {
             code.when(place.lt(partner) & partner.lt(len), || {
                 let (start, places) = (self.input.walk.at(code, row).offset(0), [task, row * len + partner]);
                 let positions = places.map(|at| code.load(self.positions, at));
-                let [a, b] = positions.map(|own| code.load(self.input.slot, start + own.cast(DType::U32) * stride));
+                let [a, b] = positions.map(|own| code.load(self.input.slot, start + own.bits().as_index() * stride));
                 // The larger one beats the other. Among equals that must be the later one if the smallest come first.
                 let must_swap = match self.extreme {
                     Extreme::Max => beats(Extreme::Max, [b, positions[1]], [a, positions[0]]),

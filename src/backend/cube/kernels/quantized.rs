@@ -41,13 +41,8 @@ impl<'c> Block<'c> {
         (self.byte(at) ^ 128).convert(F32) - 128
     }
 
-    /// An `f16`, which not every device has. No step makes a subnormal `f32`, which some would take for 0.
     fn half(self, at: u32) -> Val<'c> {
-        let bits = self.bits(at);
-        let (size, exponent) = (bits & 0x7fff, bits & 0x7c00);
-        let normal = ((size << 13) + exponent.eq(0x7c00).select(size.like(224 << 23), 112 << 23)).reinterpret(F32);
-        let size = exponent.eq(0).select(size.convert(F32) * 2f64.powi(-24), normal);
-        (size.bits() | (bits & 0x8000) << 16).reinterpret(F32)
+        self.bits(at).low_f16()
     }
 }
 
@@ -128,7 +123,7 @@ impl Program for Dequantize {
             let (mut row, mut is_valid) = (place, place.lt(rows));
             if let Some((indices, stride)) = self.indices {
                 let index = code.load(indices, place * code.word(stride));
-                (row, is_valid) = (index.cast(U32), index.bits().lt(rows.convert(index.ty).bits()));
+                (row, is_valid) = (index.bits().as_index(), index.bits().lt(rows.convert(index.ty).bits()));
                 code.report(!is_valid, Cause::Index { index, size: rows, axis: code.index(0) });
             }
             code.when(is_valid & columns.gt(0), || {

@@ -50,7 +50,7 @@ fn stage(schedule: &mut Schedule, goal: Goal, input: &View, positions: Option<&V
         (1, true) => (None, Some(last.clone())),
         _ => {
             let values = schedule.scratch(if input.dtype.is_half() { DType::F32 } else { input.dtype }, &shape)?;
-            (Some(values), is_search.then(|| schedule.scratch(DType::U32, &shape)).transpose()?)
+            (Some(values), is_search.then(|| schedule.scratch(schedule.index_type(), &shape)).transpose()?)
         }
     };
     let mut axes: Vec<_> = kept.axes.iter().map(|axis| Axis::new(axis.len, [axis.strides[0], 0, 0])).collect();

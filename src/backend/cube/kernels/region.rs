@@ -1,39 +1,18 @@
 //! A fused region as one kernel. One with row-wise work walks each row once for every reduction, and computes the
 //! elements anew each time: they are in cache, and registers could not hold a row of any length.
 
+use super::row_operations::Statistics;
 use super::rows::{Row, Rows, Team};
 use crate::backend::cube::code::{Code, Slot, Val, Word};
 use crate::backend::cube::launch::{Call, Program, Schedule, Walk};
 use crate::backend::cube::view::{Axis, Space, View};
-use crate::backend::kernels::{SINGLE, Table};
 use crate::dtype::DType;
 use crate::error::Result;
-use crate::ir::{Action, Binary, Epilogue, Heavy, Instruction, Op, Reduction, Region, Unary};
+use crate::ir::{Action, Binary, Epilogue, Instruction, Op, Reduction, Region, Unary};
 use std::sync::Arc;
 
 /// The elements that a unit loads and stores at once, where the layouts allow.
 const WIDTH: usize = 4;
-
-/// The heavy operations that run inside regions.
-#[derive(Clone, Copy, PartialEq)]
-pub enum RowOperation {
-    Softmax,
-    LogSoftmax,
-    Normalize,
-    NormalizeGradient,
-}
-
-impl RowOperation {
-    pub fn find(heavy: &Heavy, types: &[DType]) -> Option<Self> {
-        static NAMES: Table<RowOperation> = Table(&[
-            ("softmax", SINGLE, RowOperation::Softmax),
-            ("log_softmax", SINGLE, RowOperation::LogSoftmax),
-            ("normalize", SINGLE, RowOperation::Normalize),
-            ("normalize_gradient", SINGLE, RowOperation::NormalizeGradient),
-        ]);
-        NAMES.find(heavy, types.iter().copied()).copied()
-    }
-}
 
 pub fn add(schedule: &mut Schedule, region: &Arc<Region>, operands: &[View], results: &[View]) -> Result<()> {
     region.instructions.iter().try_for_each(|own| schedule.device.stored(own.dtype).map(drop))?;
@@ -109,23 +88,32 @@ pub fn copy(schedule: &mut Schedule, from: &View, to: &View) -> Result<()> {
     add(schedule, &Arc::new(region), std::slice::from_ref(from), std::slice::from_ref(to))
 }
 
-/// Applies an epilogue in place, after a kernel that could not. The bias, if any, lies along `axis`.
-pub fn finish(schedule: &mut Schedule, epilogue: Epilogue, terms: &[View], axis: usize, out: &View) -> Result<()> {
+/// Applies an epilogue to `sums`, after a kernel that could not. They may be `out`. The bias, if any, lies along `axis`.
+pub fn finish(
+    schedule: &mut Schedule,
+    epilogue: Epilogue,
+    (terms, axis): (&[View], usize),
+    sums: &View,
+    out: &View,
+) -> Result<()> {
     if epilogue == Epilogue::default() {
         return Ok(());
     }
-    let mut operands = [std::slice::from_ref(out), terms].concat();
+    let mut operands = [std::slice::from_ref(sums), terms].concat();
     if epilogue.bias {
         operands[1] = terms[0].along(axis, &out.shape);
     }
-    let mut instructions = vec![instruction(Action::Load(0), &[], out.dtype)];
+    let mut instructions = vec![instruction(Action::Load(0), &[], sums.dtype)];
     for term in 1..operands.len() {
         let sum = instructions.len() - 1;
-        instructions.push(instruction(Action::Load(term), &[], out.dtype));
-        instructions.push(instruction(Action::Apply(Op::Binary(Binary::Add)), &[sum, sum + 1], out.dtype));
+        instructions.push(instruction(Action::Load(term), &[], sums.dtype));
+        instructions.push(instruction(Action::Apply(Op::Binary(Binary::Add)), &[sum, sum + 1], sums.dtype));
     }
     if epilogue.relu {
-        instructions.push(instruction(Action::Apply(Op::Unary(Unary::Relu)), &[instructions.len() - 1], out.dtype));
+        instructions.push(instruction(Action::Apply(Op::Unary(Unary::Relu)), &[instructions.len() - 1], sums.dtype));
+    }
+    if sums.dtype != out.dtype {
+        instructions.push(instruction(Action::Apply(Op::Cast(out.dtype)), &[instructions.len() - 1], out.dtype));
     }
     let region = Region { results: vec![instructions.len() - 1], instructions };
     add(schedule, &Arc::new(region), &operands, std::slice::from_ref(out))
@@ -144,6 +132,10 @@ struct Fused {
 }
 
 impl Program for Fused {
+    fn is_update(&self) -> bool {
+        self.is_gated && self.rows.is_none()
+    }
+
     fn write(&self, code: &Code) {
         let writer = |position| {
             let (point, len) = (self.walk.at(code, position), self.region.instructions.len());
@@ -196,14 +188,7 @@ impl<'c> Writer<'c> {
                 self.code.load(self.fused.slots[array], self.offset(array, column))
             }
             (Action::MultiplyAdd, _) => x[0] * x[1] + x[2],
-            (_, Some(Statistics { operation, pair: [first, second], unit })) => match operation {
-                RowOperation::Softmax => (x[0] - first).exp() * second,
-                RowOperation::LogSoftmax => x[0] - first - second,
-                RowOperation::Normalize => {
-                    (unit.map_or(x[0], |[origin, factor]| (x[0] - origin) * factor) - first) * second
-                }
-                RowOperation::NormalizeGradient => (x[0] - first - x[1] * second) * x[2],
-            },
+            (_, Some(statistics)) => statistics.element(&x),
             (Action::Apply(op), _) => self.code.apply(op, instructions[operands[x.len() - 1]].dtype, &x),
             (Action::Expand, _) => x[0],
             (Action::Second, _) => unreachable!("a second result is known for the whole row"),
@@ -231,7 +216,8 @@ impl<'c> Writer<'c> {
                     self.per_row[position] = Some(if is_choice { folded } else { folded.settled(*dtype) });
                 }
                 Action::Apply(Op::Heavy(heavy)) => {
-                    self.statistics[position] = Some(self.measure(row, heavy, operands));
+                    let elements = |count: usize, column| self.values(&operands[..count], Some(column));
+                    self.statistics[position] = Some(Statistics::measure(row, heavy, width, elements));
                 }
                 Action::Second => self.per_row[position] = self.statistics[position - 1].map(Statistics::scale),
                 _ if *per_row => self.per_row[position] = Some(self.values(&[position], None)[0]),
@@ -242,61 +228,5 @@ impl<'c> Writer<'c> {
         if self.fused.region.results.iter().any(|&result| instructions[result].per_row) {
             row.once(|| self.store(None, true));
         }
-    }
-
-    fn measure(&self, row: &Row<'c>, heavy: &Heavy, operands: &[usize]) -> Statistics<'c> {
-        let (width, operation) = (self.fused.width, RowOperation::find(heavy, &[]).expect("the graph is legal"));
-        let x = |column| self.values(&operands[..1], Some(column))[0];
-        let count = (row.columns * width as u32).convert(DType::F32);
-        let mut unit = None;
-        let pair = match operation {
-            RowOperation::Softmax | RowOperation::LogSoftmax => {
-                let peak = row.max(width, x);
-                let sum = row.sum(width, |column| (x(column) - peak).exp());
-                [peak, if operation == RowOperation::Softmax { sum.recip() } else { sum.log() }]
-            }
-            RowOperation::Normalize => {
-                let epsilon = heavy.attributes().number("epsilon");
-                // As in `ops::range`: from the element nearest to 0, and in a unit in which the squares fit.
-                let (highest, lowest) = (row.max(width, x), row.fold(Reduction::Min, DType::F32, width, x));
-                let origin = lowest.larger(0) + highest.smaller(0);
-                let reach = (highest - origin).larger(origin - lowest);
-                let raised = if epsilon < 2f64.powi(-80) { 2f64.powi(80) } else { 1.0 };
-                let small = reach.lt(2f64.powi(-40)).select(reach.like(raised), 1);
-                let factor = reach.gt(2f64.powi(40)).select(reach.like(2f64.powi(-80)), small);
-                let x = |column| (x(column) - origin) * factor;
-                unit = Some([origin, factor]);
-                let mean = row.sum(width, x) / count;
-                let squares = row.sum(width, |column| {
-                    let centred = x(column) - mean;
-                    centred * centred
-                });
-                [mean, (squares / count + factor * epsilon * factor).sqrt().recip()]
-            }
-            RowOperation::NormalizeGradient => {
-                let products = row.sum(width, |column| {
-                    let factors = self.values(&operands[..2], Some(column));
-                    factors[0] * factors[1]
-                });
-                [row.sum(width, x) / count, products / count]
-            }
-        };
-        Statistics { operation, pair, unit }
-    }
-}
-
-/// The numbers from which a row-wise operation's elements follow.
-#[derive(Clone, Copy)]
-struct Statistics<'c> {
-    operation: RowOperation,
-    pair: [Val<'c>; 2],
-    /// A norm's `pair` is that of elements which have first been moved to this origin and multiplied by this factor.
-    unit: Option<[Val<'c>; 2]>,
-}
-
-impl<'c> Statistics<'c> {
-    /// The second result of a norm.
-    fn scale(self) -> Val<'c> {
-        self.unit.map_or(self.pair[1], |[_, factor]| self.pair[1] * factor)
     }
 }

@@ -111,7 +111,7 @@ impl<'c> Row<'c> {
         for bit in 0..done.ilog2() {
             own = own.combine(reduction, dtype, own.shuffle(1 << bit));
         }
-        let shared = (done < lanes).then(|| code.shared(own.ty, code.units()));
+        let shared = (done < lanes).then(|| code.shared(own.ty, 1, code.units()));
         while let Some(shared) = shared.filter(|_| done < lanes) {
             let (unit, span) = (code.unit(), lanes.min(done * RADIX));
             code.write(shared, unit, own);

@@ -1,5 +1,5 @@
-//! Compiled kernels on disk, in CubeCL's own store. CubeCL fills that with PTX by itself, but not with WGSL, which
-//! this file adds.
+//! Compiled kernels on disk, in CubeCL's own store. CubeCL fills that with PTX by itself, and this file adds text:
+//! WGSL, and the winners of contests.
 
 use cubecl::config::cache::CacheConfig;
 use cubecl::config::{CubeClRuntimeConfig, RuntimeConfig};
@@ -50,25 +50,33 @@ fn discard_if_damaged(path: &Path) {
 pub struct Cache(Database);
 
 impl Cache {
-    /// The text that is kept under `key` for this build of the program, or else what `make` gives, which is then kept.
-    #[cfg_attr(not(feature = "wgpu"), expect(dead_code))]
-    pub fn text(&self, key: u128, make: impl FnOnce() -> Option<String>) -> Option<String> {
-        static NAMESPACE: LazyLock<Option<String>> = LazyLock::new(|| {
-            let program = std::env::current_exe().and_then(std::fs::metadata).ok()?;
-            Some(format!("sporecast/wgsl/{:x}", StableHasher::hash_one(&(program.len(), program.modified().ok()?))))
-        });
-        let (namespace, key) = (NAMESPACE.as_ref()?, key.to_le_bytes());
-        let checksum = |text: &[u8]| StableHasher::hash_one(&(key, text)).to_le_bytes();
-        let entry = self.0.get(namespace, &key);
-        let kept =
-            entry.as_ref().and_then(|entry| entry.split_first_chunk()).filter(|(sum, text)| **sum == checksum(text));
-        if let Some((_, text)) = kept {
-            return String::from_utf8(text.into()).ok();
-        }
-        let text = make()?;
+    /// The text that is kept under `key` for this build of the program.
+    pub fn get(&self, key: u128) -> Option<String> {
+        let entry = self.0.get(NAMESPACE.as_ref()?, &key.to_le_bytes())?;
+        let (_, text) = entry.split_first_chunk().filter(|(sum, text)| **sum == checksum(key, text))?;
+        String::from_utf8(text.into()).ok()
+    }
+
+    pub fn put(&self, key: u128, text: &str) {
+        let Some(namespace) = &*NAMESPACE else { return };
         #[cfg(test)]
         crate::backend::cube::tests::cache::MISSES.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
-        self.0.replace(namespace, &key, &[&checksum(text.as_bytes()), text.as_bytes()].concat(), Origin::Local);
-        Some(text)
+        let entry = [&checksum(key, text.as_bytes()), text.as_bytes()].concat();
+        self.0.replace(namespace, &key.to_le_bytes(), &entry, Origin::Local);
     }
+
+    /// What is kept under `key`, or else what `make` gives, which is then kept.
+    #[cfg(any(test, feature = "wgpu"))]
+    pub fn text(&self, key: u128, make: impl FnOnce() -> Option<String>) -> Option<String> {
+        self.get(key).or_else(|| make().inspect(|text| self.put(key, text)))
+    }
+}
+
+static NAMESPACE: LazyLock<Option<String>> = LazyLock::new(|| {
+    let program = std::env::current_exe().and_then(std::fs::metadata).ok()?;
+    Some(format!("sporecast/text/{:x}", StableHasher::hash_one(&(program.len(), program.modified().ok()?))))
+});
+
+fn checksum(key: u128, text: &[u8]) -> [u8; 16] {
+    StableHasher::hash_one(&(key, text)).to_le_bytes()
 }

@@ -1,16 +1,14 @@
 //! The arguments of a generated kernel. A [`Call`] collects buffers and sizes, and gives a name for each.
 
 use super::Schedule;
-use super::generated::{Generated, Kernel, Program};
+use super::generated::{Generated, Kernel, Program, grid};
 use crate::backend::cube::capabilities::Units;
 use crate::backend::cube::code::record::record_view;
-use crate::backend::cube::code::{Binding, Code, Header, Slot, Val, Word};
+use crate::backend::cube::code::{Binding, Code, Header, PLANE, Slot, Val, Word};
 use crate::backend::cube::view::{Space, View};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 
-/// The most cubes along one axis of a launch, on the devices that allow fewest.
-const MOST_CUBES: usize = 65_535;
 /// Up to this much work, a launch takes its most general kernel, so that few are compiled.
 const SMALL_WORK: usize = 1 << 14;
 /// The axes that the general kernels walk.
@@ -58,7 +56,7 @@ pub struct Call<'s, 'd> {
     schedule: &'s mut Schedule<'d>,
     header: Header,
     buffers: Vec<usize>,
-    words: Vec<u32>,
+    words: Vec<u64>,
     is_small: bool,
 }
 
@@ -71,13 +69,37 @@ impl<'s, 'd> Call<'s, 'd> {
             Units::Cubes(units) => (units, false),
         };
         let (has_longs, has_doubles) = (device.has(DType::I64), device.stored(DType::F64).is_ok());
-        let header =
-            Header { bindings: Vec::new(), words: 0, units, is_threaded, has_longs, has_doubles, record: None };
+        let header = Header {
+            bindings: Vec::new(),
+            words: 0,
+            units,
+            is_threaded,
+            is_wide: schedule.step.is_wide,
+            has_longs,
+            has_doubles,
+            #[cfg(test)]
+            emulates_matrix_instructions: false,
+            record: None,
+        };
         let mut call = Self { schedule, header, buffers: Vec::new(), words: vec![0, 0], is_small };
         if call.schedule.step.can_fail {
             call.bind_record(true);
         }
         call
+    }
+
+    /// For a kernel of matrix instructions, whose cubes have so many planes.
+    pub fn of_planes(schedule: &'s mut Schedule<'d>, planes: u32) -> Self {
+        let mut call = Self::new(schedule, usize::MAX);
+        call.header.units = planes * PLANE;
+        #[cfg(test)]
+        (call.header.emulates_matrix_instructions = call.schedule.device.emulates_matrix_instructions);
+        call
+    }
+
+    /// Whether buffers hold this type in two bytes.
+    pub fn packs(&self, dtype: DType) -> bool {
+        self.schedule.device.stored(dtype).is_ok_and(|stored| stored.size() == 2)
     }
 
     pub fn is_small(work: usize) -> bool {
@@ -93,9 +115,9 @@ impl<'s, 'd> Call<'s, 'd> {
         }
     }
 
-    /// The low 32 bits of `value`. Kernels compute offsets modulo 2^32, so a negative stride is as good as any.
+    /// The low bits of `value`, as many as an index has. Offsets wrap around, so a negative stride is as good as any.
     pub fn word(&mut self, value: impl TryInto<i64>) -> Word {
-        self.words.push(value.try_into().map_or(u32::MAX, |value| value as u32));
+        self.words.push(value.try_into().map_or(u64::MAX, i64::cast_unsigned));
         Word(self.words.len() - 1)
     }
 
@@ -139,26 +161,26 @@ impl<'s, 'd> Call<'s, 'd> {
 
     /// Adds the launch to the schedule, with a unit for each task, or a thread for each share of them.
     pub fn launch<P: Program>(mut self, program: P, tasks: usize) -> Result<()> {
-        check_count(tasks)?;
+        self.schedule.check_count(tasks)?;
         let (bound, most) = (self.buffers.len(), self.schedule.device.most_bindings);
         ensure!(bound <= most, Device, "a kernel needs {bound} buffers, but this device binds only {most}");
-        (self.words[Word::TASKS.0], self.header.words) = (tasks as u32, self.words.len());
+        (self.words[Word::TASKS.0], self.header.words) = (tasks as u64, self.words.len());
         let cubes = if self.header.is_threaded { tasks.min(1) } else { tasks.div_ceil(self.header.units as usize) };
-        let rows = cubes.div_ceil(MOST_CUBES);
-        if rows > 0 {
-            let (kernel, cubes) = (Kernel::new(self.header, program), [cubes.div_ceil(rows) as u32, rows as u32]);
-            self.schedule.push(Generated { kernel, buffers: self.buffers, words: self.words, cubes });
+        if cubes > 0 {
+            let is_batchable = program.is_update() && !self.header.is_threaded && !self.header.is_wide;
+            let (kernel, cubes) = (Kernel::new(self.header, program), grid(cubes));
+            self.schedule.push(Generated { kernel, buffers: self.buffers, words: self.words, cubes, is_batchable });
         }
         Ok(())
     }
 }
 
-/// Kernels count in 32 bits, with room for one step past the end.
+/// For what is counted in 32 bits, with room for one step past the end.
 pub fn check_count(count: usize) -> Result<()> {
     ensure!(
         count < 1 << 31,
         Memory,
-        "the operation covers {count} elements, but a kernel on this device covers fewer than 2^31; \
+        "the operation covers {count} elements, but its kernel on this device covers fewer than 2^31; \
          use a smaller tensor or batch"
     );
     Ok(())

@@ -12,6 +12,17 @@ use std::sync::Arc;
 /// It holds the names of its arguments and nothing of the numbers, so it is both the kernel's source and its cache key.
 pub trait Program: Clone + Debug + Eq + Hash + Send + Sync + 'static {
     fn write(&self, code: &Code);
+
+    /// Whether it updates a parameter element by element, so that it can share a launch with its like.
+    fn is_update(&self) -> bool {
+        false
+    }
+}
+
+/// So many cubes or a few more, across and down. No axis is longer than every device allows.
+pub(super) fn grid(cubes: usize) -> [u32; 2] {
+    let rows = cubes.div_ceil(65_535);
+    [cubes.div_ceil(rows) as u32, rows as u32]
 }
 
 trait Source: Send + Sync {
@@ -41,8 +52,17 @@ pub struct Kernel {
 impl Kernel {
     pub(super) fn new<P: Program>(header: Header, program: P) -> Self {
         let id = KernelId::new::<P>().cube_dim(Dim3::new_1d(header.units)).mode(ExecutionMode::Unchecked);
+        let id = id.address_type(if header.is_wide { AddressType::U64 } else { AddressType::U32 });
         let source = Arc::new((header, program));
         Self { id: id.info(source.clone()), source, properties: None, is_wgsl: false }
+    }
+
+    pub(super) fn header(&self) -> &Header {
+        self.source.header()
+    }
+
+    pub(super) fn write(&self, code: &Code) {
+        self.source.write(code);
     }
 
     pub fn entrypoint(&self) -> String {
@@ -50,7 +70,7 @@ impl Kernel {
     }
 
     fn settings(&self) -> KernelSettings {
-        KernelSettings::new(self.id.cube_dim, self.id.mode, AddressType::U32)
+        KernelSettings::new(self.id.cube_dim, self.id.mode, self.id.address_type)
     }
 }
 
@@ -64,7 +84,7 @@ impl KernelMetadata for Kernel {
     }
 
     fn address_type(&self) -> ElemType {
-        AddressType::U32.unsigned_type()
+        self.id.address_type.unsigned_type()
     }
 }
 
@@ -96,18 +116,26 @@ impl CubeKernel for Kernel {
     }
 }
 
+#[derive(Clone)]
 pub struct Generated {
     pub kernel: Kernel,
     pub(super) buffers: Vec<usize>,
-    pub(super) words: Vec<u32>,
+    pub(super) words: Vec<u64>,
     pub(super) cubes: [u32; 2],
+    pub(super) is_batchable: bool,
 }
 
 impl Launch for Generated {
     unsafe fn submit(&self, client: &Client, table: &[Handle]) {
         let mut launcher = KernelLauncher::new(self.kernel.settings());
-        self.words.iter().for_each(|&word| launcher.register_scalar(word));
-        for (binding, &buffer) in self.kernel.source.header().bindings.iter().zip(&self.buffers) {
+        for &word in &self.words {
+            if self.kernel.header().is_wide {
+                launcher.register_scalar(word)
+            } else {
+                launcher.register_scalar(word as u32)
+            }
+        }
+        for (binding, &buffer) in self.kernel.header().bindings.iter().zip(&self.buffers) {
             let (handle, size) = (table[buffer].clone(), binding.stored.size() * binding.width);
             let len = handle.size_in_used() as usize / size;
             launcher.declare_io(match (binding.read, binding.written) {

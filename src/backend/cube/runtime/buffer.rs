@@ -16,11 +16,11 @@ pub struct Buffer {
     pub fault: Option<Arc<Fault>>,
 }
 
-fn on_host(dtype: DType, bytes: &[u8]) -> Result<Array> {
+pub(super) fn on_host(dtype: DType, bytes: &[u8]) -> Result<Array> {
     Array::from_bytes(Device::CPU, Type::new(dtype, &[(bytes.len() / dtype.size()).into()]), bytes)
 }
 
-fn cast(array: &Array, dtype: DType) -> Result<Array> {
+pub(super) fn cast(array: &Array, dtype: DType) -> Result<Array> {
     Ok(Device::CPU.apply(&Op::Cast(dtype), &[array])?.remove(0))
 }
 

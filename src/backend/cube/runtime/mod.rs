@@ -3,12 +3,14 @@
 mod buffer;
 mod fault;
 mod graphs;
+mod trial;
+mod tuning;
 
 pub(super) use buffer::{Buffer, encode};
 pub(super) use fault::{Fault, Sites};
 pub(super) use graphs::{Graphs, Heat, Replay};
 
-use super::capabilities::{Capabilities, Library};
+use super::capabilities::Capabilities;
 use super::code::record::RECORD_BYTES;
 use super::kernels::transfer::{self, Move};
 use super::launch::{self, Schedule};
@@ -38,6 +40,8 @@ pub(super) struct Runtime {
     /// A record in which no fault is ever written.
     pub(super) no_fault: Handle,
     state: Mutex<State>,
+    /// It is locked before the queue.
+    pub(super) verdicts: Mutex<tuning::Verdicts>,
     device: OnceLock<Device>,
 }
 
@@ -76,9 +80,11 @@ impl Runtime {
         let is_software = kind != "cuda" && client.properties().identity.physical.is_none();
         let mut capabilities = Capabilities::of(client.properties(), is_software);
         if kind == "wgpu" {
-            // The properties describe SPIR-V if that is compiled in. WGSL has no narrow integers and no tensor cores.
+            // The properties describe SPIR-V if that is compiled in. WGSL has no narrow integers, no tensor cores,
+            // and indices of 32 bits.
+            capabilities.wide_from = None;
             capabilities.types.retain(|dtype| dtype.size() >= 4 || *dtype == DType::F16);
-            capabilities.library = capabilities.library.min(Library::Plain);
+            (capabilities.tensor_cores, capabilities.has_matrix_instructions) = (Vec::new(), false);
         }
         Ok(Self::new(name, capabilities, client))
     }
@@ -95,6 +101,7 @@ impl Runtime {
             client,
             no_fault,
             state: Mutex::default(),
+            verdicts: Mutex::default(),
             device: OnceLock::new(),
         }))
     }
@@ -238,6 +245,10 @@ impl Queue {
     pub(super) fn release(&mut self) {
         self.state.replays.clear();
         self.state.constants.clear();
+        self.free_unused();
+    }
+
+    pub(super) fn free_unused(&self) {
         if let Err(error) = self.client.flush().and_then(|()| self.client.memory_cleanup()) {
             log::warn!("cannot release memory: {}", self.runtime.failure(&error));
         }

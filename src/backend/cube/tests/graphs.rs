@@ -236,7 +236,9 @@ fn two_hundred_lengths_share_a_few_kernels() {
         let (plan, mut kernels, mut novel) = (block(device), HashSet::new(), Vec::new());
         for length in 1..=200 {
             let known = kernels.len();
-            for launch in Binding::new(&runtime(device).capabilities, &plan, &[length]).unwrap().launches {
+            for launch in
+                Binding::new(&runtime(device).capabilities, &runtime(device), &plan, &[length]).unwrap().launches
+            {
                 if let Some(generated) = (&*launch as &dyn Any).downcast_ref::<Generated>() {
                     kernels.insert(generated.kernel.id());
                 }
@@ -295,7 +297,7 @@ fn memory_that_the_device_refuses_is_an_error_and_changes_no_parameter() {
         // Past the limit that CubeCL itself enforces, where a buffer can be so large; else past ours.
         let len = (runtime.capabilities.most_bytes as usize / runtime.capabilities.stored(I64).unwrap().size() + 64)
             .min(1 << 31);
-        let device = variant(runtime, "hopeful", |own| own.most_bytes *= 2);
+        let device = variant(runtime, "hopeful", |own| (own.most_bytes, own.wide_from) = (2 * own.most_bytes, None));
         let mut graph = Builder::default();
         let x = graph.input(Role::Updated(0), F32, &[1]);
         let many = graph.op(Op::Iota(len.into()), &[]);
@@ -327,5 +329,31 @@ fn a_capture_that_fails_loses_no_buffer() {
         assert!(replay::end_capture(&mut queue, &table).unwrap().is_none());
         drop(queue);
         assert_eq!(arrays[1].to_vec::<f32>().unwrap(), [1.0; 4]);
+    }
+}
+
+#[test]
+fn the_updates_of_many_parameters_share_launches() {
+    const COUNT: usize = 20;
+    let lens = || (0..COUNT).map(|at| if at % 2 == 0 { 20_000 + 4 * at } else { 3 + at });
+    let plan = |device| {
+        let mut graph = Builder::default();
+        let parameters =
+            Vec::from_iter(lens().enumerate().map(|(at, len)| graph.input(Role::Updated(at), F32, &[len])));
+        let gradients = Vec::from_iter(lens().map(|len| graph.input(Role::Argument, F32, &[len])));
+        let outputs =
+            Vec::from_iter(parameters.into_iter().zip(gradients).map(|(own, gradient)| graph.descend(own, gradient)));
+        graph.compile(&outputs, device)
+    };
+    agree(&every(), [1e-6, 1e-6], "the parameters", |device| {
+        let gradient = |len| run(Op::Unary(Unary::Exp), &[&random(device, &[len])]);
+        let inputs = Vec::from_iter(lens().map(|len| random(device, &[len])).chain(lens().map(gradient)));
+        let (step, mut outputs) = (device.backend().bind(&plan(device), &[1]).unwrap(), Vec::new());
+        step.run(&Vec::from_iter(&inputs), &|_| true, &mut |array| outputs.push(array)).unwrap();
+        outputs
+    });
+    for device in actual().into_iter().filter(|&device| matches!(runtime(device).capabilities.units, Units::Cubes(_))) {
+        let binding = Binding::new(&runtime(device).capabilities, &runtime(device), &plan(device), &[1]).unwrap();
+        assert!(binding.launches.len() == COUNT && binding.batched.len() <= COUNT / 3, "{}", binding.batched.len());
     }
 }

@@ -1,22 +1,21 @@
 //! Products and the composites, forward and backward.
 
 use super::*;
-use crate::backend::cube::capabilities::Library;
 use crate::ir::{Signature, Window};
 use std::sync::Arc;
 
-const FULL: Epilogue = Epilogue { bias: true, addend: true, relu: true };
+pub(super) const FULL: Epilogue = Epilogue { bias: true, addend: true, relu: true };
 
-fn results(op: Op, operands: &[&Array]) -> Arrays {
+pub(super) fn results(op: Op, operands: &[&Array]) -> Arrays {
     try_run(op, operands).unwrap()
 }
 
-fn like(array: &Array) -> Array {
+pub(super) fn like(array: &Array) -> Array {
     let shape: Vec<_> = array.ty().shape.iter().map(|size| size.constant().unwrap() as usize).collect();
     random(array.device(), &shape)
 }
 
-fn window(
+pub(super) fn window(
     kernel: [usize; 2],
     stride: [usize; 2],
     dilation: [usize; 2],
@@ -83,26 +82,6 @@ fn convolutions_and_their_gradients_take_any_window() {
 }
 
 #[test]
-fn the_librarys_kernels_agree_with_the_cpu() {
-    for runtime in runtimes() {
-        let on_cubes = matches!(runtime.capabilities.units, Units::Cubes(_));
-        let library = runtime.capabilities.library.max(if on_cubes { Library::Plain } else { Library::None });
-        let device = variant(runtime, "library", |own| own.library = library);
-        // Tensor cores keep ten bits of each factor.
-        let tolerance = if library == Library::TensorCores { [1e-2, 5e-2] } else { [1e-4, 1e-3] };
-        let conv = Conv { window: window([3, 3], [1, 1], [1, 1], [1, 1], [1, 1]).into(), groups: 1 };
-        let launched = crate::backend::cube::kernels::library::LAUNCHED.get();
-        agree(&[device], tolerance, "a product", |device| products(device, [300, 50, 260]));
-        agree(&[device], tolerance, "a convolution", |device| convolutions(device, &conv, [3, 84, 17, 16], 88));
-        assert_eq!(
-            crate::backend::cube::kernels::library::LAUNCHED.get() - launched,
-            if on_cubes { 5 } else { 0 },
-            "the library refused some"
-        );
-    }
-}
-
-#[test]
 fn pooling_and_its_gradients_take_any_window() {
     for window in [window([2, 2], [2, 2], [1, 1], [0, 0], [0, 0]), window([3, 2], [2, 1], [1, 2], [1, 1], [1, 0])] {
         let window = Arc::new(window);
@@ -127,8 +106,10 @@ fn row_wise_operations_take_rows_of_any_length() {
             let (x, gradient) = (sample(device, DType::F32, &shape, 8.0), random(device, &shape));
             let normal = results(heavy(Normalize { epsilon: 1e-5 }), &[&x]);
             let back = results(heavy(NormalizeGradient), &[&gradient, &normal[0], &normal[1]]);
+            let rms = results(heavy(RmsNormalize { epsilon: 1e-5 }), &[&x]);
+            let back = [back, results(heavy(RmsNormalizeGradient { epsilon: 1e-5 }), &[&gradient, &x, &rms[1]]), rms];
             let shares = [heavy(Softmax::default()), heavy(LogSoftmax::default())].map(|own| results(own, &[&x]));
-            [normal, back].into_iter().chain(shares).flatten().collect()
+            [normal].into_iter().chain(back).chain(shares).flatten().collect()
         });
     }
     agree(&actual(), CLOSE, "rows that are far from zero, or not finite", |device| {
@@ -153,10 +134,14 @@ fn cross_entropy_and_its_gradient_agree_with_the_cpu() {
 
 #[test]
 fn attention_and_its_gradients_take_masks_and_empty_rows() {
-    // The last case has more scores than the least device holds at once.
-    for (queries, keys, causal, masked) in
-        [(2, 3, false, true), (40, 35, true, false), (3, 0, false, false), (450, 460, true, true)]
-    {
+    // The last cases have more scores than the least device holds at once, in all and in one head.
+    for (queries, keys, causal, masked) in [
+        (2, 3, false, true),
+        (40, 35, true, false),
+        (3, 0, false, false),
+        (450, 460, true, true),
+        (700, 800, true, false),
+    ] {
         agree(&every(), CLOSE, (queries, keys), |device| {
             let heads = |len, depth| permuted(&random(device, &[2, len, 3, depth]), &[0, 2, 1, 3]);
             let (q, k, v) = (heads(queries, 8), heads(keys, 8), heads(keys, 5));

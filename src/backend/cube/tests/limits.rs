@@ -61,9 +61,32 @@ fn a_tensor_past_the_largest_buffer_is_an_error_and_the_next_one_works() {
         let ones = |len: usize| Array::filled(device, Number::Float(1.0), Type::new(F32, &sizes(&[len]))).unwrap();
         let refused = try_run(Op::Unary(Unary::Neg), &[&ones(1 << 35)]);
         assert_refused(refused, ErrorKind::Memory, "cannot allocate 137438953472 bytes: the limit");
-        let refused = try_run(Op::Reduce(Reduction::Sum, [0].as_slice().into(), F32), &[&ones(1 << 35)]);
-        assert_refused(refused, ErrorKind::Memory, "fewer than 2^31");
+        if runtime_of(device).unwrap().capabilities.wide_from.is_none() {
+            let refused = try_run(Op::Reduce(Reduction::Sum, [0].as_slice().into(), F32), &[&ones(1 << 35)]);
+            assert_refused(refused, ErrorKind::Memory, "fewer than 2^31");
+        }
         assert_eq!(run(Op::Unary(Unary::Neg), &[&ones(2)]).to_vec::<f32>().unwrap(), [-1.0; 2]);
+    }
+}
+
+#[test]
+fn a_tensor_may_have_more_elements_than_32_bits_count() {
+    const COLUMNS: usize = (1 << 16) + 1;
+    for device in actual().into_iter().filter(|&device| runtime_of(device).unwrap().capabilities.wide_from.is_some()) {
+        // Only the last row and the last column are not 0, and the last row lies past 2^32.
+        let ends = |last| integers(device, U8, &[vec![0; COLUMNS - 1], vec![last]].concat());
+        let spread = |array: Array, shape| {
+            run(Op::Broadcast(sizes(&[COLUMNS; 2])), &[&run(Op::Reshape(sizes(shape)), &[&array])])
+        };
+        let sum = run(Op::Binary(Binary::Add), &[&spread(ends(5), &[COLUMNS, 1]), &spread(ends(2), &[1, COLUMNS])]);
+        let flat = run(Op::Reshape(sizes(&[COLUMNS * COLUMNS])), &[&sum]);
+        let places = [COLUMNS - 1, 1 << 31, COLUMNS * COLUMNS - 2, COLUMNS * COLUMNS - 1].map(|place| place as i64);
+        assert_eq!(
+            run(Op::IndexSelect(0), &[&flat, &integers(device, I64, &places)]).to_vec::<u8>().unwrap(),
+            [2, 0, 5, 7]
+        );
+        let largest = run(Op::ArgReduce(crate::ir::Extreme::Max, 0), &[&flat]);
+        assert_eq!(largest.to_vec::<i64>().unwrap(), [places[3]]);
     }
 }
 

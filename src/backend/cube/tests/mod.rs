@@ -3,6 +3,8 @@
 
 #[cfg(feature = "compile-cache")]
 pub(super) mod cache;
+mod candidates;
+mod contests;
 mod elements;
 mod graphs;
 mod layers;
@@ -54,7 +56,7 @@ fn variant(runtime: &'static Runtime, name: &str, change: impl FnOnce(&mut Capab
 fn least() -> &'static [Device] {
     static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
         let least = |own: &mut Capabilities| {
-            own.types = vec![DType::F32, DType::I32, DType::U32];
+            (own.types, own.wide_from) = (vec![DType::F32, DType::I32, DType::U32], None);
             (own.most_bindings, own.most_bytes, own.plane, own.has_quick_barriers) = (7, 1 << 22, None, true);
         };
         runtimes().into_iter().map(|runtime| variant(runtime, "least", least)).collect()
@@ -79,12 +81,21 @@ fn wide() -> &'static [Device] {
     &DEVICES
 }
 
+/// Those that can count in 64 bits, doing so at any size.
+fn with_wide_indices() -> &'static [Device] {
+    static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
+        let able = runtimes().into_iter().filter(|runtime| runtime.capabilities.wide_from.is_some());
+        able.map(|runtime| variant(runtime, "wide indices", |own| own.wide_from = Some(0))).collect()
+    });
+    &DEVICES
+}
+
 fn actual() -> Vec<Device> {
     runtimes().into_iter().map(Runtime::device).collect()
 }
 
 fn every() -> Vec<Device> {
-    [&actual(), least(), wide()].concat()
+    [&actual(), least(), wide(), with_wide_indices()].concat()
 }
 
 /// Whether the device has the whole range of a type.

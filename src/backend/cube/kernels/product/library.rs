@@ -1,8 +1,8 @@
-//! `cubek`'s matrix products and convolutions, for large operands on a GPU. A rule chooses them; nothing is timed.
-//! They get their operands as dense `f32` at the start of a buffer, by a copy if need be, so they never allocate.
+//! `cubek`'s matrix products and convolutions, as candidates on a GPU. They get their operands dense and at the start of
+//! a buffer, by a copy if need be, so they never allocate.
 
-use super::region;
-use crate::backend::cube::capabilities::{Capabilities, Library, element_type};
+use crate::backend::cube::capabilities::element_type;
+use crate::backend::cube::kernels::region;
 use crate::backend::cube::launch::{self, Launch, Launches, Schedule};
 use crate::backend::cube::view::View;
 use crate::dtype::DType;
@@ -15,7 +15,7 @@ use cubek::convolution::components::global::read::strategy::sync_bias::SyncBiasL
 use cubek::convolution::components::{ConvSetupError, ConvolutionOperation, ConvolutionProblem, Dimensionality};
 use cubek::convolution::routines::{self, simple::SimpleSyncCyclicConv};
 use cubek::convolution::{backward_data, backward_weight, forward};
-use cubek::matmul::definition::MatmulElems;
+use cubek::matmul::definition::{MatmulElems, MatmulGlobalElems};
 use cubek::matmul::multi_level::components::global::read::sync_full_cyclic::SyncFullCyclicLoading;
 use cubek::matmul::multi_level::routines::batch::simple_unit::{SimpleUnitAlgorithm, SimpleUnitSelectionArgs};
 use cubek::matmul::multi_level::tile::{ColMajorTilingOrder, RowMajorTilingOrder};
@@ -23,25 +23,58 @@ use cubek::matmul::multi_level::{self, args::TensorArgs, definition::BatchMatmul
 use cubek::matmul::routine::BlueprintStrategy;
 use cubek::std::{InputBinding, MatrixLayout};
 
-/// The shortest side of a product that fills the library's tiles.
-const SHORTEST_SIDE: usize = 32;
-/// It never splits a sum, so it needs this many results to keep a GPU busy.
-const FEWEST_RESULTS: usize = 1 << 16;
-
-#[cfg(test)]
-thread_local!(pub static LAUNCHED: std::cell::Cell<usize> = const { std::cell::Cell::new(0) });
-
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Pass {
     Forward,
     InputGradient,
     WeightGradient,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Algorithm {
+    Simple,
+    DoubleBuffered,
+    Ordered,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Strategy {
+    pub name: &'static str,
+    algorithm: Algorithm,
+    /// The type of its factors there, if it uses them. `f32` stands for TF32.
+    pub tensor_cores: Option<DType>,
+}
+
+impl Strategy {
+    /// Those with asynchronous copies and TMA are left out, because CubeCL's compiler for PTX has neither.
+    pub const PRODUCTS: &[Self] = &[
+        Self::new("cubek simple", Algorithm::Simple, None),
+        Self::new("cubek double-buffered", Algorithm::DoubleBuffered, None),
+        Self::new("cubek simple tf32", Algorithm::Simple, Some(DType::F32)),
+        Self::new("cubek double-buffered tf32", Algorithm::DoubleBuffered, Some(DType::F32)),
+        Self::new("cubek double-buffered f16", Algorithm::DoubleBuffered, Some(DType::F16)),
+        Self::new("cubek ordered f16", Algorithm::Ordered, Some(DType::F16)),
+        Self::new("cubek double-buffered bf16", Algorithm::DoubleBuffered, Some(DType::BF16)),
+        Self::new("cubek ordered bf16", Algorithm::Ordered, Some(DType::BF16)),
+    ];
+    pub const CONVOLUTIONS: &[Self] = &[
+        Self::new("cubek convolution", Algorithm::Simple, None),
+        Self::new("cubek convolution tf32", Algorithm::Simple, Some(DType::F32)),
+        Self::new("cubek convolution f16", Algorithm::Simple, Some(DType::F16)),
+        Self::new("cubek convolution bf16", Algorithm::Simple, Some(DType::BF16)),
+    ];
+
+    const fn new(name: &'static str, algorithm: Algorithm, tensor_cores: Option<DType>) -> Self {
+        Self { name, algorithm, tensor_cores }
+    }
+}
+
 pub struct Routine {
+    strategy: Strategy,
     /// Nothing for a matrix product.
     convolution: Option<(Pass, Window)>,
-    has_tensor_cores: bool,
+    /// Those of the factors and of the result.
+    types: [DType; 2],
     /// The two factors and their product; or the images, the weights and the outputs, with channels last.
     arrays: [View; 3],
     before: Launches,
@@ -50,52 +83,40 @@ pub struct Routine {
     pub fallback: Launches,
 }
 
-pub fn suits_weights(device: &Capabilities, weights: &[usize], groups: usize) -> bool {
-    let suits = |channels: &usize| *channels >= SHORTEST_SIDE && channels.is_multiple_of(4);
-    device.library != Library::None && groups == 1 && weights[..2].iter().all(suits)
-}
-
 impl Routine {
     /// `arrays` are the two factors and their product.
-    pub fn matmul(schedule: &mut Schedule, arrays: [&View; 3]) -> Result<Option<Self>> {
-        let ([left, _, out], rank) = (arrays, arrays[2].rank());
-        let sides = [out.shape[rank - 2], out.shape[rank - 1], left.shape[rank - 1]];
-        let is_large = out.len() >= FEWEST_RESULTS && sides.iter().all(|&side| side >= SHORTEST_SIDE);
-        if schedule.device.library == Library::None || out.dtype.widened() != DType::F32 || !is_large {
-            return Ok(None);
-        }
+    pub fn matmul(schedule: &mut Schedule, strategy: Strategy, arrays: [&View; 3]) -> Result<Self> {
+        let rank = arrays[2].rank();
         let swap: Vec<_> = (0..rank - 2).chain([rank - 1, rank - 2]).collect();
-        Self::new(schedule, None, arrays.map(View::clone), 2, |view| view.permuted(&swap).is_dense()).map(Some)
+        Self::new(schedule, strategy, arrays.map(View::clone), 2, |view| view.permuted(&swap).is_dense())
     }
 
-    /// `arrays` are the images, the weights and the outputs, or their gradients.
+    /// `arrays` are the images, the weights and the outputs, or their gradients, with channels last.
     pub fn convolution(
         schedule: &mut Schedule,
+        strategy: Strategy,
         pass: Pass,
-        (window, groups): (&Window, usize),
-        arrays: [&View; 3],
-    ) -> Result<Option<Self>> {
-        let written = [2, 0, 1][pass as usize];
-        let suits = suits_weights(schedule.device, &arrays[1].shape, groups)
-            && arrays[written].len() >= FEWEST_RESULTS
-            && arrays.iter().all(|view| view.len() > 0)
-            && window.before == window.after
-            && (pass != Pass::InputGradient || window.stride == [1, 1]);
-        let arrays = arrays.map(|view| view.permuted(&[0, 2, 3, 1]));
-        suits.then(|| Self::new(schedule, Some((pass, window.clone())), arrays, written, |_| false)).transpose()
+        window: &Window,
+        arrays: [View; 3],
+    ) -> Result<Self> {
+        let routine = Self::new(schedule, strategy, arrays, [2, 0, 1][pass as usize], |_| false)?;
+        Ok(Self { convolution: Some((pass, window.clone())), ..routine })
     }
 
     fn new(
         schedule: &mut Schedule,
-        convolution: Option<(Pass, Window)>,
+        strategy: Strategy,
         mut arrays: [View; 3],
         written: usize,
         is_readable: impl Fn(&View) -> bool,
     ) -> Result<Self> {
+        let factors = strategy.tensor_cores.unwrap_or(DType::F32);
+        let types = [factors, if arrays[written].dtype == factors { factors } else { DType::F32 }];
         let (mut before, mut after) = (Vec::new(), Vec::new());
         for (index, view) in arrays.iter_mut().enumerate() {
-            if view.dtype != DType::F32 || !view.is_dense() && (index == written || !is_readable(view)) {
-                let dense = schedule.scratch(DType::F32, &view.shape)?;
+            let dtype = types[usize::from(index == written)];
+            if view.dtype != dtype || !view.is_dense() && (index == written || !is_readable(view)) {
+                let dense = schedule.scratch(dtype, &view.shape)?;
                 match index == written {
                     true => after = schedule.aside(|schedule| region::copy(schedule, &dense, view))?,
                     false => before.extend(schedule.aside(|schedule| region::copy(schedule, view, &dense))?),
@@ -103,23 +124,21 @@ impl Routine {
                 *view = dense;
             }
         }
-        Ok(Self {
-            convolution,
-            has_tensor_cores: schedule.device.library == Library::TensorCores,
-            arrays,
-            before,
-            after,
-            fallback: Vec::new(),
-        })
+        Ok(Self { strategy, convolution: None, types, arrays, before, after, fallback: Vec::new() })
     }
 
     fn multiply(&self, client: &Client, [left, right, out]: [TensorBinding; 3]) -> Result<(), ConvSetupError> {
-        let strategy = match self.has_tensor_cores {
-            true => multi_level::Strategy::SimpleCyclicCmma(Default::default()),
-            false => multi_level::Strategy::SimpleUnit(Default::default()),
+        use multi_level::Strategy::*;
+        let strategy = match (self.strategy.algorithm, self.strategy.tensor_cores) {
+            (Algorithm::Simple, None) => SimpleUnit(Default::default()),
+            (_, None) => DoubleUnit(Default::default()),
+            (Algorithm::Simple, _) => SimpleCyclicCmma(Default::default()),
+            (Algorithm::DoubleBuffered, _) => DoubleCyclicCmma(Default::default()),
+            (Algorithm::Ordered, _) => OrderedDoubleCmma(Default::default()),
         };
+        let [left, right] = [left, right].map(|binding| InputBinding::new(binding, element_type(self.types[0])));
         let launched =
-            cubek::matmul::launch::launch_ref(&strategy.into(), client, input(left), input(right), out, &mut types());
+            cubek::matmul::launch::launch_ref(&strategy.into(), client, left, right, out, &mut elements(self.types));
         launched.map_err(ConvSetupError::Matmul)
     }
 }
@@ -131,36 +150,34 @@ impl Launch for Routine {
             launch::submit(&self.before, client, table);
             self.arrays.each_ref().map(|view| view.binding(table))
         };
-        let outcome = match (&self.convolution, self.has_tensor_cores) {
+        let outcome = match (&self.convolution, self.strategy.tensor_cores) {
             (None, _) => self.multiply(client, arrays),
-            (Some((pass, window)), true) => convolve::<SimpleSyncCyclicConv>(client, *pass, window, arrays),
-            (Some((pass, window)), false) => convolve::<UnitConvolution>(client, *pass, window, arrays),
+            (Some(kind), Some(_)) => convolve::<SimpleSyncCyclicConv>(client, kind, self.types, arrays),
+            (Some(kind), None) => convolve::<UnitConvolution>(client, kind, self.types, arrays),
         };
-        #[cfg(test)]
-        LAUNCHED.set(LAUNCHED.get() + usize::from(outcome.is_ok()));
-        let outcome = outcome.inspect_err(|refusal| log::debug!("the tiled kernel stands in for cubek's: {refusal:?}"));
+        let outcome = outcome.inspect_err(|refusal| log::debug!("`{}` refuses: {refusal:?}", self.strategy.name));
         // SAFETY: the caller's promise.
         unsafe { launch::submit(if outcome.is_ok() { &self.after } else { &self.fallback }, client, table) }
     }
 }
 
-fn input(binding: TensorBinding) -> InputBinding {
-    InputBinding::new(binding, element_type(DType::F32))
-}
-
-fn types() -> MatmulElems {
-    MatmulElems::from_single_dtype(element_type(DType::F32))
+/// For these types of the factors and of the result. The sums are `f32`.
+fn elements(types: [DType; 2]) -> MatmulElems {
+    let [factors, out] = types.map(element_type);
+    MatmulElems::from_globals(&MatmulGlobalElems { lhs: factors, rhs: factors, out })
 }
 
 /// `cubek`'s own entry point would instantiate all nine of its algorithms in this crate, and has none that does
 /// without tensor cores.
 fn convolve<R: routines::Routine<Args = TensorArgs<RuntimeArgs>>>(
     client: &Client,
-    pass: Pass,
-    window: &Window,
+    (pass, window): &(Pass, Window),
+    dtypes: [DType; 2],
     [images, weights, outputs]: [TensorBinding; 3],
 ) -> Result<(), ConvSetupError> {
     use {ConvolutionOperation::*, MatrixLayout::*};
+    let (pass, types) = (*pass, || elements(dtypes));
+    let input = |binding| InputBinding::new(binding, element_type(dtypes[0]));
     let (channels, filters, taps) = (images.shape[3], outputs.shape[3], window.kernel[0] * window.kernel[1]);
     let [inputs, pixels] = [images.size() / channels, outputs.size() / filters];
     let (operation, [m, n, k], [lhs, rhs], [lhs_layout, rhs_layout]) = match pass {
