@@ -3,11 +3,16 @@
 
 use super::matrix::{Matrix, Sizes, blocks};
 use super::target::Target;
-use crate::backend::cpu::simd::{Float, MOST_LANES, Vector};
+use crate::backend::cpu::simd::{Float, MOST_LANES, Vector, prefetch};
 use pulp::Simd;
+use std::ops::Range;
 
 /// The most terms in one dot product, which spreads them over its lanes.
 const DEPTH: usize = 4096;
+/// Half precision has two loads for each cache line, so fewer lines are in flight. It reads so many columns at a time, and asks
+/// for their lines so many bytes ahead.
+const HALF_STREAMS: usize = 4;
+const AHEAD: usize = 2048;
 
 /// Each lane takes its columns from a stretch of its own. Memory then sees a few long streams, and delivers twice as fast
 /// as it does neighbouring columns that are a few lines long.
@@ -60,14 +65,40 @@ unsafe fn dots<S: Simd, T: Float>(simd: S, row: *const f32, b: Matrix<T>, depth:
     unsafe {
         // With constant sizes, full steps compile to straight code.
         let full = if columns == lanes { depth / lanes } else { 0 };
-        for at in (0..full).map(|vector| vector * lanes) {
-            add_terms(&mut totals, row.add(at), b.shifted(at as isize), lanes, lanes);
+        if const { size_of::<T>() == 2 } {
+            add_streams::<S, T, 0>(&mut totals, row, b, full);
+            add_streams::<S, T, 1>(&mut totals, row, b, full);
+            add_streams::<S, T, 2>(&mut totals, row, b, full);
+            add_streams::<S, T, 3>(&mut totals, row, b, full);
+        } else {
+            for at in (0..full).map(|vector| vector * lanes) {
+                add_terms(&mut totals, row.add(at), b.shifted(at as isize), lanes, 0..lanes);
+            }
         }
         for at in (full..depth.div_ceil(lanes)).map(|vector| vector * lanes) {
-            add_terms(&mut totals, row.add(at), b.shifted(at as isize), lanes.min(depth - at), columns);
+            add_terms(&mut totals, row.add(at), b.shifted(at as isize), lanes.min(depth - at), 0..columns);
         }
     }
     sum_lanes(&mut totals)
+}
+
+/// Adds so many whole vectors of terms to one group of columns, if the lanes reach that far.
+#[inline(always)]
+unsafe fn add_streams<S: Simd, T: Float, const GROUP: usize>(
+    totals: &mut [Vector<S>; MOST_LANES],
+    row: *const f32,
+    b: Matrix<T>,
+    vectors: usize,
+) {
+    let (lanes, first) = (S::F32_LANES, GROUP * HALF_STREAMS);
+    if first >= lanes {
+        return;
+    }
+    for at in (0..vectors).map(|vector| vector * lanes) {
+        (first..first + HALF_STREAMS).for_each(|column| prefetch(b.at(at, column).wrapping_byte_add(AHEAD)));
+        // SAFETY: the promise of `dots`.
+        unsafe { add_terms(totals, row.add(at), b.shifted(at as isize), lanes, first..first + HALF_STREAMS) };
+    }
 }
 
 /// Lane `i` gets the sum of the lanes of vector `i`, in the same order for every `i`. Each round halves the vectors.
@@ -87,14 +118,14 @@ unsafe fn add_terms<S: Simd, T: Float>(
     row: *const f32,
     b: Matrix<T>,
     terms: usize,
-    columns: usize,
+    columns: Range<usize>,
 ) {
     let (simd, mut start) = (totals[0].simd, b.start);
     // SAFETY: the promise of `dots`.
     unsafe {
         let factor = Vector::load_up_to(simd, row, terms);
         for (column, total) in totals[..S::F32_LANES].iter_mut().enumerate() {
-            if column < columns {
+            if columns.contains(&column) {
                 *total = factor.mul_add(T::load_up_to(simd, start, terms), *total);
             }
             start = start.wrapping_offset(b.column_stride);
