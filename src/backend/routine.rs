@@ -5,9 +5,10 @@ use super::sizes::Sizes;
 use super::{Array, Device, display, observer};
 use crate::compiler::{Compiled, Plan, Routine, Source, Stage, Work};
 use crate::dtype::{DType, Number};
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::ir::{Op, Trips, Type};
 use crate::shape::Size;
+use crate::shape::guards::Guard;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use std::sync::Arc;
@@ -37,6 +38,8 @@ pub(crate) struct Late<'a> {
     /// Empty, or the value of every symbol so far, with -1 for those that are not bound. The run adds to it.
     pub found: &'a mut Vec<i64>,
     pub is_silent: bool,
+    /// The run stops with an error as soon as one of these does not hold.
+    pub guards: &'a [Guard],
 }
 
 impl Runnable {
@@ -145,7 +148,11 @@ impl Run<'_> {
             Work::Loop { body, trips, carries, scanned, stacks } => {
                 return self.repeat(body, trips, [*carries, *scanned], stacks, operands);
             }
-            Work::Bind(symbol) => self.bind(*symbol, operands[0].to_size()?),
+            Work::Bind(symbol) => {
+                self.bind(*symbol, operands[0].to_size()?);
+                let holds = self.late.guards.iter().all(|guard| guard.may_hold(self.late.found));
+                ensure!(holds, Compile, "the graph was traced for another size here");
+            }
             Work::Observe(observer) => {
                 let arrays = Vec::from_iter(operands.iter().copied().cloned());
                 if !self.late.is_silent {

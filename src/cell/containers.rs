@@ -36,6 +36,7 @@ plain! {
     |value| value => (), bool, char, str, String, i8, i16, i32, i64, i128, isize, u8, u16, u32, u64, u128, usize;
     |value| value => std::path::Path, std::path::PathBuf, std::ops::Range<usize>;
     |value| value => DType, Padding, Policy, PadMode, Interpolation, Order, Conv2dOptions, Pool2dOptions;
+    |value| value => crate::ops::Conv3dOptions, crate::ops::Tie;
     |value| value.to_bits() => f16, bf16, f32, f64;
     |value| value.example() => Dim;
     |value| value.iter().map(|dim| dim.example()).collect::<Vec<_>>() => Shape;

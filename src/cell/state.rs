@@ -167,6 +167,18 @@ pub(super) fn input_of(parameter: &Parameter) -> Option<usize> {
     })
 }
 
+/// Runs `work` while parameters seem, to this thread, to have these values. What it assigns is kept.
+pub(crate) fn with_values<'a, R>(
+    values: impl IntoIterator<Item = (&'a Parameter, Tensor)>,
+    work: impl FnOnce() -> Result<R>,
+) -> Result<R> {
+    let values = values.into_iter().map(|(parameter, value)| (parameter.identity(), value)).collect();
+    let transaction = Transaction::over(Snapshot { values, ..Snapshot::default() });
+    let result = work()?;
+    transaction.into_writes().iter().try_for_each(|(parameter, value)| parameter.assign(value))?;
+    Ok(result)
+}
+
 /// Runs `work` in a transaction and commits that. If another thread has meanwhile changed a parameter that it assigns, it
 /// runs again while those are locked. So no update is lost.
 pub(crate) fn atomically(work: impl Fn() -> Result<()>) -> Result<()> {

@@ -25,7 +25,8 @@ fn traced(inputs: &[Tensor], function: impl FnOnce() -> Vec<Tensor>) -> (Graph, 
 fn execute(graph: &Graph, inputs: &[Tensor], symbols: &[i64]) -> Vec<f64> {
     let compiled = build(graph, Level::O2, &vec![Role::Argument; inputs.len()], symbols, 64, &Device::CPU);
     let (inputs, mut outputs): (Vec<_>, _) = (inputs.iter().map(|x| x.to(Device::CPU)).collect(), Vec::new());
-    let (late, emit) = (Late { found: &mut Vec::new(), is_silent: true }, &mut |array| outputs.push(array));
+    let (late, emit) =
+        (Late { found: &mut Vec::new(), is_silent: true, guards: &[] }, &mut |array| outputs.push(array));
     let runnable = Runnable::bind(Device::CPU, &compiled, symbols).unwrap();
     assert!(
         runnable
@@ -117,8 +118,10 @@ fn a_bound_plan_refuses_inputs_and_sizes_that_it_was_not_made_for() {
     let (compiled, symbols) = whole_plan(std::slice::from_ref(&x), || vec![x.narrow(1, 2, 3).exp()]);
     let runnable = Runnable::bind(Device::CPU, &compiled, &symbols).unwrap();
     let run = |input: Tensor| {
-        let (input, late) =
-            (input.to(Device::CPU).array().unwrap().clone(), Late { found: &mut Vec::new(), is_silent: true });
+        let (input, late) = (
+            input.to(Device::CPU).array().unwrap().clone(),
+            Late { found: &mut Vec::new(), is_silent: true, guards: &[] },
+        );
         match runnable.run(&symbols, late, &[&input], &|_| false, &mut drop) {
             Err(error) => error.to_string(),
             _ => String::new(),

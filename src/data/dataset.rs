@@ -23,9 +23,9 @@ pub struct Dataset<T> {
     pub(super) source: Source<T>,
     pub(super) len: Option<usize>,
     /// Of the random numbers of the next stage.
-    seed: u64,
+    pub(super) seed: u64,
     /// Those of the stages so far that make items.
-    draws: Vec<Draws>,
+    pub(super) draws: Vec<Draws>,
 }
 
 pub(super) enum Source<T> {

@@ -14,9 +14,11 @@ mod column;
 mod csv;
 mod dataset;
 mod mnist;
+mod parallel;
 mod prefetch;
 pub(crate) mod seeds;
 mod table;
+pub mod vision;
 
 pub use self::csv::CsvOptions;
 pub use column::Column;

@@ -1,11 +1,16 @@
 //! The stage that works ahead on another thread.
 
 use super::dataset::{Dataset, Items, failing};
-use crate::error::error;
+use crate::error::{Result, error};
 use std::sync::mpsc::sync_channel;
 
 /// A queue has room for all its items from the start.
 const MOST_WAITING: usize = 1 << 12;
+
+pub(super) fn panicked<T>(panic: Box<dyn std::any::Any + Send>) -> Result<T> {
+    let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+    Err(error!(Other, "a stage of the dataset panicked: {}", message.unwrap_or("with no message")))
+}
 
 impl<T: Send + 'static> Dataset<T> {
     /// Runs the stages so far on a thread of their own, which keeps up to `depth` items ready, and at most 4096. A panic
@@ -19,11 +24,7 @@ impl<T: Send + 'static> Dataset<T> {
             worker.map_err(|cause| error!(Memory, "cannot start a thread to prefetch: {cause}")).map_or_else(
                 failing,
                 |worker| -> Items<T> {
-                    let panic = std::iter::once(worker).filter_map(|worker| worker.join().err()).map(|panic| {
-                        let message =
-                            panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-                        Err(error!(Other, "a stage of the dataset panicked: {}", message.unwrap_or("with no message")))
-                    });
+                    let panic = std::iter::once(worker).filter_map(|worker| worker.join().err()).map(panicked);
                     Box::new(ready.into_iter().chain(panic))
                 },
             )

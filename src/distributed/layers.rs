@@ -37,6 +37,6 @@ impl Embedding {
     #[doc(alias = "VocabParallelEmbedding")]
     #[track_caller]
     pub fn shard(self, axis: impl Axis) -> Self {
-        Self { embedding_table: self.embedding_table.shard(axis), settings: self.settings.fork() }
+        Self { embedding_table: self.embedding_table.shard(axis), settings: self.settings.fork(), ..self }
     }
 }

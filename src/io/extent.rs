@@ -108,6 +108,43 @@ impl Extent {
         Self { read_at: Arc::new(read_at), start: 0, len, file }
     }
 
+    /// With the bytes of each element of this size in reverse.
+    pub fn byte_swapped(self, size: usize) -> Self {
+        let (len, file) = (self.len, self.file.clone());
+        let read_at = move |offset: u64, buffer: &mut [u8]| {
+            let skipped = (offset % size as u64) as usize;
+            let mut bytes =
+                self.slice(offset - skipped as u64, (skipped + buffer.len()).next_multiple_of(size) as u64).to_vec()?;
+            bytes.chunks_mut(size).for_each(<[u8]>::reverse);
+            buffer.copy_from_slice(&bytes[skipped..][..buffer.len()]);
+            Ok(())
+        };
+        Self { read_at: Arc::new(read_at), start: 0, len, file }
+    }
+
+    /// The `len` bytes, in row-major order, of an array whose axes have these sizes and strides. The last axis is the bytes of an
+    /// element, and all lie within this. Each read takes all of this, so it is best read at once.
+    pub fn strided(self, axes: Vec<(u64, u64)>, len: u64) -> Self {
+        let file = self.file.clone();
+        let read_at = move |offset: u64, buffer: &mut [u8]| {
+            let digit = |rest: &mut u64, &(size, _): &(u64, u64)| Some(std::mem::replace(rest, *rest / size) % size);
+            let (source, mut index) = (self.to_vec()?, Vec::from_iter(axes.iter().rev().scan(offset, digit)));
+            let mut at: u64 = index.iter().zip(axes.iter().rev()).map(|(index, (_, stride))| index * stride).sum();
+            for byte in buffer {
+                *byte = source[at as usize];
+                for (index, &(size, stride)) in index.iter_mut().zip(axes.iter().rev()) {
+                    if *index + 1 < size {
+                        (*index, at) = (*index + 1, at + stride);
+                        break;
+                    }
+                    at -= std::mem::take(index) * stride;
+                }
+            }
+            Ok(())
+        };
+        Self { read_at: Arc::new(read_at), start: 0, len, file }
+    }
+
     /// Parts of one file, one after another.
     #[cfg(feature = "mindspore")]
     pub fn concat(parts: Vec<Self>) -> Self {

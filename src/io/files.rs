@@ -26,6 +26,8 @@ pub(super) enum Format {
     Checkpoint,
     Gguf,
     MindIr,
+    Npy,
+    Npz,
     Onnx,
 }
 
@@ -37,6 +39,8 @@ impl Format {
             Some("ckpt") => Self::Checkpoint,
             Some("gguf") => Self::Gguf,
             Some("mindir") => Self::MindIr,
+            Some("npy") => Self::Npy,
+            Some("npz") => Self::Npz,
             Some("onnx") => Self::Onnx,
             _ => Self::Safetensors,
         }
@@ -65,6 +69,7 @@ impl Format {
             }
             (Self::Checkpoint, _) => error!(Format, "a `.ckpt` holds weights and no graph; use `io::Weights`"),
             (Self::Gguf, _) => error!(Format, "a `.gguf` holds weights and no graph; use `io::Weights`"),
+            (Self::Npy | Self::Npz, _) => error!(Format, "NumPy's files hold tensors and no graph; use `io::Weights`"),
             (Self::Index, _) => {
                 error!(Format, "the name is that of an index of shards, which only `io::Weights::open` reads")
             }
@@ -155,7 +160,7 @@ fn wrong_content(start: &[u8]) -> Option<Error> {
         // A safetensors file can start like the others, with the length of its header.
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => return None,
         [b'P', b'K', 3, 4, ..] | [0x80, 2..=5, ..] => {
-            "it is a pickle or a zip archive, as PyTorch saves; convert it to safetensors"
+            "it is a pickle or a zip archive, as PyTorch saves, which only `io::Weights` reads, and without a key"
         }
         [b'<', b'!' | b'h' | b'?', ..] => "it is a web page, as a failed download leaves",
         _ => return failed_download(start),

@@ -11,6 +11,7 @@
 //! # Ok::<(), sporecast::Error>(())
 //! ```
 
+mod archive;
 mod assignment;
 #[cfg(feature = "burn")]
 mod burn;
@@ -24,13 +25,17 @@ mod graph;
 mod json;
 #[cfg(feature = "mindspore")]
 mod mindspore;
+mod numpy;
 #[cfg(feature = "onnx")]
 mod onnx;
 mod open_file;
 mod options;
 mod parameters;
+mod pickle;
 #[cfg(any(feature = "mindspore", feature = "onnx"))]
 mod protobuf;
+mod python;
+mod pytorch;
 mod replacement;
 mod safetensors;
 mod shards;

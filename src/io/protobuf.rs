@@ -10,7 +10,7 @@ use crate::error::{Error, Result, ensure, error};
 use bytes::Bytes;
 use prost::Message;
 use prost::encoding::{DecodeContext, WireType, decode_key, encode_key, encode_varint};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 /// Of nodes, weights or anything else in one list.
@@ -80,7 +80,8 @@ pub(super) fn delimited_head(number: u32, len: usize) -> Vec<u8> {
     bytes
 }
 
-pub(super) fn check_supported(missing: BTreeSet<String>) -> Result<()> {
+#[cfg(feature = "mindspore")]
+pub(super) fn check_supported(missing: std::collections::BTreeSet<String>) -> Result<()> {
     ensure!(
         missing.is_empty(),
         Format,

@@ -1,8 +1,8 @@
-//! Weights in several safetensors files, with an index that says which tensor is in which.
+//! Weights in several files, with an index that says which tensor is in which.
 
-use super::files::{self, about};
+use super::files::{self, Format, about};
 use super::json::UniqueMap;
-use super::weights::by_name;
+use super::weights::{by_name, python_contents};
 use super::{Options, Weights, safetensors};
 use crate::error::{Result, ensure, error};
 use std::collections::BTreeSet;
@@ -22,7 +22,10 @@ pub(super) fn open(index: &Path, options: &Options) -> Result<Weights> {
     let (mut tensors, mut texts) = (Vec::new(), Vec::new());
     for shard in BTreeSet::from_iter(places.values()) {
         let path = files::beside(index, shard)?;
-        let contents = about(Path::new(shard), || safetensors::read(files::open(&path, options)?))?;
+        let contents = about(Path::new(shard), || match python_contents(&path, Format::Safetensors, options)? {
+            Some(contents) => Ok(contents),
+            None => safetensors::read(files::open(&path, options)?),
+        })?;
         let weights = Weights::lazy(contents, &path, options)?;
         tensors.extend(weights.tensors.into_iter().filter(|(name, _)| places.get(name).is_none_or(|at| at == shard)));
         texts.extend(weights.texts);

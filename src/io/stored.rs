@@ -19,6 +19,9 @@ use std::sync::Arc;
 
 const _: () = assert!(cfg!(target_endian = "little"), "elements are written as they lie in memory");
 
+/// Of a tensor that a file holds as a broadcast.
+const MAX_REPEATED_BYTES: u64 = 1 << 31;
+
 /// What a file of weights holds.
 pub(super) struct Contents<T> {
     pub tensors: BTreeMap<String, T>,
@@ -139,6 +142,31 @@ impl Unread {
             extent.stream(&mut |bytes| check_elements(name, dtype, bytes))?;
         }
         Ok(Self { name: name.into(), ty, extent })
+    }
+
+    /// One that starts where the extent does, and whose axes have these strides, in elements.
+    pub fn strided(name: &str, dtype: DType, shape: &[u64], strides: &[u64], extent: Extent) -> Result<Self> {
+        let (size, len) =
+            (dtype.size() as u64, shape.iter().fold(dtype.size() as u64, |len, &size| len.saturating_mul(size)));
+        checked_type(name, dtype, shape, len)?;
+        ensure!(strides.len() == shape.len(), Format, "`{name}` does not have a stride for each axis");
+        let moving = shape
+            .iter()
+            .zip(strides)
+            .filter(|(len, _)| **len > 1)
+            .map(|(&len, stride)| (len, stride.saturating_mul(size)));
+        let axes = Vec::from_iter(moving.chain([(size, 1)]));
+        if len == 0 || axes.windows(2).all(|pair| pair[0].1 == pair[1].0.saturating_mul(pair[1].1)) {
+            return Self::new(name, dtype, shape, extent.slice(0, len));
+        }
+        let span = axes.iter().fold(1u64, |span, (len, stride)| span.saturating_add((len - 1).saturating_mul(*stride)));
+        ensure!(span <= extent.len(), Format, "`{name}` reaches beyond its elements");
+        ensure!(
+            len <= span.max(MAX_REPEATED_BYTES),
+            Format,
+            "`{name}` repeats its elements to more than the limit of 2 GiB"
+        );
+        Self::new(name, dtype, shape, extent.slice(0, span).strided(axes, len))
     }
 
     pub fn read(&self) -> Result<Stored> {

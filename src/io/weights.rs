@@ -49,8 +49,9 @@ pub struct Weights {
 const METADATA: &str = "sporecast_metadata";
 
 impl Weights {
-    /// Opens a safetensors file, the JSON index of several, a folder with `model.safetensors` or else its index, a GGUF file or
-    /// any of its parts, or MindSpore's `.ckpt`. The tensors are on the default device.
+    /// Opens a safetensors file, what `torch.save` has written, the JSON index of several of either, a model's folder from Hugging
+    /// Face, a GGUF file or any of its parts, NumPy's `.npy` or `.npz`, or MindSpore's `.ckpt`. The tensors are on the default
+    /// device. No code in a file is ever run.
     ///
     /// # Errors
     /// If a file cannot be read, is damaged, or has an element type that tensors do not.
@@ -187,7 +188,7 @@ impl Weights {
         operation_with("Weights::load_matching", &[], || Matching::new(&cell, &self.tensors)?.assign())
     }
 
-    /// Saves them as safetensors, or as GGUF or MindSpore's checkpoint if the name ends in `.gguf` or `.ckpt`. The file is written beside
+    /// Saves them as safetensors, or in the format that the name's end says: `.gguf`, `.ckpt`, `.npz` or `.npy`. The file is written beside
     /// `path` and then renamed, so whatever happens, `path` holds either what it held before or the whole new file. A link
     /// at `path` is replaced, and the file that it led to stays as it was.
     ///
@@ -217,6 +218,10 @@ impl Weights {
             about(path, || match format {
                 Format::Gguf => files::write(path, options, |sink| gguf::write(&contents, &self.metadata, sink)),
                 Format::Safetensors => files::write(path, options, |sink| safetensors::write(&contents, sink)),
+                Format::Npy | Format::Npz => {
+                    ensure!(options.key.is_none(), Value, "NumPy's files cannot be encrypted; save as safetensors");
+                    files::write(path, options, |sink| super::numpy::write(&contents, format == Format::Npz, sink))
+                }
                 Format::Sporecast => {
                     let old = || safetensors::read(files::open(path, options)?);
                     ensure!(
@@ -322,16 +327,28 @@ fn open_path(path: &Path, options: &Options) -> Result<Weights> {
         return open_file(path, options);
     }
     // Saving a model that once had shards can leave their index behind. Transformers takes the single file too.
-    let [single, index] = ["model.safetensors", "model.safetensors.index.json"].map(|name| path.join(name));
-    open_file(if single.symlink_metadata().is_err() && index.is_file() { &index } else { &single }, options)
+    let names =
+        ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
+    let paths = names.map(|name| path.join(name));
+    open_file(paths.iter().find(|path| path.symlink_metadata().is_ok()).unwrap_or(&paths[0]), options)
+}
+
+/// The contents of a file that PyTorch or NumPy has written.
+pub(super) fn python_contents(path: &Path, format: Format, options: &Options) -> Result<Option<Contents<Unread>>> {
+    let may_be = options.key.is_none() && !matches!(format, Format::Index | Format::Gguf | Format::Sporecast);
+    if may_be { super::python::read(super::extent::Extent::open(path)?) } else { Ok(None) }
 }
 
 fn open_file(path: &Path, options: &Options) -> Result<Weights> {
     about(path, || {
-        let contents = match Format::of_existing(path) {
+        let format = Format::of_existing(path);
+        if let Some(contents) = python_contents(path, format, options)? {
+            return Weights::lazy(contents, path, options);
+        }
+        let contents = match format {
             Format::Index => return shards::open(path, options),
             // Some tools keep GGUF files under the hash of their contents.
-            format @ (Format::Safetensors | Format::Gguf) => match files::open(path, options)? {
+            Format::Safetensors | Format::Gguf | Format::Npy | Format::Npz => match files::open(path, options)? {
                 file if format == Format::Gguf || gguf::is_gguf(&file) => return gguf::open(file, path, options),
                 file => safetensors::read(file)?,
             },

@@ -130,12 +130,9 @@ impl Site {
         let (own, declared) = self.declared.get_or_init(self.declare);
         let options = Options { config: config.unwrap_or(*own), signature: signature.or(declared.as_ref()) };
         let has_declared_options = config.is_none() && signature.is_none();
-        Call(self.look_up(Request {
-            instance: typeid::of::<F>(),
-            arguments: &Arguments(arguments),
-            options,
-            has_declared_options,
-        }))
+        let request =
+            Request { instance: typeid::of::<F>(), arguments: &Arguments(arguments), options, has_declared_options };
+        Call(self.look_up(request, None))
     }
 
     fn function(&'static self) -> &'static Mutex<Function> {
@@ -150,8 +147,9 @@ impl Site {
         function
     }
 
+    /// `retried` is the number of a call whose shortcut has been given up.
     #[track_caller]
-    fn look_up(&'static self, request: Request) -> Stage {
+    fn look_up(&'static self, request: Request, retried: Option<u64>) -> Stage {
         if current_trace().is_some() {
             return self.inline(request);
         }
@@ -160,7 +158,10 @@ impl Site {
             return self.eagerly(request, mode, None);
         }
         let (function, mut key, mut turn) = (self.function(), Key::new(request), None);
-        let mut found = function.lock().call(&key);
+        let mut found = match retried {
+            Some(number) => Found { number, ..function.lock().find(&key) },
+            None => function.lock().call(&key),
+        };
         if found.takes_turns {
             turn = Some(self.turns.take(&key));
             drop(key);
@@ -179,9 +180,14 @@ impl Site {
             drop(key);
             (key, found, guide, first) = self.start_anew(request, found.number, &mut turn);
         }
-        if let (Some(Guide::Path(paths, path)), true) = (&guide, request.options.config.compile_once)
+        if let (Some(Guide::Path(paths, path)), true) =
+            (&guide, request.options.config.compile_once && retried.is_none())
             && let Some(parts) = self.skip_check(&paths.list[*path], &mut key, found.number, mode)
         {
+            let Some(parts) = parts else {
+                drop((key, turn, first));
+                return self.look_up(request, Some(found.number));
+            };
             return Stage::Done(parts);
         }
         let (config, guide) = (request.options.effective_config(), guide.unwrap_or(Guide::None));
@@ -233,9 +239,9 @@ impl Site {
         (key, found, Some(guide), Some(Box::new(first)))
     }
 
-    /// The result of a call on this path, if its code need not run.
+    /// The result of a call on this path, if it has a shortcut, and unless that is given up.
     #[inline]
-    fn skip_check(&self, path: &Path, key: &mut Key, number: u64, mode: Mode) -> Option<Parts> {
+    fn skip_check(&self, path: &Path, key: &mut Key, number: u64, mode: Mode) -> Option<Option<Parts>> {
         let compiled = Compiled::of(path);
         let shortcut = compiled
             .shortcut
@@ -246,10 +252,10 @@ impl Site {
         Some(match bound {
             Ok(bound) if mode == Mode::Ahead => {
                 inspect::note(self.name, &bound);
-                shortcut.failed(modes::conclude_ahead(Ok(())), key)
+                Some(shortcut.failed(modes::conclude_ahead(Ok(())), key))
             }
-            Ok(bound) => shortcut.run(&bound, key),
-            Err(error) => shortcut.failed(error, key),
+            Ok(bound) => shortcut.run(&bound, key, &path.late_guards),
+            Err(error) => Some(shortcut.failed(error, key)),
         })
     }
 

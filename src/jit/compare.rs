@@ -61,8 +61,10 @@ impl Comparison<'_> {
     /// The first of the values that the program, whose outputs they are, gets wrong, and how.
     fn first_difference(&mut self, program: &Runnable, values: &[Value]) -> Result<Option<(Value, String)>> {
         let (graph, mut outputs) = (&self.bound.trace().forward, Vec::new());
-        let (inputs, late) =
-            (arrays_for(self.bound.trace(), &self.inputs)?, Late { found: &mut self.found.into(), is_silent: true });
+        let (inputs, late) = (
+            arrays_for(self.bound.trace(), &self.inputs)?,
+            Late { found: &mut self.found.into(), is_silent: true, guards: &[] },
+        );
         self.attempt.again();
         let inputs = Vec::from_iter(inputs.iter().map(|array| &**array));
         program.run(&self.bound.sizes, late, &inputs, &|_| false, &mut |array| outputs.push(array))?;

@@ -9,6 +9,7 @@ use crate::cell::state::{self, Locked};
 use crate::dtype::Number;
 use crate::error::Result;
 use crate::ir::Value;
+use crate::shape::guards::Guard;
 use crate::tensor::Tensor;
 use crate::tensor::tape::{self, Rule};
 use crate::tensor::trace::Recorded;
@@ -54,7 +55,8 @@ pub(super) fn run_segment(bound: &Bound, recorded: &mut Recorded) -> Result<Vec<
     let kept = trace.arranged(recorded.fetch(&trace.kept));
     let inputs = || recorded.inputs[..trace.roles.len() - kept.len()].iter().chain(&kept);
     let _attempt = compare::if_asked(bound, || inputs().cloned().collect(), &recorded.found)?;
-    let (arrays, late) = (arrays_for(trace, inputs())?, Late { found: &mut recorded.found, is_silent: false });
+    let (arrays, late) =
+        (arrays_for(trace, inputs())?, Late { found: &mut recorded.found, is_silent: false, guards: &[] });
     let arrays = Vec::from_iter(arrays.iter().map(|array| &**array));
     let outcome = bound.forward.run(&bound.sizes, late, &arrays, &|_| false, &mut |array| outputs.push(array));
     observer::deliver();
@@ -137,12 +139,14 @@ pub(super) fn recompute(recorded: &mut Recorded, key: &Key, values: &[Value]) ->
     recorded.fetch(values)
 }
 
-/// Runs the graph that ends a call. `recorded` has what earlier segments have kept, and `place` makes a tensor of each result.
+/// Runs the graph that ends a call. `recorded` has what earlier segments have kept, `guards` are those on late sizes that no code has
+/// checked, and `place` makes a tensor of each result.
 #[inline]
 pub(super) fn execute(
     bound: &Arc<Bound>,
     key: &mut Key,
     mut recorded: Option<&mut Recorded>,
+    guards: &[Guard],
     place: &mut dyn FnMut(Array) -> Result<Tensor>,
 ) -> Result<Outputs> {
     let trace = bound.trace();
@@ -159,7 +163,7 @@ pub(super) fn execute(
     }
     pack_weights(key);
     if trace.updated.is_empty() && trace.backward.is_none() && trace.results > 0 && key.mark == 0 {
-        let arrays = run(bound, key, &kept, false);
+        let arrays = run(bound, key, &kept, guards, false);
         observer::deliver();
         let mut outputs = Outputs::new();
         for array in arrays?.into_iter().take(trace.results) {
@@ -171,7 +175,7 @@ pub(super) fn execute(
         if let Some(recorded) = recorded.filter(|_| updates.are_stale && !kept.is_empty()) {
             kept = trace.arranged(recompute(recorded, key, &trace.kept));
         }
-        let mut arrays = run(bound, key, &kept, updates.locked.is_some())?.into_iter();
+        let mut arrays = run(bound, key, &kept, guards, updates.locked.is_some())?.into_iter();
         let mut outputs = Outputs::new();
         for array in arrays.by_ref().take(trace.results) {
             outputs.push(place(array)?);
@@ -202,7 +206,13 @@ pub(super) fn execute(
 }
 
 #[inline(always)]
-fn run(bound: &Bound, key: &mut Key, kept: &[Tensor], is_locked: bool) -> Result<SmallVec<[Array; 2]>> {
+fn run(
+    bound: &Bound,
+    key: &mut Key,
+    kept: &[Tensor],
+    guards: &[Guard],
+    is_locked: bool,
+) -> Result<SmallVec<[Array; 2]>> {
     let (trace, mut arrays) = (bound.trace(), SmallVec::new());
     for input in 0..key.inputs.len() {
         let array = key.inputs[input].tensor.array()?;
@@ -224,7 +234,7 @@ fn run(bound: &Bound, key: &mut Key, kept: &[Tensor], is_locked: bool) -> Result
     kept.iter().for_each(|array| given.push(array));
     // The parameter holds one handle and the key the other.
     let expendable = |index: usize| is_locked && inputs.get(index).is_some_and(|input| input.tensor.handles() == 2);
-    let late = Late { found, is_silent: false };
+    let late = Late { found, is_silent: false, guards };
     bound.forward.run(sizes, late, &given, &expendable, &mut |array| arrays.push(array))?;
     Ok(arrays)
 }
@@ -250,7 +260,7 @@ fn record(bound: &Arc<Bound>, key: &Key, tracked: &[Tensor], outputs: &[Tensor],
         let seeds = gradients.iter().zip(&types).map(seed).collect::<Result<Vec<_>>>()?;
         let (all, mut arrays): (Vec<_>, _) = (inputs.iter().chain(&seeds).chain(&saved).collect(), Vec::new());
         let backward = bound.backward(&Vec::from_iter(gradients.iter().map(Option::is_some)))?;
-        let late = Late { found: &mut found.clone(), is_silent: false };
+        let late = Late { found: &mut found.clone(), is_silent: false, guards: &[] };
         let outcome = backward.run(&bound.sizes, late, &all, &|_| false, &mut |array| arrays.push(array));
         observer::deliver();
         outcome?;

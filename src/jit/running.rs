@@ -142,7 +142,7 @@ impl Details {
             Some((_, handle)) => Ok(moved(array, handle.device())?.split_if(handle.is_split())),
             None => unreachable!("the graph gives a tensor for each handle"),
         };
-        execute(&bound, &mut self.key, Some(&mut recorder.recorded), &mut place)
+        execute(&bound, &mut self.key, Some(&mut recorder.recorded), &[], &mut place)
     }
 
     fn compile_ahead(&self, path: &Path) -> Result<()> {

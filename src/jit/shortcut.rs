@@ -8,8 +8,9 @@ use super::trace::Bound;
 use crate::backend::Device;
 use crate::cell::{Holder, Parameter, Parts, Piece, WeakHolder};
 use crate::error::{Error, Result, error};
-use crate::ir::Type;
-use crate::ops::{advance, words_of};
+use crate::ir::{Op, Type};
+use crate::ops::{advance, give_back_draws, words_of};
+use crate::shape::guards::Guard;
 use crate::shape::{Dim, Size};
 use crate::tensor::trace::{Kind, Path, Source};
 use crate::tensor::{Remembered, Tensor, tape};
@@ -99,8 +100,13 @@ impl Shortcut {
             Kind::Input(..) => node.types[0].len().constant().is_none(),
             Kind::Slice(_) => true,
         };
-        let is_whole =
-            recorded.broken.is_none() && captured.handles.len() == captured.returned && path.late_guards.is_empty();
+        // A run that meets a size for which the path does not hold is given up, so it must not have had an effect by then.
+        let has_effect = |op: &Op| op.shows() || op.communicates() || !op.bodies().is_empty() || *op == Op::Append;
+        let can_give_up =
+            || captured.ending.tracked.is_empty() && !path.graph.nodes.iter().any(|node| has_effect(&node.op));
+        let is_whole = recorded.broken.is_none()
+            && captured.handles.len() == captured.returned
+            && (path.late_guards.is_empty() || can_give_up());
         (is_whole && !path.graph.nodes.iter().zip(path.notes.iter().map(|note| &note.kind)).any(needs_host))
             .then_some(())?;
         let input = |(source, Input { tensor, parameter }): (&Source, &Input)| {
@@ -177,9 +183,9 @@ impl Shortcut {
         false
     }
 
-    /// The key has been [prepared](Self::prepare).
+    /// The key has been [prepared](Self::prepare). If a guard on a late size does not hold, it gives nothing and has done nothing.
     #[inline]
-    pub fn run(&self, bound: &Arc<Bound>, key: &mut Key) -> Parts {
+    pub fn run(&self, bound: &Arc<Bound>, key: &mut Key, guards: &[Guard]) -> Option<Parts> {
         if self.draws > 0 {
             advance(self.draws);
         }
@@ -190,7 +196,12 @@ impl Shortcut {
             let (device, is_split) = labels.next().expect("the graph gives a tensor for each");
             Ok(moved(array, device)?.split_if(is_split))
         };
-        self.result(execute(bound, key, None, &mut place), key)
+        let outcome = execute(bound, key, None, guards, &mut place);
+        if outcome.is_err() && !guards.iter().all(|guard| guard.may_hold(&key.found)) {
+            give_back_draws(self.draws);
+            return None;
+        }
+        Some(self.result(outcome, key))
     }
 
     pub fn failed(&self, error: Error, key: &Key) -> Parts {

@@ -192,3 +192,35 @@ impl Construct for Dropout {
         ops::dropout(x, self.probability())
     }
 }
+
+/// As [`Dropout`], for whole channels of images `[batch, channels, height, width]`.
+#[derive(Cell, Clone, Debug)]
+pub struct Dropout2d {
+    dropout: Dropout,
+    settings: CellSettings,
+}
+
+impl Dropout2d {
+    /// `p` is the probability of *dropping* a channel.
+    pub fn new(p: f64) -> Self {
+        Self { dropout: Dropout::new(p), settings: CellSettings::new() }
+    }
+}
+
+impl Construct for Dropout2d {
+    #[track_caller]
+    fn construct(&self, x: &Tensor) -> Tensor {
+        crate::tensor::operation("Dropout2d", &[x], || {
+            let shape = x.shape();
+            crate::error::ensure!(
+                shape.len() == 4,
+                Shape,
+                "the images must be [batch, channels, height, width], not {shape}"
+            );
+            if self.dropout.probability() == 0.0 {
+                return Ok(x.clone());
+            }
+            x.in_full_precision(|x| Ok(x * self.dropout.construct(&(x.zeros_shaped((shape[0], shape[1], 1, 1)) + 1))))
+        })
+    }
+}

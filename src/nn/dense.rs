@@ -57,6 +57,7 @@ impl Construct for Dense {
 pub struct Embedding {
     /// `[vocab_size, embedding_size]`.
     pub embedding_table: Parameter,
+    pub(crate) padding_idx: Option<usize>,
     pub(crate) settings: CellSettings,
 }
 
@@ -66,6 +67,7 @@ impl Embedding {
     pub fn new(vocab_size: usize, embedding_size: usize) -> Self {
         Self {
             embedding_table: parameter("Embedding::new", [vocab_size, embedding_size], Init::Normal(0.01)),
+            padding_idx: None,
             settings: CellSettings::new(),
         }
     }
@@ -73,7 +75,20 @@ impl Embedding {
     /// Starts the table afresh.
     #[track_caller]
     pub fn weight_init(self, init: Init) -> Self {
-        Self { embedding_table: restarted(&self.embedding_table, init), settings: self.settings.fork() }
+        let table = restarted(&self.embedding_table, init);
+        let restarted = Self { embedding_table: table, padding_idx: None, settings: self.settings.fork() };
+        if let Some(id) = self.padding_idx { restarted.padding_idx(id) } else { restarted }
+    }
+
+    /// Makes the vector of this id zeros, and gives it no gradient.
+    #[track_caller]
+    pub fn padding_idx(self, id: usize) -> Self {
+        let table = self.embedding_table.gather().slice_assign(id, 0);
+        Self {
+            embedding_table: self.embedding_table.new_like(table),
+            padding_idx: Some(id),
+            settings: self.settings.fork(),
+        }
     }
 
     /// Gives the table a [sparse gradient](Parameter::set_sparse_grad), so that a step costs by the rows that it used.
@@ -87,6 +102,8 @@ impl Embedding {
 impl Construct for Embedding {
     #[track_caller]
     fn construct(&self, ids: &Tensor) -> Tensor {
-        self.embedding_table.look_up("Embedding", ids)
+        let vectors = self.embedding_table.look_up("Embedding", ids);
+        let Some(padding) = self.padding_idx else { return vectors };
+        crate::ops::where_(&ids.eq(padding).unsqueeze(-1), vectors.stop_gradient(), vectors)
     }
 }

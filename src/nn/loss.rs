@@ -2,7 +2,7 @@
 
 use crate::error::{Result, ensure};
 use crate::ops::precision::Operations;
-use crate::ops::{self, expand, where_};
+use crate::ops::{self, IGNORED, expand, mean_of_counted, where_};
 use crate::tensor::{Tensor, operation};
 use crate::{Argument, DType, Walk};
 
@@ -52,7 +52,12 @@ impl Reduction {
         (self != Self::Sum).then(|| target.cast(DType::F32).zeros_shaped(()) + target.dim(0))
     }
 
-    fn apply(self, losses: Tensor) -> Tensor {
+    /// As [`apply`](Self::apply), with the mean over these weights.
+    fn weighted(self, losses: Tensor, weights: &Tensor) -> Tensor {
+        if self == Self::Mean { mean_of_counted(&losses, weights) } else { self.apply(losses) }
+    }
+
+    pub(super) fn apply(self, losses: Tensor) -> Tensor {
         match self {
             Self::Mean => losses.mean_all(),
             Self::BatchMean if losses.rank() > 0 => losses.sum_all() / losses.dim(0),
@@ -99,7 +104,7 @@ macro_rules! losses {
 
             fn divisor(&self, target: &Tensor) -> Option<Tensor> {
                 $(if self.reduction == Reduction::Mean && !target.dtype().is_float() {
-                    return Some(operation(stringify!($name), &[target], || Ok(self.$weights(target)?.1.cast(DType::F32).sum_all())));
+                    return Some(operation(stringify!($name), &[target], || Ok($weights(target, self.ignore_index, &self.weight)?.1.cast(DType::F32).sum_all())));
                 })?
                 self.reduction.divisor(target)
             }
@@ -133,7 +138,9 @@ losses! {
     /// assert!((loss.item::<f32>()? - 4f32.ln()).abs() < 1e-6);
     /// # Ok::<(), sporecast::Error>(())
     /// ```
-    CrossEntropyLoss { weight: Option<Tensor> = None, ignore_index: i64 = -100, label_smoothing: f64 = 0.0 } by weigh;
+    CrossEntropyLoss { weight: Option<Tensor> = None, ignore_index: i64 = IGNORED, label_smoothing: f64 = 0.0 } by weigh;
+    /// Minus the log-probability of each integer label, with the classes on the *last* axis. Its mean is that of [`CrossEntropyLoss`].
+    NLLLoss { weight: Option<Tensor> = None, ignore_index: i64 = IGNORED } by weigh;
 }
 
 /// In the shape and the type of the prediction.
@@ -199,29 +206,55 @@ impl BCEWithLogitsLoss {
     }
 }
 
-impl CrossEntropyLoss {
-    /// A factor for each class.
-    pub fn weight(self, weight: &Tensor) -> Self {
-        Self { weight: Some(weight.clone()), ..self }
-    }
+/// The labels, with 0 for those that are ignored, and the weight of each.
+fn weigh(labels: &Tensor, ignore_index: i64, weights: &Option<Tensor>) -> Result<(Tensor, Tensor)> {
+    let labels = ops::positions(labels)?;
+    let counts = labels.ne(ignore_index);
+    // With another label to ignore, the usual one is as wrong as any that is negative.
+    let labels = where_(&counts, where_(&labels.eq(IGNORED), -1, labels), 0);
+    let weights = weights.as_ref().map(|weights| where_(&counts, weights.index_select(0, &labels), 0));
+    Ok((labels, weights.unwrap_or(counts)))
+}
 
-    /// The integer label that counts for nothing: -100 by default.
-    pub fn ignore_index(self, ignore_index: i64) -> Self {
-        Self { ignore_index, ..self }
+macro_rules! class_settings {
+    () => {
+        /// A factor for each class.
+        pub fn weight(self, weight: &Tensor) -> Self {
+            Self { weight: Some(weight.clone()), ..self }
+        }
+
+        /// The integer label that counts for nothing: -100 by default.
+        pub fn ignore_index(self, ignore_index: i64) -> Self {
+            Self { ignore_index, ..self }
+        }
+    };
+}
+
+impl NLLLoss {
+    class_settings!();
+
+    fn compute(&self, logs: &Tensor, labels: &Tensor) -> Result<Tensor> {
+        let (items, classes) = (logs.axis(-1)?.0, logs.dim(-1));
+        let (shape, given) = (logs.shape(), labels.shape());
+        ensure!(
+            given == &shape[..items],
+            Shape,
+            "the labels {given} do not fit {shape}, whose classes are on the last axis"
+        );
+        let fits = self.weight.as_ref().is_none_or(|weights| weights.shape() == [classes]);
+        ensure!(fits, Shape, "there must be a weight for each of the {classes} classes");
+        let (labels, weights) = weigh(labels, self.ignore_index, &self.weight)?;
+        let weights = weights.cast(logs.dtype());
+        Ok(self.reduction.weighted(weights.chain(-logs.gather(-1, &labels.unsqueeze(-1)).squeeze(-1)), &weights))
     }
+}
+
+impl CrossEntropyLoss {
+    class_settings!();
 
     /// The share of each label that is spread evenly over the classes.
     pub fn label_smoothing(self, label_smoothing: f64) -> Self {
         Self { label_smoothing, ..self }
-    }
-
-    /// The labels, with 0 for those that are ignored, and the weight of each.
-    fn weigh(&self, labels: &Tensor) -> Result<(Tensor, Tensor)> {
-        let labels = ops::positions(labels)?;
-        let counts = labels.ne(self.ignore_index);
-        let labels = where_(&counts, labels, 0);
-        let own = self.weight.as_ref().map(|weights| where_(&counts, weights.index_select(0, &labels), 0));
-        Ok((labels, own.unwrap_or(counts)))
     }
 
     fn compute(&self, logits: &Tensor, labels: &Tensor) -> Result<Tensor> {
@@ -241,18 +274,14 @@ impl CrossEntropyLoss {
             ensure!(labels.shape() == logits.shape(), Shape, "float labels must have the shape {}", logits.shape());
             return Ok(self.reduction.apply(ops::cross_entropy_per_item(logits, &(smoothed * weights))));
         }
-        let (counts, (labels, own_weights)) = (ops::positions(labels)?.ne(self.ignore_index), self.weigh(labels)?);
+        let (counts, (labels, own_weights)) =
+            (ops::positions(labels)?.ne(self.ignore_index), weigh(labels, self.ignore_index, &self.weight)?);
         let own_weights = own_weights.cast(logits.dtype());
         let mut losses = own_weights.chain(ops::cross_entropy_per_item(logits, &labels));
         if spread > 0.0 {
             let even = -weights.chain(logits.log_softmax(-1)).sum(-1) / classes;
             losses = losses * (1.0 - spread) + where_(&counts, even * spread, 0);
         }
-        if self.reduction != Reduction::Mean {
-            return Ok(self.reduction.apply(losses));
-        }
-        // The sum of the losses may overflow where their mean does not.
-        let (total, count) = (own_weights.sum_all(), losses.numel());
-        Ok(where_(&total.eq(0), 0, losses.mean_all() / (&total / count.max(1))))
+        Ok(self.reduction.weighted(losses, &own_weights))
     }
 }

@@ -7,6 +7,7 @@ mod batch;
 mod cache;
 mod construct;
 mod convolution;
+mod ctc;
 mod dense;
 mod grouped_attention;
 mod hooks;
@@ -20,22 +21,27 @@ mod recurrent;
 mod rotary;
 mod sequential;
 mod transformer;
+mod volume;
+mod weight_norm;
 
 pub use crate::ops::Padding;
 pub use activation::{
-    Dropout, ELU, Flatten, GELU, GLU, HSigmoid, HSwish, Identity, LeakyReLU, LogSigmoid, LogSoftmax, Mish, PReLU, ReLU,
-    ReLU6, SeLU, SiLU, Sigmoid, Softmax, Softplus, Softsign, Tanh, Unflatten,
+    Dropout, Dropout2d, ELU, Flatten, GELU, GLU, HSigmoid, HSwish, Identity, LeakyReLU, LogSigmoid, LogSoftmax, Mish,
+    PReLU, ReLU, ReLU6, SeLU, SiLU, Sigmoid, Softmax, Softplus, Softsign, Tanh, Unflatten,
 };
 pub use attention::MultiheadAttention;
 pub use batch::{AttentionContext, Batch};
 pub use cache::KvCache;
 pub use construct::Construct;
 pub use convolution::{Conv1d, Conv1dTranspose, Conv2d, Conv2dTranspose};
+pub use ctc::CTCLoss;
 pub use dense::{Dense, Embedding};
 pub use grouped_attention::GroupedQueryAttention;
 pub use init::{Fan, Init, initializer};
 pub use lora::LoRA;
-pub use loss::{BCEWithLogitsLoss, CrossEntropyLoss, KLDivLoss, L1Loss, Loss, MSELoss, Reduction, SmoothL1Loss};
+pub use loss::{
+    BCEWithLogitsLoss, CrossEntropyLoss, KLDivLoss, L1Loss, Loss, MSELoss, NLLLoss, Reduction, SmoothL1Loss,
+};
 pub use norm::{BatchNorm, BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm, LayerNorm, RMSNorm};
 pub use paged_cache::{PagedCache, Sequence, Swap};
 pub use pooling::{
@@ -46,6 +52,8 @@ pub use recurrent::{GRU, LSTM, RNN};
 pub use rotary::{Rotary, RotaryScaling};
 pub use sequential::SequentialCell;
 pub use transformer::{TransformerDecoderLayer, TransformerEncoderLayer};
+pub use volume::Conv3d;
+pub use weight_norm::{SpectralNorm, WeightNorm};
 
 use crate::cell::Parameter;
 use crate::shape::IntoShape;

@@ -3,9 +3,9 @@
 use super::{Operand, Side};
 use crate::backend::Device;
 use crate::dtype::{DType, Element, Number};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::ir::{Op, Type};
-use crate::shape::guards::{at_most, current_trace};
+use crate::shape::guards::{at_most, current_trace, pin};
 use crate::shape::{Dim, IntoShape, Size};
 use crate::tensor::{Tensor, apply, make, operation};
 
@@ -88,6 +88,40 @@ impl Tensor {
     #[track_caller]
     pub fn arange(len: impl Into<Dim>) -> Tensor {
         operation("arange", &[], || make(Op::Iota(len.into().size()?), Device::default_device()?))
+    }
+
+    /// The numbers from `start`, `step` apart, up to but without `end`. They are `i64` if all three are integers or [`Dim`]s,
+    /// and otherwise `f32`.
+    ///
+    /// ```
+    /// # use sporecast::prelude::*;
+    /// assert_eq!(Tensor::arange_step(7, 0, -3).to_vec::<i64>()?, [7, 4, 1]);
+    /// assert_eq!(Tensor::arange_step(1, 2, 0.5).to_vec::<f32>()?, [1.0, 1.5]);
+    /// # Ok::<(), sporecast::Error>(())
+    /// ```
+    #[track_caller]
+    pub fn arange_step(start: impl Operand, end: impl Operand, step: impl Operand) -> Tensor {
+        let sides = [start.side(), end.side(), step.side()];
+        operation("arange_step", &[], || {
+            let whole = |side: &Side| match side {
+                Side::Size(size) => Some(*size),
+                Side::Number(Number::Int(integer)) => i64::try_from(*integer).ok().map(Dim::from),
+                _ => None,
+            };
+            if let [Some(start), Some(end), Some(step)] = sides.each_ref().map(whole) {
+                ensure!(step != 0, Value, "the step must not be 0");
+                return Ok(Self::arange((-((start - end) / step)).max(0)) * step + start);
+            }
+            let number = |side: &Side| match side {
+                Side::Number(number) => Ok(number.to_f64()),
+                Side::Size(size) => Ok(pin(&size.size()?) as f64),
+                _ => Err(error!(Value, "a range takes numbers and sizes; use `item` or `to_dim` for a tensor")),
+            };
+            let (start, end, step) = (number(&sides[0])?, number(&sides[1])?, number(&sides[2])?);
+            let len = ((end - start) / step).ceil();
+            ensure!(len.is_finite(), Value, "the range from {start} to {end} by {step} has no end");
+            Ok(Self::arange(len.max(0.0) as i64) * step + start)
+        })
     }
 
     /// `len` evenly spaced `f32`s from `start` to `end`, both included.

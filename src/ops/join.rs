@@ -69,6 +69,13 @@ impl Tensor {
         })
     }
 
+    /// Along one axis alone.
+    pub(crate) fn pad_axis(&self, axis: usize, [before, after]: [Dim; 2], value: impl Operand) -> Tensor {
+        let amounts =
+            (axis..self.rank()).map(|other| if other == axis { (before, after) } else { (0.into(), 0.into()) });
+        self.pad(&Vec::from_iter(amounts), value)
+    }
+
     pub(super) fn padded_axes(&self, axes: usize) -> Result<std::ops::Range<usize>> {
         let rank = self.ty()?.rank();
         ensure!(axes <= rank, Shape, "there are amounts for {axes} axes, but the tensor has {rank}");

@@ -62,3 +62,19 @@ operators! {
 }
 
 operators!(@unary Neg neg for Tensor, Neg neg for &Tensor, Not not for Tensor, Not not for &Tensor);
+
+macro_rules! shifts {
+    ($($trait:ident $method:ident $is_left:literal for $tensor:ty),*) => {$(
+        /// A right shift keeps the sign. A negative amount counts as one of all the bits.
+        impl<T: Operand> ops::$trait<T> for $tensor {
+            type Output = Tensor;
+
+            #[track_caller]
+            fn $method(self, amounts: T) -> Tensor {
+                super::numeric::shift(stringify!($method), [self.side(), amounts.side()], $is_left)
+            }
+        }
+    )*};
+}
+
+shifts!(Shl shl true for Tensor, Shl shl true for &Tensor, Shr shr false for Tensor, Shr shr false for &Tensor);

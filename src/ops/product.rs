@@ -70,7 +70,7 @@ fn max_exponent(x: &Tensor) -> i32 {
 }
 
 /// The power itself need not fit.
-fn times_power_of_two(x: &Tensor, exponent: &Tensor) -> Tensor {
+pub(super) fn times_power_of_two(x: &Tensor, exponent: &Tensor) -> Tensor {
     let exponent = exponent.clamp(-2 * max_exponent(x), 2 * max_exponent(x));
     let (half, two) = ((&exponent / 2).trunc(), x.uniform_like(2.0));
     x * two.pow(&half) * two.pow(exponent - half)

@@ -67,18 +67,58 @@ pub fn interpolate(x: &Tensor, sizes: impl IntoShape, mode: Interpolation) -> Te
             true => (places * (old - 1), (new - 1).max(1)),
             false => ((places * 2 + 1) * old - new, new * 2),
         };
-        x.in_full_precision(|x| {
-            let (left, t) = (above.floor_divide(below), above.remainder(below).cast(x.dtype()) / below);
-            let tap = |offset: i32| x.index_select(-1, &(&left + offset).maximum(0).minimum(old - 1));
-            if matches!(mode, Interpolation::Linear { .. }) {
-                return Ok((1f32 - &t).chain(tap(0)) + t.chain(tap(1)));
-            }
-            const A: f64 = -0.75;
-            let near = |d: Tensor| (&d * (A + 2.0) - (A + 3.0)) * d.square() + 1;
-            let far = |d: Tensor| ((&d * A - 5.0 * A) * &d + 8.0 * A) * &d - 4.0 * A;
-            Ok(tap(-1) * far(&t + 1) + tap(0) * near(t.clone()) + tap(1) * near(1f32 - &t) + tap(2) * far(2f32 - &t))
-        })
+        let filter =
+            Filter { cubic: matches!(mode, Interpolation::Cubic { .. }).then_some(-0.75), ..Filter::default() };
+        x.in_full_precision(|x| Ok(filter.apply(x, x.rank() - 1, split(&above, below, x))))
     })
+}
+
+/// Places between elements, from their numerators: the `i64` position at or before each, and its distance from that in the type
+/// of `x`.
+pub(crate) fn split(above: &Tensor, below: Dim, x: &Tensor) -> [Tensor; 2] {
+    [above.floor_divide(below), above.remainder(below).cast(x.dtype()) / below]
+}
+
+/// How the elements around a place make its value.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Filter {
+    /// The `a` of Keys's cubic kernel. Without it, the kernel is a triangle.
+    pub cubic: Option<f64>,
+    /// The new size over the old, as a fraction. Below 1 the kernel widens, against aliasing.
+    pub antialias: Option<[Dim; 2]>,
+    /// Whether what lies beyond the edges has no weight. Otherwise the edges repeat.
+    pub excludes_outside: bool,
+}
+
+impl Filter {
+    /// The kernel at distances that are not negative.
+    pub fn weights(&self, distances: &Tensor) -> Tensor {
+        let Some(a) = self.cubic else { return (1f32 - distances).relu() };
+        let near = (distances * (a + 2.0) - (a + 3.0)) * distances.square() + 1;
+        where_(&distances.le(1), near, where_(&distances.lt(2), (distances - 1) * (distances - 2).square() * a, 0))
+    }
+
+    /// The values at places along an axis, as [`split`] gives them.
+    pub fn apply(&self, x: &Tensor, axis: usize, [left, fractions]: [Tensor; 2]) -> Tensor {
+        let (len, [new, old]) = (x.dim(axis), self.antialias.unwrap_or([1.into(); 2]));
+        let reach = (old.max(new) * (1 + usize::from(self.cubic.is_some())) + new - 1) / new;
+        let offsets = (x.counting(reach * 2) - (reach - 1)).unsqueeze(1);
+        let (sources, mut weights) =
+            (left + &offsets, self.weights(&((offsets - fractions).abs() * new / old.max(new))));
+        if self.excludes_outside {
+            weights = where_(&(sources.ge(0) & sources.lt(len)), weights, 0);
+        }
+        if self.excludes_outside || self.antialias.is_some() {
+            weights = &weights / weights.sum(0).clamp_min(f32::MIN_POSITIVE);
+        }
+        let (sources, weights) =
+            (sources.maximum(0).minimum(len - 1), (axis + 1..x.rank()).fold(weights, |x, _| x.unsqueeze(-1)));
+        if self.antialias.is_some() {
+            return weights.chain(x.index_select(axis, &sources)).sum(axis);
+        }
+        let term = |tap: usize| weights.select(0, tap).chain(x.index_select(axis, &sources.select(0, tap)));
+        (1..2 * reach.get()).fold(term(0), |sum, tap| sum + term(tap))
+    }
 }
 
 /// The elements of each of `new` windows over the last axis, on one more axis, and which of those are real. A window that

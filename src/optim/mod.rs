@@ -9,13 +9,17 @@
 mod accumulate;
 mod adam;
 mod adaptive;
+mod average;
 mod core;
+mod plateau;
 mod schedule;
 mod sgd;
 
 pub use accumulate::Accumulate;
 pub use adam::{Adam, AdamW, AdamWeightDecay};
 pub use adaptive::{Adagrad, RMSProp};
+pub use average::MovingAverage;
+pub use plateau::ReduceOnPlateau;
 pub use schedule::Schedule;
 pub use sgd::{Momentum, SGD};
 

@@ -29,6 +29,7 @@ enum Curve {
     Exponential { steps: usize, rate: f64, in_stairs: bool },
     Milestones { steps: Vec<usize>, rate: f64 },
     InverseSqrt,
+    OneCycle { steps: usize, rising: f64 },
     Custom(fn(&Tensor) -> Tensor),
 }
 
@@ -77,6 +78,12 @@ impl Schedule {
         Self::of(Curve::InverseSqrt)
     }
 
+    /// From 1/25 up to 1 over the share `rising` of the steps, and then down to 1/250,000, each along half a cosine. With 0.3
+    /// it is the rate of PyTorch's `OneCycleLR`. The momentum stays as it is.
+    pub const fn one_cycle(steps: usize, rising: f64) -> Self {
+        Self::of(Curve::OneCycle { steps, rising })
+    }
+
     /// What a function makes of the number of steps taken, as an `f32`.
     pub const fn custom(factor: fn(&Tensor) -> Tensor) -> Self {
         Self::of(Curve::Custom(factor))
@@ -117,6 +124,16 @@ impl Schedule {
                     steps.iter().fold(time.uniform_like(1.0), |factor, step| {
                         ops::where_(&since.ge(step), &factor * rate, &factor)
                     })
+                }
+                Curve::OneCycle { steps, rising } => {
+                    ensure!(steps > 0, Value, "a schedule needs at least one step");
+                    check_range("rising share of a schedule", rising, 0.0..1.0)?;
+                    let (peak, end) = (rising * steps as f64 - 1.0, steps as f64 - 1.0);
+                    let towards_one = |way: Tensor, from: f64| {
+                        (way.clamp(0, 1) * std::f64::consts::FRAC_PI_2).sin().square() * (1.0 - from) + from
+                    };
+                    let falling = towards_one((end - &time) / (end - peak), 4e-6);
+                    ops::where_(&time.lt(peak), towards_one(&time / peak, 0.04), falling)
                 }
                 Curve::InverseSqrt => ((steps_taken + 1).cast(DType::F32) / self.warmup.max(1)).rsqrt(),
                 Curve::Custom(factor) => factor(&time).cast(DType::F32),

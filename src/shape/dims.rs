@@ -175,3 +175,31 @@ shapes! {
     11: A 0 B 1 C 2 D 3 E 4 F 5 G 6 H 7 I 8 J 9 K 10;
     12: A 0 B 1 C 2 D 3 E 4 F 5 G 6 H 7 I 8 J 9 K 10 L 11;
 }
+
+macro_rules! long_arrays {
+    ($($len:literal)*) => {$(
+        impl<T: Into<Dim>> IntoShape for [T; $len] {
+            fn into_shape(self) -> Shape {
+                self.into_iter().collect()
+            }
+        }
+    )*};
+}
+
+// One implementation for every length would leave the type of `[]` open.
+long_arrays!(13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30 31 32);
+
+/// A [`Shape`] from a list of any length that mixes integers and [`Dim`]s, which a Rust array cannot.
+///
+/// ```
+/// # use sporecast::prelude::*;
+/// let x = Tensor::zeros([2, 6, 4]);
+/// let (batch, len, _) = x.dims3();
+/// assert_eq!(x.reshape(sporecast::shape![batch, len / 2, -1]).shape().to_vec(), [2, 3, 8]);
+/// ```
+#[macro_export]
+macro_rules! shape {
+    ($($size:expr),* $(,)?) => {
+        <$crate::Shape as ::core::iter::FromIterator<$crate::Dim>>::from_iter([$($crate::Dim::from($size)),*])
+    };
+}

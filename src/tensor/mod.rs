@@ -6,6 +6,7 @@ pub(crate) mod body;
 mod display;
 pub(crate) mod heavy;
 pub(crate) mod lazy;
+mod nested;
 mod quantized;
 mod read;
 pub(crate) mod replay;

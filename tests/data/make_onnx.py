@@ -163,11 +163,27 @@ def branching(inner: onnx.NodeProto) -> onnx.NodeProto:
     return helper.make_node("If", ["x"], ["y"], then_branch=helper.make_graph([inner], "branch", [], []))
 
 
+def calling_itself() -> onnx.ModelProto:
+    call = helper.make_node("Again", ["x"], ["y"], domain="own")
+    result = model([call], ["y"])
+    result.functions.append(helper.make_function("own", "Again", ["x"], ["y"], [call], []))
+    return result
+
+
 make = helper.make_node
 bad = {
     "cycle": model([make("Relu", ["z"], ["y"]), make("Add", ["x", "y"], ["z"])], ["y"]),
-    "missing": model([branching(make("Det", ["x"], ["z"])), make("Relu", ["y"], ["z"], domain="own")], ["z"]),
-    "old": model([make("Relu", ["x"], ["y"])], ["y"], opset=9),
+    "missing": model(
+        [
+            branching(make("StringSplit", ["x"], ["z"])),
+            make("Relu", ["y"], ["z"], domain="own"),
+            make("Cast", ["x"], ["w"], to=TensorProto.FLOAT8E5M2),
+            make("Attention", ["x"], ["v"], domain="com.microsoft", do_rotary=1),
+        ],
+        ["z"],
+    ),
+    "endless": calling_itself(),
+    "old": model([make("Relu", ["x"], ["y"])], ["y"], opset=5),
     "new": model([make("Relu", ["x"], ["z"]), make("Abs", ["z"], ["y"])], ["y"], opset=30),
     "huge": weighted(dims=[1 << 30], raw_data=b"1234"),
     "outside": external(location="../mlp.ckpt"),

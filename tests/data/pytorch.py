@@ -151,4 +151,76 @@ for name, make in {
         schedule.step()
     keep(f"optim/{name}", torch.stack([a, b]))
 
+
+def written(x, rows, columns, values):
+    y, z = x.clone(), x.clone()
+    y[rows, :, columns] = values[0, 0]
+    z[x[:, :, 0] > 0] = values[1, 0]
+    return flat(y, z, x.masked_fill(x > 1, 7), x.index_put((rows,), values[0, 0, 0], accumulate=True))
+
+
+def spectra(x):
+    window = torch.hann_window(5)
+    frames = torch.stft(x.flatten(1), 6, 2, 5, window, return_complex=True)
+    pairs = torch.complex(x[..., 0], x[..., 1])
+    parts = [torch.fft.fft(pairs, dim=0), torch.fft.ifft(pairs), torch.fft.rfft(x, dim=1), frames]
+    signals = torch.istft(frames * frames.real, 6, 2, 5, window, length=19)
+    return flat(*map(torch.view_as_real, parts), torch.fft.irfft(pairs, 7), torch.fft.irfft(pairs, 4), signals)
+
+
+def factors(x):
+    """Each is squared where its signs are free."""
+    square = x[:, :3, :3] + 3 * torch.eye(3)
+    (q, upper), (u, values, v) = torch.linalg.qr(x), torch.linalg.svd(x, full_matrices=False)
+    lower = torch.linalg.cholesky(square @ square.mT + torch.eye(3))
+    return flat(torch.linalg.solve(square, x[0, :3]), square.inverse(), lower, q**2, upper**2, u**2, values, v**2)
+
+
+def ctc(x, labels, lengths, counts):
+    losses = F.ctc_loss(x.log_softmax(2), labels, lengths, counts, reduction="none", zero_infinity=True)
+    return flat(losses, F.ctc_loss(x.log_softmax(2), labels - 1, lengths * 0 + 5, counts, blank=3))
+
+
+places = lambda s: cube(s) + [torch.tensor([[1], [0], [1]]), torch.tensor([3, 0])]
+case("by_tensors", places, lambda x, i, j: flat(x[i, j], x[i, :, j], x[1, j, i], x[:, 1:, j], x[x > 0], x[:, x[0] > 0]))
+case("put", lambda s: cube(s) + [torch.tensor([1, 0, 1]), torch.tensor([3, 0, 2]), r(2, 1, 1)], written)
+case("angles", pair, lambda x, y: flat(x.atan2(y), (x.abs() + 1.1).acosh(), (x / 9).atanh()))
+case("running", cube, lambda x: flat(x.cumprod(1), (x * (x > -1)).cumprod(-1), (x * 30).logcumsumexp(2)))
+case("diagonals", cube, lambda x: flat(x.diagonal(1, 2, 0), x.diagonal(-2, 1, 2), x[0].diag_embed(), x[0, 0].outer(x[1, :, 1])))
+case("median", cube, lambda x: flat(*x.median(1), x.median()))
+case("search", cube, lambda x: flat(
+    torch.searchsorted(x.round().sort()[0], x[..., :3].round().contiguous()),
+    torch.searchsorted(x[0, 0].round().sort()[0], x.round(), right=True), x))
+case("counts", lambda s: [r(9 + s), below(5, 9 + s)], lambda x, bins: flat(
+    *bins.unique(return_inverse=True, return_counts=True), bins.bincount(minlength=7),
+    torch.zeros(bins.max() + 1).index_add(0, bins, x)))
+case("patches", lambda s: [r(1 + s, 4, 4 + 2 * s, 6)], lambda x: flat(
+    x.unfold(2, 3, 2), F.unfold(x, (2, 3), dilation=(2, 1), padding=1, stride=2), F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 2)))
+case("spectra", cube, spectra)
+case("factors", lambda s: [r(2, 3 + 2 * s, 4)], factors)
+case("ctc", lambda s: [r(5 + s, 3, 4), torch.tensor([[1, 1, 2], [3, 2, 1], [2, 2, 2]]), torch.tensor([5, 3, 2]), torch.tensor([3, s, 2])], ctc)
+case("ignored", lambda s: [r(4 + s, 3), torch.tensor([2, -100, 0, 1, -100][: 4 + s]), below(5, 3) + 1], lambda x, labels, w: flat(
+    F.cross_entropy(x, labels), F.cross_entropy(x, labels, reduction="none"), F.nll_loss(x, labels, w.double())))
+case("antialias", lambda s: [r(2, 7 + s, 4)], lambda x: F.interpolate(x[None], (3, 6), mode="bilinear", antialias=True)[0])
+volumes = lambda s: [r(1 + s, 4, 4 + s, 3, 5)]
+layer_case("Conv3d", volumes, nn.Conv3d(4, 2, (2, 3, 2), (2, 1, 2), (1, 1, 0), (2, 1, 1), groups=2))
+layer_case("Conv3d_same", volumes, nn.Conv3d(4, 1, 2, padding="same", bias=False))
+layer_case("padding_idx", lambda s: [torch.tensor([1, 0, 2, 1, 2][: 3 + s])], nn.Embedding(3, 2, 1), names={"weight": "embedding_table"})
+parts = {"parametrizations.weight.original0": "weight_g", "parametrizations.weight.original1": "layer.weight", "bias": "layer.bias"}
+layer_case("WeightNorm", signals, nn.utils.parametrizations.weight_norm(nn.Conv1d(4, 3, 2)), names=parts)
+
+optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
+schedule, rates = torch.optim.lr_scheduler.OneCycleLR(optimizer, 1.0, 20), []
+for _ in range(20):
+    rates.append(schedule.get_last_lr()[0])
+    optimizer.step()
+    schedule.step()
+keep("optim/one_cycle", torch.tensor(rates))
+optimizer, losses, rates = torch.optim.SGD([torch.zeros(1)], 1.0), r(30).abs() + 1, []
+schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=2, threshold=0.1, min_lr=0.05)
+for loss in losses:
+    schedule.step(loss)
+    rates.append(optimizer.param_groups[0]["lr"])
+keep("optim/plateau", torch.stack([losses, torch.tensor(rates)]))
+
 save_file(saved, pathlib.Path(__file__).with_suffix(".safetensors"), {"torch": torch.__version__})

@@ -118,7 +118,7 @@ fn a_damaged_file_is_an_error() {
     let rows = [
         (Vec::new(), "it is empty"),
         (b"version https://git-lfs.github.com/spec/v1".to_vec(), "Git LFS pointer"),
-        (b"PK\x03\x04archive/data.pkl".to_vec(), "pickle"),
+        (b"PK\x03\x04archive/data.pkl".to_vec(), "zip archive that is cut short"),
         (file(&entry("F32", "[1]", 4), &[0; 3]), "not a whole safetensors file"),
         (file(&entry("F32", "[4000000000000]", 4), &[0; 4]), "not a whole safetensors file"),
         (file(&entry("BOOL", "[1]", 1), &[2]), "neither 0 nor 1"),

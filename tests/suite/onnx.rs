@@ -1,6 +1,7 @@
 //! Importing ONNX, against ONNX Runtime and ONNX's reference evaluator.
 
 mod export_types;
+mod operators;
 
 use crate::support::*;
 use sporecast::ErrorKind;
@@ -73,8 +74,9 @@ fn an_eager_graph_lets_go_of_each_value_after_its_last_use() {
 fn a_file_that_cannot_run_says_why() {
     let rows = [
         ("cycle", "it has a cycle"),
-        ("missing", "not supported: Det, If, own.Relu"),
-        ("old", "opset 9"),
+        ("missing", "not supported: 8-bit floats, StringSplit, com.microsoft.Attention with `do_rotary`, own.Relu"),
+        ("endless", "nest more than 32 deep"),
+        ("old", "opset 5"),
         ("new", "opset 30, in which Abs, Relu may have changed"),
         ("huge", "but the file has 4"),
         ("outside", "outside its folder"),

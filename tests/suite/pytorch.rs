@@ -62,8 +62,9 @@ fn layer<C: Cell>(name: &str, cell: C, function: fn(&C, &[Tensor]) -> Tensor) {
             }
         }
     }
-    // Sizes of 1 that broadcast, or stop doing so, are a guard.
-    assert!(traces.into_inner() <= 1 + usize::from(name == "einsum"), "{name} was traced again");
+    // Sizes of 1 that broadcast, or stop doing so, are a guard. So is a number of elements that a mask chooses.
+    let is_guarded = ["einsum", "by_tensors", "put", "counts"].contains(&name);
+    assert!(traces.into_inner() <= 1 + usize::from(is_guarded), "{name} was traced again");
 }
 
 #[track_caller]
@@ -232,4 +233,135 @@ fn optimizers_with_groups_a_schedule_and_clipping() {
         assert_close(&ops::stack(&pair.map(|own| own.value()), 0), &SAVED[&format!("optim/{name}")], 1e-5, name);
     }
     assert_traces("scheduled_step", 2);
+}
+
+#[test]
+fn indexing_by_tensors_and_masks() {
+    case("by_tensors", |_, x| {
+        let [x, i, j] = [&x[0], &x[1], &x[2]];
+        flat(&[x.i((i, j)), x.i((i, .., j)), x.i((1, j, i)), x.i((.., 1.., j)), x.i(x.gt(0)), x.i((.., x.i(0).gt(0)))])
+    });
+    case("put", |_, x| {
+        let [x, rows, columns, values] = [&x[0], &x[1], &x[2], &x[3]];
+        flat(&[
+            x.slice_assign((rows, .., columns), values.i((0, 0))),
+            x.slice_assign(x.i((.., .., 0)).gt(0), values.i((1, 0))),
+            x.slice_assign(x.gt(1), 7),
+            x.slice_add(rows, values.i((0, 0, 0))),
+        ])
+    });
+}
+
+#[test]
+fn searching_and_counting() {
+    case("median", |_, x| flat(&[x[0].median(1).0, x[0].median(1).1, x[0].median_all()]));
+    case("search", |_, x| {
+        let (whole, sorted) = (x[0].round(), x[0].round().sort(-1, Ascending).0);
+        let left = sorted.searchsorted(&whole.i((.., .., ..3)), ops::Tie::Left);
+        flat(&[left, sorted.i((0, 0)).searchsorted(&whole, ops::Tie::Right), x[0].clone()])
+    });
+    case("counts", |_, x| {
+        let found = x[1].unique_all();
+        flat(&[found.values, found.inverse, found.counts, x[1].bincount(None, 7), x[1].bincount(Some(&x[0]), 0)])
+    });
+}
+
+#[test]
+fn angles_diagonals_patches_and_running_folds() {
+    case("angles", |_, x| flat(&[x[0].atan2(&x[1]), (x[0].abs() + 1.1).acosh(), (&x[0] / 9).atanh()]));
+    case("running", |_, x| flat(&[x[0].cumprod(1), (&x[0] * x[0].gt(-1)).cumprod(-1), (&x[0] * 30).logcumsumexp(2)]));
+    case("diagonals", |_, x| {
+        let x = &x[0];
+        flat(&[x.diagonal(1, 2, 0), x.diagonal(-2, 1, 2), x.i(0).diag_embed(), x.i((0, 0)).outer(&x.i((1, .., 1)))])
+    });
+    case("patches", |_, x| {
+        let options = ops::Conv2dOptions::new().dilation((2, 1)).padding(1).stride(2);
+        let x = &x[0];
+        flat(&[
+            x.unfold(2, 3, 2),
+            ops::unfold(x, (2, 3), &options),
+            ops::pixel_shuffle(x, 2),
+            ops::pixel_unshuffle(x, 2),
+        ])
+    });
+    case("antialias", |_, x| data::vision::resize(&x[0], (3, 6)));
+}
+
+#[test]
+fn fourier_transforms() {
+    case("spectra", |_, x| {
+        let options = ops::StftOptions::new(6).hop_length(2).window(&ops::hann_window(5));
+        let (frames, pairs) = (ops::stft(&x[0].flatten(1, 2), &options), x[0].narrow(2, 0, 2));
+        let signals = ops::istft(&(&frames * frames.narrow(-1, 0, 1)), &options, 19);
+        flat(&[pairs.fft(0), pairs.ifft(-1), x[0].rfft(1), frames, pairs.irfft(-1, 7), pairs.irfft(-1, 4), signals])
+    });
+}
+
+#[cfg(feature = "linalg")]
+#[test]
+fn linear_systems_and_factorisations() {
+    case("factors", |_, x| {
+        let square = x[0].i((.., ..3, ..3)) + Tensor::eye(3) * 3;
+        let ((q, r), (u, s, v)) = (x[0].qr(), x[0].svd());
+        let lower = (square.matmul(&square.t()) + Tensor::eye(3)).cholesky();
+        flat(&[
+            square.solve(&x[0].i((0, ..3))),
+            square.inverse(),
+            lower,
+            q.square(),
+            r.square(),
+            u.square(),
+            s,
+            v.square(),
+        ])
+    });
+    let flat = Tensor::ones([2, 2]);
+    assert_fails(&flat.inverse(), sporecast::ErrorKind::Value, "singular");
+    assert_fails(&(-&flat).cholesky(), sporecast::ErrorKind::Value, "not positive definite");
+    assert_fails(&(flat * f32::NAN).svd().1, sporecast::ErrorKind::Value, "not finite");
+    let of_equal_values = grad(&Tensor::eye(2), |x| Ok(x.svd().1.sum_all())).unwrap();
+    assert_values(&of_equal_values, &[1.0, 0.0, 0.0, 1.0]);
+}
+
+#[test]
+fn losses_of_sequences_and_of_ignored_labels() {
+    case("ctc", |_, x| {
+        let (logs, each) = (x[0].log_softmax(2), nn::CTCLoss::new().reduction(Reduction::None).zero_infinity(true));
+        flat(&[
+            each.loss(&logs, &x[1], &x[2], &x[3]),
+            nn::CTCLoss::new().blank(3).loss(&logs, &(&x[1] - 1), &x[2].full_like(5), &x[3]),
+        ])
+    });
+    case("ignored", |_, x| {
+        let weighted = nn::NLLLoss::new().weight(&x[2]).loss(&x[0], &x[1]);
+        flat(&[ops::cross_entropy(&x[0], &x[1]), ops::cross_entropy_per_item(&x[0], &x[1]), weighted])
+    });
+}
+
+#[test]
+fn volumes_padding_and_normalised_weights() {
+    let strided = nn::Conv3d::new(4, 2, (2, 3, 2)).stride((2, 1, 2)).padding((1, 1, 0)).dilation((2, 1, 1));
+    layer("Conv3d", strided.has_bias(true).groups(2), called);
+    layer("Conv3d_same", nn::Conv3d::new(4, 1, 2), called);
+    layer("padding_idx", nn::Embedding::new(3, 2).padding_idx(1), called);
+    layer(
+        "WeightNorm",
+        nn::WeightNorm::new(nn::Conv1d::new(4, 3, 2).padding(0).has_bias(true), |conv| &conv.weight),
+        called,
+    );
+}
+
+#[test]
+fn one_cycle_and_plateau_schedules() {
+    assert_each(
+        &optim::Schedule::one_cycle(20, 0.3).factor(&Tensor::arange(20)),
+        &values(&SAVED["optim/one_cycle"]),
+        1e-4,
+    );
+    let (opt, saved) = (optim::SGD::new(Parameter::new(Tensor::zeros([])), 1.0), &SAVED["optim/plateau"]);
+    let plateau = optim::ReduceOnPlateau::new(0.5, 2).threshold(0.1).min_lr(0.05);
+    let rates = values(&saved.i(0))
+        .into_iter()
+        .map(|loss| plateau.step(&opt, loss).map(|()| opt.learning_rate().value()).unwrap());
+    assert_close(&ops::stack(&Vec::from_iter(rates), 0), &saved.i(1), 1e-6, "the rates");
 }

@@ -31,6 +31,7 @@ static KERNELS: Table<fn(&Call) -> Launch> = Table(&[
     ("rotate", SINGLE, |c| plain(rotate::Rotate::new(c.level, c.attributes.flag("interleaved"), c.inputs))),
     ("linear", MIXED, |c| plain(linear::Linear::new(c.level, c.inputs))),
     ("quantized_linear", SINGLE, |c| plain(quantized::Product::new(c.level, c.inputs))),
+    ("integer_matmul", SINGLE, |c| plain(quantized::ByteProduct::new(c.level, c.inputs))),
     ("dequantize", SINGLE, |c| plain(quantized::Rows::new(c.level, c.inputs))),
     ("conv", MIXED, |c| {
         Launch::Convolution(conv::forward(c.level, &c.window(), c.groups(), c.epilogue, c.inputs, c.outputs[0]).into())

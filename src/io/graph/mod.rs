@@ -14,7 +14,7 @@ pub(super) use file::{is_among, read_file, write_file};
 
 use super::Options;
 use super::files::{self, Format, about};
-use crate::cell::state::{Snapshot, Transaction};
+use crate::cell::state::with_values;
 use crate::cell::{Argument, Cell, CellSettings, Output, Parameter, ParameterTuple, Walk};
 use crate::dtype::DType;
 use crate::error::{Origin, Result, ensure, error};
@@ -123,11 +123,8 @@ impl GraphCell {
 
     fn run_in_declared_types(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let recast = self.parameters.iter().zip(&self.dtypes).filter(|(own, dtype)| own.value().dtype() != **dtype);
-        let values = recast.map(|(parameter, &dtype)| (parameter.identity(), parameter.value().cast(dtype))).collect();
-        let transaction = Transaction::over(Snapshot { values, ..Snapshot::default() });
-        let outputs = self.program.run(&self.parameters, inputs)?;
-        transaction.into_writes().iter().try_for_each(|(parameter, value)| parameter.assign(value))?;
-        Ok(outputs)
+        let values = recast.map(|(parameter, &dtype)| (parameter, parameter.value().cast(dtype)));
+        with_values(values, || self.program.run(&self.parameters, inputs))
     }
 
     /// As [`run`](Self::run), by names.
@@ -279,10 +276,7 @@ pub fn export_with<In: Argument + Output + 'static, Out: Output>(
         about(path, || match Format::of(path) {
             Format::Safetensors | Format::Sporecast => write_file(write::encode(&captured)?, path, options),
             #[cfg(feature = "onnx")]
-            Format::Onnx => {
-                let pieces = super::onnx::encode(&captured)?;
-                files::write(path, options, |sink| pieces.iter().try_for_each(|piece| piece.stream(sink)))
-            }
+            Format::Onnx => super::onnx::write(&captured, path, options),
             other => Err(other.refusal("an export")),
         })
     })

@@ -55,7 +55,7 @@ pub(super) fn text(name: &str, value: &'static str) -> Attribute {
 pub(super) fn value_info(name: &str, dtype: DType, shape: impl Iterator<Item = Result<i64, Option<String>>>) -> Bytes {
     let dims = shape.map(|size| encode(&Dimension { value: size.clone().ok(), param: size.err().flatten() })).collect();
     let tensor = Some(TensorType { elem_type: code(dtype), shape: Some(encode(&ShapeProto { dims })) });
-    encode(&ValueInfo { name: name.into(), ty: Some(TypeProto { tensor }) })
+    encode(&ValueInfo { name: name.into(), ty: Some(TypeProto { tensor, sequence: None }) })
 }
 
 /// Without its elements.
@@ -74,6 +74,7 @@ impl Builder {
         let (inputs, attributes) =
             (inputs.iter().map(|&own| own.into()).collect(), attributes.iter().map(encode).collect());
         let node = schema::Node {
+            overload: String::new(),
             name: name.into(),
             op_type: op_type.into(),
             inputs,

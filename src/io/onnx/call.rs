@@ -1,7 +1,7 @@
 //! What an operator is given: its operands and its attributes.
 
+use super::body::{Body, Node, Scope};
 use super::known::Known;
-use super::model::Node;
 use super::ratio::Ratio;
 use crate::backend::Device;
 use crate::dtype::{DType, Number};
@@ -10,14 +10,14 @@ use crate::io::protobuf::{self, MOST_ENTRIES};
 use crate::io::stored::Stored;
 use crate::ir::Type;
 use crate::ops::filled;
-use crate::shape::{Dim, guards};
+use crate::shape::{Dim, MOST_AXES, guards};
 use crate::tensor::Tensor;
 
 pub(super) type Operator = fn(&Call) -> Result<Vec<Value>>;
 
 /// Makes `find`, from operators that give one tensor and those that give several values.
 macro_rules! operators {
-    (|$call:ident| one { $($one:literal => $tensor:expr,)* } many { $($many:literal => $values:expr,)* }) => {
+    (|$call:ident| one { $($one:pat => $tensor:expr,)* } many { $($many:pat => $values:expr,)* }) => {
         pub(super) fn find(name: &str) -> Option<super::call::Operator> {
             Some(match name {
                 $($one => |$call| Ok(vec![super::call::Value::Tensor($tensor)]),)*
@@ -32,8 +32,11 @@ pub(super) use operators;
 pub(super) enum Setting {
     Integers(Vec<i64>),
     Floats(Vec<f32>),
-    Text(String),
+    Texts(Vec<String>),
     Tensor(Stored),
+    /// Of integers of so many bits.
+    Narrow(Stored, usize),
+    Body(Body),
 }
 
 #[derive(Clone)]
@@ -43,6 +46,13 @@ pub(super) enum Value {
     Ratio(Ratio),
     /// A constant without axes, which kernels then hold as a number.
     Float(f64, DType),
+    /// A constant vector of a few `f32`s, which an operator can read without ending a segment.
+    Floats(Vec<f32>),
+    /// Of integers of so many bits, fewer than its type has.
+    Narrow(Tensor, usize),
+    Sequence(Vec<Tensor>),
+    /// An optional that is empty. Any other is its element.
+    Absent,
 }
 
 impl From<Tensor> for Value {
@@ -65,17 +75,28 @@ pub(super) fn only_float(stored: &Stored) -> Option<f64> {
 
 impl Value {
     pub fn of(stored: &Stored, device: Device) -> Result<Self> {
+        if stored.ty.dtype == DType::F32 && matches!(stored.shape()[..], [len] if len <= 2 * MOST_AXES) {
+            return Ok(Self::Floats(bytemuck::pod_collect_to_vec(&stored.bytes)));
+        }
         let float = only_float(stored).filter(|_| stored.ty.rank() == 0).map(|own| Self::Float(own, stored.ty.dtype));
         float.or_else(|| Known::of(stored).map(Self::Known)).map_or_else(|| Ok(stored.tensor()?.to(device).into()), Ok)
     }
 
     pub fn checked(self) -> Result<Self> {
-        if let Self::Tensor(tensor) = self { tensor.into_checked().map(Self::Tensor) } else { Ok(self) }
+        let tensors = match &self {
+            Self::Tensor(tensor) | Self::Narrow(tensor, _) => std::slice::from_ref(tensor),
+            Self::Sequence(tensors) => tensors,
+            _ => &[],
+        };
+        tensors.iter().find_map(Tensor::error).cloned().map_or(Ok(self), Err)
     }
 
     pub fn tensor(&self, device: Device) -> Result<Tensor> {
         match self {
-            Self::Tensor(tensor) => Ok(tensor.clone()),
+            Self::Tensor(tensor) | Self::Narrow(tensor, _) => Ok(tensor.clone()),
+            Self::Floats(floats) => Tensor::from(&floats[..]).to(device).into_checked(),
+            Self::Sequence(_) => Err(error!(Format, "a sequence stands where a tensor belongs")),
+            Self::Absent => Err(error!(Value, "an optional is empty where a tensor belongs")),
             Self::Known(known) => known.tensor(device),
             Self::Ratio(ratio) => ratio.tensor(device),
             Self::Float(float, dtype) => filled(Number::Float(*float), Type::new(*dtype, &[]), device),
@@ -87,6 +108,7 @@ pub(super) struct Call<'a> {
     pub node: &'a Node,
     pub opset: i64,
     pub device: Device,
+    pub scope: &'a Scope<'a>,
     pub operands: Vec<Option<&'a Value>>,
 }
 
@@ -96,7 +118,17 @@ pub(super) fn position(axis: i64, rank: usize) -> Result<usize> {
     Ok(axis.rem_euclid(rank as i64) as usize)
 }
 
-impl Call<'_> {
+impl<'a> Call<'a> {
+    pub fn new(node: &'a Node, scope: &'a Scope<'a>, operands: Vec<Option<&'a Value>>) -> Self {
+        Self { node, opset: node.opset, device: scope.device, scope, operands }
+    }
+
+    /// Runs an operator with this node's attributes on other operands.
+    pub fn on<R>(&self, operands: impl IntoIterator<Item = Option<Tensor>>, operator: impl FnOnce(&Call) -> R) -> R {
+        let values = Vec::from_iter(operands.into_iter().map(|operand| operand.map(Value::Tensor)));
+        operator(&Call { operands: values.iter().map(Option::as_ref).collect(), ..*self })
+    }
+
     pub fn value(&self, at: usize) -> Option<&Value> {
         self.operands.get(at).copied().flatten()
     }
@@ -133,9 +165,8 @@ impl Call<'_> {
         if self.inner_dtype(first.dtype()) == first.dtype() {
             return operator(self);
         }
-        let widened = |at| Ok(self.optional(at)?.map(|x| Value::Tensor(self.widened(&x))));
-        let values = (0..self.operands.len()).map(widened).collect::<Result<Vec<_>>>()?;
-        Ok(operator(&Call { operands: values.iter().map(Option::as_ref).collect(), ..*self })?.cast(first.dtype()))
+        let widened = |at| Ok(self.optional(at)?.map(|x| self.widened(&x)));
+        Ok(self.on((0..self.operands.len()).map(widened).collect::<Result<Vec<_>>>()?, operator)?.cast(first.dtype()))
     }
 
     pub fn wants(&self, output: usize) -> bool {
@@ -159,6 +190,33 @@ impl Call<'_> {
 
     pub fn needed_dims(&self, at: usize, name: &str) -> Result<Vec<Dim>> {
         self.dims(at, name)?.ok_or_else(|| error!(Format, "it lacks its `{name}`"))
+    }
+
+    /// As [`needed_dims`](Self::needed_dims), for integers that cannot be negative. Those need not be read: the graph binds them.
+    pub fn sizes(&self, at: usize, name: &str) -> Result<Vec<Dim>> {
+        match self.value(at) {
+            Some(Value::Tensor(tensor)) if tensor.dtype().is_integer() && tensor.numel() <= MOST_AXES => {
+                let sizes = Vec::from_iter(tensor.flatten(0, -1).unbind(0).iter().map(Tensor::to_dim));
+                sizes.iter().try_for_each(|size| size.size().map(drop)).map(|()| sizes)
+            }
+            _ => self.needed_dims(at, name),
+        }
+    }
+
+    pub fn size(&self, at: usize, name: &str) -> Result<Dim> {
+        match self.sizes(at, name)?[..] {
+            [only] => Ok(only),
+            _ => Err(error!(Format, "its `{name}` must be one number")),
+        }
+    }
+
+    /// The floats of an operand, or else of the attribute that earlier opsets have in its place.
+    pub fn floats(&self, at: usize, name: &str) -> Result<Vec<f32>> {
+        match (self.value(at), self.node.settings.get(name)) {
+            (Some(Value::Floats(floats)), _) | (None, Some(Setting::Floats(floats))) => Ok(floats.clone()),
+            (Some(other), _) => other.tensor(self.device)?.cast(DType::F32).to_vec(),
+            _ => Ok(Vec::new()),
+        }
     }
 
     pub fn dim(&self, at: usize, name: &str) -> Result<Dim> {
@@ -203,7 +261,39 @@ impl Call<'_> {
     }
 
     pub fn text(&self, name: &str) -> Option<&str> {
-        if let Some(Setting::Text(own)) = self.node.settings.get(name) { Some(own) } else { None }
+        self.texts(name).first().map(String::as_str)
+    }
+
+    pub fn texts(&self, name: &str) -> &[String] {
+        if let Some(Setting::Texts(texts)) = self.node.settings.get(name) { texts } else { &[] }
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.node.settings.contains_key(name)
+    }
+
+    /// An attribute that must be given, and above 0.
+    pub fn count(&self, name: &str) -> Result<usize> {
+        let count = usize::try_from(self.int(name, 0)).ok().filter(|&count| count > 0);
+        count.ok_or_else(|| error!(Format, "its `{name}` must be a number above 0"))
+    }
+
+    pub fn dtype(&self, name: &str, default: DType) -> Result<DType> {
+        if self.flag(name) { protobuf::dtype(self.int(name, 0)) } else { Ok(default) }
+    }
+
+    pub fn body(&self, name: &str) -> Result<&Body> {
+        let Some(Setting::Body(body)) = self.node.settings.get(name) else {
+            return Err(error!(Format, "it lacks its `{name}`"));
+        };
+        Ok(body)
+    }
+
+    /// An operand that must have so many axes.
+    pub fn ranked(&self, at: usize, rank: usize) -> Result<Tensor> {
+        let x = self.x(at)?;
+        ensure!(x.rank() == rank, Shape, "its input {at} must have {rank} axes, not the shape {}", x.shape());
+        Ok(x)
     }
 
     /// One of these words. The first is the default.

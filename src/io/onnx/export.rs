@@ -2,20 +2,25 @@
 
 use super::builder::{Builder, int, tensor, value_info};
 use super::lower;
-use super::schema::{self, Attribute, GRAPH_FIELD, INITIALIZER_FIELD, Opset, RAW_DATA_FIELD};
+use super::schema::{self, Attribute, Entry, GRAPH_FIELD, INITIALIZER_FIELD, Opset, RAW_DATA_FIELD};
 use crate::dtype::DType;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::io::extent::Sink;
 use crate::io::graph::Captured;
-use crate::io::protobuf;
 use crate::io::stored::{Elements, Stored, Unwritten};
+use crate::io::{Options, files, protobuf};
 use crate::ir::{Cond, Graph, Loop, Op, Trips, Type};
 use crate::shape::Size;
 use crate::shape::guards::Sign;
 use bytes::Bytes;
+use std::path::Path;
 
 const OPSET: i64 = 18;
 const IR_VERSION: i64 = 8;
+/// Of a protocol buffer.
+const MAX_LEN: usize = (1 << 31) - 1;
+/// Each external weight starts at a multiple of this, so that any system can map it.
+const ALIGNMENT: usize = 1 << 16;
 
 /// A value of the file. ONNX's elementwise operators broadcast by themselves, so it may still have to be repeated.
 #[derive(Clone)]
@@ -52,7 +57,27 @@ fn attribute(name: &str, graph: &schema::Graph) -> Attribute {
     Attribute { name: name.into(), kind: 5, g: Some(protobuf::encode(graph)), ..Default::default() }
 }
 
-pub(in crate::io) fn encode(captured: &Captured) -> Result<Vec<Piece>> {
+/// Writes the file. If it would be too large for one, the weights go into `NAME.data` beside it.
+pub(in crate::io) fn write(captured: &Captured, path: &Path, options: &Options) -> Result<()> {
+    let stream = |pieces: &[Piece], sink: Sink| pieces.iter().try_for_each(|piece| piece.stream(sink));
+    let (whole, _) = encode(captured, None)?;
+    if total_len(&whole) <= MAX_LEN {
+        return files::write(path, options, |sink| stream(&whole, sink));
+    }
+    ensure!(options.key.is_none(), Format, "an encrypted ONNX file holds at most 2 GiB; export it as `.sporecast`");
+    let name = path.file_name().and_then(|name| name.to_str()).ok_or_else(|| error!(Value, "its name is not UTF-8"))?;
+    let name = format!("{name}.data");
+    let (graph, weights) = encode(captured, Some(&name))?;
+    ensure!(total_len(&graph) <= MAX_LEN, Format, "its constants take more than 2 GiB; make them parameters");
+    // Both are written in full before either replaces an older file.
+    files::write(path, options, |sink| {
+        stream(&graph, sink)?;
+        files::write(&path.with_file_name(&name), options, |sink| stream(&weights, sink))
+    })
+}
+
+/// The pieces of the file, and those of the external one if that has a name.
+fn encode(captured: &Captured, external: Option<&str>) -> Result<(Vec<Piece>, Vec<Piece>)> {
     ensure!(
         captured.updated.is_empty(),
         Format,
@@ -75,30 +100,39 @@ pub(in crate::io) fn encode(captured: &Captured) -> Result<Vec<Piece>> {
         producer_version: env!("CARGO_PKG_VERSION").into(),
         graph: None,
         opsets: vec![protobuf::encode(&Opset { domain: String::new(), version: OPSET })],
+        functions: Vec::new(),
     };
-    let mut graph = vec![Piece::Encoded(protobuf::encode(&graph))];
+    let (mut graph, mut weights, mut offset) = (vec![Piece::Encoded(protobuf::encode(&graph))], Vec::new(), 0);
     for source in &captured.sources {
-        if let Some((name, _)) = &source.parameter {
-            let weight = Unwritten::of(&source.value)?;
-            let header = Piece::Encoded(protobuf::encode(&tensor(name, weight.ty().dtype, &weight.shape())));
-            let elements = field(RAW_DATA_FIELD, vec![Piece::Weight(weight)]);
-            graph.extend(field(INITIALIZER_FIELD, [vec![header], elements].concat()));
+        let Some((name, _)) = &source.parameter else { continue };
+        let weight = Unwritten::of(&source.value)?;
+        let (mut header, len, mut elements) =
+            (tensor(name, weight.ty().dtype, &weight.shape()), weight.byte_len(), Vec::new());
+        if let Some(location) = external.filter(|_| len >= ALIGNMENT) {
+            let entries = [("location", location.into()), ("offset", offset.to_string()), ("length", len.to_string())];
+            header.external_data =
+                entries.map(|(key, value)| protobuf::encode(&Entry { key: key.into(), value })).into();
+            header.data_location = 1;
+            weights
+                .extend([Piece::Weight(weight), Piece::Encoded(vec![0; len.next_multiple_of(ALIGNMENT) - len].into())]);
+            offset += len.next_multiple_of(ALIGNMENT);
+        } else {
+            elements = field(RAW_DATA_FIELD, vec![Piece::Weight(weight)]);
         }
+        graph.extend(field(INITIALIZER_FIELD, [vec![Piece::Encoded(protobuf::encode(&header))], elements].concat()));
     }
-    let pieces = [vec![Piece::Encoded(protobuf::encode(&model))], field(GRAPH_FIELD, graph)].concat();
-    ensure!(total_len(&pieces) < 1 << 31, Format, "one ONNX file holds at most 2 GiB; export it as `.sporecast`");
-    Ok(pieces)
+    Ok(([vec![Piece::Encoded(protobuf::encode(&model))], field(GRAPH_FIELD, graph)].concat(), weights))
 }
 
 /// A stretch of the file.
 #[derive(Clone)]
-pub(in crate::io) enum Piece {
+enum Piece {
     Encoded(Bytes),
     Weight(Unwritten),
 }
 
 impl Piece {
-    pub fn stream(&self, sink: Sink) -> Result<()> {
+    fn stream(&self, sink: Sink) -> Result<()> {
         match self {
             Self::Encoded(bytes) => sink(bytes),
             Self::Weight(weight) => weight.stream(sink),

@@ -14,6 +14,7 @@ const MAX_FIELDS: usize = 1 << 18;
 
 pub(super) struct File {
     pub opsets: Vec<Bytes>,
+    pub functions: Vec<Bytes>,
     /// Without its initializers.
     pub graph: schema::Graph,
     pub initializers: Vec<Extent>,
@@ -33,7 +34,7 @@ impl File {
         }
         let mut graph: schema::Graph = decode(&rest.into())?;
         initializers.extend(graph.initializers.drain(..).map(Extent::from));
-        Ok(Self { opsets: model.opsets, graph, initializers })
+        Ok(Self { opsets: model.opsets, functions: model.functions, graph, initializers })
     }
 }
 

@@ -1,21 +1,20 @@
 //! ONNX files, read and written.
 
-mod arrange;
+mod body;
 mod builder;
 mod call;
+mod elements;
 mod export;
 mod file;
 mod known;
 mod lower;
 mod lower_pointwise;
 mod lower_reduce;
-mod math;
 mod model;
-mod pointwise;
+mod operators;
 mod ratio;
-mod scatter;
+mod reader;
 mod schema;
-mod windows;
 
-pub(super) use export::encode;
+pub(super) use export::write;
 pub(super) use model::load;

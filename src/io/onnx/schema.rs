@@ -20,6 +20,28 @@ pub(super) struct Model {
     pub graph: Option<Bytes>,
     #[prost(bytes = "bytes", repeated, tag = "8")]
     pub opsets: Vec<Bytes>,
+    #[prost(bytes = "bytes", repeated, tag = "25")]
+    pub functions: Vec<Bytes>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct Function {
+    #[prost(string, tag = "1")]
+    pub name: String,
+    #[prost(string, repeated, tag = "4")]
+    pub inputs: Vec<String>,
+    #[prost(string, repeated, tag = "5")]
+    pub outputs: Vec<String>,
+    #[prost(bytes = "bytes", repeated, tag = "7")]
+    pub nodes: Vec<Bytes>,
+    #[prost(bytes = "bytes", repeated, tag = "9")]
+    pub opsets: Vec<Bytes>,
+    #[prost(string, tag = "10")]
+    pub domain: String,
+    #[prost(bytes = "bytes", repeated, tag = "11")]
+    pub defaults: Vec<Bytes>,
+    #[prost(string, tag = "13")]
+    pub overload: String,
 }
 
 #[derive(Clone, Message)]
@@ -60,6 +82,8 @@ pub(super) struct Node {
     pub attributes: Vec<Bytes>,
     #[prost(string, tag = "7")]
     pub domain: String,
+    #[prost(string, tag = "8")]
+    pub overload: String,
 }
 
 #[derive(Clone, Message)]
@@ -80,8 +104,25 @@ pub(super) struct Attribute {
     pub floats: Vec<f32>,
     #[prost(int64, repeated, packed = "false", tag = "8")]
     pub ints: Vec<i64>,
+    #[prost(bytes = "bytes", repeated, tag = "9")]
+    pub strings: Vec<Bytes>,
     #[prost(int32, tag = "20")]
     pub kind: i32,
+    /// Inside a function, the caller's attribute that it stands for.
+    #[prost(string, tag = "21")]
+    pub reference: String,
+    #[prost(bytes = "bytes", optional, tag = "22")]
+    pub sparse: Option<Bytes>,
+}
+
+#[derive(Clone, Message)]
+pub(super) struct SparseTensor {
+    #[prost(bytes = "bytes", tag = "1")]
+    pub values: Bytes,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub indices: Bytes,
+    #[prost(int64, repeated, packed = "false", tag = "3")]
+    pub dims: Vec<i64>,
 }
 
 #[derive(Clone, Message)]
@@ -130,6 +171,8 @@ pub(super) struct ValueInfo {
 pub(super) struct TypeProto {
     #[prost(message, optional, tag = "1")]
     pub tensor: Option<TensorType>,
+    #[prost(bytes = "bytes", optional, tag = "4")]
+    pub sequence: Option<Bytes>,
 }
 
 #[derive(Clone, Message)]

@@ -4,6 +4,8 @@
 mod attention;
 mod convolution;
 mod cross_entropy;
+#[cfg(feature = "onnx")]
+mod integer_product;
 mod linear;
 mod normalize;
 mod paged_attention;
@@ -16,6 +18,8 @@ mod softmax;
 pub(crate) use attention::*;
 pub(crate) use convolution::*;
 pub(crate) use cross_entropy::*;
+#[cfg(feature = "onnx")]
+pub(crate) use integer_product::*;
 pub(crate) use linear::*;
 pub(crate) use normalize::*;
 pub(crate) use paged_attention::*;

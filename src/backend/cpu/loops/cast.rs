@@ -19,6 +19,10 @@ pub(crate) fn cast(from: DType, to: DType) -> Loop {
             _ => blocked!(|x: u64, _: (), _: ()| x),
         },
         (Bool | U8, F32) => blocked!(|x: u8, _: (), _: ()| f32::from(x)),
+        (I8, F32) => blocked!(|x: i8, _: (), _: ()| f32::from(x)),
+        (I32, F32) => blocked!(|x: i32, _: (), _: ()| x as f32),
+        (F32, U8) => blocked!(|x: f32, _: (), _: ()| truncated(x, 0.0, 255.0) as u8),
+        (F32, I8) => blocked!(|x: f32, _: (), _: ()| truncated(x, -128.0, 127.0) as i8),
         (F32, Bool) => blocked!(|x: f32, _: (), _: ()| u8::from(x != 0.0)),
         (BF16, F32) => floats::<bf16, f32>,
         (F32, BF16) => floats::<f32, bf16>,
@@ -26,6 +30,14 @@ pub(crate) fn cast(from: DType, to: DType) -> Loop {
         (F32, F16) => floats::<f32, f16>,
         _ => with_element!(from, A => with_element!(to, B => convert::<A, B>())),
     }
+}
+
+/// What `as` gives for an integer type of this range, in a form that the compiler vectorises.
+#[inline(always)]
+fn truncated(x: f32, low: f32, high: f32) -> i32 {
+    let within = if x.is_nan() { 0.0 } else { x.clamp(low, high) };
+    // SAFETY: it is a number that an `i32` holds.
+    unsafe { within.to_int_unchecked() }
 }
 
 fn convert<A: Convert, B: Convert>() -> Loop {

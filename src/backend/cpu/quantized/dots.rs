@@ -18,6 +18,17 @@ pub(super) trait Dots: Copy {
     /// In each lane, the sum of its unsigned `weights`, less the format's zero, times the signed bytes of `inputs`. `bias` is the
     /// sum of those bytes times minus that zero.
     fn dot<F: Format>(self, weights: &[Vector<Self::S>], inputs: &[i32], bias: i32) -> Vector<Self::S>;
+
+    /// Adds to the `i32` in each lane its four `signed` bytes times the four of `unsigned`.
+    #[inline(always)]
+    fn add_bytes(self, mut sums: Vector<Self::S>, unsigned: u32, signed: Vector<Self::S>) -> Vector<Self::S> {
+        let lanes: &mut [i32] = bytemuck::cast_slice_mut(std::slice::from_mut(&mut sums.raw));
+        for (sum, signed) in lanes.iter_mut().zip(bytemuck::cast_slice::<_, [i8; 4]>(signed.as_slice())) {
+            *sum =
+                sum.wrapping_add((0..4).map(|at| i32::from(unsigned.to_le_bytes()[at]) * i32::from(signed[at])).sum());
+        }
+        sums
+    }
 }
 
 /// Plain loops, for any processor.
@@ -91,6 +102,14 @@ pub(super) mod x86 {
                 Vector { simd: self.0, raw: cast(_mm512_cvtepi32_ps(sum)) }
             }
         }
+
+        #[inline(always)]
+        fn add_bytes(self, sums: Vector<V4>, unsigned: u32, signed: Vector<V4>) -> Vector<V4> {
+            // SAFETY: `new` has found the instructions.
+            let raw =
+                unsafe { _mm512_dpbusd_epi32(cast(sums.raw), _mm512_set1_epi32(unsigned as i32), cast(signed.raw)) };
+            Vector { raw: cast(raw), ..sums }
+        }
     }
 
     impl Dots for V3 {
@@ -122,6 +141,21 @@ pub(super) mod x86 {
                     sum = _mm256_add_epi32(sum, _mm256_madd_epi16(narrow, _mm256_set1_epi16(1)));
                 }
                 Vector { simd: self, raw: cast(_mm256_cvtepi32_ps(sum)) }
+            }
+        }
+
+        /// The instruction for pairs of bytes saturates, so the even and the odd ones are multiplied as 16 bits.
+        #[inline(always)]
+        fn add_bytes(self, sums: Vector<Self>, unsigned: u32, signed: Vector<Self>) -> Vector<Self> {
+            // SAFETY: the token proves that there is AVX2.
+            unsafe {
+                let (a, b) = (_mm256_set1_epi32(unsigned as i32), cast(signed.raw));
+                let even = _mm256_madd_epi16(
+                    _mm256_and_si256(a, _mm256_set1_epi16(255)),
+                    _mm256_srai_epi16(_mm256_slli_epi16(b, 8), 8),
+                );
+                let odd = _mm256_madd_epi16(_mm256_srli_epi16(a, 8), _mm256_srai_epi16(b, 8));
+                Vector { raw: cast(_mm256_add_epi32(cast(sums.raw), _mm256_add_epi32(even, odd))), ..sums }
             }
         }
     }

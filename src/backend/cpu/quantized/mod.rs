@@ -1,12 +1,14 @@
 //! Quantised matrices. [`panels`] is their layout, [`formats`] reads it, and the kernels are [`product`] and [`rows`]. This file
-//! converts whole arrays between that layout and a file's.
+//! converts whole arrays between that layout and a file's. [`bytes`] multiplies plain bytes with the same instructions.
 
+mod bytes;
 mod dots;
 mod formats;
 mod panels;
 mod product;
 mod rows;
 
+pub(super) use bytes::ByteProduct;
 pub(super) use product::Product;
 pub(super) use rows::Rows;
 

@@ -6,7 +6,7 @@ use super::ratio;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::io::stored::Stored;
-use crate::ops::{self, Operand, where_};
+use crate::ops::{self, where_};
 use crate::shape::{Dim, IntoShape};
 use crate::tensor::Tensor;
 use bytes::Bytes;
@@ -25,7 +25,8 @@ fn constant(call: &Call) -> Result<Value> {
         Setting::Tensor(stored) => Value::of(stored, call.device),
         Setting::Integers(own) => listed(DType::I64, bytemuck::cast_slice(own)),
         Setting::Floats(own) => listed(DType::F32, bytemuck::cast_slice(own)),
-        Setting::Text(_) => Err(error!(Format, "tensors cannot hold strings")),
+        Setting::Narrow(stored, bits) => Ok(Value::Narrow(stored.tensor()?.to(call.device), *bits)),
+        Setting::Texts(_) | Setting::Body(_) => Err(error!(Format, "its value is not of numbers")),
     }
 }
 
@@ -35,7 +36,7 @@ fn constant_of_shape(call: &Call) -> Result<Tensor> {
             .map_or_else(|| Value::of(own, call.device), |float| Ok(Value::Float(float, own.ty.dtype)))?,
         _ => Value::Float(0.0, DType::F32),
     };
-    Ok(value.tensor(call.device)?.reshape([0; 0]).broadcast_to(call.needed_dims(0, "shape")?))
+    Ok(value.tensor(call.device)?.reshape([0; 0]).broadcast_to(call.sizes(0, "shape")?))
 }
 
 fn range(call: &Call) -> Result<Tensor> {
@@ -52,6 +53,9 @@ fn range(call: &Call) -> Result<Tensor> {
         let len = ((number(1)? - number(0)?) / number(2)?).ceil();
         ensure!(len.is_finite(), Value, "the range has no end");
         Dim::from(len as i64)
+    } else if (0..3).any(|at| matches!(call.value(at), Some(Value::Tensor(_)))) {
+        let [start, limit, step] = [start.clone(), call.x(1)?, step.clone()].map(|x| x.cast(DType::I64));
+        (-(start - limit).floor_divide(step)).maximum(0).to_dim()
     } else {
         -((call.dim(0, "start")? - call.dim(1, "limit")?) / call.dim(2, "delta")?)
     };
@@ -78,7 +82,7 @@ fn flatten(call: &Call) -> Result<Tensor> {
 
 fn expand(call: &Call) -> Result<Tensor> {
     let x = call.x(0)?;
-    ops::expand(&x, &ops::broadcast(&x.ty()?.shape, &call.needed_dims(1, "shape")?.into_shape().sizes()?)?)
+    ops::expand(&x, &ops::broadcast(&x.ty()?.shape, &call.sizes(1, "shape")?.into_shape().sizes()?)?)
 }
 
 fn slice(call: &Call) -> Result<Tensor> {
@@ -99,11 +103,6 @@ fn split(call: &Call) -> Result<Vec<Tensor>> {
     Ok(x.split(axis, call.dims(1, "split")?.filter(|sizes| !sizes.is_empty()).unwrap_or_else(even)))
 }
 
-pub(super) fn padded(x: &Tensor, axis: usize, [before, after]: [Dim; 2], value: impl Operand) -> Tensor {
-    let amounts = (axis..x.rank()).map(|own| if own == axis { (before, after) } else { (0.into(), 0.into()) });
-    x.pad(&Vec::from_iter(amounts), value)
-}
-
 fn pad(call: &Call) -> Result<Tensor> {
     let (mut x, amounts) = (call.x(0)?, call.needed_dims(1, "pads")?);
     let axes = call.integers(3, "axes")?.unwrap_or_else(|| (0..x.rank() as i64).collect());
@@ -116,7 +115,7 @@ fn pad(call: &Call) -> Result<Tensor> {
         amounts.len()
     );
     let mode = call.choice("mode", &["constant", "reflect", "edge", "wrap"])?;
-    let value = call.optional(2)?.map_or_else(|| x.zeros_shaped([0; 0]), |own| own.reshape([0; 0]));
+    let value = call.optional(2)?.unwrap_or_else(|| x.zeros_shaped(()).full_like(call.float("value", 0.0))).reshape(());
     for (at, &axis) in axes.iter().enumerate() {
         let (axis, both) = (position(axis, x.rank())?, [amounts[at], amounts[at + axes.len()]]);
         let ([before, after], [front, back]) = (both.map(|own| own.max(0)), both.map(|own| (-own).max(0)));
@@ -125,36 +124,20 @@ fn pad(call: &Call) -> Result<Tensor> {
             let total = before + len + after;
             ensure!(total >= 0, Shape, "the pads {both:?} take more than the {} elements of axis {axis}", x.dim(axis));
             ensure!(mode == "constant" || total == 0, Shape, "axis {axis} has no elements left for the mode `{mode}`");
-            x = padded(&x.narrow(axis, 0, 0), axis, [total, 0.into()], &value);
+            x = x.narrow(axis, 0, 0).pad_axis(axis, [total, 0.into()], &value);
             continue;
         }
         x = x.narrow(axis, front, len);
         let sources = || x.counting(before + len + after) - before;
         x = match mode {
             _ if (before + after).size()?.constant() == Some(0) => x,
-            "constant" => padded(&x, axis, [before, after], &value),
+            "constant" => x.pad_axis(axis, [before, after], &value),
             "edge" => x.index_select(axis, &sources().clamp(0, len - 1)),
             "wrap" => x.index_select(axis, &sources().remainder(len)),
             _ => x.index_select(axis, &(-(sources().remainder((len * 2 - 2).max(1)) - (len - 1)).abs() + (len - 1))),
         };
     }
     Ok(x)
-}
-
-/// The data, the axis, and the indices, with negative ones counted from the end.
-pub(super) fn indexed(call: &Call) -> Result<(Tensor, usize, Tensor)> {
-    let (x, indices) = (call.x(0)?, ops::positions(&call.x(1)?)?);
-    let axis = call.axis(0, x.rank())?;
-    let len = x.dim(axis);
-    Ok((x, axis, where_(&(indices.lt(0) & indices.ge(-len)), &indices + len, &indices)))
-}
-
-fn gather(call: &Call) -> Result<Tensor> {
-    let (x, axis, indices) = indexed(call)?;
-    Ok(match call.value(1) {
-        Some(Value::Known(own)) if own.shape.is_empty() => x.select(axis, own.items[0]),
-        _ => x.index_select(axis, &indices),
-    })
 }
 
 fn one_hot(call: &Call) -> Result<Tensor> {
@@ -177,22 +160,53 @@ fn reshape(call: &Call) -> Result<Tensor> {
     Ok(x.reshape(call.new_shape(&dims(&x))?))
 }
 
+fn crop_or_pad(call: &Call) -> Result<Tensor> {
+    let (x, sizes) = (call.x(0)?, call.sizes(1, "shape")?);
+    let axes = call.list("axes").map_or_else(|| (0..x.rank() as i64).collect(), <[_]>::to_vec);
+    ensure!(axes.len() == sizes.len(), Shape, "it has {} sizes for {} axes", sizes.len(), axes.len());
+    axes.into_iter().zip(sizes).try_fold(x, |x, (axis, new)| {
+        let axis = position(axis, x.rank())?;
+        let (missing, spare) = ((new - x.dim(axis)).max(0), (x.dim(axis) - new).max(0));
+        x.pad_axis(axis, [missing / 2, missing - missing / 2], 0).narrow(axis, spare / 2, new).into_checked()
+    })
+}
+
+/// In the mode `DCR` the place in the block is the outer part of the channel, and in `CRD` the inner one.
+fn blocks(call: &Call, is_to_space: bool) -> Result<Tensor> {
+    let (x, side) = (call.ranked(0, 4)?, call.count("blocksize")?);
+    let (area, is_outer) = (Dim::from(side) * side, call.choice("mode", &["DCR", "CRD"])? == "DCR");
+    let swapped = |x: &Tensor, sizes: [Dim; 2]| {
+        if is_outer { x.unflatten(1, sizes).transpose(1, 2).flatten(1, 2) } else { x.clone() }
+    };
+    Ok(match is_to_space {
+        true => ops::pixel_shuffle(&swapped(&x, [area, x.dim(1) / area]), side),
+        false => swapped(&ops::pixel_unshuffle(&x, side), [x.dim(1), area]),
+    })
+}
+
+fn eye(call: &Call) -> Result<Tensor> {
+    let x = call.ranked(0, 2)?;
+    let diagonals = x.counting(x.dim(1)) - x.counting(x.dim(0)).unsqueeze(1);
+    Ok(diagonals.eq(call.int("k", 0)).cast(call.dtype("dtype", x.dtype())?))
+}
+
 operators! {
     |c| one {
+        "CenterCropPad" => crop_or_pad(c)?,
         "Concat" => ops::concat(&c.all()?, c.int("axis", 0)),
         "ConstantOfShape" => constant_of_shape(c)?,
+        "DepthToSpace" => blocks(c, true)?,
         "Expand" => expand(c)?,
+        "EyeLike" => eye(c)?,
         "Flatten" => flatten(c)?,
-        "Gather" => gather(c)?,
-        "GatherElements" => indexed(c).map(|(x, axis, indices)| x.gather(axis, &indices))?,
         "OneHot" => one_hot(c)?,
         "Pad" => pad(c)?,
         "Range" => range(c)?,
         "Reshape" => reshape(c)?,
-        "ScatterElements" => super::scatter::scatter_elements(c)?,
         "Slice" => slice(c)?,
+        "SpaceToDepth" => blocks(c, false)?,
         "Squeeze" => reshape(c)?,
-        "Tile" => c.x(0)?.tile(c.needed_dims(1, "repeats")?),
+        "Tile" => c.x(0)?.tile(c.sizes(1, "repeats")?),
         "Transpose" => c.x(0).map(|x| x.permute(c.list("perm").map_or_else(|| (0..x.rank() as i64).rev().collect(), <[_]>::to_vec)))?,
         "Trilu" => triangle(c)?,
         "Unsqueeze" => reshape(c)?,

@@ -1,48 +1,18 @@
 //! ONNX's convolutions and pools, over any number of axes.
 
-use super::arrange::{dims, padded};
+use super::arrange::dims;
 use super::call::{Call, operators};
 use super::math::extreme;
 use crate::error::{Result, ensure};
 use crate::ir::{Op, Span};
-use crate::ops::{Operand, Sweep};
+use crate::ops::walk::{MAX_PLANES, Walk, by_planes, convolve, over_taps, sweep, taps};
 use crate::shape::Dim;
 use crate::tensor::{Tensor, apply};
 
 /// Of a stride, a dilation, a kernel or a padding.
 const MAX_SETTING: i64 = 1 << 20;
-/// Of the taps along all axes but the last two, each of which is a convolution.
-const MAX_PLANES: usize = 1 << 12;
 
-/// How a window moves along one axis.
-#[derive(Clone, Copy)]
-struct Walk {
-    kernel: usize,
-    stride: usize,
-    dilation: usize,
-    pads: [Dim; 2],
-}
-
-impl Walk {
-    fn still() -> Self {
-        Self { kernel: 1, stride: 1, dilation: 1, pads: [0.into(); 2] }
-    }
-
-    fn reach(&self) -> usize {
-        (self.kernel - 1) * self.dilation + 1
-    }
-
-    fn steps(&self, len: Dim) -> Dim {
-        (len + self.pads[0] + self.pads[1] - self.reach()) / self.stride + 1
-    }
-
-    /// The length that the transposed convolution covers.
-    fn spread(&self, len: Dim) -> Dim {
-        (len - 1) * self.stride + self.reach()
-    }
-}
-
-fn numbers(call: &Call, name: &str, count: usize, least: i64) -> Result<Vec<usize>> {
+pub(super) fn numbers(call: &Call, name: &str, count: usize, least: i64) -> Result<Vec<usize>> {
     let given = call.list(name).filter(|own| !own.is_empty()).map_or_else(|| vec![least; count], <[_]>::to_vec);
     let fits = given.len() == count && given.iter().all(|own| (least..=MAX_SETTING).contains(own));
     ensure!(fits, Value, "its `{name}` must be {count} numbers from {least} to 2^20, not {given:?}");
@@ -57,7 +27,7 @@ fn halves(total: Dim, is_upper: bool) -> [Dim; 2] {
     if is_upper { [total / 2, total - total / 2] } else { [total - total / 2, total / 2] }
 }
 
-fn walks(call: &Call, x: &Tensor, weight: Option<&Tensor>) -> Result<Vec<Walk>> {
+pub(super) fn walks(call: &Call, x: &Tensor, weight: Option<&Tensor>) -> Result<Vec<Walk>> {
     ensure!(
         x.rank() > 2 && weight.is_none_or(|own| own.rank() == x.rank()),
         Shape,
@@ -87,44 +57,11 @@ fn walks(call: &Call, x: &Tensor, weight: Option<&Tensor>) -> Result<Vec<Walk>> 
         let pads = match mode {
             "NOTSET" => [pads[at].into(), pads[at + count].into()],
             "VALID" => walk.pads,
-            _ => halves((walk.spread((len + (walk.stride - 1)) / walk.stride) - len).max(0), mode == "SAME_UPPER"),
+            _ => halves(walk.same_padding(len), mode == "SAME_UPPER"),
         };
         Walk { pads, ..walk }
     };
     Ok((0..count).map(walk).collect())
-}
-
-fn sweep(walks: [Walk; 2], groups: usize) -> Sweep {
-    let [before, after] = [0, 1].map(|side| walks.map(|own| own.pads[side]));
-    Sweep { stride: walks.map(|own| own.stride), dilation: walks.map(|own| own.dilation), groups, before, after }
-}
-
-/// Runs `work` on the planes along axis 2, as part of the batch.
-fn by_planes(x: &Tensor, work: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
-    let result = work(&x.transpose(1, 2).flatten(0, 1))?.into_checked()?;
-    Ok(result.reshape([&[x.dim(0), x.dim(2)], &dims(&result)[1..]].concat()).transpose(1, 2))
-}
-
-fn over_taps(walk: &Walk, term: impl Fn(usize) -> Result<Tensor>) -> Result<Tensor> {
-    (1..walk.kernel).try_fold(term(0)?, |sum, tap| Ok(sum + term(tap)?))
-}
-
-fn convolve(x: &Tensor, weight: &Tensor, walks: &[Walk], groups: usize) -> Result<Tensor> {
-    match *walks {
-        [rows, columns] => sweep([rows, columns], groups).convolve(x, weight, None),
-        [only] => Ok(convolve(&x.unsqueeze(2), &weight.unsqueeze(2), &[Walk::still(), only], groups)?.squeeze(2)),
-        _ => over_taps(&walks[0], |tap| {
-            let (walk, start) = (walks[0], Dim::from(tap * walks[0].dilation));
-            let steps = walk.steps(x.dim(2));
-            ensure!(steps > 0, Shape, "the window spans {} planes, which is more than there are", walk.reach());
-            let planes = padded(x, 2, walk.pads, 0).slice_step(
-                2,
-                start..start + (steps - 1) * walk.stride + 1,
-                walk.stride as i64,
-            );
-            by_planes(&planes, |planes| convolve(planes, &weight.select(2, tap), &walks[1..], groups))
-        }),
-    }
 }
 
 /// The transposed convolution, with nothing cut off.
@@ -153,10 +90,14 @@ fn with_bias(call: &Call, result: Tensor) -> Result<Tensor> {
     Ok(call.optional(2)?.iter().fold(result, |result, bias| bias.by_channel(&result) + result))
 }
 
-fn conv(call: &Call) -> Result<Tensor> {
+pub(super) fn conv(call: &Call) -> Result<Tensor> {
     let (x, weight, groups) = (call.x(0)?, call.x(1)?, numbers(call, "group", 1, 1)?[0]);
     match walks(call, &x, Some(&weight))?[..] {
         [rows, columns] => sweep([rows, columns], groups).convolve(&x, &weight, call.optional(2)?.as_ref()),
+        [only] => {
+            let [x, weight] = [x, weight].map(|x| x.unsqueeze(2));
+            Ok(sweep([Walk::still(), only], groups).convolve(&x, &weight, call.optional(2)?.as_ref())?.squeeze(2))
+        }
         ref walks => with_bias(call, convolve(&x, &weight, walks, groups)?),
     }
 }
@@ -178,7 +119,7 @@ fn conv_transpose(call: &Call) -> Result<Tensor> {
         let len = len.unwrap_or(whole - start - walk.pads[1]);
         // A negative padding adds zeros.
         let zeros = [-start, start + len - result.dim(axis)].map(|count| count.max(0));
-        result = padded(&result, axis, zeros, 0).narrow(axis, start.max(0), len);
+        result = result.pad_axis(axis, zeros, 0).narrow(axis, start.max(0), len);
     }
     with_bias(call, result)
 }
@@ -190,17 +131,6 @@ fn rounded(call: &Call, x: &Tensor, walks: &[Walk]) -> Vec<Walk> {
         Walk { pads: [walk.pads[0], (walk.spread(steps) - len - walk.pads[0]).max(0)], ..*walk }
     };
     if call.flag("ceil_mode") { walks.iter().zip(dims(x).split_off(2)).map(walk).collect() } else { walks.to_vec() }
-}
-
-/// The elements of each window, along a new last axis.
-fn taps(x: &Tensor, walks: &[Walk], outside: impl Operand) -> Tensor {
-    walks.iter().enumerate().fold(x.unsqueeze(-1), |taps, (at, walk)| {
-        let (axis, last) = (at + 2, x.rank() + 1);
-        let sources =
-            (x.counting(walk.steps(x.dim(axis))) * walk.stride).unsqueeze(1) + x.counting(walk.kernel) * walk.dilation;
-        let order = Vec::from_iter((0..=last).filter(|&own| own != axis + 1).chain([axis + 1]));
-        padded(&taps, axis, walk.pads, &outside).index_select(axis, &sources).permute(order).flatten(-2, -1)
-    })
 }
 
 fn pool(x: &Tensor, walks: &[Walk], is_max: bool) -> Result<Tensor> {
@@ -236,7 +166,7 @@ fn max_pool(call: &Call) -> Result<Vec<Tensor>> {
     Ok(vec![maxima, places.gather(-1, &winners.unsqueeze(-1)).squeeze(-1)])
 }
 
-fn average_pool(call: &Call) -> Result<Tensor> {
+pub(super) fn average_pool(call: &Call) -> Result<Tensor> {
     let x = call.x(0)?;
     let plain = walks(call, &x, None)?;
     let mut walks = rounded(call, &x, &plain);
@@ -252,13 +182,52 @@ fn average_pool(call: &Call) -> Result<Tensor> {
     })
 }
 
+fn lp_pool(call: &Call) -> Result<Tensor> {
+    let (x, p) = (call.x(0)?, if call.has("p") { call.count("p")? as f64 } else { 2.0 });
+    Ok(pool(&x.abs().pow(p), &rounded(call, &x, &walks(call, &x, None)?), false)?.pow(p.recip()))
+}
+
+/// Adds each tap to the pixel that it stands for. Those of the padding go to one more pixel, which is dropped.
+fn columns_to_images(call: &Call) -> Result<Tensor> {
+    let (x, sides, kernel) = (call.ranked(0, 3)?, call.sizes(1, "image_shape")?, call.needed_dims(2, "block_shape")?);
+    let [image, kernel] = [&sides, &kernel].map(|sizes| x.zeros_shaped([&[1.into(); 2], &sizes[..]].concat()));
+    let (walks, pixels) = (walks(call, &image.clone().into_checked()?, Some(&kernel))?, image.numel());
+    let places = taps(&x.counting(pixels).reshape(image.shape()), &walks, pixels).flatten(0, -2).t();
+    let columns = x.unflatten(1, (x.dim(1) / kernel.numel(), kernel.numel()));
+    let sums = x.zeros_shaped([x.dim(0), columns.dim(1), pixels + 1]).index_add(2, &places, &columns);
+    Ok(sums.narrow(2, 0, pixels).unflatten(2, sides))
+}
+
+/// The output, and the latest inputs for the next call.
+fn causal_conv(call: &Call) -> Result<[Tensor; 2]> {
+    let (x, weight) = (call.ranked(0, 3)?, call.ranked(1, 3)?);
+    let walk = Walk {
+        kernel: weight.dim(2).try_get()?.max(1),
+        dilation: numbers(call, "dilation", 1, 1)?[0],
+        ..Walk::still()
+    };
+    let (len, kept) = (x.dim(2), walk.reach() - 1);
+    let past = call.optional(3)?.unwrap_or_else(|| x.zeros_shaped((x.dim(0), x.dim(1), kept)));
+    ensure!(past.dim(2) == kept, Shape, "its state must have {kept} positions, not the shape {}", past.shape());
+    let whole = crate::ops::concat(&[past, x.clone()], 2);
+    let sums = match len == 0 {
+        true => x.clone(),
+        false => with_bias(call, convolve(&whole.widened(), &weight.widened(), &[walk], x.dim(1).try_get()?)?)?,
+    };
+    let result = if call.choice("activation", &["none", "silu", "swish"])? == "none" { sums } else { sums.silu() };
+    Ok([result.cast(x.dtype()), whole.narrow(2, len, kept)])
+}
+
 operators! {
     |c| one {
         "AveragePool" => average_pool(c)?,
+        "Col2Im" => columns_to_images(c)?,
         "Conv" => c.in_full_precision(conv)?,
         "ConvTranspose" => c.in_full_precision(conv_transpose)?,
+        "LpPool" => c.in_full_precision(lp_pool)?,
     }
     many {
+        "CausalConvWithState" => causal_conv(c)?,
         "MaxPool" => max_pool(c)?,
     }
 }

@@ -1,13 +1,13 @@
-//! ONNX's products, reductions and norms.
+//! ONNX's products and reductions.
 
 use super::call::{Call, operators, position};
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
-use crate::ops::{self, Order};
+use crate::ops::{self, Order, where_};
 use crate::shape::Dim;
 use crate::tensor::Tensor;
 
-fn gemm(call: &Call) -> Result<Tensor> {
+pub(super) fn gemm(call: &Call) -> Result<Tensor> {
     let (a, b) = (call.x(0)?, call.x(1)?);
     ensure!(b.rank() == 2, Shape, "its B must be a matrix, not {}", b.shape());
     ensure!(a.rank() == 2 || call.opset >= 29, Shape, "before opset 29 its A must be a matrix, not {}", a.shape());
@@ -88,19 +88,54 @@ fn arg(call: &Call, find: fn(&Tensor, usize) -> Tensor) -> Result<Tensor> {
     Ok(if call.int("keepdims", 1) != 0 { found.unsqueeze(axis) } else { found })
 }
 
-fn cumsum(call: &Call) -> Result<Tensor> {
+/// `first` is the fold of no elements.
+fn running(call: &Call, fold: fn(&Tensor, usize) -> Tensor, first: i32) -> Result<Tensor> {
     let x = call.x(0)?;
     let axis = position(crate::shape::guards::pin(&call.dim(1, "axis")?.size()?), x.rank())?;
     let turned = |x: &Tensor| if call.flag("reverse") { x.flip(axis) } else { x.clone() };
-    let mut sums = turned(&x).cumsum(axis).cast(x.dtype());
+    let mut folds = fold(&turned(&x), axis).cast(x.dtype());
     if call.flag("exclusive") {
-        sums = super::arrange::padded(&sums, axis, [1.into(), 0.into()], 0).narrow(axis, 0, x.dim(axis));
+        folds = folds.pad_axis(axis, [1.into(), 0.into()], first).narrow(axis, 0, x.dim(axis));
     }
-    Ok(turned(&sums))
+    Ok(turned(&folds))
+}
+
+/// Gaussian elimination, with the largest element of each column as its pivot.
+fn determinant(call: &Call) -> Result<Tensor> {
+    const MAX_SIDE: usize = 1 << 12;
+    let mut x = call.x(0)?;
+    let is_square = x.rank() > 1 && x.dim(-1) == x.dim(-2) && x.dim(-1) <= MAX_SIDE;
+    ensure!(is_square, Shape, "the matrices must be square, of at most {MAX_SIDE} rows, not {}", x.shape());
+    let mut factors = vec![x.zeros_shaped(&x.shape()[..x.rank() - 2]) + 1];
+    for side in (1..=x.dim(-1).try_get()?).rev() {
+        let chosen = x.narrow(-1, 0, 1).abs().argmax(-2).unsqueeze(-1);
+        let row = x.gather(-2, &chosen.broadcast_to(x.narrow(-2, 0, 1).shape()));
+        let rest = where_(&x.counting(side).unsqueeze(1).eq(&chosen), x.narrow(-2, 0, 1), &x).narrow(-2, 1, side - 1);
+        let pivot = row.narrow(-1, 0, 1);
+        factors.push(where_(&chosen.eq(0), &pivot, -&pivot).squeeze([-2, -1]));
+        x = (&rest - rest.narrow(-1, 0, 1) / where_(&pivot.eq(0), 1, &pivot) * row).narrow(-1, 1, side - 1);
+    }
+    Ok(ops::stack(&factors, 0).prod(0))
+}
+
+/// Each group multiplies only the rows that have chosen it.
+fn grouped_product(call: &Call) -> Result<Tensor> {
+    let (x, weights, chosen) = (call.ranked(0, 2)?, call.ranked(1, 3)?, call.ranked(2, 2)?);
+    ensure!(chosen.dim(0) == x.dim(0), Shape, "the indices {} do not fit the rows {}", chosen.shape(), x.shape());
+    let weights = if call.flag("transB") { weights.t() } else { weights };
+    let groups = x.counting(weights.dim(0)).index_select(0, &chosen.flatten(0, 1));
+    let mut results = x.zeros_shaped([groups.dim(0), weights.dim(2)]);
+    for group in 0..weights.dim(0).try_get()? {
+        let places = groups.eq(group).nonzero().squeeze(1);
+        let rows = x.index_select(0, &places.floor_divide(chosen.dim(1).max(1)));
+        results = results.index_add(0, &places, &rows.matmul(&weights.select(0, group)));
+    }
+    let biased = call.optional(3)?.iter().fold(results, |results, bias| results + bias.index_select(0, &groups));
+    Ok(biased.unflatten(0, chosen.shape()))
 }
 
 fn top(call: &Call) -> Result<[Tensor; 2]> {
-    let (x, count) = (call.x(0)?, call.dim(1, "k")?);
+    let (x, count) = (call.x(0)?, call.size(1, "k")?);
     let axis = call.axis(-1, x.rank())?;
     if call.int("largest", 1) != 0 {
         return Ok(x.topk(axis, count).into());
@@ -110,98 +145,41 @@ fn top(call: &Call) -> Result<[Tensor; 2]> {
 }
 
 /// Before opset 13 it is over all the axes from the given one on.
-fn softmax(call: &Call, function: fn(&Tensor, usize) -> Tensor) -> Result<Tensor> {
+pub(super) fn softmax(call: &Call, function: fn(&Tensor, usize) -> Tensor) -> Result<Tensor> {
     let x = call.x(0)?;
     let axis = call.axis(if call.opset < 13 { 1 } else { -1 }, x.rank())?;
     Ok(if call.opset < 13 { function(&x.flatten(axis, -1), axis).reshape(x.shape()) } else { function(&x, axis) })
-}
-
-fn epsilon(call: &Call) -> f64 {
-    call.float("epsilon", 1e-5)
-}
-
-fn layer_norm(call: &Call) -> Result<Vec<Tensor>> {
-    let x = call.x(0)?;
-    let axis = call.axis(-1, x.rank())?;
-    let normalized = call.in_full_precision(|call| {
-        let scaled = call.x(0)?.flatten(axis, -1).normalized(epsilon(call))?.reshape(x.shape()) * call.x(1)?;
-        Ok(call.optional(2)?.iter().fold(scaled, |scaled, bias| scaled + bias))
-    });
-    let mut results = vec![normalized?];
-    if call.wants(1) {
-        let (wide, axes) = (call.widened(&x), Vec::from_iter(axis..x.rank()));
-        let statistics = [wide.mean_keepdim(&axes), (wide.var_keepdim(&axes, 0) + epsilon(call)).rsqrt()];
-        let stash_type = crate::io::protobuf::dtype(call.int("stash_type", 1))?;
-        results.extend(statistics.map(|statistic| statistic.cast(stash_type)));
-    }
-    Ok(results)
-}
-
-fn rms_norm(call: &Call) -> Result<Tensor> {
-    let (x, scale) = (call.widened(&call.x(0)?), call.x(1)?);
-    let rows = x.flatten(call.axis(-1, x.rank())?, -1);
-    let normalized = ops::rms_norm(&rows, &(rows.zeros_shaped([rows.dim(-1)]) + 1), epsilon(call)).reshape(x.shape());
-    Ok((normalized * call.widened(&scale)).cast(scale.dtype()))
-}
-
-/// Before opset 21 the scale and the bias have one element for each group.
-fn group_norm(call: &Call, groups: Dim) -> Result<Tensor> {
-    let x = call.x(0)?;
-    ensure!(groups > 0, Value, "there must be at least one group");
-    let by_channel = |at| {
-        call.x(at).map(|own| if own.dim(0) == x.dim(1) { own } else { own.repeat_interleave(0, x.dim(1) / groups) })
-    };
-    Ok(ops::group_norm(&x, groups.try_get()?, &by_channel(1)?, &by_channel(2)?, epsilon(call)).cast(x.dtype()))
-}
-
-fn batch_norm(call: &Call) -> Result<Vec<Tensor>> {
-    let (given, old) = (call.x(0)?, [call.x(3)?, call.x(4)?]);
-    let x = if given.rank() == 1 { given.unsqueeze(1) } else { given.clone() };
-    let normalized = |[mean, variance]: &[Tensor; 2]| {
-        Ok::<_, crate::Error>(
-            ops::batch_norm(&x, mean, variance, &call.x(1)?, &call.x(2)?, epsilon(call))
-                .cast(x.dtype())
-                .reshape(given.shape()),
-        )
-    };
-    if !call.flag("training_mode") {
-        return Ok(vec![normalized(&old)?]);
-    }
-    let (axes, momentum) = (Vec::from_iter((0..x.rank()).filter(|&axis| axis != 1)), call.float("momentum", 0.9));
-    let wide = call.widened(&x);
-    let current = [wide.mean(&axes), wide.var(&axes, 0)];
-    let running = |(old, current): (&Tensor, &Tensor)| {
-        (call.widened(old) * momentum + current * (1.0 - momentum)).cast(old.dtype())
-    };
-    Ok([normalized(&current)?].into_iter().chain(old.iter().zip(&current).map(running)).collect())
 }
 
 operators! {
     |c| one {
         "ArgMax" => arg(c, |x, axis| x.argmax(axis))?,
         "ArgMin" => arg(c, |x, axis| x.argmin(axis))?,
-        "CumSum" => cumsum(c)?,
+        "CumProd" => running(c, |x, axis| x.cumprod(axis), 1)?,
+        "CumSum" => running(c, |x, axis| x.cumsum(axis), 0)?,
+        "Det" => c.in_full_precision(determinant)?,
         "Einsum" => c.in_full_precision(einsum)?,
         "Gemm" => c.in_full_precision(gemm)?,
         "GlobalAveragePool" => c.x(0).map(|x| x.mean_keepdim(Vec::from_iter(2..x.rank())))?,
         "GlobalMaxPool" => c.x(0).map(|x| x.max_keepdim(Vec::from_iter(2..x.rank())))?,
-        "GroupNormalization" => c.in_full_precision(|c| group_norm(c, c.int("num_groups", 0).into()))?,
-        "InstanceNormalization" => group_norm(c, c.x(0)?.dim(1))?,
+        "GroupedMatMul" => c.in_full_precision(grouped_product)?,
+        "Hardmax" => softmax(c, |x, axis| x.zeros_like().scatter_add(axis, &x.argmax(axis).unsqueeze(axis), &x.ones_like()))?,
+        "LogCumSumExp" => c.x(0)?.logcumsumexp(c.int("axis", 0)),
         "LogSoftmax" => softmax(c, |x, axis| x.log_softmax(axis))?,
         "MatMul" => c.x(0)?.matmul(&c.x(1)?),
-        "RMSNormalization" => rms_norm(c)?,
+        "ReduceL1" => reduce(c, |x, axes| x.abs().sum_keepdim(axes))?,
         "ReduceL2" => reduce(c, |x, axes| real(x).norm_keepdim(axes))?,
+        "ReduceLogSum" => reduce(c, |x, axes| real(x).widened().sum_keepdim(axes).log())?,
         "ReduceLogSumExp" => reduce(c, |x, axes| real(x).logsumexp_keepdim(axes))?,
         "ReduceMax" => reduce(c, |x, axes| extremum(x, axes, true))?,
         "ReduceMean" => reduce(c, mean)?,
         "ReduceMin" => reduce(c, |x, axes| extremum(x, axes, false))?,
         "ReduceProd" => reduce(c, |x, axes| x.prod_keepdim(axes))?,
         "ReduceSum" => reduce(c, |x, axes| x.sum_keepdim(axes))?,
+        "ReduceSumSquare" => reduce(c, |x, axes| x.widened().square().sum_keepdim(axes))?,
         "Softmax" => softmax(c, |x, axis| x.softmax(axis))?,
     }
     many {
-        "BatchNormalization" => batch_norm(c)?,
-        "LayerNormalization" => layer_norm(c)?,
         "TopK" => top(c)?,
     }
 }

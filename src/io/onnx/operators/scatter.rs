@@ -1,6 +1,5 @@
-//! ONNX's `ScatterElements`, with each way of combining the updates for one place.
+//! Scattering, with each of ONNX's ways to combine the updates for one place.
 
-use super::arrange::{indexed, padded};
 use super::call::Call;
 use super::math::{as_64_bits, extreme};
 use crate::dtype::DType;
@@ -8,8 +7,7 @@ use crate::error::{Result, ensure};
 use crate::ops::{Order, where_};
 use crate::tensor::Tensor;
 
-pub(super) fn scatter_elements(call: &Call) -> Result<Tensor> {
-    let ((x, axis, indices), updates) = (indexed(call)?, call.x(2)?);
+pub(super) fn scatter(call: &Call, x: Tensor, axis: usize, indices: Tensor, updates: Tensor) -> Result<Tensor> {
     // Of the updates for one place the last stays, so the winner is put last.
     let winners = |keys: &Tensor, order| {
         let order = keys.argsort(axis, order);
@@ -31,7 +29,7 @@ fn product(x: &Tensor, axis: usize, indices: &Tensor, updates: &Tensor) -> Tenso
     let (places, order) = indices.sort(axis, Order::Ascending);
     let (len, mut products, mut distance) = (places.dim(axis), updates.gather(axis, &order), 1usize);
     while len > distance {
-        let earlier = |x: &Tensor| padded(&x.narrow(axis, 0, len - distance), axis, [distance.into(), 0.into()], 0);
+        let earlier = |x: &Tensor| x.narrow(axis, 0, len - distance).pad_axis(axis, [distance.into(), 0.into()], 0);
         let is_same_place = earlier(&(&places + 1)).eq(&places + 1);
         products = where_(&is_same_place, earlier(&products), products.ones_like()) * products;
         distance *= 2;
