@@ -49,7 +49,7 @@ fn each_mistake_is_named_eager_and_compiled() {
         (|x| x.index_select(0, x), DType, "indices must be integers"),
         (|x| ops::where_(x, 1, 0), DType, "condition must be bool"),
         (|x| !x, DType, "not defined for f32"),
-        (|x| ops::cross_entropy(x, &integers(&[0, -100])), Index, "-100"),
+        (|x| ops::cross_entropy(x, &integers(&[0, -1])), Index, "-1"),
         (|x| ops::mse_loss(&x.narrow(1, 0, 1), &x.select(1, 0)), Shape, "cannot broadcast"),
         (|x| ops::dropout(x, 1.5), Value, "from 0 to 1"),
         (|x| ops::attention(x, &x.t(), &x.t(), &AttentionOptions::new()), Shape, "3 features but keys have 2"),

@@ -164,3 +164,27 @@ pub(super) fn one_of_each(device: Device) -> Vec<Array> {
     let attended = attend(device, F16, causal, [150, 170, 24, 32], false);
     [products(device, F16, [72, 104, 136]), convolutions(device, F16, 2, [40, 72]), attended].concat()
 }
+
+/// It needs `cuda`, for which `.ci/cuda_driver.rs` will do, and a process of its own, because it allows TF32.
+#[test]
+#[ignore = "needs CUDA"]
+fn cuda_takes_every_candidate_and_tf32_only_when_allowed() {
+    let device: Device = "cuda".parse().unwrap();
+    let offered = |dtypes: &[DType]| {
+        for &dtype in dtypes {
+            products(device, dtype, [520, 264, 520]);
+            convolutions(device, dtype, 1, [64, 128]);
+        }
+        let verdicts = runtime_of(device).unwrap().verdicts.lock();
+        assert_eq!(verdicts.dropped, [""; 0]);
+        std::collections::BTreeSet::from_iter(verdicts.winners.keys().flat_map(|(.., names)| names.clone()))
+    };
+    let dropout = Some(Dropout { probability: 0.3, stream: 2 });
+    attend(device, BF16, Attention { scale: 0.4, causal: true, window: None, dropout }, [150, 170, 64, 64], false);
+    attend(device, F16, Attention { scale: 0.4, causal: false, window: None, dropout: None }, [70, 90, 128, 128], true);
+    let by_default = offered(&[F32, F16, BF16]);
+    crate::set_tf32(true);
+    let added = Vec::from_iter(offered(&[F32]).difference(&by_default).copied());
+    assert_eq!(added, ["cubek convolution tf32", "cubek double-buffered tf32", "cubek simple tf32"]);
+    assert_eq!(by_default.len(), 18, "{by_default:?}");
+}
