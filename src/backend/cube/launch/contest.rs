@@ -46,6 +46,9 @@ impl Case {
     }
 }
 
+type Add<'a> = &'a dyn Fn(&mut Schedule, Option<usize>, &Case) -> Result<()>;
+type Prepare<'a> = &'a dyn Fn(&mut Schedule, &Case) -> Result<()>;
+
 pub struct Contest<'a> {
     /// The operation, and all but `forms` that the rest depends on. It holds no size that can grow.
     pub kind: String,
@@ -54,9 +57,9 @@ pub struct Contest<'a> {
     /// A small case with ragged edges, and then one for each class of sizes.
     pub cases: &'a dyn Fn() -> Vec<Case>,
     /// Adds the launches of a candidate, or of the plain kernel.
-    pub add: &'a dyn Fn(&mut Schedule, Option<usize>, &Case) -> Result<()>,
+    pub add: Add<'a>,
     /// Computes the operands that must fit the others, which hold random numbers.
-    pub prepare: Option<&'a dyn Fn(&mut Schedule, &Case) -> Result<()>>,
+    pub prepare: Option<Prepare<'a>>,
 }
 
 pub trait Judge {

@@ -8,11 +8,13 @@ use crate::tensor::Tensor;
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
+/// A length, and the n-grams of that length with their positions in the result.
+type Pool = (usize, FxHashMap<Vec<i64>, usize>);
+
 /// Counts, in each row, how often each of some n-grams occurs with its items up to so far apart.
 #[derive(PartialEq)]
 struct Counts {
-    /// The n-grams of each length, with their positions in the result.
-    pools: Arc<Vec<(usize, FxHashMap<Vec<i64>, usize>)>>,
+    pools: Arc<Vec<Pool>>,
     count: usize,
     max_step: usize,
 }

@@ -6,9 +6,11 @@ use crate::ops::{self, where_};
 use crate::tensor::Tensor;
 use crate::transform::scan;
 
+type Function = fn(&Tensor, f64, f64) -> Tensor;
+
 /// A function that an attribute names, with its alpha and beta.
 #[derive(Clone, Copy)]
-pub(super) struct Activation(fn(&Tensor, f64, f64) -> Tensor, f64, f64);
+pub(super) struct Activation(Function, f64, f64);
 
 impl Activation {
     /// It takes the numbers that it needs, and has defaults where there are no more.
@@ -17,7 +19,7 @@ impl Activation {
         alpha: &mut dyn FnMut() -> Option<f32>,
         beta: &mut dyn FnMut() -> Option<f32>,
     ) -> Result<Self> {
-        let (function, defaults): (fn(&Tensor, f64, f64) -> Tensor, &[f32]) = match &*name.to_ascii_lowercase() {
+        let (function, defaults): (Function, &[f32]) = match &*name.to_ascii_lowercase() {
             "relu" => (|x, _, _| x.relu(), &[]),
             "tanh" => (|x, _, _| x.tanh(), &[]),
             "sigmoid" => (|x, _, _| x.sigmoid(), &[]),
