@@ -154,7 +154,7 @@ fn reshaped(shape: &[Size], strides: &[Size], result: &[Size]) -> Option<Sizes> 
 }
 
 /// The order in memory for an operation's results; `None` is row-major. Heavy operations choose, and pointwise ones
-/// follow their operands, so a layout carries through a whole network.
+/// and joined images follow their operands, so a layout carries through a whole network.
 pub(crate) fn result_order(
     op: &Op,
     operands: &[(&Type, &Layout)],
@@ -162,10 +162,14 @@ pub(crate) fn result_order(
     estimate: &dyn Fn(&Size) -> i64,
 ) -> Option<AxisList> {
     let follow = |(ty, layout): &(&Type, &Layout)| layout.order(&ty.shape, estimate);
+    let has_channels_last = |operand: &(&Type, &Layout)| {
+        !operand.1.is_row_major() && follow(operand).is_some_and(|order| order[..] == [0, 2, 3, 1])
+    };
     let sizes = |shape: &[Size]| shape.iter().map(|size| estimate(size).max(0) as usize).collect::<AxisList>();
     match op {
         Op::Region(region) if !region.has_rows() => operands.iter().find_map(follow),
         op if op.is_pointwise() => operands.iter().find_map(follow),
+        Op::Concat(_) if operands.iter().all(has_channels_last) => follow(&operands[0]),
         Op::Heavy(heavy) => match heavy.signature.order(operands[0].0) {
             Order::RowMajor => None,
             Order::Axes(axes) => Some(axes.into()),

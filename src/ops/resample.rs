@@ -1,6 +1,7 @@
 //! New sizes for the last axes: interpolation and adaptive pooling. Both go one axis at a time, and find their places in
 //! integers, so that one graph serves every size.
 
+use super::heavy::{self, Resample};
 use super::where_;
 use crate::error::{Result, ensure};
 use crate::shape::{Dim, IntoShape};
@@ -24,13 +25,13 @@ pub enum Interpolation {
     },
 }
 
-/// Makes each of the last axes in turn the last, from the last back, and has `resize` give it its size.
+/// Has `resize` give each of the last axes its size, from the last back.
 #[track_caller]
 fn resample(
     name: &'static str,
     x: &Tensor,
     sizes: impl IntoShape,
-    resize: impl Fn(&Tensor, Dim) -> Result<Tensor>,
+    resize: impl Fn(&Tensor, usize, Dim) -> Result<Tensor>,
 ) -> Tensor {
     let sizes = sizes.into_shape();
     operation(name, &[x], || {
@@ -43,7 +44,7 @@ fn resample(
                 "cannot resize an axis from {} to {size} elements",
                 x.dim(axis)
             );
-            Ok(resize(&x.transpose(axis, -1), size)?.transpose(axis, -1))
+            resize(&x, axis, size)
         })
     })
 }
@@ -58,10 +59,10 @@ fn resample(
 /// ```
 #[track_caller]
 pub fn interpolate(x: &Tensor, sizes: impl IntoShape, mode: Interpolation) -> Tensor {
-    resample("interpolate", x, sizes, |x, new| {
-        let (old, places) = (x.dim(-1), x.counting(new));
+    resample("interpolate", x, sizes, |x, axis, new| {
+        let (old, places) = (x.dim(axis), x.counting(new));
         let (Interpolation::Linear { align_corners } | Interpolation::Cubic { align_corners }) = mode else {
-            return Ok(x.index_select(-1, &(places * old).floor_divide(new)));
+            return Ok(x.index_select(axis, &(places * old).floor_divide(new)));
         };
         let (above, below) = match align_corners {
             true => (places * (old - 1), (new - 1).max(1)),
@@ -69,7 +70,7 @@ pub fn interpolate(x: &Tensor, sizes: impl IntoShape, mode: Interpolation) -> Te
         };
         let filter =
             Filter { cubic: matches!(mode, Interpolation::Cubic { .. }).then_some(-0.75), ..Filter::default() };
-        x.in_full_precision(|x| Ok(filter.apply(x, x.rank() - 1, split(&above, below, x))))
+        x.in_full_precision(|x| Ok(filter.apply(x, axis, split(&above, below, x))))
     })
 }
 
@@ -111,35 +112,31 @@ impl Filter {
         if self.excludes_outside || self.antialias.is_some() {
             weights = &weights / weights.sum(0).clamp_min(f32::MIN_POSITIVE);
         }
-        let (sources, weights) =
-            (sources.maximum(0).minimum(len - 1), (axis + 1..x.rank()).fold(weights, |x, _| x.unsqueeze(-1)));
-        if self.antialias.is_some() {
-            return weights.chain(x.index_select(axis, &sources)).sum(axis);
-        }
-        let term = |tap: usize| weights.select(0, tap).chain(x.index_select(axis, &sources.select(0, tap)));
-        (1..2 * reach.get()).fold(term(0), |sum, tap| sum + term(tap))
+        let sources = sources.maximum(0).minimum(len - 1);
+        operation("resample", &[x], || heavy::apply(Resample { axis }, x.dtype(), &[&sources, &weights, x]))
     }
 }
 
-/// The elements of each of `new` windows over the last axis, on one more axis, and which of those are real. A window that
+/// The elements of each of `new` windows over an axis, on one more axis after it, and which of those are real. A window that
 /// is shorter than the longest repeats its last element.
-fn windows(x: &Tensor, new: Dim) -> (Tensor, Tensor) {
-    let (old, places) = (x.dim(-1), x.counting(new).unsqueeze(1));
+fn windows(x: &Tensor, axis: usize, new: Dim) -> (Tensor, Tensor) {
+    let (old, places) = (x.dim(axis), x.counting(new).unsqueeze(1));
     let (start, end) = ((&places * old).floor_divide(new), ((places + 1) * old + (new - 1)).floor_divide(new));
     let taps = start + x.counting(((old - 1) / new + 2).min(old));
-    (x.index_select(-1, &taps.minimum(&end - 1)), taps.lt(end))
+    let is_real = (axis + 1..x.rank()).fold(taps.lt(&end), |is_real, _| is_real.unsqueeze(-1));
+    (x.index_select(axis, &taps.minimum(end - 1)), is_real)
 }
 
 /// Gives the last axes these sizes, by the means of windows that cover them as evenly as they can.
 #[track_caller]
 pub fn adaptive_avg_pool(x: &Tensor, sizes: impl IntoShape) -> Tensor {
-    resample("adaptive_avg_pool", x, sizes, |x, new| {
+    resample("adaptive_avg_pool", x, sizes, |x, axis, new| {
         if new.size()?.constant() == Some(1) {
-            return Ok(x.mean_keepdim(-1));
+            return Ok(x.mean_keepdim(axis));
         }
         x.in_full_precision(|x| {
-            let (elements, is_real) = windows(x, new);
-            Ok(where_(&is_real, elements, 0).sum(-1) / is_real.sum(-1))
+            let (elements, is_real) = windows(x, axis, new);
+            Ok(where_(&is_real, elements, 0).sum(axis + 1) / is_real.sum(1))
         })
     })
 }
@@ -147,8 +144,8 @@ pub fn adaptive_avg_pool(x: &Tensor, sizes: impl IntoShape) -> Tensor {
 /// As [`adaptive_avg_pool`], by the largest element of each window. The first of equals gets the gradient.
 #[track_caller]
 pub fn adaptive_max_pool(x: &Tensor, sizes: impl IntoShape) -> Tensor {
-    resample("adaptive_max_pool", x, sizes, |x, new| {
-        let (elements, _) = windows(x, new);
-        Ok(elements.gather(-1, &elements.argmax(-1).unsqueeze(-1)).squeeze(-1))
+    resample("adaptive_max_pool", x, sizes, |x, axis, new| {
+        let ((elements, _), within) = (windows(x, axis, new), axis + 1);
+        Ok(elements.gather(within, &elements.argmax(within).unsqueeze(within)).squeeze(within))
     })
 }

@@ -57,3 +57,22 @@ fn random_transforms_reach_all_their_outcomes_and_no_others() {
     assert!((0.299..0.35).contains(&levels[0]) && (0.65..0.701).contains(levels.last().unwrap()), "{levels:?}");
     assert_fails(&vision::random_crop(&image, 3, 0), ErrorKind::Shape, "does not fit");
 }
+
+/// `f64` has no kernel, and takes the definition that is compared with PyTorch.
+#[test]
+fn resizing_and_joining_take_channels_last() {
+    use ops::Interpolation::{Cubic, Linear};
+    let pixels = counting([2, 40, 7, 19]).sin();
+    for mode in [Linear { align_corners: false }, Cubic { align_corners: true }] {
+        let resized = |images: &Tensor| {
+            let joined = ops::concat(&[images.clone(), images * 2], 1);
+            vision::resize(&vmap(&joined, |image| ops::interpolate(&image, [57, 12], mode)), (9, 5))
+        };
+        let expected = resized(&pixels.to(Device::CPU).cast(DType::F64).permute([0, 3, 1, 2]));
+        for found in both_ways(&pixels, |pixels| Ok(resized(&pixels.permute([0, 3, 1, 2])))) {
+            assert_close(&found, &expected, 1e-5, "channels last");
+        }
+    }
+    let ends = ops::interpolate(&floats(&[1.0, f32::NAN, 3.0]), [2], Linear { align_corners: true });
+    assert_values(&ends, &[1.0, 3.0]);
+}

@@ -5,7 +5,7 @@ use super::kernel::Operand;
 use super::prepare::{Launch, plain};
 use super::rows::{self, RowLoop};
 use super::simd::Level;
-use super::{attention, conv, cross_entropy, gemm, linear, paged_attention, pooling, quantized, rotate};
+use super::{attention, conv, cross_entropy, gemm, linear, paged_attention, pooling, quantized, resample, rotate};
 use crate::backend::kernels::{Kernels, MIXED, MULTIPLIED, SINGLE, Table};
 use crate::compiler::ElementTypes;
 use crate::dtype::DType;
@@ -29,6 +29,9 @@ static KERNELS: Table<fn(&Call) -> Launch> = Table(&[
     ("attention_gradient", MIXED, |c| plain(attention::backward(c.level, c.attention(), c.inputs, c.outputs))),
     ("paged_attention", MIXED, |c| plain(paged_attention::PagedAttention::new(c.level, &c.attributes, c.inputs))),
     ("rotate", SINGLE, |c| plain(rotate::Rotate::new(c.level, c.attributes.flag("interleaved"), c.inputs))),
+    ("resample", SINGLE, |c| {
+        plain(resample::Resample::new(c.level, c.attributes.count("axis") as usize, c.inputs, c.outputs[0]))
+    }),
     ("linear", MIXED, |c| plain(linear::Linear::new(c.level, c.inputs))),
     ("quantized_linear", SINGLE, |c| plain(quantized::Product::new(c.level, c.inputs))),
     ("integer_matmul", SINGLE, |c| plain(quantized::ByteProduct::new(c.level, c.inputs))),

@@ -31,6 +31,7 @@ mod quantized;
 mod random;
 mod reduce;
 mod region;
+mod resample;
 mod rotate;
 mod rows;
 #[cfg(test)]

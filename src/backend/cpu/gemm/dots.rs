@@ -9,6 +9,9 @@ use std::ops::Range;
 
 /// The most terms in one dot product, which spreads them over its lanes.
 const DEPTH: usize = 4096;
+/// A matrix of this size stays in the second-level cache. Its columns are taken with their neighbours, because stretches would compete for
+/// the same sets of the first.
+const CACHED_BYTES: usize = 256 << 10;
 /// Half precision has two loads for each cache line, so fewer lines are in flight. It reads so many columns at a time, and asks
 /// for their lines so many bytes ahead.
 const HALF_STREAMS: usize = 4;
@@ -29,11 +32,16 @@ pub(super) unsafe fn by_dots<S: Simd, T: Float>(
     target: Target,
 ) {
     let (Sizes { rows, depth, columns }, lanes) = (sizes, S::F32_LANES);
-    let (stretch, sums) = (columns / lanes, Matrix::with_rows(sums, columns.next_multiple_of(lanes)));
+    let is_cached = depth.saturating_mul(columns) <= CACHED_BYTES / size_of::<T>();
+    let stretch = if is_cached { 0 } else { columns / lanes };
+    let sums = Matrix::with_rows(sums, columns.next_multiple_of(lanes));
     for index in 0..columns.div_ceil(lanes) {
         // The columns that are left over are neighbours.
-        let (first, step, count) =
-            if index < stretch { (index, stretch, lanes) } else { (stretch * lanes, 1, columns % lanes) };
+        let (first, step, count) = if index < stretch {
+            (index, stretch, lanes)
+        } else {
+            (index * lanes, 1, lanes.min(columns - index * lanes))
+        };
         let b = Matrix { column_stride: b.column_stride.wrapping_mul(step as isize), ..b.skip(0, first) };
         for row in 0..rows {
             let mut totals = Vector::splat(simd, 0.0);

@@ -35,7 +35,8 @@ pub(crate) fn cast(from: DType, to: DType) -> Loop {
 /// What `as` gives for an integer type of this range, in a form that the compiler vectorises.
 #[inline(always)]
 fn truncated(x: f32, low: f32, high: f32) -> i32 {
-    let within = if x.is_nan() { 0.0 } else { x.clamp(low, high) };
+    // Both parts of NaN are 0.
+    let within = x.max(0.0).min(high) + x.min(0.0).max(low);
     // SAFETY: it is a number that an `i32` holds.
     unsafe { within.to_int_unchecked() }
 }

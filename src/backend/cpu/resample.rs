@@ -1,0 +1,108 @@
+//! Weighted sums of slices along one axis, one line of the output at a time.
+
+use super::axes::{Axes, Axis};
+use super::chain::Strides;
+use super::kernel::{Address, Kernel, Operand};
+use super::simd::{Level, vectorize};
+use super::threads;
+use crate::error::{Result, ensure};
+use std::ops::Range;
+
+/// The terms that are worth handing to another thread.
+const GRAIN: usize = 1 << 15;
+
+/// An offset in the input, and its weight.
+type Tap = (isize, f32);
+
+pub(super) struct Resample {
+    level: Level,
+    /// The output's axes, with its strides, the input's but for the resampled axis, and 1 for that axis alone.
+    lines: Axes,
+    line: Axis,
+    taps: usize,
+    new_len: usize,
+    old_len: usize,
+    stride: isize,
+    /// Of the positions and of the weights.
+    tap_strides: [[isize; 2]; 2],
+}
+
+impl Resample {
+    /// The inputs are `i64` positions, their `f32` weights, and the `f32` array.
+    pub fn new(level: Level, axis: usize, inputs: &[Operand], output: Operand) -> Self {
+        let mut strides = Strides::from_slice(inputs[2].strides);
+        let stride = std::mem::take(&mut strides[axis]);
+        let along = Strides::from_iter((0..strides.len()).map(|other| isize::from(other == axis)));
+        let mut lines = Axes::in_memory_order(output.shape, &[output.strides, &strides, &along]);
+        let tap_strides = [0, 1].map(|input| [0, 1].map(|axis| inputs[input].strides[axis]));
+        let (taps, new_len, old_len) = (inputs[0].shape[0], output.shape[axis], inputs[2].shape[axis]);
+        Self { level, line: lines.pop(), lines, taps, new_len, old_len, stride, tap_strides }
+    }
+
+    /// Those of each new position in turn.
+    unsafe fn read_taps(&self, inputs: &[Address]) -> Result<Vec<Tap>> {
+        let read = |index: usize| {
+            let (tap, new) = ((index % self.taps) as isize, (index / self.taps) as isize);
+            let [position, weight] = self.tap_strides.map(|strides| tap * strides[0] + new * strides[1]);
+            // SAFETY: both inputs have this element.
+            let (position, weight) =
+                unsafe { (*inputs[0].cast::<i64>().offset(position), *inputs[1].cast::<f32>().offset(weight)) };
+            let len = self.old_len;
+            ensure!((0..len as i64).contains(&position), Index, "index {position} is out of range for a size of {len}");
+            Ok((position as isize * self.stride, weight))
+        };
+        (0..self.taps * self.new_len).map(read).collect()
+    }
+
+    /// `count` is the number of taps, which the caller makes a constant where it can.
+    #[inline(always)]
+    unsafe fn write(&self, taps: &[Tap], count: usize, [x, out]: [Address; 2], lines: Range<usize>) {
+        let (len, step, mut walk) = (self.line.len, self.line.strides[1], self.lines.walk(lines.start));
+        let term = |weight: f32, element: f32| if weight == 0.0 { 0.0 } else { weight * element };
+        for _ in lines {
+            let &[to, from, new] = walk.offsets() else { unreachable!("there are three strides") };
+            // SAFETY: the line is within the output, and the taps have been checked.
+            unsafe {
+                let (from, to) = (x.cast::<f32>().offset(from), out.cast::<f32>().offset(to));
+                let sum = |taps: &[Tap], from: *mut f32| {
+                    taps[..count].iter().fold(0.0, |sum, &(offset, weight)| sum + term(weight, *from.offset(offset)))
+                };
+                let own = &taps[new as usize * count..];
+                match (self.line.strides[2], step) {
+                    (0, 1) if count <= 4 => {
+                        // A copy that the stores cannot alias, so that the loop is vectorised.
+                        let mut held = [(0, 0.0); 4];
+                        held[..count].copy_from_slice(&own[..count]);
+                        (0..len).for_each(|at| to.add(at).write(sum(&held, from.add(at))))
+                    }
+                    (0, _) => (0..len).for_each(|at| to.add(at).write(sum(own, from.offset(at as isize * step)))),
+                    _ => (0..len).for_each(|at| to.add(at).write(sum(&own[at * count..], from))),
+                }
+            }
+            walk.advance();
+        }
+    }
+}
+
+impl Kernel for Resample {
+    unsafe fn run(&self, inputs: &[Address], outputs: &[Address]) -> Result<()> {
+        if self.line.len == 0 {
+            return Ok(());
+        }
+        // SAFETY: the contract of `Kernel`.
+        let (taps, arrays, count) = (unsafe { self.read_taps(inputs)? }, [inputs[2], outputs[0]], self.lines.len());
+        let tasks = threads::tasks_for((count * self.line.len).saturating_mul(self.taps), GRAIN).min(count);
+        threads::run(tasks, &|task| {
+            let lines = threads::share(count, task, tasks);
+            // SAFETY: as above, and tasks have different lines.
+            vectorize!(self.level, |_simd| unsafe {
+                match self.taps {
+                    2 => self.write(&taps, 2, arrays, lines),
+                    4 => self.write(&taps, 4, arrays, lines),
+                    count => self.write(&taps, count, arrays, lines),
+                }
+            })
+        });
+        Ok(())
+    }
+}
