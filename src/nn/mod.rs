@@ -14,6 +14,7 @@ mod hooks;
 mod init;
 mod lora;
 mod loss;
+pub(crate) mod lstm;
 mod norm;
 mod paged_cache;
 mod pooling;

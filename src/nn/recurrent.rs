@@ -1,5 +1,6 @@
-//! Recurrent layers over sequences `[batch, positions, features]`. They are a [`scan`], so one graph serves every length.
+//! Recurrent layers over sequences `[batch, positions, features]`. They are a [`scan`] or one kernel, so one graph serves every length.
 
+use super::lstm::LstmSteps;
 use super::{Construct, Dropout, by_fan_in, parameter};
 use crate::cell::affine;
 use crate::error::{Result, ensure};
@@ -96,7 +97,7 @@ impl Stack {
                 let (sweep, ordered) =
                     (layer * directions + direction, |x: &Tensor| if direction == 1 { x.flip(0) } else { x.clone() });
                 let state = first.iter().map(|own| own.select(0, sweep)).collect();
-                let (last, output) = self.sweep(sweep, &ordered(&input), state, is_live.as_ref().map(ordered));
+                let (last, output) = self.sweep(sweep, &ordered(&input), state, is_live.as_ref().map(ordered))?;
                 outputs.push(ordered(&output));
                 lasts.push(last);
             }
@@ -108,16 +109,29 @@ impl Stack {
     }
 
     /// One layer in one direction, over `[positions, batch, features]`.
-    fn sweep(&self, sweep: usize, x: &Tensor, state: Vec<Tensor>, is_live: Option<Tensor>) -> (Vec<Tensor>, Tensor) {
+    fn sweep(&self, sweep: usize, x: &Tensor, state: Vec<Tensor>, is_live: Option<Tensor>) -> Result<(Vec<Tensor>, Tensor)> {
         let weights = Vec::from_iter(self.parameters[sweep].iter().map(Parameter::value));
-        scan(state, &(affine(x, &weights[0], weights.get(2)), is_live), |state, (input, is_live)| {
-            let next = self.step(&input, &affine(&state[0], &weights[1], weights.get(3)), &state);
+        let may_fuse = self.plan.kind == Kind::Lstm && is_live.is_none();
+        // An LSTM's gates take the sum of both biases.
+        let (bias, own_bias) = match weights.get(2..4) {
+            Some([bias, own]) if self.plan.kind == Kind::Lstm => (Some(bias + own), None),
+            _ => (weights.get(2).cloned(), weights.get(3)),
+        };
+        let input = affine(x, &weights[0], bias.as_ref());
+        if may_fuse && LstmSteps::is_fused(&input, &weights[1], &state) {
+            let first = Vec::from_iter(state.iter().map(|own| own.unsqueeze(0)));
+            let steps = LstmSteps { output_gate_second: false };
+            let (last, outputs) = steps.run(&input.unsqueeze(1), &weights[1].unsqueeze(0), &first)?;
+            return Ok((last.iter().map(|own| own.squeeze(0)).collect(), outputs.squeeze(1)));
+        }
+        Ok(scan(state, &(input, is_live), |state, (input, is_live)| {
+            let next = self.step(&input, &affine(&state[0], &weights[1], own_bias), &state);
             let chosen = |new: &Tensor, old: &Tensor| {
                 is_live.iter().fold(new.cast(old.dtype()), |new, is_live| where_(is_live, new, old))
             };
             let output = chosen(&next[0], &state[0].uniform_like(0.0));
             (Vec::from_iter(next.iter().zip(&state).map(|(new, old)| chosen(new, old))), output)
-        })
+        }))
     }
 
     /// The next state, from what the input and the hidden state give the gates.

@@ -58,7 +58,8 @@ fn linear(x: &Tensor, weight: &Tensor, dtype: DType) -> Result<Tensor> {
     let Some((inputs, outer)) = shape.split_last() else {
         return Err(error!(Shape, "both operands need an axis; scale with `*`"));
     };
-    let rows = x.cast(DType::F32).reshaped([crate::shape::product(outer), inputs.clone()])?;
+    let rows = if x.dtype() == weight.dtype() && !x.is_quantized() { x.clone() } else { x.cast(DType::F32) };
+    let rows = rows.reshaped([crate::shape::product(outer), inputs.clone()])?;
     let product = heavy::apply(Linear { is_quantized: weight.is_quantized() }, DType::F32, &[&rows, weight])?;
     Ok(product.reshaped(outer.iter().chain(&weight.ty()?.shape[..1]).cloned())?.cast(dtype))
 }

@@ -37,8 +37,10 @@ pub struct Layer {
 
 impl Construct<(Tensor, nn::AttentionContext)> for Layer {
     fn construct(&self, (x, context): &(Tensor, nn::AttentionContext)) -> Tensor {
-        let x = x + self.self_attn.call(&(self.input_layernorm.call(x), context.clone()));
-        let normed = self.post_attention_layernorm.call(&x);
+        // Processors multiply two `bf16` fastest. The sum of the layers stays `f32`.
+        let dtype = if self.up_proj.weight.value().dtype() == DType::BF16 { DType::BF16 } else { DType::F32 };
+        let x = x + self.self_attn.call(&(self.input_layernorm.call(x).cast(dtype), context.clone()));
+        let normed = self.post_attention_layernorm.call(&x).cast(dtype);
         x + self.down_proj.call(&(self.gate_proj.call(&normed).silu() * self.up_proj.call(&normed)))
     }
 }

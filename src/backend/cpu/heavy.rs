@@ -5,7 +5,7 @@ use super::kernel::Operand;
 use super::prepare::{Launch, plain};
 use super::rows::{self, RowLoop};
 use super::simd::Level;
-use super::{attention, conv, cross_entropy, gemm, linear, paged_attention, pooling, quantized, resample, rotate};
+use super::{attention, conv, cross_entropy, gemm, linear, lstm, paged_attention, pooling, quantized, resample, rotate};
 use crate::backend::kernels::{Kernels, MIXED, MULTIPLIED, SINGLE, Table};
 use crate::compiler::ElementTypes;
 use crate::dtype::DType;
@@ -34,7 +34,9 @@ static KERNELS: Table<fn(&Call) -> Launch> = Table(&[
     }),
     ("linear", MIXED, |c| plain(linear::Linear::new(c.level, c.inputs))),
     ("quantized_linear", SINGLE, |c| plain(quantized::Product::new(c.level, c.inputs))),
-    ("integer_matmul", SINGLE, |c| plain(quantized::ByteProduct::new(c.level, c.inputs))),
+    ("integer_matmul", SINGLE, |c| Launch::Bytes(quantized::ByteProduct::new(c.level, c.inputs).into())),
+    ("lstm", SINGLE, |c| plain(lstm::Forward(lstm::Steps::new(c.level, &c.attributes, c.inputs[0], false)))),
+    ("lstm_gradient", SINGLE, |c| plain(lstm::Backward(lstm::Steps::new(c.level, &c.attributes, c.inputs[0], true)))),
     ("dequantize", SINGLE, |c| plain(quantized::Rows::new(c.level, c.inputs))),
     ("conv", MIXED, |c| {
         Launch::Convolution(conv::forward(c.level, &c.window(), c.groups(), c.epilogue, c.inputs, c.outputs[0]).into())

@@ -20,6 +20,7 @@ mod index;
 mod kernel;
 mod linear;
 mod loops;
+mod lstm;
 mod memory;
 mod ordered;
 mod packing;

@@ -8,6 +8,7 @@ use super::conv::Convolution;
 use super::gemm::{self, Packed};
 use super::kernel::{Address, Operand};
 use super::memory::Block;
+use super::quantized::BytePanels;
 use super::simd::Level;
 use crate::dtype::DType;
 use crate::error::Result;
@@ -33,11 +34,14 @@ pub(super) enum Form {
     Matrix { dtype: DType, shape: [usize; 2], strides: [isize; 2] },
     /// The weights of this kernel, and what tells its layout from others.
     Filters(Arc<Convolution>, u64),
+    /// The right operand of a product of bytes.
+    Bytes(BytePanels),
 }
 
 pub(super) enum Packing {
     Matrix(Packed),
     Filters(Block),
+    Bytes(Block),
 }
 
 impl PartialEq for Form {
@@ -47,6 +51,7 @@ impl PartialEq for Form {
                 (shape, strides) == (sizes, steps)
             }
             (Self::Filters(_, layout), Self::Filters(_, other)) => layout == other,
+            (Self::Bytes(panels), Self::Bytes(other)) => panels == other,
             _ => false,
         }
     }
@@ -58,6 +63,7 @@ impl Form {
         match self {
             Self::Matrix { dtype, shape, .. } => shape[0] * shape[1] * dtype.size(),
             Self::Filters(conv, _) => conv.weights_len() * size_of::<f32>(),
+            Self::Bytes(panels) => panels.depth * panels.columns,
         }
     }
 
@@ -72,6 +78,7 @@ impl Form {
                     gemm::pack(Level::chosen(), matrix, weights).map(Packing::Matrix)
                 }
                 Self::Filters(conv, _) => conv.pack(weights).map(Packing::Filters),
+                Self::Bytes(panels) => panels.pack(Level::chosen(), weights).map(Packing::Bytes),
             }
         }
     }
@@ -86,6 +93,7 @@ impl Form {
                     packed.unpack(Level::chosen(), weights, *strides)
                 }
                 (Self::Filters(conv, _), Packing::Filters(packed)) => conv.unpack(packed, weights),
+                (Self::Bytes(panels), Packing::Bytes(packed)) => panels.unpack(packed, weights),
                 _ => unreachable!("a packing is kept with its form"),
             }
         }
@@ -95,7 +103,7 @@ impl Form {
 impl Packing {
     fn block(&mut self) -> &mut Block {
         match self {
-            Self::Matrix(Packed { block, .. }) | Self::Filters(block) => block,
+            Self::Matrix(Packed { block, .. }) | Self::Filters(block) | Self::Bytes(block) => block,
         }
     }
 }

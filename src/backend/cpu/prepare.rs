@@ -4,7 +4,7 @@ use super::chain::row_major;
 use super::kernel::{Address, Kernel, Operand};
 use super::packing::{Form, MAX_COPIED_BYTES, Packing};
 use super::simd::Level;
-use super::{assemble, collective, conv, copy, gemm, heavy, index, ordered, random, reduce, region};
+use super::{assemble, collective, conv, copy, gemm, heavy, index, ordered, quantized, random, reduce, region};
 use crate::compiler::Layout;
 use crate::dtype::DType;
 use crate::error::{Result, error};
@@ -51,6 +51,7 @@ pub(super) enum Launch {
     Plain(Box<dyn Kernel>),
     Product(Box<gemm::Gemm>),
     Convolution(Arc<conv::Convolution>),
+    Bytes(Box<quantized::ByteProduct>),
 }
 
 /// How a kernel takes weights that stay the same from call to call.
@@ -88,6 +89,13 @@ impl Launch {
                     gains: gemm.wants_packed(),
                 })
             }
+            (Self::Bytes(product), &[depth, columns], &[down, 1]) if down == columns as isize && len > 0 => {
+                let form = Form::Bytes(product.panels).into();
+                Some(match !is_small && depth * columns == len && is_tight(product.panels.bytes()) {
+                    true => Weights::Replaced { form, column: 0, gains: true },
+                    false => Weights::Copied(form),
+                })
+            }
             (Self::Convolution(conv), _, strides) => {
                 let form = Form::Filters(conv.clone(), conv.packing()?).into();
                 let is_whole = conv.weights_len() == len && strides == &row_major(&weights.shape)[..];
@@ -116,6 +124,10 @@ impl Launch {
                     conv.run_with(inputs, outputs, Some(packed))
                 }
                 (Self::Convolution(conv), _) => conv.run(inputs, outputs),
+                (Self::Bytes(product), Some((Packing::Bytes(packed), _))) => {
+                    product.run_with(inputs, outputs, Some(packed.address()))
+                }
+                (Self::Bytes(product), _) => product.run(inputs, outputs),
             }
         }
     }

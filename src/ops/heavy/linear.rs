@@ -10,7 +10,7 @@ use crate::tensor::Tensor;
 use crate::tensor::heavy::Row::{Each, Shared};
 use crate::tensor::heavy::{Batch, Definition, Gradients, Step};
 
-/// `f32 [rows, inputs]` by the transpose of `[outputs, inputs]`, to `f32`. Beside a quantised weight, each 32 elements of a row are
+/// `[rows, inputs]`, of `f32` or the weight's own floats, by the transpose of `[outputs, inputs]`, to `f32`. Beside a quantised weight, each 32 elements of a row are
 /// first rounded to integers from -127 to 127 times a scale.
 #[derive(Clone, Copy)]
 pub(crate) struct Linear {
@@ -39,7 +39,7 @@ impl Signature for Linear {
             "the left operand has {inner} columns but the right one has {inputs} rows; these must be equal"
         );
         ensure!(
-            x.dtype == DType::F32 && weight.dtype.is_quantized() == self.is_quantized,
+            (x.dtype == DType::F32 || x.dtype.is_half() && x.dtype == weight.dtype) && weight.dtype.is_quantized() == self.is_quantized,
             DType,
             "it is not defined for {x} and {weight}"
         );

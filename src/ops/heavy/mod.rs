@@ -56,7 +56,7 @@ pub(crate) fn float_type(x: &Tensor) -> DType {
     if x.dtype().is_float() { x.dtype().dequantized() } else { DType::F32 }
 }
 
-fn elements(shape: &AxisList) -> u64 {
+pub(crate) fn elements(shape: &AxisList) -> u64 {
     shape.iter().map(|&size| size as u64).product()
 }
 
@@ -91,5 +91,4 @@ macro_rules! gradient_kernel {
     };
 }
 
-use gradient_kernel;
-pub(super) use sizeless;
+pub(crate) use {gradient_kernel, sizeless};

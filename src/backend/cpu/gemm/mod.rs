@@ -19,12 +19,13 @@ mod tile;
 
 pub(super) use dots::sum_lanes;
 pub(super) use matrix::{AnyMatrix, Matrix, Sizes, blocks};
+pub(super) use pairs::{Pair, are_faster as pairs_are_faster};
 pub(crate) use panels::{Packed, pack};
 pub(super) use panels::{copy_panel, store_rounded, whole_vectors};
 pub(super) use product::{Product, scratch_len};
 pub(super) use scratch::Scratch;
 pub(super) use target::Target;
-pub(super) use tile::panel_width;
+pub(super) use tile::{Factor, panel_width};
 
 use super::kernel::{Address, Epilogue, Kernel, Operand};
 use super::simd::{Level, vectorize};

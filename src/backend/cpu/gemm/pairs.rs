@@ -13,11 +13,11 @@ use std::sync::LazyLock;
 /// Two `bf16`, the first in the low half.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub(super) struct Pair(u32);
+pub(crate) struct Pair(u32);
 
 /// Whether the level has the instruction, and it is faster than multiplying `f32`. On Intel's processors with matrix
 /// units, it takes twice as long.
-pub(super) fn are_faster(level: Level) -> bool {
+pub(crate) fn are_faster(level: Level) -> bool {
     static ARE_FASTER: LazyLock<bool> = LazyLock::new(|| {
         #[cfg(target_arch = "x86_64")]
         #[allow(unused_unsafe, reason = "older compilers need it")]
@@ -37,6 +37,12 @@ impl Factor for Pair {
     unsafe fn factors<S: Simd>(simd: S, from: *const Self) -> Vector<S> {
         // SAFETY: the caller's promise.
         unsafe { Vector::load(simd, from.cast()) }
+    }
+
+    #[inline(always)]
+    unsafe fn factors_up_to<S: Simd>(simd: S, from: *const Self, len: usize) -> Vector<S> {
+        // SAFETY: the caller's promise.
+        unsafe { Vector::load_up_to(simd, from.cast(), len) }
     }
 
     #[inline(always)]

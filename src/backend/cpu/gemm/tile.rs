@@ -30,10 +30,16 @@ pub(crate) fn panel_width(level: Level) -> usize {
 }
 
 /// An element of `b`, as tiles multiply by it. The functions need an instruction set that has been [entered](Self::enter).
-pub(super) trait Factor: Copy {
+pub(crate) trait Factor: Copy {
     /// # Safety
     /// A whole vector is readable.
     unsafe fn factors<S: Simd>(simd: S, from: *const Self) -> Vector<S>;
+
+    /// At most `len` of them, with zeros after.
+    ///
+    /// # Safety
+    /// They are readable.
+    unsafe fn factors_up_to<S: Simd>(simd: S, from: *const Self, len: usize) -> Vector<S>;
 
     unsafe fn add_product<S: Simd>(sum: Vector<S>, a: Vector<S>, b: Vector<S>) -> Vector<S>;
 
@@ -47,6 +53,12 @@ impl<T: Float> Factor for T {
     unsafe fn factors<S: Simd>(simd: S, from: *const Self) -> Vector<S> {
         // SAFETY: the caller's promise.
         unsafe { T::load(simd, from) }
+    }
+
+    #[inline(always)]
+    unsafe fn factors_up_to<S: Simd>(simd: S, from: *const Self, len: usize) -> Vector<S> {
+        // SAFETY: the caller's promise.
+        unsafe { T::load_up_to(simd, from, len) }
     }
 
     #[inline(always)]

@@ -1,7 +1,8 @@
-//! ONNX's recurrent layers, each as one `scan` over both directions.
+//! ONNX's recurrent layers, each as one `scan` or one kernel over both directions.
 
 use super::call::{Call, operators};
 use crate::error::{Result, ensure, error};
+use crate::nn::lstm::LstmSteps;
 use crate::ops::{self, where_};
 use crate::tensor::Tensor;
 use crate::transform::scan;
@@ -100,14 +101,20 @@ impl Directions<'_> {
     }
 
     /// The last state and the outputs. The inputs are `[positions, directions, batch, ..]`.
-    fn run(&self, kind: Kind, state: Vec<Tensor>, inputs: (Tensor, Option<Tensor>)) -> (Vec<Tensor>, Tensor) {
-        scan(state, &inputs, |state: Vec<Tensor>, (input, is_live)| {
+    fn run(&self, kind: Kind, state: Vec<Tensor>, inputs: (Tensor, Option<Tensor>)) -> Result<(Vec<Tensor>, Tensor)> {
+        let call = self.call;
+        let has_options = call.has("activations") || call.has("clip") || call.flag("input_forget");
+        let is_plain = kind == Kind::Lstm && !has_options && self.peepholes.is_none() && inputs.1.is_none();
+        if is_plain && LstmSteps::is_fused(&inputs.0, &self.weight, &state) {
+            return LstmSteps { output_gate_second: true }.run(&inputs.0, &self.weight, &state);
+        }
+        Ok(scan(state, &inputs, |state: Vec<Tensor>, (input, is_live)| {
             let next = self.step(kind, &input, &state);
             let chosen = |(new, old): (&Tensor, &Tensor)| {
                 is_live.iter().fold(new.clone(), |new, is_live| where_(is_live, new, old))
             };
             (Vec::from_iter(next.iter().zip(&state).map(chosen)), chosen((&next[0], &next[0].uniform_like(0.0))))
-        })
+        }))
     }
 }
 
@@ -198,7 +205,7 @@ pub(super) fn layer(call: &Call, kind: Kind) -> Result<Vec<Tensor>> {
             kind,
             first.iter().map(part).collect(),
             (input, is_live.as_ref().map(|is_live| stacked(&|_| is_live.clone()))),
-        );
+        )?;
         outputs.extend(range.map(|at| ordered(&output.select(1, at - start), at)));
         states.push(state);
     }
