@@ -8,8 +8,8 @@ use crate::backend::contract::{self, Backend};
 use crate::backend::{Array, Arrays, Device};
 use crate::compiler::Plan;
 use crate::dtype::DType;
-use crate::error::Result;
-use crate::ir::{Heavy, Op, Types};
+use crate::error::{Error, Result, ensure, warn};
+use crate::ir::{Heavy, Op, Reduction, Type, Types, Unary};
 use crate::shape::AxisList;
 use std::sync::Arc;
 
@@ -19,7 +19,31 @@ pub(in crate::backend) fn open(kind: &str, index: usize) -> Option<Result<Device
         "wgpu" => cfg!(feature = "wgpu"),
         _ => kind == "cubecl-cpu" && cfg!(feature = "cubecl-cpu"),
     };
-    is_built.then(|| Ok(Runtime::open(kind, index)?.device()))
+    let is_sound = |device: &Device| {
+        let outcome = try_out(*device).inspect_err(|error| warn(&format!("`wgpu` compiles to WGSL instead: {error}")));
+        outcome.is_ok()
+    };
+    let native = || (kind == "wgpu").then(Runtime::open_native)?.map(Runtime::device).filter(is_sound);
+    is_built.then(|| native().map_or_else(|| Ok(Runtime::open(kind, index)?.device()), Ok))
+}
+
+/// Compares a few kernels with the host's: one with an infinity, one through shared memory, and one of a narrow type.
+fn try_out(device: Device) -> Result<()> {
+    let numbers = Vec::from_iter((0..4096).map(|at| if at == 5 { f32::NEG_INFINITY } else { (at % 6) as f32 }));
+    let compute = |device: Device| {
+        let x =
+            Array::from_bytes(device, Type::new(DType::F32, &[numbers.len().into()]), bytemuck::cast_slice(&numbers))?;
+        let steps = [Op::Unary(Unary::Exp), Op::Cast(DType::U8), Op::Cast(DType::F32)];
+        let sum = Op::Reduce(Reduction::Sum, [0][..].into(), DType::F32);
+        steps
+            .iter()
+            .chain([&sum])
+            .try_fold(x, |x, op| Ok::<_, Error>(device.apply(op, &[&x])?.swap_remove(0)))?
+            .to_vec::<f32>()
+    };
+    let (found, expected) = (compute(device)?, compute(Device::CPU)?);
+    ensure!(found == expected, Device, "its own compiler's kernels gave {found:?}, and not {expected:?}");
+    Ok(())
 }
 
 impl Backend for Runtime {

@@ -30,6 +30,7 @@ pub(super) struct Capabilities {
     pub tensor_cores: Vec<DType>,
     /// Whether it has NVIDIA's `ldmatrix`, and `mma` of shape `m16n8k16` for both half types.
     pub has_matrix_instructions: bool,
+    pub takes_wgsl: bool,
     #[cfg(test)]
     pub emulates_matrix_instructions: bool,
 }
@@ -95,6 +96,7 @@ impl Capabilities {
             suits_library: has_planes,
             tensor_cores: [DType::F32, DType::F16, DType::BF16].into_iter().filter(has_cores).collect(),
             has_matrix_instructions: [DType::F16, DType::BF16].into_iter().all(has_instructions),
+            takes_wgsl: false,
             #[cfg(test)]
             emulates_matrix_instructions: false,
         }

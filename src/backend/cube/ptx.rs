@@ -38,6 +38,7 @@ fn gpu() -> Capabilities {
         suits_library: false,
         tensor_cores: Vec::new(),
         has_matrix_instructions: true,
+        takes_wgsl: false,
         #[cfg(test)]
         emulates_matrix_instructions: false,
     }

@@ -286,6 +286,12 @@ impl<'c> Val<'c> {
         self.with(self.code.add(|ctx| FmaOp::new(ctx, self.value, factor.value, term.value)))
     }
 
+    /// This `i32` plus the products of the four signed bytes of two words.
+    pub fn add_byte_products(self, left: Self, right: Self) -> Self {
+        let [left, right] = [left, right].map(|word| word.reinterpret(I32).value);
+        self.with(self.code.add(|ctx| Dp4aOp::new(ctx, left, right, self.value)))
+    }
+
     pub fn floor(self) -> Self {
         self.with(self.code.add(|ctx| FloorOp::new(ctx, self.value)))
     }

@@ -69,7 +69,7 @@ fn merge(members: &[&Generated]) -> Generated {
     let bindings = members.iter().flat_map(|_| member.header().bindings.iter().cloned()).collect();
     let header = Header { bindings, words: words.len(), record: None, ..member.header().clone() };
     Generated {
-        kernel: Kernel::new(header, Batch { member, count: members.len() }),
+        kernel: Kernel::new(header, Batch { member, count: members.len() }, members[0].kernel.is_wgsl),
         buffers: members.iter().flat_map(|member| member.buffers.iter().copied()).collect(),
         words,
         cubes: grid(cubes),

@@ -168,7 +168,7 @@ impl<'s, 'd> Call<'s, 'd> {
         let cubes = if self.header.is_threaded { tasks.min(1) } else { tasks.div_ceil(self.header.units as usize) };
         if cubes > 0 {
             let is_batchable = program.is_update() && !self.header.is_threaded && !self.header.is_wide;
-            let (kernel, cubes) = (Kernel::new(self.header, program), grid(cubes));
+            let (kernel, cubes) = (Kernel::new(self.header, program, self.schedule.device.takes_wgsl), grid(cubes));
             self.schedule.push(Generated { kernel, buffers: self.buffers, words: self.words, cubes, is_batchable });
         }
         Ok(())

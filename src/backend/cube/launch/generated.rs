@@ -45,16 +45,15 @@ pub struct Kernel {
     id: KernelId,
     source: Arc<dyn Source>,
     properties: Option<Arc<DeviceProperties>>,
-    #[cfg_attr(not(all(feature = "compile-cache", feature = "wgpu")), expect(dead_code))]
-    is_wgsl: bool,
+    pub(super) is_wgsl: bool,
 }
 
 impl Kernel {
-    pub(super) fn new<P: Program>(header: Header, program: P) -> Self {
+    pub(super) fn new<P: Program>(header: Header, program: P, is_wgsl: bool) -> Self {
         let id = KernelId::new::<P>().cube_dim(Dim3::new_1d(header.units)).mode(ExecutionMode::Unchecked);
         let id = id.address_type(if header.is_wide { AddressType::U64 } else { AddressType::U32 });
         let source = Arc::new((header, program));
-        Self { id: id.info(source.clone()), source, properties: None, is_wgsl: false }
+        Self { id: id.info(source.clone()), source, properties: None, is_wgsl }
     }
 
     pub(super) fn header(&self) -> &Header {
@@ -146,8 +145,7 @@ impl Launch for Generated {
             // SAFETY: the length is the buffer's own.
             launcher.register_buffer(unsafe { BufferArg::from_raw_parts(handle, len) }, size);
         }
-        let (properties, is_wgsl) = (Some(client.properties_shared()), client.name().starts_with("wgpu"));
-        let kernel = Kernel { properties, is_wgsl, ..self.kernel.clone() };
+        let kernel = Kernel { properties: Some(client.properties_shared()), ..self.kernel.clone() };
         launcher.launch(CubeCount::Static(self.cubes[0], self.cubes[1], 1), kernel, client);
     }
 }

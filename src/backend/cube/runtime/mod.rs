@@ -18,7 +18,7 @@ use crate::backend::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result, error};
 use cubecl::bytes::Bytes;
-use cubecl::device::WgpuDeviceKind;
+use cubecl::device::{MetalDevice, WgpuDeviceKind};
 use cubecl::future::block_on;
 use cubecl::prelude::{Client, LaunchError};
 use cubecl::server::{Handle, IoError, ServerError};
@@ -60,7 +60,23 @@ pub(super) struct Queue {
 }
 
 impl Runtime {
-    /// `kind` is a feature that this build has.
+    /// The default adapter of `wgpu` without WGSL, if that gains: through SPIR-V where it has matrix instructions, and through Metal's
+    /// own API, because `wgpu` leaves Metal's fast math on.
+    pub fn open_native() -> Option<&'static Self> {
+        #[cfg(feature = "compile-cache")]
+        std::sync::LazyLock::force(&launch::cache::CACHE);
+        let is_chosen = std::env::var_os("CUBECL_WGPU_DEFAULT_DEVICE").is_some();
+        let metal = cubecl::Device::metal(MetalDevice::DefaultDevice).ok().filter(|_| !is_chosen);
+        let is_metal = metal.is_some();
+        let device = metal.or_else(|| cubecl::Device::wgpu(WgpuDeviceKind::DefaultDevice).ok())?;
+        let client = std::panic::catch_unwind(|| device.client()).ok()?;
+        let capabilities =
+            Capabilities::of(client.properties(), !is_metal && client.properties().identity.physical.is_none());
+        let gains = is_metal || client.name() == "wgpu<spirv>" && !client.properties().features.matmul.cmma.is_empty();
+        gains.then(|| Self::new("wgpu".into(), capabilities, client))
+    }
+
+    /// `kind` is a feature that this build has. `wgpu` compiles to WGSL.
     pub fn open(kind: &str, index: usize) -> Result<&'static Self> {
         let name = if index == 0 { kind.to_string() } else { format!("{kind}:{index}") };
         #[cfg(feature = "compile-cache")]
@@ -80,11 +96,12 @@ impl Runtime {
         let is_software = kind != "cuda" && client.properties().identity.physical.is_none();
         let mut capabilities = Capabilities::of(client.properties(), is_software);
         if kind == "wgpu" {
-            // The properties describe SPIR-V if that is compiled in. WGSL has no narrow integers, no tensor cores,
+            // The properties describe SPIR-V. WGSL has no narrow integers, no tensor cores,
             // and indices of 32 bits.
             capabilities.wide_from = None;
             capabilities.types.retain(|dtype| dtype.size() >= 4 || *dtype == DType::F16);
             (capabilities.tensor_cores, capabilities.has_matrix_instructions) = (Vec::new(), false);
+            capabilities.takes_wgsl = true;
         }
         Ok(Self::new(name, capabilities, client))
     }
@@ -149,8 +166,7 @@ impl Runtime {
 
 fn connect(device: &cubecl::Device) -> Client {
     match device {
-        // Even if another crate has turned on CubeCL's compiler for SPIR-V, whose shared memory crashes drivers that
-        // lack an extension.
+        // The shared memory of CubeCL's SPIR-V crashes some old drivers.
         #[cfg(feature = "wgpu")]
         cubecl::Device::Wgpu(_) => {
             use cubecl::wgpu::{WgpuServer, WgslCompiler};

@@ -35,7 +35,7 @@ fn kernels_are_kept_and_a_damaged_cache_is_rebuilt() {
         return println!("misses: {} ", MISSES.load(Ordering::Relaxed));
     }
     let folder = tempfile::tempdir().unwrap();
-    let entries = 1 + runtimes().iter().filter(|runtime| runtime.name == "wgpu").count();
+    let entries = 1 + runtimes().iter().filter(|runtime| runtime.capabilities.takes_wgsl).count();
     assert_eq!([misses(folder.path()), misses(folder.path())], [entries, 0]);
     let damages: [fn(&mut Vec<u8>); 4] = [
         |bytes| bytes.fill(0x5a),
