@@ -32,9 +32,10 @@ pub(crate) enum Name {
     JitMode,
     CompiledAhead,
     Inspected,
+    ShardHints,
 }
 
-const PARTS: usize = Name::Inspected as usize + 1;
+const PARTS: usize = Name::ShardHints as usize + 1;
 
 /// A part that has been used, in a box of its own, with its type.
 type Slot = Cell<Option<(TypeId, NonNull<dyn Any>)>>;

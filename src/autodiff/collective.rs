@@ -1,20 +1,18 @@
 //! The gradient rules of the collectives, which differentiate the *sum* of the ranks' losses.
 
-use crate::backend::world::World;
 use crate::error::Result;
 use crate::ir::{Collective, Exchange};
-use crate::ops::collective::{collective, stack_ranks};
 use crate::tensor::Tensor;
 
 pub(super) fn pull_back(own: Collective, gradient: &Tensor) -> Result<Tensor> {
-    let sum = |purpose| collective(Exchange::Sum, purpose, gradient);
+    let sum = |purpose| own.group.exchange(Exchange::Sum, purpose, gradient);
     match own.exchange {
         Exchange::Sum | Exchange::End(_) => sum("the gradient of a sum over the ranks"),
-        Exchange::Gather(_) => collective(Exchange::Scatter, "the gradient of all_gather", gradient),
-        Exchange::Scatter => stack_ranks("the gradient of reduce_scatter", gradient),
+        Exchange::Gather(_) => own.group.exchange(Exchange::Scatter, "the gradient of all_gather", gradient),
+        Exchange::Scatter => own.group.stack("the gradient of reduce_scatter", gradient),
         Exchange::Broadcast(root) => {
             let sum = sum("the gradient of broadcast")?;
-            Ok(if World::get()?.rank == root { sum } else { sum.uniform_like(0.0) })
+            Ok(if own.group.rank() == root { sum } else { sum.uniform_like(0.0) })
         }
         Exchange::Begin(_) => Ok(gradient.clone()),
     }

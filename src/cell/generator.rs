@@ -3,7 +3,6 @@
 use super::parameter::Kind;
 use super::{Argument, Cell, Parameter, Parts, Return, Walk};
 use crate::backend::Device;
-use crate::dtype::DType;
 use crate::error::{Origin, Result};
 use crate::ops::{self, drawing_from, drawing_from_tensor, state_of, words_of};
 use crate::shape::guards::current_trace;
@@ -112,8 +111,8 @@ impl Generator {
         // The state is read again at the end, as `function` may itself have called `draw`.
         let (result, after) = match current_trace() {
             Some(_) => {
-                let (result, draws) = drawing_from_tensor(origin.resume(|| advanced(&before, shift)), function);
-                (result, origin.resume(|| advanced(&self.state.value(), draws)))
+                let (result, draws) = drawing_from_tensor(origin.resume(|| ops::advanced(&before, shift)), function);
+                (result, origin.resume(|| ops::advanced(&self.state.value(), draws)))
             }
             None => match origin.run(|| state_of(&before)) {
                 Ok([seed, first]) => {
@@ -161,16 +160,6 @@ impl Generator {
     pub fn set_state(&self, state: &Tensor) -> Result<()> {
         Origin::of("set_state").run(|| state_of(state).and_then(|_| self.state.assign(state)))
     }
-}
-
-fn advanced(state: &Tensor, draws: u64) -> Tensor {
-    if draws == 0 {
-        return state.clone();
-    }
-    let (low, high) = (state.narrow(0, 2, 1), state.narrow(0, 3, 1));
-    let sum = &low + draws as u32;
-    let carry = sum.lt(&low).cast(DType::U32);
-    ops::concat(&[state.narrow(0, 0, 2), sum, high + (draws >> 32) as u32 + carry], 0)
 }
 
 impl Argument for Generator {

@@ -4,7 +4,6 @@ use super::gradients::{BatchWeight, Gradient};
 use super::state::{Snapshot, Transaction, publish, read_together};
 use super::{Argument, Cell, Event, Gradients, Item, Parameter, Return, walk};
 use crate::autodiff::{differentiate, divisor, variable, wide_zeros};
-use crate::backend::world::World;
 use crate::error::{Operation, Result};
 use crate::ops::{Buckets, require, where_};
 use crate::shape::guards::current_trace;
@@ -84,7 +83,7 @@ pub fn value_and_grad_aux<L: Into<Tensor>, A>(
 pub(crate) struct Call {
     name: &'static str,
     pub parameters: Vec<Parameter>,
-    inputs: Vec<Tensor>,
+    pub inputs: Vec<Tensor>,
     /// Whether what the function assigns, such as running statistics, is dropped if a gradient is not finite.
     pub skips_overflow: bool,
     /// Keeps the watched values in place while other threads update the parameters.
@@ -131,27 +130,32 @@ impl Call {
     }
 
     /// As [`finish`](Self::finish), with dense gradients that go through `buckets` and are summed over the ranks. What the
-    /// function has assigned to float parameters is summed too, as `weighted` makes it, and so is the loss.
+    /// function has assigned to float parameters is summed too, as `weighted` makes it, and so is the loss. The gradients of the inputs stay
+    /// this rank's own.
     #[track_caller]
     pub fn finish_on_all_ranks(
         self,
         cell: &dyn Argument,
         [loss, objective]: [Tensor; 2],
         weighted: impl Fn(&Tensor) -> Tensor,
-        buckets: impl FnOnce(&[Tensor]) -> Result<Buckets>,
-    ) -> Result<(Tensor, Gradients)> {
+        (ranks, buckets): (usize, impl FnOnce(&[Tensor]) -> Result<Buckets>),
+    ) -> Result<(Tensor, Gradients, Vec<Tensor>)> {
         let (tape, writes) = (self.recording.finish(), self.transaction.into_writes());
         let (mut statistics, others): (Vec<_>, Vec<_>) = writes.into_iter().partition(|own| own.1.dtype().is_float());
-        let ranks = World::get()?.size;
         let mark = put_in_order(cell, &mut statistics).filter(|_| ranks > 1).map(|mark| mark % ((1 << 24) / ranks));
-        let (values, count) = (tape.watched.clone(), self.parameters.len());
+        let (values, count) = (tape.watched[..self.parameters.len()].to_vec(), self.parameters.len());
         let extras = statistics.iter().map(|(_, value)| value).chain([&loss]);
         let marked = mark.map(|mark| Tensor::scalar(mark as f32).to(loss.device()));
         let extras = Vec::from_iter(extras.map(|own| weighted(own).stop_gradient()).chain(marked));
         let samples = values.iter().map(wide_zeros).collect::<Result<Vec<_>>>()?;
         let mut buckets = operation_with(self.name, &[&loss], || buckets(&[&samples[..], &extras].concat()))?;
-        let mut offer = |position, tensor| buckets.offer(position, tensor);
-        operation_with(self.name, &[], || (count..).zip(extras).try_for_each(|(at, extra)| offer(at, extra)))?;
+        operation_with(self.name, &[], || (count..).zip(extras).try_for_each(|(at, extra)| buckets.offer(at, extra)))?;
+        let mut inputs = self.inputs;
+        let mut offer = |position: usize, gradient: Tensor| {
+            let Some(input) = position.checked_sub(count) else { return buckets.offer(position, gradient) };
+            inputs[input] = gradient.cast(inputs[input].dtype());
+            Ok(())
+        };
         differentiate(self.name, tape, &objective, Some(&mut offer))?;
         let mut sums = operation_with(self.name, &[], || buckets.finish())?.into_iter();
 
@@ -171,7 +175,39 @@ impl Call {
         publish(others)?;
         let loss = sums.next().map_or(loss.clone(), |sum| sum.cast(loss.dtype()));
         operation_with(self.name, &[], || commit(transaction, self.skips_overflow.then_some(&all)))
-            .map(|()| (loss, all))
+            .map(|()| (loss, all, inputs))
+    }
+
+    /// Ends the forward pass, whose assignments take effect, and leaves the backward one for later.
+    pub fn suspend(self) -> Result<Suspended> {
+        let Self { parameters, transaction, recording, .. } = self;
+        let tape = recording.finish();
+        transaction.commit().map(|()| Suspended { parameters, tape })
+    }
+}
+
+/// A gradient call between its two passes.
+pub(crate) struct Suspended {
+    pub parameters: Vec<Parameter>,
+    tape: Tape,
+}
+
+impl Suspended {
+    /// From the gradient of a result, if there is one, to those of the parameters and then of the inputs. No hook has seen them.
+    pub fn pull_back(self, result: &Tensor, gradient: Option<Tensor>) -> Result<Vec<Tensor>> {
+        let seed = gradient.map(|gradient| (result.clone(), gradient));
+        seed.iter().try_for_each(|_| self.tape.check_seen(result))?;
+        crate::autodiff::pull_back(self.tape, seed.as_slice())
+    }
+}
+
+impl Gradients {
+    /// Dense ones, after the parameters' hooks.
+    pub(crate) fn hooked(parameters: &[Parameter], gradients: impl IntoIterator<Item = Tensor>) -> Result<Self> {
+        let hooked = |(parameter, gradient): (&Parameter, Tensor)| {
+            Ok((parameter.clone(), parameter.run_hooks(&parameter.value(), || gradient.clone())?.unwrap_or(gradient)))
+        };
+        parameters.iter().zip(gradients).map(hooked).collect()
     }
 }
 

@@ -1,12 +1,12 @@
 //! The gradients of a cell's parameters.
 
 use super::{Argument, Output, Parameter, Parts, Walk};
-use crate::backend::world::World;
 use crate::dtype::DType;
 use crate::error::ensure;
 use crate::ops::split::sum_parts;
 use crate::ops::{Operand, concat, largest_magnitude, range_factor, stack, where_};
 use crate::shape::guards::{TraceId, current_trace};
+use crate::shape::{ProcessGroup, Shard};
 use crate::sparse::RowTensor;
 use crate::tensor::{Tensor, operation, operation_with};
 use indexmap::IndexMap;
@@ -30,6 +30,8 @@ pub struct Gradients {
     /// By the identities of the parameters.
     entries: IndexMap<usize, Entry, FxBuildHasher>,
     batch_weight: BatchWeight,
+    /// The stages of a pipeline, if the other ranks among them have the model's other gradients.
+    pub(crate) stages: Option<ProcessGroup>,
 }
 
 /// A gradient with a condition, a `bool`, is zeros and counts as absent unless that is true.
@@ -132,7 +134,7 @@ impl Gradients {
     #[track_caller]
     pub fn all_finite(&self) -> Tensor {
         operation("all_finite", &[], || {
-            Ok(self.figures(|own| (!own.is_finite().all_all()).cast(DType::F32))?.sum(0).eq(0))
+            Ok(self.figures(|own| (!own.is_finite().all_all()).cast(DType::F32), Tensor::sum_keepdim)?.sum(0).eq(0))
         })
     }
 
@@ -192,6 +194,13 @@ impl Gradients {
         self.entries.get(&parameter.identity())?.2.as_ref()
     }
 
+    /// For one sparse parameter, from rows that may repeat.
+    pub(crate) fn of_rows(parameter: &Parameter, indices: Tensor, rows: Tensor) -> crate::Result<Self> {
+        let mut all = Self::default();
+        all.add(parameter.clone(), Gradient::rows(RowTensor::of(&parameter.value(), indices, rows)?.merged()));
+        Ok(all)
+    }
+
     /// Adds the gradient of a parameter that has none yet.
     pub(crate) fn add_if(&mut self, parameter: Parameter, gradient: Tensor, condition: Option<Tensor>) {
         self.push((parameter, Gradient::Dense(gradient), condition));
@@ -222,34 +231,43 @@ impl Gradients {
 
     /// A power of two, and the global norm in units of that, which neither overflows nor vanishes.
     fn scaled_norm(&self) -> crate::Result<(Tensor, Tensor)> {
-        let largest = self.figures(|gradient| largest_magnitude(&gradient.widened()))?.max(0);
+        let largest = self.figures(|gradient| largest_magnitude(&gradient.widened()), Tensor::max_keepdim)?.max(0);
         let factor = range_factor(&largest, 0.0);
-        let squares =
-            self.figures(|gradient| (gradient.widened() * factor.to(gradient.device())).square().sum_all())?;
+        let squares = self.figures(
+            |gradient| (gradient.widened() * factor.to(gradient.device())).square().sum_all(),
+            Tensor::sum_keepdim,
+        )?;
         Ok((factor.recip(), squares.sum(0).sqrt()))
     }
 
     /// A vector of one figure of each gradient, and of each rank's part of one that is split.
-    fn figures(&self, figure: impl Fn(&Tensor) -> Tensor) -> crate::Result<Tensor> {
-        let Some((_, first, _)) = self.entries.values().next() else { return Ok(Tensor::zeros([1])) };
-        let vector = |are_split: bool| {
-            let chosen = self.entries.values().filter(|(parameter, ..)| parameter.layout().is_some() == are_split);
-            let figures =
-                Vec::from_iter(chosen.map(|(_, own, _)| figure(own.elements()).to(first.elements().device())));
-            (!figures.is_empty()).then(|| stack(&figures, 0))
+    fn figures(
+        &self,
+        figure: impl Fn(&Tensor) -> Tensor,
+        combine: fn(&Tensor, usize) -> Tensor,
+    ) -> crate::Result<Tensor> {
+        let device = self.entries.values().next().map(|(_, first, _)| first.elements().device());
+        let mut by_groups = IndexMap::<Vec<ProcessGroup>, Vec<Tensor>>::new();
+        for ((parameter, gradient, _), device) in self.entries.values().zip(device.into_iter().cycle()) {
+            let groups = parameter.layout().into_iter().flat_map(Shard::splits).map(|shard| shard.group);
+            by_groups.entry(groups.collect()).or_default().push(figure(gradient.elements()).to(device));
+        }
+        let of_all_ranks = |own: Tensor, group: &ProcessGroup| {
+            let (before, len) = (group.rank(), own.dim(0));
+            sum_parts(*group, &own.pad(&[(len * before, len * (group.size() - 1 - before))], 0))
         };
-        let of_all_ranks = |split: Tensor| {
-            let (World { rank, size, .. }, len) = (World::get()?, split.dim(0));
-            sum_parts(&split.pad(&[(len * rank, len * (size - 1 - rank))], 0))
-        };
-        let split = vector(true).map(of_all_ranks).transpose()?;
-        Ok(concat(&Vec::from_iter(vector(false).into_iter().chain(split)), 0))
+        let vectors = by_groups.iter().map(|(groups, figures)| groups.iter().try_fold(stack(figures, 0), of_all_ranks));
+        let vectors = vectors.collect::<crate::Result<Vec<_>>>()?;
+        let all = if vectors.is_empty() { Tensor::zeros([1]) } else { concat(&vectors, 0) };
+        // Stages have different numbers of figures, so each combines its own first.
+        self.stages.iter().try_fold(all, |all, group| of_all_ranks(combine(&all, 0), group))
     }
 
     /// `change` keeps zeros.
     #[track_caller]
     fn map(&self, name: &'static str, change: impl Fn(&Tensor) -> crate::Result<Tensor>) -> Self {
-        let mut all = Self::default().with_batch_weight(self.batch_weight.clone());
+        let mut all =
+            Self { entries: IndexMap::default(), batch_weight: self.batch_weight.clone(), stages: self.stages };
         for (parameter, gradient, condition) in self.entries.values() {
             let values = operation(name, &[gradient.elements()], || change(gradient.elements()));
             let changed = match gradient {
@@ -293,6 +311,7 @@ impl Argument for Gradients {
         walk.key(&self.len());
         self.entries.values().enumerate().for_each(|(index, entry)| walk.field(index, entry));
         self.batch_weight.walk(walk);
+        walk.key(&self.stages);
     }
 }
 
@@ -319,11 +338,22 @@ impl Output for Gradients {
         self.len().take_apart(parts);
         self.entries.values().for_each(|entry| entry.take_apart(parts));
         self.batch_weight.take_apart(parts);
+        ProcessGroup::to_word(self.stages).take_apart(parts);
     }
 
     fn put_together(parts: &mut Parts) -> Self {
         let mut all = Self::default();
         (0..usize::put_together(parts)).for_each(|_| all.push(Entry::put_together(parts)));
-        all.with_batch_weight(Output::put_together(parts))
+        Self {
+            batch_weight: Output::put_together(parts),
+            stages: ProcessGroup::from_word(u64::put_together(parts)),
+            ..all
+        }
+    }
+}
+
+impl Argument for ProcessGroup {
+    fn walk(&self, walk: &mut Walk<'_>) {
+        walk.key(self);
     }
 }

@@ -5,7 +5,6 @@ use super::flag::{Flag, Holder};
 use super::records::Stamp;
 use super::shards::Splits;
 use super::{Argument, Cell, Item, Walk, state};
-use crate::backend::world::World;
 use crate::error::{Operation, Result, ensure};
 use crate::ops::{Operand, Side};
 use crate::shape::Shard;
@@ -103,7 +102,7 @@ impl Parameter {
     /// The present value. Later updates leave it as it is.
     #[inline]
     pub fn value(&self) -> Tensor {
-        state::read(self).split_if(self.0.layout.is_some() && World::get().is_ok_and(|world| world.size > 1))
+        state::read(self).marked_split(self.layout().map(|layout| layout.group).filter(|group| group.size() > 1))
     }
 
     /// Replaces the value by one of the same shape, cast or quantised to the parameter's type and moved to its device. No

@@ -5,7 +5,7 @@ use super::parameter::{Kind, Shared};
 use crate::backend::world::World;
 use crate::error::{Result, ensure, error};
 use crate::ops::split::gather_parts;
-use crate::shape::{Axis, Shard};
+use crate::shape::{Axis, ProcessGroup, Shard};
 use crate::tensor::{Remembered, Tensor, operation, operation_with};
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -27,10 +27,6 @@ struct Part {
 }
 
 impl Part {
-    fn axis(&self) -> Option<usize> {
-        self.parameter.layout().map(|layout| layout.axis)
-    }
-
     /// Whether it still is what splitting this value would give.
     fn is_unchanged(&self, whole: &Tensor) -> bool {
         self.values[0].is(whole) && self.values[1].is(&self.parameter.value())
@@ -55,18 +51,38 @@ impl Parameter {
     #[track_caller]
     #[must_use]
     pub fn shard(&self, axis: impl Axis) -> Self {
+        self.split(axis, World::get().map(|world| (ProcessGroup::new(0, 1, world.size), world.rank)))
+    }
+
+    /// As [`shard`](Self::shard), among the ranks of a group. A part can be split again along another axis of the mesh.
+    #[track_caller]
+    #[must_use]
+    pub fn shard_among(&self, group: ProcessGroup, axis: impl Axis) -> Self {
+        self.split(axis, World::get().map(|world| (group, world.rank)))
+    }
+
+    /// The part of a rank of the job.
+    #[track_caller]
+    pub(crate) fn split(&self, axis: impl Axis, place: Result<(ProcessGroup, usize)>) -> Self {
         let value = self.value();
         let layout = operation_with("shard", &[&value], || {
-            let (world, axis) = (World::get()?, value.axis(axis)?.0);
-            let Some(layout) = self.layout() else {
-                return Shard::new(value.shape().to_vec(), axis, world.rank, world.size);
+            let ((group, rank), axis) = (place?, value.axis(axis)?.0);
+            let mut splits = self.layout().into_iter().flat_map(Shard::splits);
+            let Some(old) = splits.find(|old| old.group == group || old.group.overlaps(group)) else {
+                let outer = self.layout().cloned().map(Box::new);
+                return Ok(Some(Shard { outer, ..Shard::new(value.shape().to_vec(), axis, group, rank)? }));
             };
-            ensure!(layout.axis == axis, Value, "the parameter is split along axis {} already", layout.axis);
-            Ok(layout.clone())
+            ensure!(
+                (old.axis, old.group) == (axis, group),
+                Value,
+                "the parameter is split along axis {} already",
+                old.axis
+            );
+            Ok(None)
         });
         match layout {
-            Ok(_) if self.layout().is_some() => self.clone(),
-            Ok(layout) => self.part(&value, &layout),
+            Ok(None) => self.clone(),
+            Ok(Some(layout)) => self.part(&value, &layout),
             Err(error) => self.with_same_flags(Self::new(Tensor::failed(error))),
         }
     }
@@ -76,7 +92,7 @@ impl Parameter {
     fn part(&self, value: &Tensor, layout: &Shard) -> Self {
         let mut parts = self.0.splits.parts.lock();
         parts.retain(|part| part.is_unchanged(value));
-        if let Some(earlier) = parts.iter().find(|part| part.axis() == Some(layout.axis)) {
+        if let Some(earlier) = parts.iter().find(|part| part.parameter.layout() == Some(layout)) {
             return earlier.parameter.clone();
         }
         let kind = match self.0.kind {
@@ -108,31 +124,46 @@ impl Parameter {
     #[track_caller]
     pub(crate) fn gathered(&self, value: Tensor) -> Tensor {
         let Some(layout) = self.layout() else { return value };
-        operation("gather", &[&value], || gather_parts(&value, layout.axis, layout))
+        let gather = |part: Tensor, shard: &Shard| gather_parts(&part, shard.axis, shard);
+        operation("gather", &[&value], || layout.splits().try_fold(value.clone(), gather))
     }
 
     /// A new parameter that starts at a whole value, and is split and sparse if this one is.
     #[track_caller]
     pub(crate) fn new_like(&self, whole: Tensor) -> Self {
         let mut new = Self::new(whole);
-        if let Some(layout) = self.layout() {
-            new = new.shard(layout.axis);
+        for shard in Vec::from_iter(self.layout().into_iter().flat_map(Shard::splits)).into_iter().rev() {
+            new = new.shard_among(shard.group, shard.axis);
         }
         new.set_sparse_grad(self.has_sparse_grad());
         new
     }
 
+    /// Frees its value, for which its parts now stand. Whoever reads it gets an error that says why.
+    pub(crate) fn retire(&self, dtype: crate::dtype::DType, reason: &'static str) -> Result<()> {
+        let old = self.slot().read().clone();
+        let gone = Tensor::lazy(crate::ir::Type::new(dtype, &old.ty()?.shape), old.device(), move |_| {
+            Tensor::failed(error!(Value, "{reason}"))
+        });
+        self.0.splits.parts.lock().clear();
+        super::state::Locked::new(std::slice::from_ref(self)).replace([gone]);
+        Ok(())
+    }
+
     /// That of the whole value.
     pub(crate) fn whole_shape(&self) -> Result<Vec<usize>> {
         let own = self.value().into_checked()?.shape();
-        Ok(self.layout().map_or_else(|| own.to_vec(), |layout| layout.shape.clone()))
+        Ok(self.layout().map_or_else(|| own.to_vec(), |layout| layout.whole_shape().to_vec()))
     }
 
     /// As [`assign`](Self::assign), with the whole value.
     #[track_caller]
     pub(crate) fn assign_whole(&self, whole: &Tensor) -> Result<()> {
         match self.layout() {
-            Some(layout) => self.assign(&own_part(whole, layout)?),
+            Some(layout) => {
+                let splits = Vec::from_iter(layout.splits());
+                self.assign(&splits.into_iter().try_rfold(whole.clone(), |whole, shard| own_part(&whole, shard))?)
+            }
             None if whole.is_quantized() => self.assign(whole),
             None => self.assign(&whole.reshape(self.value().shape())),
         }

@@ -1,8 +1,8 @@
 //! How parameters are read and written. Writes inside a [`Transaction`] are seen by their own thread alone until it
 //! commits, so a step that fails changes nothing, and a trace can collect its writes as outputs.
 
-use super::Parameter;
 use super::flag::{Flag, Holder};
+use super::{Argument, Item, Parameter, walk};
 use crate::error::Result;
 use crate::ir::Op;
 use crate::shape::guards::current_trace;
@@ -36,6 +36,19 @@ pub(crate) struct Snapshot {
 }
 
 impl Snapshot {
+    /// For a trace of a cell by itself: its flags as they are, and these values of its parameters.
+    pub fn of(cell: &dyn Argument, parameters: &[Parameter], values: &[Tensor]) -> Self {
+        let values = parameters.iter().map(Parameter::identity).zip(values.iter().cloned()).collect();
+        let mut flags = FxHashMap::default();
+        walk(cell, &mut |item| match item {
+            Item::Mode(mode) => _ = flags.insert(mode.0.identity(), mode.is_training()),
+            Item::Settings(settings) => _ = flags.insert(settings.0.identity(), false),
+            Item::Parameter(own) => _ = flags.insert(own.flag().identity(), own.requires_grad()),
+            _ => {}
+        });
+        Self { values, flags, ..Self::default() }
+    }
+
     #[inline]
     fn find(&self, identity: usize) -> Option<&Tensor> {
         self.values.get(&identity).or_else(|| Some(&self.inputs[*self.positions.get(&identity)?].tensor))

@@ -97,6 +97,20 @@ impl Walk<'_> {
         }
     }
 
+    /// Walks a value as though it had other parameters in the places of some of its own.
+    pub(crate) fn substituting<'p>(
+        &mut self,
+        value: &dyn Argument,
+        other: impl Fn(&Parameter) -> Option<&'p Parameter>,
+    ) {
+        let (path, skip) = (self.path.clone(), self.skip);
+        let mut visit = |item: Item, path: &str| match item {
+            Item::Parameter(own) => (self.visit)(Item::Parameter(other(own).unwrap_or(own)), path),
+            item => (self.visit)(item, path),
+        };
+        value.walk(&mut Walk { visit: &mut visit, path, skip });
+    }
+
     /// Walks a part of the value. Its name becomes part of the names of the parameters inside.
     #[inline]
     pub fn field(&mut self, name: impl Display, value: &(impl Argument + ?Sized)) {

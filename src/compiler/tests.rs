@@ -104,7 +104,11 @@ fn appends_and_collectives_are_steps_of_one_plan() {
     let (old, new) = (Tensor::ones([3, 2]), Tensor::ones([1, 2]));
     let (compiled, _) = whole_plan(&[old.clone(), new.clone()], || {
         let once = apply(Op::Append, &[&old, &new.exp()]).unwrap();
-        let sum = Op::Collective(Collective { exchange: Exchange::Sum, purpose: "a test" });
+        let sum = Op::Collective(Collective {
+            exchange: Exchange::Sum,
+            group: crate::shape::ProcessGroup::ALONE,
+            purpose: "a test",
+        });
         vec![apply(Op::Append, &[&once, &apply(sum, &[&once.sum_keepdim(0)]).unwrap()]).unwrap(), once]
     });
     let Compiled::Plan(plan) = compiled else { panic!("the graph has been cut") };

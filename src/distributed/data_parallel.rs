@@ -1,13 +1,13 @@
 //! Every rank has the whole model and a share of each batch.
 
 use crate::amp::LossScaler;
-use crate::backend::world::{Met, World, collectives_met};
+use crate::backend::world::{Met, collectives_met};
 use crate::cell::{Argument, Cell, GradientCall, Gradients, Output, Parts};
 use crate::dtype::DType;
 use crate::error::{Origin, Result, ensure, error};
 use crate::ir::Exchange;
-use crate::ops::collective::{collective, gather_number};
 use crate::ops::{Buckets, Fork, Operand, require, where_};
+use crate::shape::ProcessGroup;
 use crate::tensor::{Tensor, operation_with};
 
 /// Gradient calls that give every rank what one process would get from all their batches together.
@@ -38,6 +38,8 @@ use crate::tensor::{Tensor, operation_with};
 pub struct DataParallel {
     bucket_bytes: Option<usize>,
     scaler: Option<LossScaler>,
+    /// Without one, all ranks.
+    group: Option<ProcessGroup>,
 }
 
 impl DataParallel {
@@ -47,11 +49,20 @@ impl DataParallel {
     /// As for that, or if the ranks differ in a setting, such as the length of a schedule, or in a tensor that is no parameter.
     #[track_caller]
     pub fn new(cell: &(impl Cell + ?Sized)) -> Result<Self> {
-        super::start(&cell, true).map(|()| Self::scaling(None))
+        super::start(&cell, None, true).map(|()| Self::scaling(None))
+    }
+
+    /// As [`new`](Self::new), among the ranks of a group. The cell may be split along a mesh's other axes.
+    ///
+    /// # Errors
+    /// As for that.
+    #[track_caller]
+    pub fn among(group: ProcessGroup, cell: &(impl Cell + ?Sized)) -> Result<Self> {
+        super::start(&cell, Some(group), true).map(|()| Self { group: Some(group), ..Self::scaling(None) })
     }
 
     pub(crate) fn scaling(scaler: Option<LossScaler>) -> Self {
-        Self { bucket_bytes: None, scaler }
+        Self { bucket_bytes: None, scaler, group: None }
     }
 
     /// The size at which a bucket of gradients is full, and its sum begins. By default that is a quarter of them all, but
@@ -83,6 +94,22 @@ impl DataParallel {
         self.value_and_grad_of(&cell, &Tensor::full([], weight), || function().into(), |loss| loss)
     }
 
+    /// As [`value_and_grad`](Self::value_and_grad), with the gradients of that mean for some of this rank's `inputs` too, which
+    /// `function` must take from its argument.
+    ///
+    /// # Errors
+    /// As for that, or if an input is not a float tensor.
+    #[track_caller]
+    pub fn value_and_grad_at<L: Into<Tensor>>(
+        &self,
+        cell: &(impl Cell + ?Sized),
+        weight: impl Operand,
+        inputs: &[&Tensor],
+        function: impl FnOnce(&[Tensor]) -> L,
+    ) -> Result<(Tensor, Gradients, Vec<Tensor>)> {
+        self.differentiate(&cell, &Tensor::full([], weight), inputs, |inputs| function(inputs).into(), |loss| loss)
+    }
+
     /// The loss is what `conclude` makes of the function's result. Its collectives are not differentiated, so unlike those
     /// of `function` they do not keep the buckets waiting.
     #[track_caller]
@@ -93,27 +120,42 @@ impl DataParallel {
         function: impl FnOnce() -> R,
         conclude: impl FnOnce(R) -> Tensor,
     ) -> Result<(Tensor, Gradients)> {
-        let step = self.start(cell, weight)?;
+        self.differentiate(cell, weight, &[], |_| function(), conclude).map(|(loss, gradients, _)| (loss, gradients))
+    }
+
+    #[track_caller]
+    fn differentiate<R>(
+        &self,
+        cell: &dyn Argument,
+        weight: &Tensor,
+        inputs: &[&Tensor],
+        function: impl FnOnce(&[Tensor]) -> R,
+        conclude: impl FnOnce(R) -> Tensor,
+    ) -> Result<(Tensor, Gradients, Vec<Tensor>)> {
+        let step = self.start(cell, weight, inputs)?;
         let result = {
-            let _forked = step.fork.as_ref().map(|fork| fork.enter(step.world.rank as i64));
-            function()
+            let _forked = step.fork.as_ref().map(|fork| fork.enter(step.group.rank() as i64));
+            function(&step.call.inputs)
         };
         let met = collectives_met();
         self.finish(cell, step, met, conclude(result))
     }
 
     #[track_caller]
-    fn start(&self, cell: &dyn Argument, weight: &Tensor) -> Result<Step> {
-        let mut call = GradientCall::start(NAME, cell, &[])?;
+    fn start(&self, cell: &dyn Argument, weight: &Tensor, inputs: &[&Tensor]) -> Result<Step> {
+        let mut call = GradientCall::start(NAME, cell, inputs)?;
         call.skips_overflow = self.scaler.is_some();
         operation_with(NAME, &[weight], || {
-            let (world, weight) = (World::get()?, weight.stop_gradient());
-            let is_whole = call.parameters.iter().all(|own| own.layout().is_none());
+            let (group, weight) = (self.group.map_or_else(ProcessGroup::all, Ok)?, weight.stop_gradient());
+            let is_whole = call
+                .parameters
+                .iter()
+                .all(|own| own.layout().is_none_or(|layout| self.group.is_some() && !layout.overlaps(group)));
             check_whole(is_whole)?;
             require(&(weight.ge(0) & weight.is_finite()), "a rank's weight must be finite and not negative")?;
-            let total = collective(Exchange::Sum, "the start of a data-parallel step", &weight)?;
-            let fork = (world.size > 1).then(|| Fork::new(weight.device())).transpose()?;
-            Ok(Step { call, world, weights: [weight, total], fork, collectives: collectives_met() })
+            let total = group.exchange(Exchange::Sum, "the start of a data-parallel step", &weight)?;
+            let fork = (group.size() > 1).then(|| Fork::new(weight.device())).transpose()?;
+            Ok(Step { call, group, weights: [weight, total], fork, collectives: collectives_met() })
         })
     }
 
@@ -121,13 +163,13 @@ impl DataParallel {
     fn finish(
         &self,
         cell: &dyn Argument,
-        Step { call, weights, collectives, .. }: Step,
+        Step { call, group, weights, collectives, .. }: Step,
         met: Met,
         loss: Tensor,
-    ) -> Result<(Tensor, Gradients)> {
+    ) -> Result<(Tensor, Gradients, Vec<Tensor>)> {
         let origin = Origin::of(NAME);
         // Those that are frozen, or outside the cell, show only by what they do.
-        origin.run(|| check_whole(met.of_split_layers == collectives.of_split_layers))?;
+        origin.run(|| check_whole(self.group.is_some() || met.of_split_layers == collectives.of_split_layers))?;
         let weighted = |x: &Tensor| {
             let wide = if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
             let [own, total] = weights.each_ref().map(|weight| weight.to(x.device()).cast(wide));
@@ -141,13 +183,17 @@ impl DataParallel {
             .fold(if is_float { weighted(&loss) } else { loss.clone() }, |own, scaler| scaler.scaled(&own));
         // The backward pass then has collectives too, and ranks could begin a bucket on different sides of one.
         let overlaps = collectives.all == met.all;
-        let buckets = |samples: &[Tensor]| Buckets::new(samples, self.bucket_bytes, overlaps);
-        let (loss, gradients) = call.finish_on_all_ranks(cell, [loss, objective], weighted, buckets)?;
-        let gradients = match &self.scaler {
-            Some(scaler) => scaler.unscaled(&gradients, &loss),
-            None => gradients,
+        let buckets = |samples: &[Tensor]| Buckets::new(group, samples, self.bucket_bytes, overlaps);
+        let (loss, gradients, inputs) =
+            call.finish_on_all_ranks(cell, [loss, objective], weighted, (group.size(), buckets))?;
+        let (gradients, inputs) = match &self.scaler {
+            Some(scaler) => {
+                let unscaled = |own: &Tensor| (own.widened() / scaler.scale().to(own.device())).cast(own.dtype());
+                (scaler.unscaled(&gradients, &loss), inputs.iter().map(unscaled).collect())
+            }
+            None => (gradients, inputs),
         };
-        Ok((loss, gradients.weighted(&weights[1])))
+        Ok((loss, gradients.weighted(&weights[1]), inputs))
     }
 
     /// The batches of this rank's epoch, each with its weight: the size of the first axis of its last tensor. They go on
@@ -167,7 +213,7 @@ impl DataParallel {
             let tensor = parts.tensors().last().ok_or_else(|| error!(Value, "a batch has no tensor"));
             counting.run(|| tensor?.dim(0).try_get())
         };
-        in_step(origin, epoch.into_iter(), count, true).map(move |next| {
+        in_step(origin, epoch.into_iter(), count, self.group).map(move |next| {
             let (batch, [items, _]) = next?;
             batch.iter().for_each(|batch| last = Parts::of(batch));
             Ok((batch.unwrap_or_else(|| last.clone().build()), Tensor::full([], items)))
@@ -179,7 +225,7 @@ const NAME: &str = "DataParallel::value_and_grad";
 
 struct Step {
     call: GradientCall,
-    world: World,
+    group: ProcessGroup,
     /// This rank's, and the sum of all.
     weights: [Tensor; 2],
     fork: Option<Fork>,
@@ -192,12 +238,12 @@ pub(crate) fn check_whole(is_whole: bool) -> Result<()> {
 }
 
 /// A batch of this rank's, or none if it has run out after at least one, for as long as any rank has one. With each come
-/// the items of this rank and those of all. Without company, it goes by its own alone.
+/// the items of this rank and those of the group, which is all ranks if there is none.
 pub(crate) fn in_step<T>(
     origin: Origin,
     batches: impl Iterator<Item = Result<T>>,
     count: impl Fn(&T) -> Result<usize>,
-    has_company: bool,
+    group: Option<ProcessGroup>,
 ) -> impl Iterator<Item = Result<(Option<T>, [usize; 2])>> {
     const ENDED: u64 = u64::MAX;
     const FAILED: u64 = u64::MAX - 1;
@@ -205,7 +251,7 @@ pub(crate) fn in_step<T>(
     let mut next = move |is_first: bool| {
         let own = batches.next().map(|batch| batch.and_then(|batch| Ok((count(&batch)?, batch)))).transpose();
         let word = own.as_ref().map_or(FAILED, |own| own.as_ref().map_or(ENDED, |(items, _)| *items as u64));
-        let all = if has_company { origin.run(|| gather_number("the next batch", word)) } else { Ok(vec![word]) };
+        let all = origin.run(|| group.map_or_else(ProcessGroup::all, Ok)?.gather_number("the next batch", word));
         let (own, all) = (own?, all?);
         let rank_of = |word: u64| all.iter().position(|&other| other == word);
         origin.run(|| match (rank_of(FAILED), rank_of(ENDED)) {

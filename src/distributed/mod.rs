@@ -1,23 +1,33 @@
 #![doc = include_str!("../../docs/distributed.md")]
 
+mod checkpoints;
 mod collectives;
 mod data_parallel;
 mod devices;
 mod layers;
+mod mesh;
+mod messages;
+mod partition;
+mod pipeline;
+mod servers;
 mod synchronize;
 
-pub use crate::shape::Shard;
+pub use crate::shape::{ProcessGroup, Shard};
+pub use checkpoints::Checkpoints;
 pub use collectives::{ReduceOp, all_gather, all_gather_uneven, all_reduce, broadcast, reduce_scatter};
 pub use data_parallel::DataParallel;
 pub(crate) use data_parallel::{check_whole, in_step};
 pub use devices::all_reduce_devices;
+pub use mesh::Mesh;
+pub use partition::{Cluster, Estimate, Sharded, Strategy, shard, split_graph};
+pub use pipeline::Pipeline;
+pub use servers::{ParameterServers, ServedTable};
 pub(crate) use synchronize::start;
 pub use synchronize::synchronize;
 
 use crate::backend::world::World;
 use crate::cell::Cell;
 use crate::error::Result;
-use crate::ops::collective::gather_number;
 use crate::tensor::operation_with;
 
 /// Joins the processes that the launcher has started, and waits for them. Without a launcher the program is a world of
@@ -61,7 +71,7 @@ pub fn local_rank() -> usize {
 /// If one has ended, is at another collective, or takes longer than `SPORECAST_TIMEOUT`.
 #[track_caller]
 pub fn barrier() -> Result<()> {
-    operation_with("barrier", &[], || gather_number("barrier", 0).map(drop))
+    operation_with("barrier", &[], || ProcessGroup::all()?.gather_number("barrier", 0).map(drop))
 }
 
 /// The name and the layout of each split parameter of a cell or an optimizer.

@@ -1,12 +1,11 @@
 //! The start of a job: the ranks compare their models, and take the values of rank 0.
 
-use crate::backend::world::World;
 use crate::cell::state::Transaction;
 use crate::cell::{Cell, Item, walk_portably};
 use crate::error::{Result, error};
 use crate::ir::Exchange;
-use crate::ops::collective::{collective, gather_number, gather_value};
 use crate::ops::{get_rng_state, set_rng_state};
+use crate::shape::ProcessGroup;
 use crate::tensor::{Tensor, operation_with};
 
 const PURPOSE: &str = "synchronize";
@@ -20,28 +19,28 @@ const PURPOSE: &str = "synchronize";
 /// On every rank, if they differ. It names the first difference, and nothing changes.
 #[track_caller]
 pub fn synchronize(cell: &(impl Cell + ?Sized)) -> Result<()> {
-    start(&cell, false)
+    start(&cell, None, false)
 }
 
-/// As [`synchronize`]. Ranks that are data-parallel compare their settings too, keep their random states, and each get
+/// As [`synchronize`], in a group or else among all. Ranks that are data-parallel compare their settings too, keep their random states, and each get
 /// numbers of their own from the generators in the cell.
 #[track_caller]
-pub(crate) fn start(cell: &dyn Cell, is_data_parallel: bool) -> Result<()> {
+pub(crate) fn start(cell: &dyn Cell, group: Option<ProcessGroup>, is_data_parallel: bool) -> Result<()> {
     operation_with(PURPOSE, &[], || {
-        if World::get()?.size == 1 {
+        let group = group.map_or_else(ProcessGroup::all, Ok)?;
+        if group.size() == 1 {
             return Ok(());
         }
-        compare(&description(cell)?)?;
+        compare(group, "models", &description(cell)?)?;
         if is_data_parallel {
-            compare_settings(cell)?;
-            let rank = World::get()?.rank;
-            cell.get_parameters().iter().for_each(|parameter| parameter.draw_as_rank(rank));
+            compare_settings(group, cell)?;
+            cell.get_parameters().iter().for_each(|parameter| parameter.draw_as_rank(group.rank()));
         }
         let (parameters, transaction) = (cell.get_parameters(), Transaction::open());
-        let from_first = |x| collective(Exchange::Broadcast(0), PURPOSE, &x);
+        let from_first = |x| group.exchange(Exchange::Broadcast(0), PURPOSE, &x);
         parameters
             .iter()
-            .filter(|own| own.layout().is_none())
+            .filter(|own| own.layout().is_none_or(|layout| !layout.overlaps(group)))
             .try_for_each(|own| own.assign(&from_first(own.value())?))?;
         if parameters.has_shards() && !is_data_parallel {
             set_rng_state(&from_first(get_rng_state())?)?;
@@ -71,21 +70,22 @@ fn description(cell: &dyn Cell) -> Result<Vec<String>> {
 }
 
 /// The first rank whose lines are not those of rank 0, and the line of each at which they part.
-fn first_difference(own: &Vec<String>) -> Result<Option<(usize, [String; 2])>> {
-    let checksums = gather_number(PURPOSE, crc32fast::hash(own.join("\n").as_bytes()).into())?;
+fn first_difference(group: ProcessGroup, own: &Vec<String>) -> Result<Option<(usize, [String; 2])>> {
+    let checksums = group.gather_number(PURPOSE, crc32fast::hash(own.join("\n").as_bytes()).into())?;
     let Some(rank) = checksums.iter().position(|&other| other != checksums[0]) else { return Ok(None) };
-    let all = gather_value(PURPOSE, own)?;
+    let all = group.gather_value(PURPOSE, own)?;
     let line = all[0].iter().zip(&all[rank]).take_while(|(a, b)| a == b).count();
     Ok(Some((rank, [0, rank].map(|rank| all[rank].get(line).map_or("nothing more", String::as_str).into()))))
 }
 
-fn compare(own: &Vec<String>) -> Result<()> {
-    let Some((rank, [first, other])) = first_difference(own)? else { return Ok(()) };
-    Err(error!(Distributed, "the ranks have different models: rank 0 has {first}, where rank {rank} has {other}"))
+/// Fails on every rank unless all have the same lines about their `subjects`.
+pub(super) fn compare(group: ProcessGroup, subjects: &str, own: &Vec<String>) -> Result<()> {
+    let Some((rank, [first, other])) = first_difference(group, own)? else { return Ok(()) };
+    Err(error!(Distributed, "the ranks have different {subjects}: rank 0 has {first}, where rank {rank} has {other}"))
 }
 
 /// Compares plain data, and tensors that are no parameters. With different ones the ranks' parameters would drift apart.
-fn compare_settings(cell: &dyn Cell) -> Result<()> {
+fn compare_settings(group: ProcessGroup, cell: &dyn Cell) -> Result<()> {
     let checksum = |tensor: &Tensor| tensor.elements()?.read(|bytes| Ok(crc32fast::hash(bytes)));
     let mut lines = Vec::new();
     walk_portably(cell, &mut |item, path| match item {
@@ -93,7 +93,9 @@ fn compare_settings(cell: &dyn Cell) -> Result<()> {
         Item::Tensor(own) => lines.push(checksum(own).map(|sum| format!("{sum} {path}"))),
         _ => {}
     });
-    let Some((rank, [first, _])) = first_difference(&lines.into_iter().collect::<Result<_>>()?)? else { return Ok(()) };
+    let Some((rank, [first, _])) = first_difference(group, &lines.into_iter().collect::<Result<_>>()?)? else {
+        return Ok(());
+    };
     let place = match first.split_once(' ').map_or("", |(_, path)| path) {
         "" => String::new(),
         path => format!(" in `{path}`"),

@@ -37,7 +37,7 @@ impl Assignment<'_> {
         Some(ty.bytes() as u64)
     }
 
-    fn assign_now(&self) -> Result<()> {
+    pub fn assign_now(&self) -> Result<()> {
         // A split parameter reads only its own part.
         let tensor = if self.parameter.layout().is_some() { self.tensor.clone() } else { self.tensor.uncached()? };
         let old = self.parameter.value();

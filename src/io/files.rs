@@ -60,13 +60,10 @@ impl Format {
     /// The error for a file of a format that cannot be used here.
     pub fn refusal(self, wanted: &str) -> Error {
         match (self, wanted) {
-            (Self::Checkpoint, "weights") | (Self::MindIr, "a graph") => {
+            (Self::Checkpoint, "weights") | (Self::MindIr, "a graph" | "an export") => {
                 error!(Format, "it needs sporecast's feature `mindspore`")
             }
             (Self::Onnx, "a graph" | "an export") => error!(Format, "it needs sporecast's feature `onnx`"),
-            (Self::MindIr, "an export") => {
-                error!(Format, "MindIR can only be read; end the name in `.sporecast` or `.onnx`")
-            }
             (Self::Checkpoint, _) => error!(Format, "a `.ckpt` holds weights and no graph; use `io::Weights`"),
             (Self::Gguf, _) => error!(Format, "a `.gguf` holds weights and no graph; use `io::Weights`"),
             (Self::Npy | Self::Npz, _) => error!(Format, "NumPy's files hold tensors and no graph; use `io::Weights`"),
@@ -83,9 +80,17 @@ pub(super) fn about<T>(path: &Path, work: impl FnOnce() -> Result<T>) -> Result<
     work().map_err(|error| error.prefixed(&path.display()))
 }
 
-/// The contents of a file, decrypted if there is a key.
+fn own_cipher(options: &Options) -> Result<Option<&[super::options::Transform; 2]>> {
+    ensure!(options.key.is_none() || options.cipher.is_none(), Value, "give a key or a cipher of your own, not both");
+    Ok(options.cipher.as_ref())
+}
+
+/// The contents of a file, decrypted if the options say so.
 pub(super) fn open(path: &Path, options: &Options) -> Result<Extent> {
-    let file = Extent::open(path)?;
+    let mut file = Extent::open(path)?;
+    if let Some([_, decrypt]) = own_cipher(options)? {
+        file = bytes::Bytes::from(decrypt(&file.to_vec()?)?).into();
+    }
     let start = file.slice(0, SIGNATURE_LEN).to_vec()?;
     ensure!(
         !start.starts_with(&SM4_BLOCK),
@@ -107,7 +112,7 @@ pub(super) fn open(path: &Path, options: &Options) -> Result<Extent> {
 /// As [`open`], for the external data of a graph. That has no header, and its elements may start with any few bytes.
 #[cfg(any(feature = "mindspore", feature = "onnx"))]
 pub(super) fn open_external(path: &Path, options: &Options) -> Result<Extent> {
-    if options.key.is_some() {
+    if options.is_encrypted() {
         return open(path, options);
     }
     let file = Extent::open(path)?;
@@ -172,16 +177,33 @@ fn wrong_content(start: &[u8]) -> Option<Error> {
 pub(super) fn write(path: &Path, options: &Options, produce: impl FnOnce(Sink) -> Result<()>) -> Result<()> {
     ensure!(!options.is_cbc && !options.has_crc, Value, "the options `cbc` and `crc` are only for a `.ckpt`");
     match &options.key {
-        None => write_plain(path, produce),
+        None => write_without_key(path, options, produce),
         #[cfg(feature = "encryption")]
-        Some(key) => write_plain(path, |sink| super::cipher::seal(key, produce, sink)),
+        Some(key) => write_without_key(path, options, |sink| super::cipher::seal(key, produce, sink)),
         #[cfg(not(feature = "encryption"))]
         Some(_) => Err(error!(Format, "a key needs sporecast's feature `encryption`")),
     }
 }
 
-/// Replaces a file by what `produce` hands on, if that succeeds.
-pub(super) fn write_plain(path: &Path, produce: impl FnOnce(Sink) -> Result<()>) -> Result<()> {
+/// Replaces a file by what `produce` hands on, if that succeeds, or by what the user's cipher makes of that.
+pub(super) fn write_without_key(
+    path: &Path,
+    options: &Options,
+    produce: impl FnOnce(Sink) -> Result<()>,
+) -> Result<()> {
+    let Some([encrypt, _]) = own_cipher(options)? else { return write_plain(path, produce) };
+    let mut plain = Vec::new();
+    produce(&mut |bytes| {
+        plain
+            .try_reserve(bytes.len())
+            .map_err(|_| error!(Memory, "there is no memory for the whole file, which a cipher takes"))?;
+        plain.extend_from_slice(bytes);
+        Ok(())
+    })?;
+    write_plain(path, |sink| sink(&encrypt(&plain)?))
+}
+
+fn write_plain(path: &Path, produce: impl FnOnce(Sink) -> Result<()>) -> Result<()> {
     let unwritten = |cause| Error::io("cannot write it", cause);
     let mut replacement = Replacement::begin(path).map_err(unwritten)?;
     produce(&mut |bytes| replacement.write(bytes).map_err(unwritten))?;

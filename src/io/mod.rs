@@ -31,7 +31,10 @@ mod onnx;
 mod open_file;
 mod options;
 mod parameters;
+pub(crate) mod parts;
 mod pickle;
+#[cfg(any(feature = "mindspore", feature = "onnx"))]
+mod pieces;
 #[cfg(any(feature = "mindspore", feature = "onnx"))]
 mod protobuf;
 mod python;
@@ -48,6 +51,6 @@ pub use gguf::Metadata;
 pub use graph::{GraphCell, GraphInput, export, export_with, load, load_with};
 pub use options::Options;
 pub use parameters::{LoadReport, load_param_into_net, restore, save_checkpoint};
-pub(crate) use parameters::{restore_from, save_with_extras};
+pub(crate) use parameters::{matched, restore_from, save_with_extras};
 pub(crate) use replacement::{check_replaceable, replace};
 pub use weights::{Weights, load_checkpoint, save_tensors};

@@ -2,12 +2,21 @@
 
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
+use std::panic::RefUnwindSafe;
+use std::sync::Arc;
+
+pub(super) type Transform = Arc<dyn Fn(&[u8]) -> Result<Vec<u8>> + Send + Sync + RefUnwindSafe>;
 
 /// How a file is protected, which type its weights get, and what an exported graph calls its inputs and outputs.
 #[derive(Clone, Default)]
 #[must_use]
 pub struct Options {
     pub(super) key: Option<Vec<u8>>,
+    /// The user's functions that encrypt and decrypt.
+    pub(super) cipher: Option<[Transform; 2]>,
+    pub(super) secret: Option<[u32; 4]>,
+    /// The rank whose part of a graph is exported, and the number of ranks.
+    pub(super) rank: Option<[usize; 2]>,
     dtype: Option<DType>,
     pub(super) is_cbc: bool,
     pub(super) has_crc: bool,
@@ -43,6 +52,7 @@ impl Options {
 
     /// The type that floats get, if one has been named.
     pub(super) fn float_type(&self) -> Result<Option<DType>> {
+        ensure!(self.secret.is_none(), Value, "only an exported graph can be obfuscated; encrypt weights with a key");
         if let Some(dtype) = self.dtype {
             ensure!(
                 dtype.is_float(),
@@ -67,6 +77,47 @@ impl Options {
     /// is. With a key, a file that is not encrypted is refused. It needs the feature `encryption`.
     pub fn key(self, key: impl AsRef<[u8]>) -> Self {
         Self { key: Some(key.as_ref().to_vec()), ..self }
+    }
+
+    /// Encrypts and decrypts with functions of your own, in the place of a [`key`](Self::key). Each gets the bytes of a whole file, in
+    /// memory, and nothing is added to what `encrypt` gives.
+    ///
+    /// ```
+    /// # use sporecast::prelude::*;
+    /// # let folder = tempfile::tempdir().unwrap();
+    /// # let path = folder.path().join("model.safetensors");
+    /// let reverse = |bytes: &[u8]| Ok(bytes.iter().rev().copied().collect()); // a real cipher belongs here
+    /// let options = io::Options::new().cipher(reverse, reverse);
+    /// io::Weights::of(&nn::Dense::new(4, 2)).save_with(&path, &options)?;
+    /// assert!(io::Weights::open(&path).is_err() && io::Weights::open_with(&path, &options).is_ok());
+    /// # Ok::<(), sporecast::Error>(())
+    /// ```
+    #[doc(alias = "enc_mode", alias = "dec_mode")]
+    pub fn cipher(
+        self,
+        encrypt: impl Fn(&[u8]) -> Result<Vec<u8>> + Send + Sync + 'static,
+        decrypt: impl Fn(&[u8]) -> Result<Vec<u8>> + Send + Sync + 'static,
+    ) -> Self {
+        fn shared(function: impl Fn(&[u8]) -> Result<Vec<u8>> + Send + Sync + 'static) -> Transform {
+            let function = std::panic::AssertUnwindSafe(function);
+            Arc::new(move |bytes| (*function)(bytes))
+        }
+        Self { cipher: Some([shared(encrypt), shared(decrypt)]), ..self }
+    }
+
+    pub(super) fn is_encrypted(&self) -> bool {
+        self.key.is_some() || self.cipher.is_some()
+    }
+
+    /// Scrambles the weights of an exported graph, and gives it one more input, `secret`, which is `i64 [4]`. Only with these numbers
+    /// does it compute what the cell does, in any runtime. That deters copying and is no encryption: the weights' magnitudes stay readable.
+    #[doc(alias = "obf_config", alias = "obfuscate_model")]
+    pub fn obfuscate(self, secret: [u32; 4]) -> Self {
+        Self { secret: Some(secret), ..self }
+    }
+
+    pub(crate) fn for_rank(self, rank: [usize; 2]) -> Self {
+        Self { rank: Some(rank), ..self }
     }
 
     /// Encrypts a `.ckpt` with AES-CBC instead, for a reader that wants it. Unlike AES-GCM, that is no proof against

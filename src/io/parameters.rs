@@ -3,10 +3,10 @@
 use super::Weights;
 use super::assignment::{Assignment, assign_all};
 use crate::backend::world::World;
-use crate::cell::state::in_transaction;
+use crate::cell::state::{Transaction, in_transaction};
 use crate::cell::{Cell, Parameter, conversion, paths};
 use crate::error::{Result, ensure, error};
-use crate::ops::collective::gather_value;
+use crate::shape::ProcessGroup;
 use crate::tensor::{Tensor, operation_with};
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeMap;
@@ -32,6 +32,18 @@ pub(crate) fn save_with_extras(
     is_joint: bool,
 ) -> Result<()> {
     let world = if is_joint || cell.get_parameters().has_shards() { World::get()? } else { World::ALONE };
+    if world.size > 1 {
+        let names = crc32fast::hash(cell.get_parameters().names().join("\n").as_bytes());
+        let are_alike = ProcessGroup::all()?
+            .gather_number("the start of a save", names.into())?
+            .iter()
+            .all(|&own| own == u64::from(names));
+        ensure!(
+            are_alike,
+            Distributed,
+            "the ranks have different parameters; save them with `distributed::Checkpoints`"
+        );
+    }
     let mut weights = Weights::kept(cell, world.rank == 0);
     let save = || {
         for (name, tensor) in extras {
@@ -43,7 +55,8 @@ pub(crate) fn save_with_extras(
         return save();
     }
     let outcome = save();
-    let failures = gather_value("the end of a save", &outcome.as_ref().err().map(ToString::to_string));
+    let failures =
+        ProcessGroup::all()?.gather_value("the end of a save", &outcome.as_ref().err().map(ToString::to_string));
     outcome?;
     failures?.swap_remove(0).map_or(Ok(()), |cause| Err(error!(Distributed, "rank 0 could not save: {cause}")))
 }
@@ -87,6 +100,21 @@ pub fn restore(cell: &(impl Cell + ?Sized), path: impl AsRef<Path>) -> Result<()
 /// As [`restore`], with the tensors of the file at `path`.
 pub(crate) fn restore_from(cell: &dyn Cell, tensors: &BTreeMap<String, Tensor>, path: &Path) -> Result<()> {
     Matching::new(cell, tensors)?.complete(&path.display().to_string())?.assign().map(drop)
+}
+
+/// What [`restore_from`] would assign, read one at a time.
+pub(crate) fn matched<'a>(
+    cell: &dyn Cell,
+    tensors: &'a BTreeMap<String, Tensor>,
+    path: &Path,
+) -> Result<impl Iterator<Item = Result<(Parameter, Tensor)>> + use<'a>> {
+    let Matching { assignments, resets, .. } = Matching::new(cell, tensors)?.complete(&path.display().to_string())?;
+    let read = |assignment: Assignment| {
+        let transaction = Transaction::open();
+        assignment.assign_now().map(|()| transaction.into_writes().remove(0))
+    };
+    let reset = |state: Parameter| Ok((state.clone(), state.value().uniform_like(0.0)));
+    Ok(assignments.into_iter().map(read).chain(resets.into_iter().map(reset)))
 }
 
 /// The first few of a list.

@@ -67,7 +67,6 @@ pub(super) fn each<M: Message + Default>(list: &[Bytes]) -> impl Iterator<Item =
     list.iter().map(decode)
 }
 
-#[cfg(feature = "onnx")]
 pub(super) fn encode(message: &impl Message) -> Bytes {
     message.encode_to_vec().into()
 }

@@ -219,7 +219,7 @@ impl Weights {
                 Format::Gguf => files::write(path, options, |sink| gguf::write(&contents, &self.metadata, sink)),
                 Format::Safetensors => files::write(path, options, |sink| safetensors::write(&contents, sink)),
                 Format::Npy | Format::Npz => {
-                    ensure!(options.key.is_none(), Value, "NumPy's files cannot be encrypted; save as safetensors");
+                    ensure!(!options.is_encrypted(), Value, "NumPy's files cannot be encrypted; save as safetensors");
                     files::write(path, options, |sink| super::numpy::write(&contents, format == Format::Npz, sink))
                 }
                 Format::Sporecast => {
@@ -232,9 +232,9 @@ impl Weights {
                     graph::write_file(contents, path, options)
                 }
                 #[cfg(feature = "mindspore")]
-                Format::Checkpoint => {
-                    files::write_plain(path, |sink| super::mindspore::write_checkpoint(&contents, options, sink))
-                }
+                Format::Checkpoint => files::write_without_key(path, options, |sink| {
+                    super::mindspore::write_checkpoint(&contents, options, sink)
+                }),
                 other => Err(other.refusal("weights")),
             })
         })
@@ -326,6 +326,14 @@ fn open_path(path: &Path, options: &Options) -> Result<Weights> {
     if !path.is_dir() {
         return open_file(path, options);
     }
+    if super::parts::is_checkpoint(path) {
+        ensure!(
+            options.float_type()?.is_none() && !options.is_encrypted(),
+            Value,
+            "a checkpoint in parts takes no options"
+        );
+        return Ok(super::parts::open(path)?.0);
+    }
     // Saving a model that once had shards can leave their index behind. Transformers takes the single file too.
     let names =
         ["model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json"];
@@ -335,7 +343,7 @@ fn open_path(path: &Path, options: &Options) -> Result<Weights> {
 
 /// The contents of a file that PyTorch or NumPy has written.
 pub(super) fn python_contents(path: &Path, format: Format, options: &Options) -> Result<Option<Contents<Unread>>> {
-    let may_be = options.key.is_none() && !matches!(format, Format::Index | Format::Gguf | Format::Sporecast);
+    let may_be = !options.is_encrypted() && !matches!(format, Format::Index | Format::Gguf | Format::Sporecast);
     if may_be { super::python::read(super::extent::Extent::open(path)?) } else { Ok(None) }
 }
 

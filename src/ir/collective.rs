@@ -1,19 +1,21 @@
-//! The primitives in which all ranks take part. Every rank must reach the same ones in the same order, so no pass
+//! The primitives in which all ranks of a group take part. Every rank must reach the same ones in the same order, so no pass
 //! drops, merges or moves them.
 
 use super::{Op, Type};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
+use crate::shape::ProcessGroup;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Collective {
     pub exchange: Exchange,
+    pub group: ProcessGroup,
     /// What it is for, in the user's words. Ranks that meet with different purposes have lost step.
     pub purpose: &'static str,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub(crate) enum Exchange {
     /// The sum of the ranks' operands.
     Sum,
@@ -21,7 +23,7 @@ pub(crate) enum Exchange {
     Gather(usize),
     /// This rank's row of the sum. The operand has one for each rank.
     Scatter,
-    /// The operand of this rank.
+    /// The operand of the rank at this position.
     Broadcast(usize),
     /// Starts the sum of the ranks' operands, as the bucket of this number. Its result serves only as the operand of `End`.
     Begin(usize),

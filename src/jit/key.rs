@@ -150,6 +150,9 @@ impl Lists {
         let ty = array.ty();
         let form = ty.dtype as u64 | (ty.rank() as u64) << 8 | u64::from(!is_parameter && tensor.is_split()) << 15;
         self.words.push(form | rustc_hash::FxBuildHasher.hash_one(array.device()) << 16);
+        if let Some(group) = tensor.split_among().filter(|_| !is_parameter) {
+            self.words.push(crate::shape::ProcessGroup::to_word(Some(group)));
+        }
         if is_parameter {
             let mut bytes = ty.dtype.size().div_ceil(ty.dtype.block_len());
             for size in ty.shape.iter().map(example) {

@@ -139,7 +139,7 @@ impl Details {
                 handle.fill(Ok(array));
                 Ok(handle.clone())
             }
-            Some((_, handle)) => Ok(moved(array, handle.device())?.split_if(handle.is_split())),
+            Some((_, handle)) => Ok(moved(array, handle.device())?.marked_split(handle.split_among())),
             None => unreachable!("the graph gives a tensor for each handle"),
         };
         execute(&bound, &mut self.key, Some(&mut recorder.recorded), &[], &mut place)
@@ -237,7 +237,7 @@ impl Details {
         })?;
         self.key.found.clone_from(&recorded.found);
         let result = |(position, (handle, computed)): (usize, (&Tensor, &Tensor))| {
-            let result = computed.to(handle.device()).split_if(handle.is_split());
+            let result = computed.to(handle.device()).marked_split(handle.split_among());
             if position >= *returned {
                 handle.fill(result.array().cloned());
                 tape::record(

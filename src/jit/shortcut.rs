@@ -72,8 +72,8 @@ impl Alias {
 
 /// One piece of the function's result.
 enum Slot {
-    /// The graph's next output, on this device, and whether it is split over the ranks.
-    Tensor(Device, bool),
+    /// The graph's next output, on this device, and the ranks that it is split among.
+    Tensor(Device, Option<crate::shape::ProcessGroup>),
     Size(Size),
     /// The parameter that is this input.
     Parameter(usize),
@@ -131,7 +131,7 @@ impl Shortcut {
         }
         let mut sizes = captured.sizes.iter().cloned();
         let slot = |piece: &Piece| match piece {
-            Piece::Tensor(tensor) => Some(Slot::Tensor(tensor.device(), tensor.is_split())),
+            Piece::Tensor(tensor) => Some(Slot::Tensor(tensor.device(), tensor.split_among())),
             Piece::Dim(_) => sizes.next().map(Slot::Size),
             Piece::Parameter(own) => {
                 key.inputs.iter().position(|input| input.parameter.as_ref() == Some(own)).map(Slot::Parameter)
@@ -189,12 +189,13 @@ impl Shortcut {
         if self.draws > 0 {
             advance(self.draws);
         }
-        let mut labels = self.result.iter().filter_map(|slot| {
-            if let Slot::Tensor(device, is_split) = slot { Some((*device, *is_split)) } else { None }
-        });
+        let mut labels = self
+            .result
+            .iter()
+            .filter_map(|slot| if let Slot::Tensor(device, split) = slot { Some((*device, *split)) } else { None });
         let mut place = |array| {
-            let (device, is_split) = labels.next().expect("the graph gives a tensor for each");
-            Ok(moved(array, device)?.split_if(is_split))
+            let (device, split) = labels.next().expect("the graph gives a tensor for each");
+            Ok(moved(array, device)?.marked_split(split))
         };
         let outcome = execute(bound, key, None, guards, &mut place);
         if outcome.is_err() && !guards.iter().all(|guard| guard.may_hold(&key.found)) {

@@ -26,6 +26,16 @@ pub trait Loss: Send + Sync {
     }
 }
 
+/// The loss, and the `f32` that it divides its sum by unless it is that sum. A function cannot declare its divisor, so
+/// the one that it is seen to use comes first.
+pub(crate) fn loss_and_divisor(loss: &dyn Loss, prediction: &Tensor, target: &Tensor) -> (Tensor, Option<Tensor>) {
+    let recording = crate::tensor::tape::Recording::start(vec![prediction.clone()]);
+    let value = loss.loss(prediction, target);
+    let seen = crate::autodiff::divisor(&recording.finish(), &value);
+    let divisor = loss.divisor(target).map(|declared| seen.unwrap_or(declared));
+    (value, divisor.map(|divisor| divisor.stop_gradient().cast(DType::F32).reshape(()).abs()))
+}
+
 impl<F: Fn(&Tensor, &Tensor) -> Tensor + Send + Sync> Loss for F {
     fn loss(&self, prediction: &Tensor, target: &Tensor) -> Tensor {
         self(prediction, target)

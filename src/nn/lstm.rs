@@ -3,8 +3,8 @@
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::ir::{Attribute, Attributes, Precision, Signature, Type, Types};
-use crate::ops::heavy::{elements, gradient_kernel, sizeless};
 use crate::ops;
+use crate::ops::heavy::{elements, gradient_kernel, sizeless};
 use crate::shape::AxisList;
 use crate::shape::guards::{all_equal, equal};
 use crate::tensor::heavy::{Batch, Definition, Gradients, Step, heavy};
@@ -24,15 +24,20 @@ pub(crate) struct LstmSteps {
 impl LstmSteps {
     /// Whether a kernel takes these operands. Otherwise the caller's own `scan` is as good.
     pub fn is_fused(input: &Tensor, weights: &Tensor, state: &[Tensor]) -> bool {
-        let is_plain = |x: &Tensor| x.dtype() == DType::F32 && x.device() == crate::backend::Device::CPU && !x.is_split();
+        let is_plain =
+            |x: &Tensor| x.dtype() == DType::F32 && x.device() == crate::backend::Device::CPU && !x.is_split();
         [input, weights].into_iter().chain(state).all(is_plain) && !tape::is_exported() && input.dim(0) > 0
     }
 
     /// The last state, and the outputs.
     pub fn run(self, input: &Tensor, weights: &Tensor, state: &[Tensor]) -> Result<(Vec<Tensor>, Tensor)> {
-        // A `scan` takes one draw, and later ones must not depend on the device.
-        ops::Fork::new(input.device())?;
-        let results = heavy(self, DType::F32, &[input, weights, &state[0], &state[1]])?;
+        let results = if Self::is_fused(input, weights, state) {
+            // A `scan` takes one draw, and later ones must not depend on the device.
+            ops::Fork::new(input.device())?;
+            heavy(self, DType::F32, &[input, weights, &state[0], &state[1]])?.to_vec()
+        } else {
+            self.decompose(&[&[input.clone(), weights.clone()], state].concat())?.unwrap_or_default()
+        };
         Ok((results[..2].iter().map(|states| states.select(0, -1)).collect(), results[0].clone()))
     }
 }

@@ -40,6 +40,7 @@ pub use dense::{Dense, Embedding};
 pub use grouped_attention::GroupedQueryAttention;
 pub use init::{Fan, Init, initializer};
 pub use lora::LoRA;
+pub(crate) use loss::loss_and_divisor;
 pub use loss::{
     BCEWithLogitsLoss, CrossEntropyLoss, KLDivLoss, L1Loss, Loss, MSELoss, NLLLoss, Reduction, SmoothL1Loss,
 };

@@ -109,7 +109,13 @@ impl Stack {
     }
 
     /// One layer in one direction, over `[positions, batch, features]`.
-    fn sweep(&self, sweep: usize, x: &Tensor, state: Vec<Tensor>, is_live: Option<Tensor>) -> Result<(Vec<Tensor>, Tensor)> {
+    fn sweep(
+        &self,
+        sweep: usize,
+        x: &Tensor,
+        state: Vec<Tensor>,
+        is_live: Option<Tensor>,
+    ) -> Result<(Vec<Tensor>, Tensor)> {
         let weights = Vec::from_iter(self.parameters[sweep].iter().map(Parameter::value));
         let may_fuse = self.plan.kind == Kind::Lstm && is_live.is_none();
         // An LSTM's gates take the sum of both biases.

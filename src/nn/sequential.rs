@@ -37,6 +37,11 @@ impl SequentialCell {
     pub fn cells(&self) -> &[Box<dyn Construct>] {
         &self.cells
     }
+
+    /// Takes it apart. `from` puts a list of cells together again.
+    pub fn into_cells(self) -> Vec<Box<dyn Construct>> {
+        self.cells
+    }
 }
 
 impl From<Vec<Box<dyn Construct>>> for SequentialCell {

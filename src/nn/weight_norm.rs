@@ -46,7 +46,7 @@ impl<L: Construct> WeightNorm<L> {
         let value = weight(&layer).value();
         let lengths = operation("WeightNorm::new", &[&value], || {
             let lengths = rows(weight(&layer))?.norm(1).cast(value.dtype().dequantized());
-            Ok((1..value.rank()).fold(lengths, |x, _| x.unsqueeze(-1)))
+            Ok(lengths.with_trailing_axes(value.rank().saturating_sub(1)))
         });
         Self { layer, weight_g: Parameter::new(lengths), weight, settings: CellSettings::new() }
     }

@@ -1,11 +1,10 @@
 //! Sums of many tensors over the ranks, in a few large collectives that are under way while later tensors are computed.
 
-use super::collective::collective;
 use super::concat;
 use crate::error::Result;
 use crate::ir::Exchange;
-use crate::shape::Size;
 use crate::shape::guards::example;
+use crate::shape::{ProcessGroup, Size};
 use crate::tensor::Tensor;
 use std::ops::Range;
 
@@ -15,6 +14,7 @@ const BUCKETS: usize = 4;
 const SIZES: [usize; 2] = [1 << 20, 25 << 20];
 
 pub(crate) struct Buckets {
+    pub group: ProcessGroup,
     offered: Vec<Option<Tensor>>,
     /// The positions in each bucket. The last come first, as their gradients do.
     members: Vec<Range<usize>>,
@@ -24,7 +24,7 @@ pub(crate) struct Buckets {
 
 impl Buckets {
     /// For tensors like these. Unless it `overlaps`, nothing begins before [`finish`](Self::finish).
-    pub fn new(samples: &[Tensor], bytes: Option<usize>, overlaps: bool) -> Result<Self> {
+    pub fn new(group: ProcessGroup, samples: &[Tensor], bytes: Option<usize>, overlaps: bool) -> Result<Self> {
         let size = |own: &Tensor| own.ty().map(|ty| example(&ty.len()) as usize * ty.dtype.size());
         let sizes = samples.iter().map(size).collect::<Result<Vec<_>>>()?;
         let most = bytes.unwrap_or_else(|| (sizes.iter().sum::<usize>() / BUCKETS).clamp(SIZES[0], SIZES[1]));
@@ -39,7 +39,7 @@ impl Buckets {
                 }
             }
         }
-        Ok(Self { offered: vec![None; samples.len()], members, begun: Vec::new(), overlaps })
+        Ok(Self { group, offered: vec![None; samples.len()], members, begun: Vec::new(), overlaps })
     }
 
     pub fn offer(&mut self, position: usize, tensor: Tensor) -> Result<()> {
@@ -53,7 +53,7 @@ impl Buckets {
             && members.iter().all(Option::is_some)
         {
             let flat = Vec::from_iter(members.iter().flatten().map(|own| own.reshape([own.numel()])));
-            self.begun.push(collective(Exchange::Begin(self.begun.len()), PURPOSE, &concat(&flat, 0))?);
+            self.begun.push(self.group.exchange(Exchange::Begin(self.begun.len()), PURPOSE, &concat(&flat, 0))?);
         }
         Ok(())
     }
@@ -62,7 +62,7 @@ impl Buckets {
     pub fn finish(mut self) -> Result<Vec<Tensor>> {
         self.begin_full()?;
         for (bucket, (members, begun)) in self.members.into_iter().zip(self.begun).enumerate() {
-            let (sum, mut start) = (collective(Exchange::End(bucket), PURPOSE, &begun)?, Size::ZERO);
+            let (sum, mut start) = (self.group.exchange(Exchange::End(bucket), PURPOSE, &begun)?, Size::ZERO);
             for own in self.offered[members].iter_mut().flatten() {
                 let ty = own.ty()?.into_owned();
                 (*own, start) = (sum.part(0, start.clone(), ty.len())?.reshaped(ty.shape.clone())?, &start + &ty.len());

@@ -56,9 +56,7 @@ pub fn meshgrid<const N: usize>(vectors: [impl Borrow<Tensor>; N]) -> [Tensor; N
     let grids: Result<[Tensor; N]> = operation_with("meshgrid", &vectors, || {
         ensure!(vectors.iter().all(|vector| vector.rank() == 1), Shape, "all operands must be vectors");
         let shape = vectors.map(|vector| vector.dim(0));
-        Ok(std::array::from_fn(|axis| {
-            (axis + 1..N).fold(vectors[axis].clone(), |x, _| x.unsqueeze(-1)).broadcast_to(&shape[..])
-        }))
+        Ok(std::array::from_fn(|axis| vectors[axis].with_trailing_axes(N - axis - 1).broadcast_to(&shape[..])))
     });
     grids.unwrap_or_else(|error| std::array::from_fn(|_| Tensor::failed(error.clone())))
 }

@@ -105,7 +105,7 @@ impl Term {
         let Some((first, second)) = (0..labels.len()).find_map(earlier) else { return Ok(self.clone()) };
         let (a, b) = (x.axis(first)?.1, x.axis(second)?.1);
         ensure!(equal(&a, &b), Shape, "a letter names axes of sizes {a} and {b} in one operand");
-        let places = (first + 1..labels.len()).fold(x.counting(x.dim(first)), |places, _| places.unsqueeze(-1));
+        let places = x.counting(x.dim(first)).with_trailing_axes(labels.len().saturating_sub(first + 1));
         let tensor = x.gather(second, &expand(&places, &x.ty()?.resized(second, Size::ONE).shape)?).squeeze(second);
         Self { tensor, labels: [&labels[..second], &labels[second + 1..]].concat() }.without_diagonals()
     }

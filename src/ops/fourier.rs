@@ -143,7 +143,7 @@ impl Tensor {
                 // The real part of a frequency's wave is that of its missing twin too.
                 let bins = x.counting(len);
                 let weights = (bins.gt(0) & (&bins * 2).lt(len)).cast(x.dtype()) + 1;
-                let weights = (axis + 1..x.rank()).fold(weights, |weights, _| weights.unsqueeze(-1));
+                let weights = weights.with_trailing_axes(x.rank().saturating_sub(axis + 1));
                 Ok(transform(&(spectrum * weights), axis, true)?.select(-1, 0))
             })
         })

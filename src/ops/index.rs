@@ -137,7 +137,7 @@ impl Tensor {
         operation("scatter", &[self, indices, updates], || {
             let (places, order) = positions(indices)?.sort(axis, super::Order::Ascending);
             let is_final = self.counting(places.dim(axis)).eq(places.dim(axis) - 1);
-            let is_final = (self.axis(axis)?.0 + 1..places.rank()).fold(is_final, |own, _| own.unsqueeze(-1));
+            let is_final = is_final.with_trailing_axes(places.rank().saturating_sub(self.axis(axis)?.0 + 1));
             let is_last = places.ne(places.roll(axis, -1)) | is_final;
             let summed = if self.dtype() == DType::Bool { DType::U8 } else { self.dtype() };
             let updates = cut_to(updates, indices, None)?.cast(self.dtype()).cast(summed).gather(axis, &order);

@@ -78,8 +78,8 @@ pub use print::print;
 pub(crate) use product::product_of_others;
 pub(crate) use quantize::check_quantizable;
 pub(crate) use random::{
-    Fork, advance, drawing_from, drawing_from_tensor, far_offset, give_back_draws, is_forked, normal_from, state_of,
-    suggest_seed, uniform_part, words_of,
+    Fork, advance, advanced, drawing_from, drawing_from_tensor, far_offset, give_back_draws, is_forked, normal_from,
+    state_of, suggest_seed, take_draws, uniform_part, words_of,
 };
 pub use random::{dropout, get_rng_state, set_rng_state, set_seed};
 pub(crate) use range::{largest_magnitude, mean_square, range_factor};

@@ -137,6 +137,6 @@ fn check_channels(x: &Tensor, vectors: &[&Tensor]) -> Result<()> {
 impl Tensor {
     /// This vector along axis 1 of `x`, and in its type.
     pub(crate) fn by_channel(&self, x: &Tensor) -> Tensor {
-        (2..x.rank()).fold(self.cast(x.dtype()), |own, _| own.unsqueeze(-1))
+        self.cast(x.dtype()).with_trailing_axes(x.rank().saturating_sub(2))
     }
 }

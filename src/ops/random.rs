@@ -3,13 +3,12 @@
 
 use super::heavy::Dropout;
 use super::where_;
-use crate::backend::world::World;
 use crate::backend::{Array, Device, uniform_runs};
 use crate::dtype::DType;
 use crate::error::{Operation, Result, ensure};
 use crate::ir::{Op, Type};
 use crate::shape::guards::current_trace;
-use crate::shape::{IntoShape, Shard, Size, Sizes};
+use crate::shape::{IntoShape, ProcessGroup, Shard, Size, Sizes};
 use crate::tensor::{Tensor, apply, operation, operation_with, trace};
 use crate::thread::{Name, Part};
 use parking_lot::Mutex;
@@ -151,9 +150,9 @@ pub(crate) fn is_forked() -> bool {
     FORKS.with_borrow(|forks| !forks.is_empty())
 }
 
-/// Takes one draw, and gives its state and what is added to that one's offset. For a tensor that `is_split` over the ranks,
+/// Takes one draw, and gives its state and what is added to that one's offset. For a tensor that is `split` among ranks,
 /// each of them gets other numbers.
-fn next_draw(device: Device, is_split: bool) -> Result<(Tensor, u64)> {
+fn next_draw(device: Device, split: Option<ProcessGroup>) -> Result<(Tensor, u64)> {
     let forked = FORKS.with_borrow_mut(|forks| {
         let (state, draws) = forks.last_mut()?;
         *draws += 1;
@@ -167,24 +166,41 @@ fn next_draw(device: Device, is_split: bool) -> Result<(Tensor, u64)> {
         }
         (None, None) => (Tensor::stored(upload(advance(1), device)?), 0),
     };
-    let rank = if is_split { World::get()?.rank } else { 0 };
-    Ok((state, stream.wrapping_add(far_offset(rank as u64))))
+    Ok((state, stream.wrapping_add(far_offset(split.map_or(0, ProcessGroup::rank) as u64))))
+}
+
+/// Takes some draws, and gives the state whose first streams they are.
+pub(crate) fn take_draws(draws: u64, device: Device) -> Result<Tensor> {
+    let (state, stream) = next_draw(device, None)?;
+    (1..draws).try_for_each(|_| next_draw(device, None).map(drop))?;
+    Ok(advanced(&state, stream))
+}
+
+/// A state in a tensor, after so many draws.
+pub(crate) fn advanced(state: &Tensor, draws: u64) -> Tensor {
+    if draws == 0 {
+        return state.clone();
+    }
+    let (low, high) = (state.narrow(0, 2, 1), state.narrow(0, 3, 1));
+    let sum = &low + draws as u32;
+    let carry = sum.lt(&low).cast(DType::U32);
+    super::concat(&[state.narrow(0, 0, 2), sum, high + (draws >> 32) as u32 + carry], 0)
 }
 
 fn uniform(shape: &Sizes, device: Device) -> Result<Tensor> {
-    let (state, stream) = next_draw(device, false)?;
+    let (state, stream) = next_draw(device, None)?;
     apply(Op::Random { stream, shape: shape.clone() }, &[&state])
 }
 
 fn uniform_like(x: &Tensor) -> Result<Tensor> {
-    let (state, stream) = next_draw(x.device(), x.is_split())?;
-    Ok(apply(Op::Random { stream, shape: x.ty()?.shape.clone() }, &[&state])?.split_if(x.is_split()))
+    let (state, stream) = next_draw(x.device(), x.split_among())?;
+    Ok(apply(Op::Random { stream, shape: x.ty()?.shape.clone() }, &[&state])?.marked_split(x.split_among()))
 }
 
 /// The dropout for what is computed from these operands, and its random state. Nothing is drawn if nothing is dropped.
 pub(super) fn next_dropout(p: f64, operands: &[Tensor]) -> Result<Option<(Dropout, Tensor)>> {
     check_probability(p)?;
-    let draw = || next_draw(operands[0].device(), operands.iter().any(Tensor::is_split));
+    let draw = || next_draw(operands[0].device(), operands.iter().find_map(Tensor::split_among));
     let drawn = (p > 0.0).then(draw).transpose()?;
     Ok(drawn.map(|(state, stream)| (Dropout { probability: p, stream }, state)))
 }

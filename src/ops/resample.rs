@@ -123,7 +123,7 @@ fn windows(x: &Tensor, axis: usize, new: Dim) -> (Tensor, Tensor) {
     let (old, places) = (x.dim(axis), x.counting(new).unsqueeze(1));
     let (start, end) = ((&places * old).floor_divide(new), ((places + 1) * old + (new - 1)).floor_divide(new));
     let taps = start + x.counting(((old - 1) / new + 2).min(old));
-    let is_real = (axis + 1..x.rank()).fold(taps.lt(&end), |is_real, _| is_real.unsqueeze(-1));
+    let is_real = taps.lt(&end).with_trailing_axes(x.rank().saturating_sub(axis + 1));
     (x.index_select(axis, &taps.minimum(end - 1)), is_real)
 }
 

@@ -4,22 +4,23 @@
 //! of which every rank has a copy, so they wrap the collectives in rules of their own.
 
 use super::Side;
-use super::collective::{Part, collective, join_parts};
-use crate::backend::world::{JOINING_OF_PARTS, SUM_OF_PARTS, World};
+use super::collective::{Part, join_parts};
+use crate::backend::world::{JOINING_OF_PARTS, SUM_OF_PARTS};
 use crate::error::Result;
 use crate::ir::{Exchange, Op, Unique};
-use crate::shape::Shard;
+use crate::shape::{ProcessGroup, Shard};
 use crate::tensor::tape::{self, CustomRule};
 use crate::tensor::{Tensor, apply, watch};
 use std::borrow::Cow;
 use std::sync::Arc;
 
 fn with_rule(
+    group: ProcessGroup,
     x: &Tensor,
     forward: impl FnOnce(&Tensor) -> Result<Tensor>,
     backward: impl Fn(&Tensor) -> Result<Tensor> + Send + Sync + 'static,
 ) -> Result<Tensor> {
-    if World::get()?.size == 1 {
+    if group.size() == 1 {
         return Ok(x.clone());
     }
     let rule = CustomRule(Box::new(move |_, _, gradients| Ok(vec![backward(&gradients[0])?])));
@@ -27,29 +28,39 @@ fn with_rule(
 }
 
 /// A tensor that every rank has, for each to use in its own part of the work.
-pub(crate) fn share(x: &Tensor) -> Result<Tensor> {
-    with_rule(x, |x| Ok(x.clone().split_if(true)), sum_parts)
+pub(crate) fn share(group: ProcessGroup, x: &Tensor) -> Result<Tensor> {
+    with_rule(group, x, |x| Ok(x.clone().marked_split(Some(group))), move |gradient| sum_parts(group, gradient))
 }
 
 /// The sum of the ranks' parts of the work, from which all go on alike.
-pub(crate) fn sum_parts(x: &Tensor) -> Result<Tensor> {
-    with_rule(x, |x| collective(Exchange::Sum, SUM_OF_PARTS, x), share)
+pub(crate) fn sum_parts(group: ProcessGroup, x: &Tensor) -> Result<Tensor> {
+    with_rule(group, x, |x| group.exchange(Exchange::Sum, SUM_OF_PARTS, x), move |gradient| share(group, gradient))
 }
 
 /// The whole of a tensor whose `axis` is split as that of `shard` is, from which all ranks go on alike.
 pub(crate) fn gather_parts(x: &Tensor, axis: usize, shard: &Shard) -> Result<Tensor> {
-    let (len, range) = (shard.shape[shard.axis], shard.range.clone());
-    let forward = |own: &Tensor| Ok(join_parts(JOINING_OF_PARTS, &[Part { own, axis, len }])?.remove(0));
-    with_rule(x, forward, move |gradient| Ok(share(gradient)?.narrow(axis, range.start, range.len())))
+    let (len, own) = (shard.shape[shard.axis], shard.clone());
+    let forward = |own: &Tensor| Ok(join_parts(shard.group, JOINING_OF_PARTS, &[Part { own, axis, len }])?.remove(0));
+    with_rule(shard.group, x, forward, move |gradient| take_part(gradient, axis, &own))
+}
+
+/// The inverse of [`gather_parts`].
+pub(crate) fn take_part(x: &Tensor, axis: usize, shard: &Shard) -> Result<Tensor> {
+    let (Shard { range, group, .. }, own) = (shard, shard.clone());
+    let forward = |x: &Tensor| Ok(x.narrow(axis, range.start, range.len()).marked_split(Some(*group)));
+    with_rule(*group, x, forward, move |gradient| gather_parts(gradient, axis, &own))
 }
 
 /// An operand beside these others, [shared](share) if it is whole and one of them is a part. Otherwise it would learn from
 /// this rank's part alone. A single number is no part: it is a term of the loss, such as a penalty.
 #[inline]
 pub(super) fn beside<'a, 'b>(x: &'a Tensor, others: impl IntoIterator<Item = &'b Tensor>) -> Result<Cow<'a, Tensor>> {
-    let meets_part = others.into_iter().any(|other| other.is_split() && other.rank() > 0);
-    if meets_part && !x.is_split() && tape::may_be_differentiated(x) && !watch::IS_BACKWARD.get() {
-        return share(x).map(Cow::Owned);
+    if let Some(group) = others.into_iter().find_map(|other| other.split_among().filter(|_| other.rank() > 0))
+        && !x.is_split()
+        && tape::may_be_differentiated(x)
+        && !watch::IS_BACKWARD.get()
+    {
+        return share(group, x).map(Cow::Owned);
     }
     Ok(Cow::Borrowed(x))
 }

@@ -128,7 +128,7 @@ impl Tensor {
             match picks.first().and_then(Pick::mask).filter(|_| is_single && picks.len() == 1) {
                 Some(mask) => {
                     self.check_mask(0, mask)?;
-                    Ok(self.masked_fill(&(mask.rank()..self.rank()).fold(mask.clone(), |x, _| x.unsqueeze(-1)), value))
+                    Ok(self.masked_fill(&mask.with_trailing_axes(self.rank().saturating_sub(mask.rank())), value))
                 }
                 None if picks.iter().any(|pick| matches!(pick, Pick::Tensor(_))) => {
                     let [places, values] = self.places_and_values(&picks, &value)?;

@@ -8,6 +8,12 @@ use crate::shape::{Axes, Axis, AxisList, IntoShape, Size, fill_in, is_open, prod
 use crate::tensor::{Tensor, apply, operation};
 
 impl Tensor {
+    /// With so many axes of size 1 at the end, so that it broadcasts along them.
+    #[track_caller]
+    pub(crate) fn with_trailing_axes(&self, count: usize) -> Tensor {
+        (0..count).fold(self.clone(), |x, _| x.unsqueeze(-1))
+    }
+
     pub(crate) fn reshaped(&self, shape: impl IntoIterator<Item = Size>) -> Result<Tensor> {
         apply(Op::Reshape(shape.into_iter().collect()), &[self])
     }

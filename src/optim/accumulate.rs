@@ -97,6 +97,11 @@ impl<O: Optimizer> Accumulate<O> {
 
 impl<O: Optimizer> Optimizer for Accumulate<O> {
     fn step(&self, gradients: &Gradients) -> Result<()> {
+        let is_whole = || {
+            ensure!(gradients.stages.is_none(), Value, "a pipeline accumulates by itself; give it more micro-batches");
+            Ok(())
+        };
+        operation_with("step", &[], is_whole)?;
         let work = || {
             ensure!(self.steps > 0, Value, "gradients must be accumulated over at least one step");
             check_overlap(self.parameters(), gradients)?;

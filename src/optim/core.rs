@@ -2,7 +2,6 @@
 
 use super::{Group, NOT_NEGATIVE, Schedule, check_range, rate};
 use crate::backend::Device;
-use crate::backend::world::World;
 use crate::cell::state::atomically;
 use crate::cell::{Argument, Gradients, Parameter, ParameterTuple, Walk, unrounded};
 use crate::dtype::DType;
@@ -10,7 +9,7 @@ use crate::error::{Result, ensure};
 use crate::ir::{Op, Type};
 use crate::ops::collective::{Part, join_parts};
 use crate::ops::{filled_lazily, stack, where_};
-use crate::shape::Shard;
+use crate::shape::{ProcessGroup, Shard};
 use crate::tensor::{Tensor, apply, operation_with};
 
 #[derive(Debug)]
@@ -30,8 +29,8 @@ pub(super) struct Core {
     pub schedule: Option<Schedule>,
     /// Whether a group has named a parameter that is not here.
     has_unknown_member: bool,
-    /// Whether moments, those that are added later too, are split over the ranks.
-    is_sharded: bool,
+    /// The ranks that moments are split among, those that are added later too.
+    sharded_among: Option<ProcessGroup>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -129,7 +128,7 @@ impl Core {
             weight_decay: 0.0,
             schedule: None,
             has_unknown_member: false,
-            is_sharded: false,
+            sharded_among: None,
         }
     }
 
@@ -155,8 +154,8 @@ impl Core {
     }
 
     #[track_caller]
-    pub fn shard(&mut self) {
-        self.is_sharded = true;
+    pub fn shard(&mut self, group: ProcessGroup) {
+        self.sharded_among = Some(group);
         self.moments = Vec::from_iter(self.moments.iter().map(|moments| self.laid_out(moments)));
         let masters = self.masters.iter().zip(&self.parameters);
         self.masters = masters.map(|(master, parameter)| self.split(master, parameter)).collect();
@@ -176,10 +175,14 @@ impl Core {
     /// Splits a parameter's state if it should be, along its first axis that is long enough.
     #[track_caller]
     fn split(&self, state: &Parameter, parameter: &Parameter) -> Parameter {
-        let ranks = if self.is_sharded { World::get().map_or(1, |world| world.size) } else { 1 };
-        let axis = state.value().shape().iter().position(|&size| size >= ranks);
-        let axis = axis.filter(|_| ranks > 1 && state.layout().is_none() && !parameter.has_sparse_grad());
-        axis.map_or_else(|| state.clone(), |axis| state.shard(axis))
+        let group = self.sharded_among.filter(|group| group.size() > 1 && !parameter.has_sparse_grad());
+        let is_free = |group: &ProcessGroup| {
+            state.layout() == parameter.layout() && state.layout().is_none_or(|layout| !layout.overlaps(*group))
+        };
+        let split = group.filter(is_free).and_then(|group| {
+            Some(state.shard_among(group, state.value().shape().iter().position(|&size| size >= group.size())?))
+        });
+        split.unwrap_or_else(|| state.clone())
     }
 
     #[inline]
@@ -187,10 +190,10 @@ impl Core {
         self.parameters[index].is_half().then(|| &self.masters[index])
     }
 
-    /// The part of a whole parameter for which this rank has the moments, if that is not all.
+    /// The part of a parameter's value for which this rank has the moments, if that is not all.
     fn own_part(&self, index: usize) -> Option<&Shard> {
         let state = self.moments.first().map(|moments| &moments[index]).or(self.master(index));
-        state?.layout().filter(|_| self.parameters[index].layout().is_none())
+        state?.layout().filter(|&layout| Some(layout) != self.parameters[index].layout())
     }
 
     /// That of the next step.
@@ -290,7 +293,7 @@ fn assign_joined(mut parts: Vec<(&Parameter, &Shard, Tensor)>) -> Result<()> {
     parts.iter_mut().for_each(|(parameter, _, new)| *new = new.cast(parameter.value().dtype()));
     for alike in parts.chunk_by(|(.., a), (.., b)| (a.dtype(), a.device()) == (b.dtype(), b.device())) {
         let own = alike.iter().map(|(_, shard, own)| Part { own, axis: shard.axis, len: shard.shape[shard.axis] });
-        let wholes = join_parts("the step of a sharded optimizer", &Vec::from_iter(own))?;
+        let wholes = join_parts(alike[0].1.group, "the step of a sharded optimizer", &Vec::from_iter(own))?;
         alike.iter().zip(wholes).try_for_each(|((parameter, ..), whole)| parameter.assign(&whole))?;
     }
     Ok(())

@@ -193,8 +193,14 @@ macro_rules! optimizer {
             /// collective that joins those. Every rank must step with the same gradients.
             #[doc(alias = "ZeRO")]
             #[track_caller]
-            pub fn sharded(mut self) -> Self {
-                self.core.shard();
+            pub fn sharded(self) -> Self {
+                self.sharded_among($crate::shape::ProcessGroup::all().unwrap_or($crate::shape::ProcessGroup::ALONE))
+            }
+
+            /// As [`sharded`](Self::sharded), among the ranks of a group, such as a mesh's axis for data parallelism.
+            #[track_caller]
+            pub fn sharded_among(mut self, group: $crate::shape::ProcessGroup) -> Self {
+                self.core.shard(group);
                 self
             }
         }

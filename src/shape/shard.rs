@@ -1,5 +1,6 @@
 //! The part of a tensor that one rank holds.
 
+use super::ProcessGroup;
 use crate::error::{Result, ensure};
 use std::fmt;
 use std::ops::Range;
@@ -10,20 +11,45 @@ use std::ops::Range;
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Shard {
-    /// That of the whole.
+    /// That of what is split: the whole, or else the part that `outer` names.
     pub shape: Vec<usize>,
     /// The axis that is split.
     pub axis: usize,
     /// This rank's positions on it.
     pub range: Range<usize>,
+    /// The ranks that have the parts.
+    pub group: ProcessGroup,
+    /// An earlier split, along another axis of a mesh.
+    pub outer: Option<Box<Shard>>,
 }
 
 impl Shard {
-    pub(crate) fn new(shape: Vec<usize>, axis: usize, rank: usize, ranks: usize) -> Result<Self> {
-        let len = shape[axis];
+    /// The part of the job's rank `rank`.
+    pub(crate) fn new(shape: Vec<usize>, axis: usize, group: ProcessGroup, rank: usize) -> Result<Self> {
+        let (len, ranks, position) = (shape[axis], group.size(), group.position(rank));
         ensure!(len >= ranks, Shape, "axis {axis} of {shape:?} is too short to give each of {ranks} ranks a part");
-        let edge = |rank: usize| len / ranks * rank + rank.min(len % ranks);
-        Ok(Self { shape, axis, range: edge(rank)..edge(rank + 1) })
+        let edge = |position: usize| len / ranks * position + position.min(len % ranks);
+        Ok(Self { shape, axis, range: edge(position)..edge(position + 1), group, outer: None })
+    }
+
+    /// Itself and the earlier splits, the first one last.
+    pub(crate) fn splits(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |shard| shard.outer.as_deref())
+    }
+
+    pub(crate) fn whole_shape(&self) -> &[usize] {
+        &self.splits().last().unwrap_or(self).shape
+    }
+
+    /// Where the part starts in the whole.
+    pub(crate) fn corner(&self) -> Vec<usize> {
+        let mut corner = vec![0; self.shape.len()];
+        self.splits().for_each(|shard| corner[shard.axis] += shard.range.start);
+        corner
+    }
+
+    pub(crate) fn overlaps(&self, group: ProcessGroup) -> bool {
+        self.splits().any(|shard| shard.group.overlaps(group))
     }
 
     pub(crate) fn own_shape(&self) -> Vec<usize> {
@@ -42,6 +68,7 @@ impl Shard {
 
 impl fmt::Display for Shard {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:?} of axis {} of {:?}", self.range, self.axis, self.shape)
+        self.splits().try_for_each(|shard| write!(f, "{:?} of axis {} of ", shard.range, shard.axis))?;
+        write!(f, "{:?}", self.whole_shape())
     }
 }

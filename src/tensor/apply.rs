@@ -58,14 +58,14 @@ pub(crate) fn apply_all(mut op: Op, operands: &[&Tensor], device: Device) -> Res
     if is_traced && watch::is_on() {
         watch::record(&op, operands, &results)?;
     }
-    if operands.iter().any(|operand| operand.is_split()) {
-        let is_split = |result: usize| match op {
+    if let Some(group) = operands.iter().find_map(|operand| operand.split_among()) {
+        let split = |result: usize| match op {
             // Whoever has recorded a body knows better than its operands tell.
-            Op::Collective(_) | Op::Cond(_) | Op::Loop(_) => false,
-            Op::Custom(..) | Op::Observe(_) | Op::StopGradient => operands[result].is_split(),
-            _ => true,
+            Op::Collective(_) | Op::Cond(_) | Op::Loop(_) => None,
+            Op::Custom(..) | Op::Observe(_) | Op::StopGradient => operands[result].split_among(),
+            _ => Some(group),
         };
-        results = results.into_iter().enumerate().map(|(index, result)| result.split_if(is_split(index))).collect();
+        results = results.into_iter().enumerate().map(|(index, result)| result.marked_split(split(index))).collect();
     }
     if op != Op::StopGradient || operands.len() > 1 {
         tape::record(|| Rule::Primitive(op), operands, &results)?;

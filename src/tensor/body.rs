@@ -78,7 +78,7 @@ impl Inputs {
             self.values.extend(value);
             Ok(recorder
                 .tensor(self.values[self.values.len() - 1], device)
-                .split_if(operand.is_some_and(Tensor::is_split)))
+                .marked_split(operand.and_then(Tensor::split_among)))
         })
     }
 
@@ -108,19 +108,15 @@ impl Inputs {
         if must_run {
             results[0].keep()?;
         }
-        Ok(results
-            .iter()
-            .zip(labels)
-            .map(|(result, &(device, is_split))| result.to(device).split_if(is_split))
-            .collect())
+        Ok(results.iter().zip(labels).map(|(result, &(device, split))| result.to(device).marked_split(split)).collect())
     }
 }
 
-/// What a handle knows and a graph does not: its device, and whether it is split.
-type Label = (Device, bool);
+/// What a handle knows and a graph does not: its device, and the ranks that it is split among.
+type Label = (Device, Option<crate::shape::ProcessGroup>);
 
 fn labels(tensors: &[Tensor]) -> Vec<Label> {
-    tensors.iter().map(|tensor| (tensor.device(), tensor.is_split())).collect()
+    tensors.iter().map(|tensor| (tensor.device(), tensor.split_among())).collect()
 }
 
 /// Two recorded branches, which have not been applied yet.

@@ -20,12 +20,12 @@ use crate::dtype::DType;
 use crate::error::{Error, Result, error};
 use crate::ir::{Type, Value};
 use crate::shape::guards::{TraceId, current_trace};
-use crate::shape::{Axis, Dim, Shape, resolve_axis};
+use crate::shape::{Axis, Dim, ProcessGroup, Shape, resolve_axis};
 pub(crate) use apply::{apply, apply_all, is_unobserved, make, operation, operation_with};
 use smallvec::SmallVec;
 use std::borrow::Cow;
 use std::panic::{RefUnwindSafe, UnwindSafe};
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 /// An immutable array of numbers. Its rank, element type and device are values, and a clone is a second handle on
@@ -68,8 +68,8 @@ struct Inner {
     body: Body,
     /// The latest tape that this tensor was computed for, or 0.
     mark: AtomicU64,
-    /// Whether it comes from this rank's part of a split parameter, with no collective since. Ranks then differ in it.
-    is_split: AtomicBool,
+    /// If it comes from this rank's part of a split parameter, with no collective since, the ranks that differ in it.
+    split: AtomicU64,
     quantized_source: OnceLock<Tensor>,
 }
 
@@ -93,7 +93,7 @@ impl Tensor {
         Self(Arc::new(Inner {
             body,
             mark: AtomicU64::new(0),
-            is_split: AtomicBool::new(false),
+            split: AtomicU64::new(0),
             quantized_source: OnceLock::new(),
         }))
     }
@@ -114,14 +114,19 @@ impl Tensor {
 
     #[inline]
     pub(crate) fn is_split(&self) -> bool {
-        self.0.is_split.load(Relaxed)
+        self.split_among().is_some()
     }
 
-    /// Marks this handle and its clones as split.
     #[inline]
-    pub(crate) fn split_if(self, is_split: bool) -> Self {
-        if is_split {
-            self.0.is_split.store(true, Relaxed);
+    pub(crate) fn split_among(&self) -> Option<ProcessGroup> {
+        ProcessGroup::from_word(self.0.split.load(Relaxed))
+    }
+
+    /// Marks this handle and its clones as split, if there is a group.
+    #[inline]
+    pub(crate) fn marked_split(self, group: Option<ProcessGroup>) -> Self {
+        if group.is_some() {
+            self.0.split.store(ProcessGroup::to_word(group), Relaxed);
         }
         self
     }
@@ -257,7 +262,7 @@ impl Tensor {
             };
             let back = move |gradients: &[Option<Tensor>]| Ok(vec![gradients[0].as_ref().map(|own| own.to(from))]);
             tape::record(|| tape::Rule::Custom(Arc::new(back)), &[self], std::slice::from_ref(&moved))?;
-            Ok(moved.split_if(self.is_split()))
+            Ok(moved.marked_split(self.split_among()))
         })
     }
 }

@@ -146,6 +146,6 @@ pub(crate) fn traced<E: From<crate::Error>>(
     let results = results
         .iter()
         .zip(values)
-        .map(|(result, value)| Ok(compute(value)?.to(result.device()).split_if(result.is_split())));
+        .map(|(result, value)| Ok(compute(value)?.to(result.device()).marked_split(result.split_among())));
     Ok(results.collect::<Result<_>>()?)
 }

@@ -94,7 +94,7 @@ impl Section {
         Ok(results
             .iter()
             .zip(outputs)
-            .map(|(result, output)| result.to(output.device()).split_if(output.is_split()))
+            .map(|(result, output)| result.to(output.device()).marked_split(output.split_among()))
             .collect())
     }
 }

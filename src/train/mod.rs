@@ -18,6 +18,7 @@ mod history;
 mod logs;
 mod metrics;
 mod model;
+mod offload;
 #[cfg(feature = "progress")]
 mod progress;
 mod run;
@@ -29,5 +30,6 @@ pub use history::{Goal, History};
 pub use logs::{CsvLogger, TensorBoard};
 pub use metrics::{Accuracy, F1, MAE, MSE, Metric, Precision, Recall, TopKAccuracy};
 pub use model::Model;
+pub use offload::Offloaded;
 #[cfg(feature = "progress")]
 pub use progress::ProgressBar;

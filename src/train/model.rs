@@ -8,8 +8,8 @@ use crate::data::Dataset;
 use crate::distributed::{check_whole, in_step, start};
 use crate::error::{Origin, Result, ensure};
 use crate::nn::Loss;
-use crate::ops::collective::{gather_number, gather_value};
 use crate::optim::Optimizer;
+use crate::shape::ProcessGroup;
 use crate::{Argument, Cell, Construct, DType, Output, Tensor};
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -204,8 +204,10 @@ impl<N: Cell, O: Optimizer> Model<N, O> {
         let mut steps = set.size();
         if is_joint {
             let sizes = origin.run(|| {
-                start(&self.steps, self.steps.is_data_parallel).and_then(|()| self.check_layers())?;
-                self.run.check_ranks(last_epoch).and_then(|()| gather_value("the start of training", &steps))
+                start(&self.steps, None, self.steps.is_data_parallel).and_then(|()| self.check_layers())?;
+                self.run
+                    .check_ranks(last_epoch)
+                    .and_then(|()| ProcessGroup::all()?.gather_value("the start of training", &steps))
             })?;
             steps = sizes.into_iter().try_fold(0, |most, size| Some(size?.max(most)));
         }
@@ -218,7 +220,9 @@ impl<N: Cell, O: Optimizer> Model<N, O> {
             if !is_joint {
                 return Ok(context.stops);
             }
-            Ok(origin.run(|| gather_number("the end of the callbacks", context.stops.into()))?.contains(&1))
+            Ok(origin
+                .run(|| ProcessGroup::all()?.gather_number("the end of the callbacks", context.stops.into()))?
+                .contains(&1))
         };
         let mut train = || {
             let mut stops = tell(self, |own, context| own.on_train_begin(context))?;
@@ -226,8 +230,13 @@ impl<N: Cell, O: Optimizer> Model<N, O> {
                 self.steps.net.set_train(true);
                 let (mut latest, is_data_parallel) = (None, self.steps.is_data_parallel);
                 let count = |(_, target): &(X, Tensor)| origin.run(|| target.dim(0).try_get());
-                for (step, next) in
-                    in_step(origin.clone(), set.epoch(self.run.epoch), count, is_data_parallel).enumerate()
+                for (step, next) in in_step(
+                    origin.clone(),
+                    set.epoch(self.run.epoch),
+                    count,
+                    (!is_data_parallel).then_some(ProcessGroup::ALONE),
+                )
+                .enumerate()
                 {
                     let ((batch, items), run) = (next?, &mut self.run);
                     latest = batch.or(latest);
@@ -265,7 +274,7 @@ fn add(sums: &mut Vec<f64>, terms: impl ExactSizeIterator<Item = f64>) {
 fn added_over_ranks(own: &[Vec<f64>]) -> Result<Vec<Vec<f64>>> {
     let bits = Vec::from_iter(own.iter().map(|sums| Vec::from_iter(sums.iter().map(|sum| sum.to_bits()))));
     let mut totals = vec![Vec::new(); own.len()];
-    for rank in gather_value("the end of an evaluation", &bits)? {
+    for rank in ProcessGroup::all()?.gather_value("the end of an evaluation", &bits)? {
         ensure!(rank.len() == own.len(), Distributed, "the ranks have different metrics");
         totals.iter_mut().zip(rank).for_each(|(sums, bits)| add(sums, bits.into_iter().map(f64::from_bits)));
     }

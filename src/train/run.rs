@@ -3,8 +3,8 @@
 use super::History;
 use super::steps::Totals;
 use crate::error::{Result, ensure, error};
-use crate::ops::collective::gather_value;
 use crate::ops::{get_rng_state, set_rng_state, state_of};
+use crate::shape::ProcessGroup;
 use crate::tensor::operation_with;
 use crate::{Cell, Tensor, io};
 use std::path::Path;
@@ -62,7 +62,7 @@ impl Run {
 
     /// Fails unless every rank has come as far, and is going to the same epoch.
     pub fn check_ranks(&self, last_epoch: usize) -> Result<()> {
-        let all = gather_value("the start of training", &(self.position(), last_epoch))?;
+        let all = ProcessGroup::all()?.gather_value("the start of training", &(self.position(), last_epoch))?;
         let Some(rank) = all.iter().position(|own| *own != all[0]) else { return Ok(()) };
         let [first, other] = [0, rank].map(|rank| format!("from step {} to epoch {}", all[rank].0[4], all[rank].1));
         Err(error!(

@@ -1,14 +1,12 @@
 //! What a model computes for one batch, compiled.
 
 use crate::amp::{LossScaler, Policy, in_precision};
-use crate::autodiff::divisor;
 use crate::cell::BatchWeight;
 use crate::distributed::{DataParallel, ReduceOp, all_reduce};
 use crate::error::Result;
-use crate::nn::Loss;
+use crate::nn::{Loss, loss_and_divisor};
 use crate::ops::where_;
 use crate::optim::Optimizer;
-use crate::tensor::tape::Recording;
 use crate::{Argument, Cell, Construct, DType, Output, Tensor, Walk, jit, value_and_grad};
 
 pub(super) struct Steps<N, O> {
@@ -32,16 +30,6 @@ impl<N: Cell, O: Optimizer> Steps<N, O> {
         self.is_data_parallel || self.get_parameters().has_shards()
     }
 
-    /// The loss, and the `f32` that it divides its sum by unless it is that sum. A function cannot declare its divisor, so
-    /// the one that it is seen to use comes first.
-    fn loss(&self, prediction: &Tensor, target: &Tensor) -> (Tensor, Option<Tensor>) {
-        let recording = Recording::start(vec![prediction.clone()]);
-        let loss = self.loss.loss(prediction, target);
-        let seen = divisor(&recording.finish(), &loss);
-        let divisor = self.loss.divisor(target).map(|declared| seen.unwrap_or(declared));
-        (loss, divisor.map(|divisor| divisor.stop_gradient().cast(DType::F32).reshape(()).abs()))
-    }
-
     fn forward<X: Argument + 'static, Y: Output>(&self, input: &X) -> Y
     where
         N: Construct<X, Y>,
@@ -63,7 +51,7 @@ pub(super) fn train_step<N: Construct<X>, O: Optimizer, X: Argument + 'static>(
     items: &Option<[Tensor; 2]>,
 ) -> Result<Totals> {
     let Steps { net, optimizer, scaler, max_norm, .. } = steps;
-    let forward = || steps.loss(&steps.forward(input), target);
+    let forward = || loss_and_divisor(&*steps.loss, &steps.forward(input), target);
     // The optimizer may train what is outside the net, such as a parameter of the loss.
     let (trained, mut divisor) = ((net, optimizer.parameters()), None);
     let mut conclude = |(loss, own): (Tensor, Option<Tensor>)| {
@@ -108,7 +96,7 @@ pub(super) fn eval_step<N: Construct<X>, O: Optimizer, X: Argument + 'static>(
     totals: &Totals,
 ) -> Result<(Totals, Tensor)> {
     let prediction = steps.forward(input);
-    let (loss, divisor) = steps.loss(&prediction, target);
+    let (loss, divisor) = loss_and_divisor(&*steps.loss, &prediction, target);
     Ok((added(totals, &loss, divisor, target.dim(0).into()), prediction))
 }
 

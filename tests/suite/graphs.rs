@@ -191,6 +191,7 @@ fn endings() -> impl Iterator<Item = &'static str> {
 
 #[test]
 fn a_loaded_graph_has_the_gradients_of_its_cell_and_learns() -> Result<()> {
+    set_seed(1);
     let (folder, x) = (tempfile::tempdir().unwrap(), waves([3, 4, 8]));
     let net = nn::TransformerEncoderLayer::new(8, 2, 16).causal(true);
     let (_, wanted) = value_and_grad(&net, || (net.call(&x) - x.cos()).square().mean_all())?;

@@ -143,3 +143,29 @@ fn weights_of_half_precision_are_read_as_they_are() -> Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_row_of_any_length_gets_its_sum_and_the_same_bits_in_any_batch() -> Result<()> {
+    // A step of a paged cache is where such kernels are used.
+    fn project(layer: &nn::Dense, x: &Tensor) -> Tensor {
+        let mut cache = nn::PagedCache::new(0, 1, 1, 1);
+        let sequence = cache.join();
+        cache.step(&[(sequence, &[0])], |_| layer.call(x)).unwrap()
+    }
+    set_seed(3);
+    for inputs in [1, 67, 4200] {
+        let layer = nn::Dense::new(inputs, 37).has_bias(false);
+        layer.cast(DType::BF16)?;
+        let x = Tensor::randn([21, inputs]).cast(DType::BF16);
+        let (weights, rows) = (values(&layer.weight.value()), values(&x));
+        let dots = rows
+            .chunks(inputs)
+            .flat_map(|row| weights.chunks(inputs).map(move |own| own.iter().zip(row).map(|(a, b)| a * b).sum()));
+        let all = project(&layer, &x);
+        assert_near(&values(&all), &Vec::from_iter(dots), 2.0 * rounding(DType::BF16), "the products");
+        for rows in [1, 3, 9].into_iter().filter(|_| x.device() == Device::CPU) {
+            assert_close(&project(&layer, &x.narrow(0, 2, rows)), &all.narrow(0, 2, rows), 0.0, "fewer rows");
+        }
+    }
+    Ok(())
+}

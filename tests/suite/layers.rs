@@ -157,3 +157,30 @@ fn weights_cost_nothing_until_used_and_do_not_depend_on_when_that_is() {
     };
     assert_eq!(drawn(true), drawn(false));
 }
+
+#[test]
+fn an_lstm_whose_steps_are_one_operation_agrees_with_one_that_scans() -> Result<()> {
+    #[jit]
+    fn lstm_gradients(lstm: &nn::LSTM, x: &Tensor, lengths: Option<&Tensor>) -> Result<Vec<Tensor>> {
+        let loss = |x: &Tensor| {
+            let (outputs, (hidden, cell)) = lstm.run(x, None, lengths);
+            outputs.sin().sum_all() + hidden.square().sum_all() + cell.cos().sum_all()
+        };
+        let (value, gradients, of_inputs) = value_and_grad_at(lstm, &[x], |x| loss(&x[0]))?;
+        let slope =
+            |x: &Tensor| value_and_grad_at(&(), &[x], |x| loss(&x[0])).map(|(_, _, own)| own[0].square().sum_all());
+        let (_, _, second) = value_and_grad_at(&(), &[x], |x| slope(&x[0]))?;
+        Ok(gradients.iter().map(|(_, own)| own.clone()).chain([value]).chain(of_inputs).chain(second).collect())
+    }
+    set_seed(2);
+    let lstm = nn::LSTM::new(5, 19).num_layers(2).bidirectional(true);
+    for size in [1, 4] {
+        // With lengths it scans.
+        let (x, lengths) = (Tensor::randn([size, size, 5]), integers(&vec![size as i64; size]));
+        for (fused, scanned) in lstm_gradients(&lstm, &x, None)?.iter().zip(lstm_gradients(&lstm, &x, Some(&lengths))?)
+        {
+            assert_close(fused, &scanned, 2e-5, "an LSTM");
+        }
+    }
+    Ok(())
+}

@@ -39,6 +39,7 @@ mod mindspore;
 #[cfg(feature = "mindspore")]
 mod mindspore_files;
 mod numerics;
+mod offload;
 #[cfg(feature = "onnx")]
 mod onnx;
 mod operations;
@@ -47,6 +48,7 @@ mod packing;
 mod paged_cache;
 mod precision;
 mod programs;
+mod protection;
 mod python_files;
 mod pytorch;
 mod quantized;

@@ -1,5 +1,7 @@
 //! MindSpore's checkpoints and graphs.
 
+use crate::exports::assert_exports;
+use crate::graphs::{Function, matrices};
 use crate::mindspore::check_results;
 use crate::support::*;
 use sporecast::ErrorKind;
@@ -97,6 +99,59 @@ fn branches_external_weights_and_further_operators_give_mindspores_results() -> 
 }
 
 #[test]
+fn the_usual_layers_and_loops_give_mindspores_results() -> Result<()> {
+    let names = [
+        "activations",
+        "attention",
+        "embedding",
+        "functions",
+        "gru",
+        "images",
+        "losses",
+        "lstm",
+        "nested",
+        "rnn",
+        "sequences",
+        "volumes",
+        "while",
+    ];
+    let wanted = io::load_checkpoint("tests/data/mindir/layers/results.safetensors")?;
+    for name in names {
+        let outputs = io::load(format!("tests/data/mindir/layers/{name}.mindir"))?.run(&[&wanted[name]])?;
+        assert_eq!(outputs.len(), wanted.keys().filter(|key| key.starts_with(&format!("{name} "))).count());
+        for (at, output) in outputs.iter().enumerate() {
+            let case = format!("{name} {at}");
+            assert_close(output, &wanted[&case], 2e-5, &case);
+            assert_eq!(output.dtype(), wanted[&case].dtype(), "{case}");
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn an_export_keeps_its_weights_names_constraints_and_key() -> Result<()> {
+    #[derive(Cell)]
+    struct Halves(nn::Dense);
+    impl Construct<Tensor, (Tensor, Tensor)> for Halves {
+        fn construct(&self, x: &Tensor) -> (Tensor, Tensor) {
+            (if x.dim(0) < 6 { self.0.call(x) } else { x.clone() }, x.clone())
+        }
+    }
+    let (folder, net, x) = (tempfile::tempdir().unwrap(), Halves(nn::Dense::new(3, 2)), counting([5, 3]));
+    let path = folder.path().join("net.mindir");
+    for options in [io::Options::new(), keyed(), keyed().cbc(true)] {
+        io::export_with(&net, &Tensor::zeros([2, 3]), &path, &options)?;
+        let graph = io::load_with(&path, &options)?;
+        assert_eq!(graph.inputs()[0].shape, Some(vec![None, Some(3)]));
+        assert_eq!(graph.get_parameters().names(), net.get_parameters().names());
+        assert_close(&graph.run(&[&x])?[0], &net.call(&x).0, 1e-5, "an export");
+        let refusal = graph.run(&[counting([6, 3])]).unwrap_err().to_string();
+        assert!(refusal.contains("the graph was exported for"), "{refusal}");
+    }
+    Ok(())
+}
+
+#[test]
 fn encrypted_external_weights_are_decrypted_or_refused() -> Result<()> {
     let (folder, wanted) =
         (tempfile::tempdir().unwrap(), io::load_checkpoint("tests/data/mindir/results.safetensors")?);
@@ -186,5 +241,25 @@ fn qint4x2_reads_as_integers_that_become_blocks() -> Result<()> {
         let weight = integers.quantize_with(&floats(&[0.5, 2.0]).unsqueeze(1), DType::Q4_0);
         assert_values(&weight, &[-4.0, 3.5, 0.5, -0.5, 4.0, 6.0, -8.0, 0.0]);
     }
+    Ok(())
+}
+
+#[test]
+fn dense_convolutional_and_attention_nets_are_exported_for_any_size() -> Result<()> {
+    for name in ["mlp", "lenet", "resblock", "attention"] {
+        let saved = io::load_checkpoint(format!("tests/data/{name}.io.safetensors"))?;
+        let inputs = Vec::from_iter(["input", "input_alt"].into_iter().filter_map(|key| saved.get(key).cloned()));
+        assert_exports(&format!("mindspore_{name}"), &io::load(format!("tests/data/{name}.mindir"))?, &inputs, true);
+    }
+    set_seed(1);
+    let transformer = nn::SequentialCell::new()
+        .append(nn::Embedding::new(20, 8))
+        .append(nn::TransformerEncoderLayer::new(8, 2, 16).causal(true).rotary(nn::Rotary::new()))
+        .append(nn::RMSNorm::new(8));
+    assert_exports("rotary", &transformer, &[Tensor::randint(0, 20, [2, 5]), Tensor::randint(0, 20, [3, 9])], true);
+    let extremes = Function(|x| {
+        ops::concat(&[x.sum(1), x.prod(1), x.max(1), x.argmin(1).cast(DType::F32), x.cumsum(0).min(1)], 0)
+    });
+    assert_exports("extremes", &extremes, &matrices(), true);
     Ok(())
 }

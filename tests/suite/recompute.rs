@@ -111,3 +111,25 @@ fn it_more_than_halves_the_planned_memory_of_twelve_blocks() {
     );
     assert!(2 * recomputed.arena_bytes < whole.arena_bytes && 5 * recomputed.flops < 7 * whole.flops);
 }
+
+#[test]
+fn mixed_precision_is_the_same_the_second_time() -> Result<()> {
+    #[jit]
+    fn mixed_step(net: &nn::SequentialCell, x: &Tensor) -> Result<(Tensor, Gradients)> {
+        value_and_grad(net, || mixed(net, x))
+    }
+    fn mixed(net: &nn::SequentialCell, x: &Tensor) -> Tensor {
+        amp::autocast(amp::Policy::new(amp::Level::O1, DType::BF16), || twice(net, x)).cast(DType::F32)
+    }
+    let gradients = |is_recomputed, is_compiled| {
+        let (net, x) = (block(), counting([4, 3]).sin());
+        net.set_recompute(is_recomputed)?;
+        let (_, gradients) = if is_compiled { mixed_step(&net, &x) } else { value_and_grad(&net, || mixed(&net, &x)) }?;
+        Ok::<_, sporecast::Error>(Vec::from_iter(gradients.iter().flat_map(|(_, own)| values(own))))
+    };
+    // In `f32` the second pass would differ by a thousandth.
+    for is_compiled in [false, true] {
+        assert_near(&gradients(true, is_compiled)?, &gradients(false, is_compiled)?, 1e-6, "the gradients");
+    }
+    Ok(())
+}

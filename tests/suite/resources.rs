@@ -6,6 +6,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 static BYTES: AtomicUsize = AtomicUsize::new(0);
+static PEAK: AtomicUsize = AtomicUsize::new(0);
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
 
 struct Counting;
@@ -13,7 +14,7 @@ struct Counting;
 // SAFETY: the system's allocator does the work.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        BYTES.fetch_add(layout.size(), Relaxed);
+        PEAK.fetch_max(BYTES.fetch_add(layout.size(), Relaxed) + layout.size(), Relaxed);
         ALLOCATIONS.fetch_add(1, Relaxed);
         // SAFETY: the caller's promise.
         unsafe { System.alloc(layout) }
@@ -28,6 +29,13 @@ unsafe impl GlobalAlloc for Counting {
 
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
+
+/// The most bytes that the process has had beyond those at the start.
+pub fn peak_during<R>(work: impl FnOnce() -> R) -> (R, usize) {
+    let before = BYTES.load(Relaxed);
+    PEAK.store(before, Relaxed);
+    (work(), PEAK.load(Relaxed) - before)
+}
 
 const ON_CPU: &[(&str, &str)] = &[("SPORECAST_DEVICE", "cpu")];
 

@@ -5,7 +5,9 @@ use super::kernel::Operand;
 use super::prepare::{Launch, plain};
 use super::rows::{self, RowLoop};
 use super::simd::Level;
-use super::{attention, conv, cross_entropy, gemm, linear, lstm, paged_attention, pooling, quantized, resample, rotate};
+use super::{
+    attention, conv, cross_entropy, gemm, linear, lstm, paged_attention, pooling, quantized, resample, rotate,
+};
 use crate::backend::kernels::{Kernels, MIXED, MULTIPLIED, SINGLE, Table};
 use crate::compiler::ElementTypes;
 use crate::dtype::DType;

@@ -60,8 +60,18 @@ impl Linear {
         let are_whole = depth.is_multiple_of(2 * MOST_LANES) && down % 2 == 0 && across == 1;
         let in_pairs = [x.dtype, weight.dtype] == [DType::BF16; 2] && are_whole && pairs_are_faster(level);
         let dense = Chain::dense(level, x, if in_pairs { DType::BF16 } else { DType::F32 });
-        let (dtype, terms, down) = if in_pairs { (DType::F32, depth / 2, down / 2) } else { (weight.dtype, depth, down) };
-        Self { level, dense, dtype, in_pairs, rows: x.shape[0], terms, columns: weight.shape[0], strides: [down, across] }
+        let (dtype, terms, down) =
+            if in_pairs { (DType::F32, depth / 2, down / 2) } else { (weight.dtype, depth, down) };
+        Self {
+            level,
+            dense,
+            dtype,
+            in_pairs,
+            rows: x.shape[0],
+            terms,
+            columns: weight.shape[0],
+            strides: [down, across],
+        }
     }
 
     fn streams(&self) -> bool {
@@ -136,7 +146,8 @@ unsafe fn tiles<S: Simd, T: Factor, const ROWS: usize>(simd: S, part: &Part) {
             move || {
                 for columns in blocks(part.columns, COLUMNS) {
                     for terms in blocks(part.terms, CHUNK) {
-                        let sums = tile::<S, T, ROWS>(simd, part, [columns.start, columns.end], [terms.start, terms.end]);
+                        let sums =
+                            tile::<S, T, ROWS>(simd, part, [columns.start, columns.end], [terms.start, terms.end]);
                         store(sums, part.out.skip(0, columns.start), columns.len(), part.adds || terms.start > 0);
                     }
                 }
@@ -185,7 +196,12 @@ unsafe fn tile<S: Simd, T: Factor, const ROWS: usize>(
 
 /// Writes or adds the totals of the lanes. Every index into `sums` is a constant, or they would not stay in registers.
 #[inline(always)]
-unsafe fn store<S: Simd, const ROWS: usize>(sums: [[Vector<S>; COLUMNS]; ROWS], out: Matrix, columns: usize, adds: bool) {
+unsafe fn store<S: Simd, const ROWS: usize>(
+    sums: [[Vector<S>; COLUMNS]; ROWS],
+    out: Matrix,
+    columns: usize,
+    adds: bool,
+) {
     let (lanes, mut totals) = (S::F32_LANES, [[0.0; COLUMNS]; 8]);
     for turn in 0..(ROWS * COLUMNS).div_ceil(lanes) {
         let mut vectors = [sums[0][0].constant(0.0); MOST_LANES];
@@ -248,8 +264,11 @@ impl Kernel for Linear {
         let (x, _copy) = unsafe { self.dense.apply(inputs[0]) }?;
         let bytes = columns * terms * self.dtype.size();
         let threads = threads::tasks_for(bytes.saturating_mul(rows), GRAIN);
-        let tasks =
-            if self.streams() { bytes.div_ceil(TASK_BYTES) } else { (columns * terms.min(CHUNK)).div_ceil(BLOCK_TERMS) };
+        let tasks = if self.streams() {
+            bytes.div_ceil(TASK_BYTES)
+        } else {
+            (columns * terms.min(CHUNK)).div_ceil(BLOCK_TERMS)
+        };
         let tasks = tasks.next_multiple_of(threads).clamp(1, tiles);
         threads::try_run(tasks, &|task| {
             let tiles = threads::share(tiles, task, tasks);

@@ -50,7 +50,8 @@ impl Steps {
     /// `gates` is `[positions, directions, batch, 4 * hidden]`.
     pub fn new(level: Level, attributes: &Attributes, gates: Operand, is_backward: bool) -> Self {
         let &[positions, directions, batch, width] = gates.shape else { unreachable!("the type rule has checked it") };
-        let (hidden, order) = (width / 4, if attributes.flag("output_gate_second") { [0, 2, 3, 1] } else { [0, 1, 2, 3] });
+        let (hidden, order) =
+            (width / 4, if attributes.flag("output_gate_second") { [0, 2, 3, 1] } else { [0, 1, 2, 3] });
         let (shape, strides) =
             if is_backward { ([width, hidden], [hidden as isize, 1]) } else { ([hidden, width], [1, hidden as isize]) };
         let threads = threads::tasks_for(gates.len().saturating_mul(hidden), GRAIN);
@@ -58,10 +59,19 @@ impl Steps {
         let are_apart = 2 * directions * count > threads || width * hidden <= MAX_CACHED;
         let (count, tasks) = if are_apart && threads > 1 { (count, directions * count) } else { (1, 1) };
         let part = |part: usize| {
-            let (rows, epilogue) = (threads::share(batch, part, count), Epilogue { addend: !is_backward, ..Epilogue::default() });
+            let (rows, epilogue) =
+                (threads::share(batch, part, count), Epilogue { addend: !is_backward, ..Epilogue::default() });
             let (shapes, steps) = (shape.map(|len| [rows.len(), len]), shape.map(|len| [len as isize, 1]));
             let [a, out] = [0, 1].map(|at| Operand { dtype: DType::F32, shape: &shapes[at], strides: &steps[at] });
-            (rows, gemm::prepare(level, epilogue, &[a, Operand { dtype: DType::F32, shape: &shape, strides: &strides }], out))
+            (
+                rows,
+                gemm::prepare(
+                    level,
+                    epilogue,
+                    &[a, Operand { dtype: DType::F32, shape: &shape, strides: &strides }],
+                    out,
+                ),
+            )
         };
         let (gates, parts) = (order.map(|place| place * hidden), (0..count).map(part).collect());
         Self { level, positions, directions, batch, hidden, gates, weights: (shape, strides), parts, tasks }
@@ -132,7 +142,8 @@ impl Kernel for Forward {
         // SAFETY: the caller's promise, and parts have different rows.
         let run = |part: Part| unsafe {
             for position in 0..self.0.positions {
-                let (gates, old_cell) = (part.at(outputs[2], position, 4), part.before(outputs[1], inputs[3], position));
+                let (gates, old_cell) =
+                    (part.at(outputs[2], position, 4), part.before(outputs[1], inputs[3], position));
                 let [hidden, cell] = [0, 1].map(|output| part.at(outputs[output], position, 1));
                 part.multiply(part.before(outputs[0], inputs[2], position), part.at(inputs[0], position, 4), gates)?;
                 vectorize!(self.0.level, |simd| part.vectors(

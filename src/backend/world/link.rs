@@ -33,17 +33,17 @@ struct Link {
 }
 
 struct Job {
-    collective: Collective,
+    /// The ranks that must come with this header too.
+    peers: Vec<usize>,
     header: Header,
-    sent: Array,
-    received: Array,
-    reply: Sender<Result<Array>>,
+    /// It gets the wire, if they have.
+    finish: Box<dyn FnOnce(Result<&mut Wire>) + Send>,
 }
 
-/// A collective under way.
-pub(super) struct Ticket {
+/// An exchange under way.
+pub(super) struct Ticket<T> {
     purpose: &'static str,
-    reply: Receiver<Result<Array>>,
+    reply: Receiver<Result<T>>,
 }
 
 fn timeout() -> Result<Duration> {
@@ -114,32 +114,47 @@ fn serve(greeting: &Sender<Result<World>>, queue: &Receiver<Option<Job>>) {
         _ = greeting.send(Err(error!(Distributed, "{cause}")));
         return;
     }
-    let (wire, world) = Wire::open();
+    let (mut wire, world) = Wire::open();
     _ = greeting.send(Ok(world));
-    while let Ok(Some(Job { collective, header, sent, mut received, reply })) = queue.recv() {
-        let agreement = DISAGREEMENT.get().cloned().map_or_else(|| wire.agree(&header), Err);
-        let agreement = agreement.map_err(|error| DISAGREEMENT.get_or_init(|| error).clone());
-        let outcome = agreement.map(|()| wire.transfer(collective.exchange, &sent, &mut received));
-        drop(sent);
-        _ = reply.send(outcome.map(|()| received));
+    while let Ok(Some(Job { peers, header, finish })) = queue.recv() {
+        let agreement = DISAGREEMENT.get().cloned().map_or_else(|| wire.agree(&peers, &header), Err);
+        finish(agreement.map(|()| &mut wire).map_err(|error| DISAGREEMENT.get_or_init(|| error).clone()));
     }
     if DISAGREEMENT.get().is_none() && !mpi::is_finalized() {
-        _ = wire.agree(&Header::of_the_end());
+        _ = wire.agree(&Vec::from_iter(0..world.size), &Header::of_the_end());
     }
 }
 
-/// Starts a collective. `sent` is row-major and on the host, and stands for an operand of the type `ty`.
-pub(super) fn post(collective: Collective, ty: &Type, sent: Array) -> Result<Ticket> {
+fn submit<T: Send + 'static>(
+    purpose: &'static str,
+    peers: Vec<usize>,
+    header: Header,
+    work: impl FnOnce(&mut Wire) -> T + Send + 'static,
+) -> Result<Ticket<T>> {
     DISAGREEMENT.get().or(TIMEOUT.get()).cloned().map_or(Ok(()), Err)?;
-    let received = Array::filled(Device::CPU, Number::Int(0), collective.exchange.infer(&sent.ty)?)?.copied()?;
     let (answer, reply) = channel();
-    let job = Job { collective, header: Header::of(collective, ty), sent, received, reply: answer };
+    let job = Job { peers, header, finish: Box::new(move |wire| _ = answer.send(wire.map(work))) };
     LINK.get().ok_or_else(gone)?.jobs.send(Some(job)).map_err(|_| gone())?;
-    Ok(Ticket { purpose: collective.purpose, reply })
+    Ok(Ticket { purpose, reply })
 }
 
-impl Ticket {
-    pub fn wait(self) -> Result<Array> {
+/// Starts a collective among these ranks. `sent` is row-major and on the host, and stands for an operand of the type `ty`.
+pub(super) fn post(collective: Collective, members: Vec<usize>, ty: &Type, sent: Array) -> Result<Ticket<Array>> {
+    let mut received = Array::filled(Device::CPU, Number::Int(0), collective.exchange.infer(&sent.ty)?)?.copied()?;
+    submit(collective.purpose, members.clone(), Header::of(collective, ty), move |wire| {
+        wire.among(members).transfer(collective.exchange, &sent, &mut received);
+        received
+    })
+}
+
+/// Starts to swap bytes with each of some ranks.
+pub(super) fn post_bytes(purpose: &'static str, letters: Vec<(usize, Vec<u8>)>) -> Result<Ticket<Vec<Vec<u8>>>> {
+    let (peers, letters): (Vec<_>, Vec<_>) = letters.into_iter().unzip();
+    submit(purpose, peers.clone(), Header::of_bytes(purpose), move |wire| wire.swap_bytes(&peers, &letters))
+}
+
+impl<T> Ticket<T> {
+    pub fn wait(self) -> Result<T> {
         let link = LINK.get().ok_or_else(gone)?;
         wire::WAITERS.fetch_add(1, Relaxed);
         link.thread.unpark();

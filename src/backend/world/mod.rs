@@ -9,8 +9,9 @@ mod link;
 mod wire;
 
 use super::{Array, Device};
-use crate::error::{Result, error};
+use crate::error::{Result, ensure, error};
 use crate::ir::{Collective, Exchange, Op};
+use crate::shape::ProcessGroup;
 use crate::thread::{Name, Part};
 pub(crate) use journal::Attempt;
 use std::cell::Cell;
@@ -79,6 +80,30 @@ impl World {
     }
 }
 
+impl ProcessGroup {
+    /// That of all ranks.
+    pub(crate) fn all() -> Result<Self> {
+        World::get().map(|world| Self::new(0, 1, world.size))
+    }
+
+    /// This process's number within the group, from 0.
+    pub fn rank(self) -> usize {
+        self.position(World::get().map_or(0, |world| world.rank))
+    }
+}
+
+/// Gives each of some ranks its bytes, and takes those that it has for this one. Each must name this rank too.
+pub(crate) fn swap_bytes(purpose: &'static str, letters: Vec<(usize, Vec<u8>)>) -> Result<Vec<Vec<u8>>> {
+    let rank = World::get()?.rank;
+    if letters.iter().all(|(peer, _)| *peer == rank) {
+        return Ok(letters.into_iter().map(|(_, bytes)| bytes).collect());
+    }
+    #[cfg(feature = "mpi")]
+    return link::post_bytes(purpose, letters)?.wait();
+    #[cfg(not(feature = "mpi"))]
+    Err(error!(Distributed, "{purpose} needs other ranks, and the program runs alone"))
+}
+
 pub(crate) fn count_collective(purpose: &str) {
     let (Met { all, of_split_layers }, is_split) = (MET.get(), [SUM_OF_PARTS, JOINING_OF_PARTS].contains(&purpose));
     MET.set(Met { all: all + 1, of_split_layers: of_split_layers + u64::from(is_split) });
@@ -104,9 +129,17 @@ pub(super) fn communicate(collective: Collective, x: &Array) -> Result<Array> {
     journal::once(collective, x, || exchange(collective, x))
 }
 
+fn members(Collective { group, purpose, .. }: Collective) -> Result<Vec<usize>> {
+    let World { rank, size, .. } = World::get()?;
+    let members = Vec::from_iter((0..group.size()).map(|position| group.member(rank, position)));
+    let fit = members.iter().all(|&member| member < size);
+    ensure!(fit, Distributed, "{purpose} needs the ranks {members:?}, but the job has {size}; start it with `mpirun`");
+    Ok(members)
+}
+
 #[cfg(not(feature = "mpi"))]
-fn exchange(_: Collective, x: &Array) -> Result<Array> {
-    World::join(None).and_then(|_| x.to(Device::CPU))
+fn exchange(collective: Collective, x: &Array) -> Result<Array> {
+    members(collective).and_then(|_| x.to(Device::CPU))
 }
 
 #[cfg(feature = "mpi")]
@@ -115,7 +148,7 @@ fn exchange(collective: Collective, x: &Array) -> Result<Array> {
     use std::cell::RefCell;
     use std::collections::BTreeMap;
 
-    const BUCKETS: Part<RefCell<BTreeMap<usize, link::Ticket>>> = Part::new(Name::Buckets);
+    const BUCKETS: Part<RefCell<BTreeMap<usize, link::Ticket<Array>>>> = Part::new(Name::Buckets);
     let cast = |array: Array, dtype: DType| match array.ty.dtype == dtype {
         true => Ok(array),
         false => Device::CPU.apply(&Op::Cast(dtype), &[&array]).map(|mut results| results.remove(0)),
@@ -126,7 +159,9 @@ fn exchange(collective: Collective, x: &Array) -> Result<Array> {
         (_, own) if own.is_float() => DType::F32,
         _ => DType::I64,
     };
-    let post = || link::post(collective, &x.ty, cast(x.to(Device::CPU)?, sent)?.row_major()?.into_owned());
+    let post = || {
+        link::post(collective, members(collective)?, &x.ty, cast(x.to(Device::CPU)?, sent)?.row_major()?.into_owned())
+    };
     let ticket = match collective.exchange {
         Exchange::Begin(bucket) => {
             let ticket = post()?;

@@ -6,10 +6,12 @@ use crate::backend::cpu;
 use crate::dtype::DType;
 use crate::error::{Result, error};
 use crate::ir::{Collective, Exchange, Type};
+use crate::shape::ProcessGroup;
 use mpi::collective::SystemOperation;
 use mpi::request::{Request, Scope, scope};
 use mpi::topology::SimpleCommunicator;
-use mpi::traits::{Communicator, CommunicatorCollectives, Equivalence, Root};
+use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Equivalence, Group, Root, Source};
+use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
 use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -36,15 +38,19 @@ const CHECKSUM_BYTES: usize = 4;
 pub(super) struct Header([u8; HEADER_BYTES]);
 
 impl Header {
-    fn new(words: &str, exchange: Option<Exchange>) -> Self {
+    fn new(words: &str, exchange: Option<(Exchange, ProcessGroup)>) -> Self {
         let (mut bytes, checksum) = ([b' '; HEADER_BYTES], crc32fast::hash(format!("{words}{exchange:?}").as_bytes()));
         bytes.iter_mut().zip(checksum.to_le_bytes().into_iter().chain(words.bytes())).for_each(|(own, new)| *own = new);
         Self(bytes)
     }
 
-    pub fn of(Collective { exchange, purpose }: Collective, ty: &Type) -> Self {
+    pub fn of(Collective { exchange, group, purpose }: Collective, ty: &Type) -> Self {
         let root = if let Exchange::Broadcast(root) = exchange { format!(" from rank {root}") } else { String::new() };
-        Self::new(&format!("is at {purpose}{root}, with {ty}"), Some(exchange))
+        Self::new(&format!("is at {purpose}{root}, with {ty}"), Some((exchange, group)))
+    }
+
+    pub fn of_bytes(purpose: &str) -> Self {
+        Self::new(&format!("is at {purpose}"), None)
     }
 
     pub fn of_the_end() -> Self {
@@ -52,9 +58,15 @@ impl Header {
     }
 }
 
-/// A communicator of our own, so that a program's other uses of MPI never meet ours. It is not freed, because such a
+/// Communicators of our own, so that a program's other uses of MPI never meet ours. They are not freed, because such a
 /// program may have finalised MPI by then.
-pub(super) struct Wire(ManuallyDrop<SimpleCommunicator>);
+pub(super) struct Wire {
+    all: Channel,
+    /// By their ranks.
+    groups: HashMap<Vec<usize>, Channel>,
+}
+
+pub(super) struct Channel(ManuallyDrop<SimpleCommunicator>);
 
 impl Wire {
     pub fn open() -> (Self, World) {
@@ -63,26 +75,68 @@ impl Wire {
         all.process_at_rank(0).broadcast_into(&mut seed);
         cpu::limit_threads(super::cores::share(&machine));
         let [rank, size, local_rank] = [all.rank(), all.size(), machine.rank()].map(|own| own as usize);
-        (Self(ManuallyDrop::new(all)), World { rank, size, local_rank, seed: Some(seed) })
+        let wire = Self { all: Channel(ManuallyDrop::new(all)), groups: HashMap::new() };
+        (wire, World { rank, size, local_rank, seed: Some(seed) })
     }
 
-    /// It fails on every rank or on none.
-    pub fn agree(&self, Header(own): &Header) -> Result<()> {
-        let mut all = vec![0u8; HEADER_BYTES * self.0.size() as usize];
-        scope(|scope| finish(self.0.immediate_all_gather_into(scope, &own[..], &mut all[..])));
-        let Some((rank, other)) = all.chunks(HEADER_BYTES).enumerate().find(|(_, other)| other != own) else {
-            return Ok(());
-        };
+    /// Headers go from rank to rank in order, whatever group they are for. So two ranks that wait for each other in
+    /// different groups find that out too, and whoever finds a difference tells every rank.
+    pub fn agree(&self, peers: &[usize], Header(own): &Header) -> Result<()> {
+        let (all, mut others) = (&*self.all.0, vec![vec![0; HEADER_BYTES]; peers.len()]);
+        self.swap(peers, &vec![&own[..]; peers.len()], &mut others);
+        let Some((rank, other)) = peers.iter().zip(&others).find(|(_, other)| *other != own) else { return Ok(()) };
+        let Header(failure) = Header::new("has lost step with the others", None);
+        (0..all.size())
+            .filter(|&rank| rank != all.rank())
+            .for_each(|rank| all.process_at_rank(rank).send(&failure[..]));
         let [own, other] =
-            [own, other].map(|header| String::from_utf8_lossy(header[CHECKSUM_BYTES..].trim_ascii_end()));
+            [&own[..], other].map(|header| String::from_utf8_lossy(header[CHECKSUM_BYTES..].trim_ascii_end()));
+        let group = if own == other { " in another group" } else { "" };
         Err(error!(
             Distributed,
-            "rank {} {own}, but rank {rank} {other}; every rank must come to the same collectives, in the same order and \
-             with the same types",
-            self.0.rank()
+            "rank {} {own}, but rank {rank} {other}{group}; every rank must come to the same collectives, in the same order \
+             and with the same types",
+            all.rank()
         ))
     }
 
+    /// Each peer gets its bytes, and fills a buffer that is as long as its own.
+    fn swap(&self, peers: &[usize], sent: &[&[u8]], received: &mut [Vec<u8>]) {
+        scope(|scope| {
+            let mut requests = Vec::new();
+            for ((&peer, sent), received) in peers.iter().zip(sent).zip(received) {
+                let peer = self.all.0.process_at_rank(peer as i32);
+                requests
+                    .extend(received.chunks_mut(MAX_ELEMENTS).map(|piece| peer.immediate_receive_into(scope, piece)));
+                requests.extend(sent.chunks(MAX_ELEMENTS).map(|piece| peer.immediate_send(scope, piece)));
+            }
+            requests.into_iter().for_each(finish);
+        });
+    }
+
+    /// What each peer has for this rank, of any length.
+    pub fn swap_bytes(&self, peers: &[usize], letters: &[Vec<u8>]) -> Vec<Vec<u8>> {
+        let lens = Vec::from_iter(letters.iter().map(|letter| (letter.len() as u64).to_ne_bytes()));
+        let mut received = vec![vec![0; size_of::<u64>()]; peers.len()];
+        self.swap(peers, &Vec::from_iter(lens.iter().map(|len| &len[..])), &mut received);
+        received.iter_mut().for_each(|own| *own = vec![0; bytemuck::pod_read_unaligned::<u64>(own) as usize]);
+        self.swap(peers, &Vec::from_iter(letters.iter().map(Vec::as_slice)), &mut received);
+        received
+    }
+
+    /// Only the members take part in making a group's communicator, and they have just agreed to be here.
+    pub fn among(&mut self, members: Vec<usize>) -> &Channel {
+        if members.len() == self.all.0.size() as usize {
+            return &self.all;
+        }
+        self.groups.entry(members).or_insert_with_key(|members| {
+            let group = self.all.0.group().include(&Vec::from_iter(members.iter().map(|&rank| rank as i32)));
+            Channel(ManuallyDrop::new(self.all.0.split_by_subgroup_with_tag(&group, 1).expect("this rank is a member")))
+        })
+    }
+}
+
+impl Channel {
     /// The elements of a sum are `f32`, `f64` or 64-bit integers.
     pub fn transfer(&self, exchange: Exchange, sent: &Array, received: &mut Array) {
         let transfer = match (sent.ty.dtype, sent.ty.dtype.size()) {

@@ -124,14 +124,15 @@ impl<'a> Deserialize<'a> for Heavy {
 
 impl Serialize for Collective {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        (self.exchange, number::<_, _, S>(|own| &mut own.purposes, self.purpose, self.purpose)?).serialize(serializer)
+        (self.exchange, self.group, number::<_, _, S>(|own| &mut own.purposes, self.purpose, self.purpose)?)
+            .serialize(serializer)
     }
 }
 
 impl<'a> Deserialize<'a> for Collective {
     fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
-        let (exchange, purpose) = Deserialize::deserialize(deserializer)?;
-        Ok(Self { exchange, purpose: find::<_, _, D>(|own| &mut own.purposes, purpose)? })
+        let (exchange, group, purpose) = Deserialize::deserialize(deserializer)?;
+        Ok(Self { exchange, group, purpose: find::<_, _, D>(|own| &mut own.purposes, purpose)? })
     }
 }
 

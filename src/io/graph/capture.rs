@@ -1,9 +1,10 @@
 //! Traces a cell for a file.
 
 use super::GraphInput;
+use super::obfuscate::{scrambled, secret_tensor};
 use super::target::Files;
 use crate::backend::Device;
-use crate::cell::state::{Snapshot, Transaction, read_together};
+use crate::cell::state::{Snapshot, Transaction, read_together, with_values};
 use crate::cell::{Argument, Item, Output, Parts, Piece, walk, walk_with_paths};
 use crate::compiler::legalized;
 use crate::error::{Origin, Result, ensure, error};
@@ -29,6 +30,28 @@ pub(in crate::io) struct Captured {
     pub symbol_names: Vec<String>,
 }
 
+#[cfg(any(feature = "mindspore", feature = "onnx"))]
+impl Captured {
+    /// For a format that has no state, and one set of names, of which those that start with `#` are ours.
+    pub fn check_for(&self, format: &str) -> Result<()> {
+        ensure!(
+            self.updated.is_empty(),
+            Format,
+            "{format} cannot hold a cell that assigns its parameters; export it in evaluation mode"
+        );
+        let (mut names, weights) =
+            (rustc_hash::FxHashSet::default(), self.sources.iter().filter_map(|own| Some(&own.parameter.as_ref()?.0)));
+        for name in self.inputs.iter().map(|own| &own.name).chain(&self.outputs).chain(weights) {
+            ensure!(
+                names.insert(name) && !name.starts_with('#'),
+                Value,
+                "`{name}` is already the name of something else; give the inputs and outputs other names"
+            );
+        }
+        Ok(())
+    }
+}
+
 /// A parameter with its name and whether it is trained, or else a tensor that the cell holds.
 pub(in crate::io) struct Source {
     pub parameter: Option<(String, bool)>,
@@ -52,11 +75,12 @@ pub(super) fn capture<In: Argument + Output + 'static, Out: Output>(
     cell: &(impl Construct<In, Out> + ?Sized),
     example: &In,
     options: &Options,
+    target: Files,
 ) -> Result<Captured> {
     // A trace knows its inputs by their handles, and an example may have one tensor twice.
     let example = Parts::of(example);
     let example: In = example.with(example.tensors().map(Tensor::stop_gradient)).build();
-    capture_call(origin, &cell, &example, options, &|| Parts::of(&cell.call(&example)))
+    capture_call(origin, &cell, &example, options, target, &|| Parts::of(&cell.call(&example)))
 }
 
 fn capture_call(
@@ -64,9 +88,10 @@ fn capture_call(
     cell: &dyn crate::Cell,
     example: &dyn Argument,
     options: &Options,
+    target: Files,
     call: &dyn Fn() -> Parts,
 ) -> Result<Captured> {
-    let (parameters, mut snapshot, mut held) = (cell.get_parameters(), Snapshot::default(), Vec::new());
+    let (parameters, mut held) = (cell.get_parameters(), Vec::new());
     let (mut names, mut tensors) = (Vec::new(), Vec::new());
     walk_with_paths(example, &mut |item, path| {
         if let Item::Tensor(tensor) = item {
@@ -74,15 +99,21 @@ fn capture_call(
             tensors.push(tensor.clone());
         }
     });
-    walk(cell, &mut |item| match item {
-        Item::Tensor(tensor) | Item::Constant(tensor, _) => held.push(tensor.clone()),
-        Item::Mode(mode) => _ = snapshot.flags.insert(mode.0.identity(), mode.is_training()),
-        Item::Settings(settings) => _ = snapshot.flags.insert(settings.0.identity(), false),
-        Item::Parameter(own) => _ = snapshot.flags.insert(own.flag().identity(), own.requires_grad()),
-        _ => {}
+    walk(cell, &mut |item| {
+        if let Item::Tensor(tensor) | Item::Constant(tensor, _) = item {
+            held.push(tensor.clone());
+        }
     });
-    let values = read_together(&parameters);
-    snapshot.values = parameters.iter().map(|own| own.identity()).zip(values.iter().cloned()).collect();
+    let (mut values, secret) = (read_together(&parameters), options.secret.map(secret_tensor));
+    let mut names = origin.run(|| named("input", options.input_names.as_ref(), names))?;
+    if let Some(secret) = &secret {
+        let hide =
+            |(number, value): (usize, &Tensor)| origin.run(|| scrambled(value, number, secret, false).into_checked());
+        values = values.iter().enumerate().map(hide).collect::<Result<_>>()?;
+        names.push("secret".into());
+        tensors.push(secret.clone());
+    }
+    let snapshot = Snapshot::of(cell, &parameters, &values);
     let given = tensors.iter().map(|own| (own, true)).chain(values.iter().chain(&held).map(|own| (own, false)));
     let start = || {
         ensure!(current_trace().is_none(), Compile, "a cell cannot be exported inside #[jit]");
@@ -94,14 +125,26 @@ fn capture_call(
             "a graph file cannot hold quantised tensors; `dequantize` the cell, or save its weights alone"
         );
         let device = tensors.iter().chain(&values).next().map_or(Device::CPU, Tensor::device);
-        Tracing::start(&Vec::from_iter(given), device)?.for_target(Files)
+        Tracing::start(&Vec::from_iter(given), device)?.for_target(target)
     };
     let (suspension, tracing, transaction) =
         (Suspension::for_export(), origin.run(start)?, Transaction::over(snapshot));
-    let result = call();
+    let result = match &secret {
+        None => call(),
+        Some(secret) => origin.run(|| {
+            let secret = secret.reshape([4]);
+            let plain = values.iter().enumerate().map(|(number, value)| scrambled(value, number, &secret, true));
+            with_values(parameters.iter().zip(plain), || Ok(call()))
+        })?,
+    };
     let writes = transaction.into_writes();
     origin.run(|| {
         result.error().map_or(Ok(()), Err)?;
+        ensure!(
+            secret.is_none() || writes.is_empty(),
+            Value,
+            "a cell that assigns its parameters cannot be obfuscated"
+        );
         let results = Vec::from_iter(result.pieces.iter().filter_map(|piece| match piece {
             Piece::Tensor(tensor) => Some(tensor.clone()),
             Piece::Dim(size) => Some(Tensor::from(*size)),
@@ -122,7 +165,7 @@ fn capture_call(
         let needed = graph.needed_for(&graph.outputs);
         graph.outputs.extend(recorded.checked.iter().filter(|value| !needed[value.node]));
         let (mut inputs, mut symbol_names) = (Vec::new(), Vec::new());
-        for (name, tensor) in named("input", options.input_names.as_ref(), names)?.into_iter().zip(&tensors) {
+        for (name, tensor) in names.into_iter().zip(&tensors) {
             let fixed =
                 |axis| symbols.resolve(&Size::symbol(symbol_names.len() + axis)).constant().map(|size| size as usize);
             let shape = Some((0..tensor.rank()).map(fixed).collect());
@@ -138,7 +181,7 @@ fn capture_call(
             (0..results.len()).map(|at| if results.len() == 1 { "output".into() } else { format!("output.{at}") });
         let position = |(written, _): &(_, _)| parameters.iter().position(|own| own == written);
         Ok(Captured {
-            graph: legalized(graph, &Files),
+            graph: legalized(graph, &target),
             inputs,
             sources: recorded.inputs[tensors.len()..].iter().enumerate().map(source).collect(),
             outputs: named("output", options.output_names.as_ref(), own_names.collect())?,

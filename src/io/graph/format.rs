@@ -22,6 +22,9 @@ pub(super) struct Model {
     /// The parameters whose new values follow the outputs.
     pub updated: Vec<usize>,
     pub constraints: Vec<Constraint>,
+    /// The rank that it is the part of, and the number of ranks, if it has been split.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rank: Option<[usize; 2]>,
     /// It takes the inputs and then the parameters.
     pub body: Body,
 }
@@ -122,6 +125,12 @@ pub(super) enum Operation {
     Argsort {
         descending: bool,
         len: Formula,
+    },
+    /// The sum of the operands of so many ranks, which lie a stride apart, or else their stack.
+    Collective {
+        sums: bool,
+        stride: usize,
+        ranks: usize,
     },
     Matmul,
     IndexSelect(usize),

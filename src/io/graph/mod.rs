@@ -4,13 +4,19 @@
 mod capture;
 mod file;
 mod format;
+#[cfg(any(feature = "mindspore", feature = "onnx"))]
+mod nodes;
+mod obfuscate;
 mod run;
 mod target;
 mod write;
 
-#[cfg(feature = "onnx")]
-pub(super) use capture::Captured;
 pub(super) use file::{is_among, read_file, write_file};
+#[cfg(any(feature = "mindspore", feature = "onnx"))]
+pub(super) use {
+    capture::Captured,
+    nodes::{Broadcasting, write_nodes},
+};
 
 use super::Options;
 use super::files::{self, Format, about};
@@ -231,8 +237,8 @@ pub fn load_with(path: impl AsRef<Path>, options: &Options) -> Result<GraphCell>
     })
 }
 
-/// Writes what a cell computes in its present mode, with its weights: as ONNX if the name ends in `.onnx`, and else in our
-/// own format, whose names end in `.sporecast`.
+/// Writes what a cell computes in its present mode, with its weights: as ONNX or MindIR if the name ends in `.onnx` or
+/// `.mindir`, and else in our own format, whose names end in `.sporecast`.
 ///
 /// The cell is traced with `example`, and nothing is computed. Every size of that may vary later, but for what the trace
 /// assumes, and what [`set_inputs`](Construct::set_inputs) or an `input_signature` declares: the file keeps those as
@@ -271,10 +277,15 @@ pub fn export_with<In: Argument + Output + 'static, Out: Output>(
 ) -> Result<()> {
     let (origin, path) = (Origin::of("export"), path.as_ref());
     origin.run(|| options.check_for_graph())?;
-    let captured = capture::capture(&origin, cell, example, options)?;
+    let target = target::Files { has_layers: !matches!(Format::of(path), Format::MindIr) };
+    let captured = capture::capture(&origin, cell, example, options, target)?;
     origin.run(|| {
         about(path, || match Format::of(path) {
-            Format::Safetensors | Format::Sporecast => write_file(write::encode(&captured)?, path, options),
+            Format::Safetensors | Format::Sporecast => {
+                write_file(write::encode(&captured, options.rank)?, path, options)
+            }
+            #[cfg(feature = "mindspore")]
+            Format::MindIr => super::mindspore::export(&captured, path, options),
             #[cfg(feature = "onnx")]
             Format::Onnx => super::onnx::write(&captured, path, options),
             other => Err(other.refusal("an export")),

@@ -4,13 +4,14 @@
 use super::format::{self, Body, Model, Operation, Relation, Window};
 use super::{GraphCell, GraphInput, Program};
 use crate::backend::Device;
+use crate::backend::world::World;
 use crate::cell::Parameter;
 use crate::dtype::{DType, Number};
 use crate::error::{Result, ensure, error};
 use crate::io::stored::{Contents, Stored, Unread};
-use crate::ir::{Extreme, Op, Span, Type};
+use crate::ir::{Exchange, Extreme, Op, Span, Type};
 use crate::ops::{self, AttentionOptions, Sweep, filled};
-use crate::shape::{Dim, Formula, IntoShape, Sizes};
+use crate::shape::{Dim, Formula, IntoShape, ProcessGroup, Sizes};
 use crate::tensor::{Tensor, apply, make};
 use crate::transform::{bprop, cond, scan, while_loop};
 use rustc_hash::FxHashMap;
@@ -43,7 +44,15 @@ pub(super) fn load(contents: Contents<Unread>) -> Result<GraphCell> {
 
 impl Program for Loaded {
     fn run(&self, parameters: &[Parameter], inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let Model { outputs, updated, body, .. } = &self.model;
+        let Model { outputs, updated, body, rank, .. } = &self.model;
+        if let Some([rank, size]) = *rank {
+            let World { rank: own, size: all, .. } = World::get()?;
+            ensure!(
+                [rank, size] == [own, all],
+                Distributed,
+                "it is the part of rank {rank} of {size}, but this is rank {own} of {all}"
+            );
+        }
         let symbols = (0..).zip(inputs.iter().flat_map(Tensor::shape)).collect();
         let values = Vec::from_iter(inputs.iter().cloned().chain(parameters.iter().map(Parameter::value)));
         let scope = Scope {
@@ -243,6 +252,12 @@ impl Scope<'_> {
             (O::Cumsum, [x]) => x.cumsum(-1),
             (O::Argsort { descending, len }, [x]) if x.rank() > 0 => {
                 direct(Op::ArgSort(if *descending { Extreme::Max } else { Extreme::Min }, self.dim(len).size()?))?
+            }
+            (&O::Collective { sums, stride, ranks }, [x]) => {
+                let (size, span) = (self.loaded.model.rank.ok_or_else(damaged)?[1], stride.saturating_mul(ranks));
+                ensure!(span > 0 && size.is_multiple_of(span), Format, "a collective does not fit its {size} ranks");
+                let exchange = if sums { Exchange::Sum } else { Exchange::Gather(ranks) };
+                ProcessGroup::new(0, stride, ranks).exchange(exchange, "a collective of a split graph", x)?
             }
             (O::Matmul, [a, b]) => a.matmul(b).cast(a.dtype()),
             (O::IndexSelect(axis), [x, indices]) => x.index_select(*axis, indices),

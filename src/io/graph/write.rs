@@ -6,13 +6,14 @@ use crate::backend::{Array, Device};
 use crate::dtype::Number;
 use crate::error::{Result, ensure, error};
 use crate::io::stored::{Contents, Unwritten};
-use crate::ir::{self, Extreme, Graph, Op, Reduction, Span, Trips};
+use crate::ir::{self, Collective, Exchange, Extreme, Graph, Op, Reduction, Span, Trips};
 use crate::shape::guards::Sign;
 use crate::shape::{Size, Sizes};
 
-pub(super) fn encode(captured: &Captured) -> Result<Contents<Unwritten>> {
+/// Only the part of a `rank` can have collectives.
+pub(super) fn encode(captured: &Captured, rank: Option<[usize; 2]>) -> Result<Contents<Unwritten>> {
     let Captured { graph, inputs, sources, outputs, updated, guards, symbol_names } = captured;
-    let (mut writer, mut parameters, mut steps) = (Writer(Contents::default()), Vec::new(), Vec::new());
+    let (mut writer, mut parameters, mut steps) = (Writer(Contents::default(), rank.is_some()), Vec::new(), Vec::new());
     for source in sources {
         match source.parameter.clone() {
             Some((name, trainable)) => {
@@ -40,7 +41,8 @@ pub(super) fn encode(captured: &Captured) -> Result<Contents<Unwritten>> {
     let mut body = writer.body(graph, inputs.len() + sources.len())?;
     body.steps.splice(0..0, steps);
     let (inputs, constraints) = (inputs.iter().map(input).collect(), constraints.collect());
-    let model = Model { inputs, parameters, outputs: outputs.clone(), updated: updated.clone(), constraints, body };
+    let model =
+        Model { inputs, parameters, outputs: outputs.clone(), updated: updated.clone(), constraints, rank, body };
     let (text, mut contents) = (serde_json::to_string(&model).map_err(|cause| error!(Format, "{cause}"))?, writer.0);
     ensure!(
         serde_json::from_str::<Model>(&text).is_ok(),
@@ -51,7 +53,8 @@ pub(super) fn encode(captured: &Captured) -> Result<Contents<Unwritten>> {
     Ok(contents)
 }
 
-struct Writer(Contents<Unwritten>);
+/// With whether it takes collectives.
+struct Writer(Contents<Unwritten>, bool);
 
 fn number(number: Number) -> String {
     match number {
@@ -155,6 +158,11 @@ impl Writer {
                     Trips::Count(len) => O::Scan { len: len.formula(), carries, scanned, stacked, body },
                     Trips::While(symbol) => O::While { symbol: *symbol, carries, stacked, body },
                 }
+            }
+            Op::Collective(Collective { exchange: own @ (Exchange::Sum | Exchange::Gather(_)), group, .. })
+                if self.1 =>
+            {
+                O::Collective { sums: *own == Exchange::Sum, stride: group.stride as usize, ranks: group.size() }
             }
             Op::Input(_) | Op::Observe(_) | Op::Region(_) | Op::Heavy(_) | Op::Collective(_) => return Err(unwritten()),
         })

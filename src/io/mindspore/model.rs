@@ -52,6 +52,12 @@ pub(super) struct Node {
     pub operands: Vec<String>,
 }
 
+impl Node {
+    fn called(&self) -> Option<&String> {
+        if let Work::Call(called) = &self.work { Some(called) } else { None }
+    }
+}
+
 pub(super) struct Graph {
     pub inputs: Vec<String>,
     pub nodes: Vec<Node>,
@@ -65,6 +71,8 @@ pub(super) struct Model {
     pub weights: FxHashMap<String, usize>,
     /// A constant is written once, in the first graph that uses it, and any other may read it.
     pub constants: FxHashMap<String, Literal>,
+    /// The graphs from which calls lead to a cycle, which is how a loop is written.
+    pub looping: FxHashSet<String>,
     pub assigns: bool,
     pub outputs: usize,
 }
@@ -92,7 +100,7 @@ fn literal(own: &Attribute, neighbours: &mut Neighbours, depth: usize) -> Result
     Ok(match own.kind {
         1 | 10 | 16 => Literal::Float(own.floats.first().copied().unwrap_or(own.f).into()),
         11 => Literal::Float(own.doubles.first().copied().unwrap_or(own.d)),
-        2..=7 | 9 | 12 | 13 => Literal::Integer(own.ints.first().copied().unwrap_or(own.i)),
+        2..=7 | 9 | 12 | 13 => Literal::Integer(own.ints.first().copied().or(own.i).unwrap_or(0)),
         8 => Literal::Text(String::from_utf8_lossy(own.strings.first().unwrap_or(&own.s)).into()),
         19 => match own.tensors.first().map(decode::<TensorProto>).transpose()? {
             Some(tensor)
@@ -101,7 +109,7 @@ fn literal(own: &Attribute, neighbours: &mut Neighbours, depth: usize) -> Result
                 Literal::Tensor(stored(&tensor, neighbours)?.detached())
             }
             // A type alone is written as a tensor without elements.
-            Some(tensor) => Literal::Integer(dtype(tensor.data_type).map_or(0, operators::type_code)),
+            Some(tensor) => Literal::Integer(dtype(tensor.data_type).map_or(0, super::call::type_code)),
             None => Literal::Nothing,
         },
         20 | 21 => Literal::Tuple(
@@ -132,7 +140,7 @@ impl Reader<'_> {
             names(&graph.outputs)?.pop().ok_or_else(|| error!(Format, "the graph `{}` has no output", graph.name))?;
         let (mut nodes, mut outputs) = (Vec::new(), 1);
         for node in each::<schema::Node>(&graph.nodes) {
-            let schema::Node { inputs: operands, outputs: mut names, op_type, attributes } = node?;
+            let schema::Node { inputs: operands, outputs: mut names, op_type, attributes, .. } = node?;
             let name = names.pop().ok_or_else(|| error!(Format, "a node of `{}` has no name", graph.name))?;
             let attribute = |wanted| {
                 each::<Attribute>(&attributes)
@@ -156,7 +164,10 @@ impl Reader<'_> {
                 }
             };
             if name == output {
-                outputs = attribute("shape")?.or(attribute("value")?).map_or(Ok(1), |ty| leaves(&ty, 0))?;
+                // Our own files declare no types, and their tuples do not nest.
+                let untyped =
+                    if matches!(&work, Work::Primitive(own) if own.name == "MakeTuple") { operands.len() } else { 1 };
+                outputs = attribute("shape")?.or(attribute("value")?).map_or(Ok(untyped), |ty| leaves(&ty, 0))?;
             }
             nodes.push(Node { name, work, operands });
         }
@@ -178,7 +189,7 @@ pub(in crate::io) fn load(bytes: Bytes, path: &Path, options: &Options) -> Resul
         BTreeSet::new(),
     );
     for primitive in each::<schema::Primitive>(&file.primitives) {
-        let schema::Primitive { name: key, op_type: name, attributes } = primitive?;
+        let schema::Primitive { name: key, op_type: name, attributes, .. } = primitive?;
         let attribute = |own: Result<Attribute>| {
             own.and_then(|own| Ok((own.name.clone(), literal(&own, &mut reader.neighbours, 0)?)))
         };
@@ -192,8 +203,16 @@ pub(in crate::io) fn load(bytes: Bytes, path: &Path, options: &Options) -> Resul
     let functions = each(&file.functions).map(function).collect::<Result<_>>()?;
     let (graph, outputs) = reader.graph(&entry)?;
     let assigns = reader.primitives.values().any(|own| own.name.starts_with("Assign"));
-    let mut model =
-        Model { entry: graph, functions, weights: FxHashMap::default(), constants: reader.constants, assigns, outputs };
+    let looping = looping(&functions);
+    let mut model = Model {
+        entry: graph,
+        functions,
+        looping,
+        weights: FxHashMap::default(),
+        constants: reader.constants,
+        assigns,
+        outputs,
+    };
     let short =
         |name: &str| name.strip_prefix(&entry.name).and_then(|rest| rest.strip_prefix(':')).unwrap_or(name).to_owned();
     let (statistics, mut parameters) = (statistics(&model), Vec::new());
@@ -214,9 +233,29 @@ pub(in crate::io) fn load(bytes: Bytes, path: &Path, options: &Options) -> Resul
         let shape = (ty.dims != [-2]).then(|| ty.dims.iter().map(|&size| size.try_into().ok()).collect());
         Ok(GraphInput { name: short(&own.name), dtype: dtype(ty.data_type)?, shape })
     };
-    let output = short(&model.entry.output);
+    let output = short(&model.entry.output).trim_start_matches('#').to_owned();
     let outputs = (0..outputs).map(|at| if outputs == 1 { output.clone() } else { format!("{output}.{at}") }).collect();
     GraphCell::new(model, parameters, each(&entry.inputs).map(input).collect::<Result<_>>()?, outputs)
+}
+
+/// What is left when the graphs that call none of the rest have been taken away, again and again.
+fn looping(functions: &FxHashMap<String, Graph>) -> FxHashSet<String> {
+    let (mut callers, mut counts) = (FxHashMap::<&String, Vec<&String>>::default(), FxHashMap::default());
+    for (name, graph) in functions {
+        let named = graph.nodes.iter().flat_map(|node| node.operands.iter().chain(node.called()));
+        let called =
+            named.filter(|own| functions.contains_key(*own)).inspect(|own| callers.entry(own).or_default().push(name));
+        counts.insert(name, called.count());
+    }
+    let mut ended = Vec::from_iter(counts.iter().filter(|(_, count)| **count == 0).map(|(name, _)| *name));
+    while let Some(name) = ended.pop() {
+        for caller in callers.remove(name).unwrap_or_default() {
+            let count = counts.entry(caller).or_default();
+            *count -= 1;
+            ended.extend((*count == 0).then_some(caller));
+        }
+    }
+    counts.into_iter().filter(|(_, count)| *count > 0).map(|(name, _)| name.clone()).collect()
 }
 
 /// The weights that are state, and not to be trained: the statistics of batch norms, and whatever is assigned.
@@ -235,9 +274,8 @@ fn statistics(model: &Model) -> FxHashSet<String> {
 fn check_names(Model { entry, functions, weights, constants, .. }: &Model) -> Result<()> {
     let mut known =
         FxHashSet::from_iter(entry.inputs.iter().chain(functions.keys()).chain(weights.keys()).chain(constants.keys()));
-    for Node { name, work, operands } in &entry.nodes {
-        let called = if let Work::Call(called) = work { Some(called) } else { None };
-        if let Some(unknown) = operands.iter().chain(called).find(|operand| !known.contains(operand)) {
+    for node @ Node { name, operands, .. } in &entry.nodes {
+        if let Some(unknown) = operands.iter().chain(node.called()).find(|operand| !known.contains(operand)) {
             return Err(error!(
                 Format,
                 "`{name}` uses `{unknown}` before anything gives it: the file is cut short or has a cycle"

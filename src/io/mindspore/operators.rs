@@ -1,205 +1,15 @@
-//! MindSpore's operators. Each has its settings as attributes, or else as its last operands.
+//! MindSpore's operators, by their names.
 
-use super::model::Literal;
+use super::call::{ATTRIBUTE, Call};
+use super::layers;
 use super::run::Value;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
-use crate::io::protobuf::MOST_ENTRIES;
-use crate::ops::{self, Conv2dOptions, Operand, Padding, Pool2dOptions, Side};
+use crate::ops;
 use crate::shape::Dim;
 use crate::tensor::Tensor;
-use rustc_hash::FxHashMap;
 
 pub(super) type Operator = fn(&Call) -> Result<Value>;
-
-/// How an operand names a type.
-const TYPE_CODES: [(i64, DType); 13] = {
-    use DType::*;
-    [
-        (30, Bool),
-        (32, I8),
-        (33, I16),
-        (34, I32),
-        (35, I64),
-        (37, U8),
-        (38, U16),
-        (39, U32),
-        (40, U64),
-        (42, F16),
-        (43, F32),
-        (44, F64),
-        (45, BF16),
-    ]
-};
-
-pub(super) fn type_code(dtype: DType) -> i64 {
-    TYPE_CODES.iter().find(|(_, own)| *own == dtype).map_or(0, |(code, _)| *code)
-}
-
-pub(super) struct Call<'a> {
-    pub attributes: &'a FxHashMap<String, Literal>,
-    pub operands: &'a [Value],
-}
-
-/// An operand of arithmetic. A scalar takes the type of the tensor that it meets.
-enum Term {
-    Tensor(Tensor),
-    Integer(Dim),
-    Float(f64),
-}
-
-impl Operand for Term {
-    fn side(&self) -> Side<'_> {
-        match self {
-            Self::Tensor(own) => own.side(),
-            Self::Integer(own) => own.side(),
-            Self::Float(own) => own.side(),
-        }
-    }
-}
-
-impl Call<'_> {
-    /// The operand at this position, or else the attribute of this name.
-    fn get(&self, at: usize, name: &str) -> Result<Value> {
-        let attribute = || self.attributes.get(name).map(|own| Value::of(own, &Value::Nothing));
-        let operand = self.operands.get(at).filter(|own| !matches!(own, Value::Token(_))).cloned();
-        operand.map(Ok).or_else(attribute).unwrap_or(Ok(Value::Nothing))
-    }
-
-    fn x(&self, at: usize) -> Result<Tensor> {
-        self.get(at, "")?.tensor()
-    }
-
-    fn term(&self, at: usize) -> Result<Term> {
-        Ok(match self.get(at, "")? {
-            Value::Integer(own) => Term::Integer(own),
-            Value::Float(own) => Term::Float(own),
-            other => Term::Tensor(other.tensor()?),
-        })
-    }
-
-    fn dims(&self, at: usize, name: &str) -> Result<Vec<Dim>> {
-        let mut dims = Vec::new();
-        for item in self.get(at, name)?.items() {
-            if let Value::Integer(own) = item {
-                dims.push(*own);
-                continue;
-            }
-            let tensor = item.tensor()?;
-            ensure!(tensor.numel() + dims.len() <= MOST_ENTRIES, Format, "its `{name}` has more than 2^20 entries");
-            dims.extend(tensor.cast(DType::I64).to_vec::<i64>()?.into_iter().map(Dim::from));
-        }
-        Ok(dims)
-    }
-
-    fn integers(&self, at: usize, name: &str) -> Result<Vec<i64>> {
-        self.dims(at, name)?.into_iter().map(|own| own.size().map(|own| crate::shape::guards::pin(&own))).collect()
-    }
-
-    fn integer(&self, at: usize, name: &str) -> Result<i64> {
-        self.integers(at, name)?.first().copied().ok_or_else(|| error!(Format, "it lacks the setting `{name}`"))
-    }
-
-    fn only_axis(&self) -> Result<i64> {
-        ensure!(self.integers(1, "axis")?.len() <= 1, Format, "it has several axes, which is not supported");
-        self.integer(1, "axis")
-    }
-
-    fn flag(&self, at: usize, name: &str) -> Result<bool> {
-        Ok(self.integers(at, name)?.first().is_some_and(|own| *own != 0))
-    }
-
-    fn float(&self, at: usize, name: &str) -> Result<f64> {
-        if let Value::Float(own) = self.get(at, name)? { Ok(own) } else { self.integer(at, name).map(|own| own as f64) }
-    }
-
-    /// The position of a setting among these words, which is also its code.
-    fn choice(&self, at: usize, name: &str, words: &[&str]) -> Result<usize> {
-        let position = match self.get(at, name)? {
-            Value::Text(text) => words.iter().position(|word| word.eq_ignore_ascii_case(&text)),
-            Value::Nothing => Some(0),
-            _ => usize::try_from(self.integer(at, name)?).ok().filter(|code| *code < words.len()),
-        };
-        position.ok_or_else(|| error!(Format, "its `{name}` is none of {words:?}"))
-    }
-
-    /// A height and a width, which may follow two ones.
-    fn pair(&self, at: usize, name: &str) -> Result<[usize; 2]> {
-        match self.dims(at, name)?[..] {
-            [height, width] | [_, _, height, width] => Ok([height.try_get()?, width.try_get()?]),
-            [both] => Ok([both.try_get()?; 2]),
-            _ => Err(error!(Format, "its `{name}` is not a height and a width")),
-        }
-    }
-
-    fn padding(&self, at: usize) -> Result<Padding> {
-        Ok(match self.choice(at, "pad_mode", &["pad", "same", "valid"])? {
-            0 => {
-                let pixels = self.dims(usize::MAX, "pad")?.into_iter().map(Dim::try_get).collect::<Result<Vec<_>>>()?;
-                Padding::Pad(pixels.try_into().map_err(|_| error!(Format, "its `pad` does not have four sides"))?)
-            }
-            1 => Padding::Same,
-            _ => Padding::Valid,
-        })
-    }
-
-    fn has_channels_last(&self, at: usize) -> Result<bool> {
-        Ok(self.choice(
-            at,
-            if self.attributes.contains_key("format") { "format" } else { "data_format" },
-            &["NCHW", "NHWC"],
-        )? == 1)
-    }
-
-    /// Runs `work` with the channels on axis 1.
-    fn by_channels(&self, format: usize, work: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
-        let x = self.x(0)?;
-        if x.rank() == 4 && self.has_channels_last(format)? {
-            Ok(work(&x.permute([0, 3, 1, 2]))?.permute([0, 2, 3, 1]))
-        } else {
-            work(&x)
-        }
-    }
-
-    fn pool(&self, pool: fn(&Tensor, &Pool2dOptions) -> Tensor) -> Result<Tensor> {
-        let options =
-            Pool2dOptions::new(self.pair(1, "kernel_size")?).stride(self.pair(2, "strides")?).padding(self.padding(3)?);
-        self.by_channels(4, |x| Ok(pool(x, &options)))
-    }
-
-    /// No axes are all of them.
-    fn reduce(&self, x: &Tensor, reduce: fn(&Tensor, Vec<i64>) -> Tensor) -> Result<Tensor> {
-        let axes = self.integers(1, "axis")?;
-        let axes = if axes.is_empty() { (0..x.rank() as i64).collect() } else { axes };
-        let kept = reduce(x, axes.clone());
-        Ok(if self.flag(2, "keep_dims")? { kept } else { kept.squeeze(axes) })
-    }
-
-    fn dtype(&self, at: usize, name: &str) -> Result<Option<DType>> {
-        let known = |&code: &i64| {
-            let found = TYPE_CODES.iter().find(|(own, _)| *own == code).map(|(_, dtype)| *dtype);
-            found.ok_or_else(|| error!(Format, "tensors cannot hold the type with the code {code}"))
-        };
-        self.integers(at, name)?.first().map(known).transpose()
-    }
-
-    /// One whose elements are first cast to the type of its result, if it names that.
-    fn reduce_as(&self, reduce: fn(&Tensor, Vec<i64>) -> Tensor) -> Result<Tensor> {
-        let Some(dtype) = self.dtype(3, "dtype")? else { return self.reduce(&self.x(0)?, reduce) };
-        Ok(self.reduce(&self.x(0)?.cast(dtype), reduce)?.cast(dtype))
-    }
-
-    fn tensors(&self) -> Result<Vec<Tensor>> {
-        self.get(0, "")?.items().iter().map(Value::tensor).collect()
-    }
-
-    fn sizes(&self, combine: fn(Dim, Dim) -> Dim) -> Result<Value> {
-        let [Value::Integer(a), Value::Integer(b)] = self.operands else {
-            return Err(error!(Format, "its scalars are not integers"));
-        };
-        Ok(Value::Integer(combine(*a, *b)))
-    }
-}
 
 pub(super) fn find(name: &str) -> Option<Operator> {
     macro_rules! operators {
@@ -215,20 +25,40 @@ pub(super) fn find(name: &str) -> Option<Operator> {
         "Add" => c.x(0)? + c.term(1)?,
         "Sub" => c.x(0)? - c.term(1)?,
         "Mul" | "Muls" => c.x(0)? * c.term(1)?,
-        "Div" | "Divs" => c.x(0)? / c.term(1)?,
+        "Div" | "Divs" | "RealDiv" => c.x(0)? / c.term(1)?,
         "Pow" | "PowTensorScalar" => c.x(0)?.pow(c.term(1)?),
+        "FloorDiv" => c.x(0)?.floor_divide(c.term(1)?),
+        "FloorMod" | "RemainderTensorScalar" | "RemainderTensorTensor" => c.x(0)?.remainder(c.term(1)?),
         "Maximum" => c.x(0)?.maximum(c.term(1)?),
         "Minimum" => c.x(0)?.minimum(c.term(1)?),
-        "Greater" => c.x(0)?.gt(c.term(1)?),
-        "GreaterEqual" => c.x(0)?.ge(c.term(1)?),
-        "Less" => c.x(0)?.lt(c.term(1)?),
-        "LessEqual" => c.x(0)?.le(c.term(1)?),
+        "Greater" | "GreaterScalar" => c.x(0)?.gt(c.term(1)?),
+        "GreaterEqual" | "GreaterEqualScalar" => c.x(0)?.ge(c.term(1)?),
+        "Less" | "LessScalar" => c.x(0)?.lt(c.term(1)?),
+        "LessEqual" | "LessEqualScalar" => c.x(0)?.le(c.term(1)?),
         "Equal" => c.x(0)?.eq(c.term(1)?),
         "NotEqual" => c.x(0)?.ne(c.term(1)?),
         "LogicalAnd" => c.x(0)?.logical_and(c.term(1)?),
         "LogicalOr" => c.x(0)?.logical_or(c.term(1)?),
+        "LogicalXor" => c.x(0)?.ne(c.term(1)?),
         "LogicalNot" => c.x(0)?.logical_not(),
         "Select" => ops::where_(&c.x(0)?, c.term(1)?, c.term(2)?),
+        "MaskedFill" => c.x(0)?.masked_fill(&c.x(1)?, c.term(2)?),
+        "ClampScalar" | "ClampTensor" => clamp(c)?,
+        "Sign" => c.x(0)?.sign(),
+        "Floor" => c.x(0)?.floor(),
+        "Ceil" => c.x(0)?.ceil(),
+        "Trunc" => c.x(0)?.trunc(),
+        "Round" => round(c)?,
+        "Reciprocal" => c.x(0)?.recip(),
+        "Expm1" => c.x(0)?.expm1(),
+        "Log1p" => c.x(0)?.log1p(),
+        "Tan" => c.x(0)?.tan(),
+        "Asin" => c.x(0)?.asin(),
+        "ACos" => c.x(0)?.acos(),
+        "Atan" => c.x(0)?.atan(),
+        "Sinh" => c.x(0)?.sinh(),
+        "Cosh" => c.x(0)?.cosh(),
+        "Asinh" => c.x(0)?.asinh(),
         "Neg" => -c.x(0)?,
         "Abs" => c.x(0)?.abs(),
         "Exp" => c.x(0)?.exp(),
@@ -247,6 +77,16 @@ pub(super) fn find(name: &str) -> Option<Operator> {
         "SiLU" => c.x(0)?.silu(),
         "HSwish" => c.x(0)?.hardswish(),
         "HSigmoid" => c.x(0)?.hardsigmoid(),
+        "Elu" => c.x(0)?.elu(c.float(1, "alpha")?),
+        "CeLU" => (c.x(0)? / c.float(1, "alpha")?).elu(1.0) * c.float(1, "alpha")?,
+        "SeLU" => c.x(0)?.selu(),
+        "Mish" => c.x(0)?.mish(),
+        "Softplus" => c.x(0)?.softplus(),
+        "Softsign" => c.x(0)?.softsign(),
+        "FastGeLU" => c.x(0)? * (c.x(0)? * 1.702).sigmoid(),
+        "PReLU" => ops::where_(&c.x(0)?.gt(0), c.x(0)?, c.x(0)? * c.x(1)?.by_channel(&c.x(0)?)),
+        "SoftShrink" => c.x(0)?.sign() * (c.x(0)?.abs() - c.float(1, "lambd")?).relu(),
+        "HShrink" => c.x(0)?.masked_fill(&c.x(0)?.abs().le(c.float(1, "lambd")?), 0),
         "Identity" | "Contiguous" | "TensorMove" => c.x(0)?,
         "StopGradient" => c.x(0)?.stop_gradient(),
         "Cast" => c.x(0)?.cast(c.dtype(1, "dst_type")?.ok_or_else(|| error!(Format, "it names no type"))?),
@@ -257,7 +97,20 @@ pub(super) fn find(name: &str) -> Option<Operator> {
             side(0, "transpose_a")?.matmul(&side(1, "transpose_b")?)
         },
         "BiasAdd" => if c.has_channels_last(2)? { c.x(0)? + c.x(1)? } else { c.x(0)? + c.x(1)?.by_channel(&c.x(0)?) },
-        "Conv2D" => convolve(c)?,
+        "Dense" => c.optional(2)?.into_iter().fold(c.x(0)?.matmul(&c.x(1)?.t()), |x, bias| x + bias),
+        "Conv2D" => layers::convolve(c)?,
+        "Conv2DTranspose" | "Conv2DBackpropInput" => layers::convolve_transposed(c)?,
+        "Conv3D" => layers::convolve_volumes(c)?,
+        "MaxPool3D" => layers::pool_volumes(c, true)?,
+        "AvgPool3D" => layers::pool_volumes(c, false)?,
+        "AdaptiveAvgPool2D" => layers::adapt(c, ops::adaptive_avg_pool)?,
+        "ResizeNearestNeighborV2" => layers::resize(c, false)?,
+        "ResizeBilinearV2" => layers::resize(c, true)?,
+        "PadV3" => layers::pad(c, true)?,
+        "Pad" | "MirrorPad" => layers::pad(c, false)?,
+        "BCEWithLogitsLoss" => layers::binary_cross_entropy(c)?,
+        "SmoothL1Loss" => layers::smooth_l1(c)?,
+        "SparseSoftmaxCrossEntropyWithLogits" => layers::sparse_cross_entropy(c)?,
         "MaxPool" => c.pool(ops::max_pool2d)?,
         "AvgPool" => c.pool(ops::avg_pool2d)?,
         "ReduceMean" => c.reduce(&c.x(0)?, Tensor::mean_keepdim)?.cast(c.x(0)?.dtype()),
@@ -268,6 +121,30 @@ pub(super) fn find(name: &str) -> Option<Operator> {
         "ReduceSum" => if c.flag(3, "skip_mode")? && c.integers(1, "axis")?.is_empty() { c.x(0)? } else { c.reduce(&c.x(0)?, Tensor::sum_keepdim)?.cast(c.x(0)?.dtype()) },
         "SumExt" => c.reduce_as(Tensor::sum_keepdim)?,
         "MeanExt" => c.reduce_as(Tensor::mean_keepdim)?,
+        "ReduceProd" => c.reduce(&c.x(0)?, Tensor::prod_keepdim)?.cast(c.x(0)?.dtype()),
+        "ProdExt" => c.reduce_as(Tensor::prod_keepdim)?,
+        "LpNorm" => {
+            let power = c.float(ATTRIBUTE, "p")?;
+            c.reduce(&c.x(0)?.abs().pow(power), Tensor::sum_keepdim)?.pow(1.0 / power).clamp_min(c.float(ATTRIBUTE, "epsilon")?)
+        },
+        "Argmax" => c.x(0)?.argmax(c.integer(1, "axis")?).cast(c.dtype(2, "output_type")?.unwrap_or(DType::I32)),
+        "Argmin" => c.x(0)?.argmin(c.integer(1, "axis")?).cast(c.dtype(2, "output_type")?.unwrap_or(DType::I32)),
+        "CumSum" => running_sum(c)?,
+        "Range" => Tensor::arange_step(c.term(0)?, c.term(1)?, c.term(2)?),
+        "ScalarToTensor" => c.x(0)?.cast(c.dtype(1, "dtype")?.unwrap_or(DType::F32)),
+        "FillV2" => c.x(1)?.broadcast_to(c.dims(0, "shape")?),
+        "OnesLike" => c.x(0)?.ones_like(),
+        "ZerosLike" => c.x(0)?.zeros_like(),
+        "OneHot" => one_hot(c)?,
+        "Tril" => c.x(0)?.tril(c.integer(1, "diagonal")?),
+        "Triu" => c.x(0)?.triu(c.integer(1, "diagonal")?),
+        "ReverseV2" => c.x(0)?.flip(c.integers(1, "axis")?),
+        "Squeeze" => squeeze(c)?,
+        "Stack" => ops::stack(&c.tensors()?, c.integer(1, "axis")?),
+        "GatherD" => {
+            let (x, axis, indices) = (c.x(0)?, c.integer(1, "dim")?, c.x(2)?);
+            x.gather(axis, &ops::where_(&indices.lt(0), &indices + x.dim(axis), &indices))
+        },
         "Gather" => gather(c)?,
         "Reshape" => c.x(0)?.reshape(c.dims(1, "shape")?),
         "Flatten" => if c.x(0)?.rank() > 1 { c.x(0)?.flatten(1, -1) } else { c.x(0)?.reshape([-1, 1]) },
@@ -283,33 +160,70 @@ pub(super) fn find(name: &str) -> Option<Operator> {
         "ScalarSub" => c.sizes(|a, b| a - b),
         "ScalarMul" => c.sizes(|a, b| a * b),
         "ScalarFloorDiv" => c.sizes(|a, b| a / b),
-        "BatchNorm" => batch_norm(c),
-        "LayerNorm" => layer_norm(c),
+        "ScalarMod" => c.sizes(|a, b| a % b),
+        "ScalarEq" => c.sizes(|a, b| usize::from(a == b).into()),
+        "ScalarLt" => c.sizes(|a, b| usize::from(a < b).into()),
+        "ScalarLe" => c.sizes(|a, b| usize::from(a <= b).into()),
+        "ScalarGt" => c.sizes(|a, b| usize::from(a > b).into()),
+        "ScalarGe" => c.sizes(|a, b| usize::from(a >= b).into()),
+        "BatchNorm" => layers::batch_norm(c),
+        "LayerNorm" => layers::layer_norm(c),
+        "GroupNorm" => tensors([ops::group_norm(&c.x(0)?, c.count(1, "num_groups")?, &c.x(2)?, &c.x(3)?, c.float(4, "eps")?)]),
+        "MaxPool3DWithArgmax" => tensors([layers::pool_volumes(c, true)?]),
+        "AdaptiveMaxPool2D" => tensors([layers::adapt(c, ops::adaptive_max_pool)?]),
+        "LSTM" => layers::lstm(c),
+        "Split" => split(c),
+        "Unstack" => tensors(c.x(0)?.unbind(c.integer(1, "axis")?)),
+        "TopK" => {
+            let (values, positions) = c.x(0)?.topk(-1, c.integer(1, "k")?);
+            tensors([values, positions.cast(DType::I32)])
+        },
     }
 }
 
-fn convolve(c: &Call) -> Result<Tensor> {
-    const ATTRIBUTE: usize = usize::MAX;
-    let options = Conv2dOptions::new()
-        .stride(c.pair(ATTRIBUTE, "stride")?)
-        .dilation(c.pair(ATTRIBUTE, "dilation")?)
-        .padding(c.padding(ATTRIBUTE)?);
-    let groups = Dim::from(c.integer(ATTRIBUTE, "group")?).try_get()?;
-    let weight = if c.has_channels_last(ATTRIBUTE)? { c.x(1)?.permute([0, 3, 1, 2]) } else { c.x(1)? };
-    c.by_channels(ATTRIBUTE, |x| Ok(ops::conv2d(x, &weight, None, &options.groups(groups))))
+fn tensors(all: impl IntoIterator<Item = Tensor>) -> Result<Value> {
+    Value::tuple(all.into_iter().map(Value::Tensor))
 }
 
-fn batch_norm(c: &Call) -> Result<Value> {
-    ensure!(!c.flag(5, "is_training")?, Format, "it was exported while training; export it after `set_train(False)`");
-    let y =
-        c.by_channels(8, |x| Ok(ops::batch_norm(x, &c.x(3)?, &c.x(4)?, &c.x(1)?, &c.x(2)?, c.float(6, "epsilon")?)))?;
-    Value::tuple([Value::Tensor(y)])
+fn clamp(c: &Call) -> Result<Tensor> {
+    let x = if c.optional(1)?.is_some() { c.x(0)?.clamp_min(c.term(1)?) } else { c.x(0)? };
+    Ok(if c.optional(2)?.is_some() { x.clamp_max(c.term(2)?) } else { x })
 }
 
-fn layer_norm(c: &Call) -> Result<Value> {
-    let (x, first) = (c.x(0)?, c.integer(3, "begin_norm_axis")?);
-    let normal = x.flatten(first, -1).normalized(c.float(5, "epsilon")?)?.reshape(x.shape());
-    Value::tuple([Value::Tensor((normal * c.x(1)? + c.x(2)?).cast(x.dtype()))])
+fn round(c: &Call) -> Result<Tensor> {
+    ensure!(!c.flag(1, "decimals")?, Format, "it keeps decimals, which is not supported");
+    Ok(c.x(0)?.round())
+}
+
+fn running_sum(c: &Call) -> Result<Tensor> {
+    let (axis, is_reversed) = (c.x(0)?.axis(c.integer(1, "axis")?)?.0, c.flag(3, "reverse")?);
+    let turned = |x: Tensor| if is_reversed { x.flip(axis) } else { x };
+    let sums = turned(c.x(0)?).cumsum(axis).cast(c.x(0)?.dtype());
+    Ok(turned(if c.flag(2, "exclusive")? {
+        sums.pad_axis(axis, [1.into(), 0.into()], 0).narrow(axis, 0, sums.dim(axis))
+    } else {
+        sums
+    }))
+}
+
+/// An index out of range is off everywhere.
+fn one_hot(c: &Call) -> Result<Tensor> {
+    let indices = c.x(0)?;
+    let axis = indices.unsqueeze(-1).axis(c.integer(4, "axis")?)?.0;
+    let classes = indices.counting(c.integer(1, "depth")?).with_trailing_axes(indices.rank() - axis);
+    Ok(ops::where_(&indices.unsqueeze(axis).eq(classes), c.x(2)?, c.x(3)?))
+}
+
+/// No axes are all that have the size 1.
+fn squeeze(c: &Call) -> Result<Tensor> {
+    let (x, axes) = (c.x(0)?, c.integers(1, "axis")?);
+    Ok(x.squeeze(if axes.is_empty() { (0..x.rank() as i64).filter(|&axis| x.dim(axis) == 1).collect() } else { axes }))
+}
+
+fn split(c: &Call) -> Result<Value> {
+    let (x, axis, count) = (c.x(0)?, c.integer(1, "axis")?, c.count(2, "output_num")?);
+    ensure!(count <= crate::io::protobuf::MOST_ENTRIES, Format, "it has more than 2^20 results");
+    tensors(x.split(axis, vec![x.dim(axis) / count; count]))
 }
 
 /// The first `batch_dims` axes of the table and of the indices go together.

@@ -1,7 +1,7 @@
-//! Runs a MindIR model: its tuples, its calls and branches, and the order of its reads and writes.
+//! Runs a MindIR model: its tuples, its calls, branches and loops, and the order of its reads and writes.
 
+use super::call::Call;
 use super::model::{Graph, Literal, Model, Node, Primitive, Work};
-use super::operators::Call;
 use crate::cell::Parameter;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
@@ -50,6 +50,8 @@ pub(super) enum Value {
     /// A graph with its first arguments, or a choice between two such by a condition.
     Function(Rc<str>, Rc<Value>),
     Switch(Rc<Value>),
+    /// The call of a graph that is still running, which is the next step of a loop: the graphs in between end first.
+    Again(Rc<str>, Rc<[Value]>),
 }
 
 impl Value {
@@ -118,6 +120,7 @@ const STEP: usize = 16;
 
 /// The values of a graph, and of those that have called it.
 struct Frame<'a> {
+    name: &'a str,
     values: FxHashMap<&'a str, Value>,
     outer: Option<&'a Frame<'a>>,
     depth: usize,
@@ -129,7 +132,10 @@ impl Program for Model {
         let mut run = Run { model: self, parameters, first_token: Value::Nothing, token, constants, work };
         run.first_token = run.token()?;
         let mut outputs = Vec::new();
-        run.flatten(&run.graph(&self.entry, inputs.iter().cloned().map(Value::Tensor).collect(), None)?, &mut outputs)?;
+        run.flatten(
+            &run.graph("", &self.entry, inputs.iter().cloned().map(Value::Tensor).collect(), None)?,
+            &mut outputs,
+        )?;
         ensure!(
             outputs.len() == self.outputs,
             Format,
@@ -196,13 +202,9 @@ impl Run<'_> {
         found.ok_or_else(|| error!(Format, "nothing gives `{name}` before it is used"))?
     }
 
-    fn graph(&self, graph: &Graph, arguments: Vec<Value>, outer: Option<&Frame>) -> Result<Value> {
+    fn graph(&self, name: &str, graph: &Graph, arguments: Vec<Value>, outer: Option<&Frame>) -> Result<Value> {
         let depth = outer.map_or(0, |outer| outer.depth + 1);
-        ensure!(
-            depth <= MOST_DEPTH,
-            Format,
-            "its calls nest more than {MOST_DEPTH} deep, or it has a loop, which is not supported"
-        );
+        ensure!(depth <= MOST_DEPTH, Format, "its calls nest more than {MOST_DEPTH} deep");
         ensure!(
             arguments.len() == graph.inputs.len(),
             Format,
@@ -211,12 +213,34 @@ impl Run<'_> {
             arguments.len()
         );
         let mut frame =
-            Frame { values: graph.inputs.iter().map(String::as_str).zip(arguments).collect(), outer, depth };
+            Frame { name, values: graph.inputs.iter().map(String::as_str).zip(arguments).collect(), outer, depth };
+        let mut goes_again = false;
+        let recursion =
+            || error!(Format, "the graph `{name}` is recursive in another way than a loop is, which is not supported");
         for node in &graph.nodes {
+            let only_orders =
+                matches!(&node.work, Work::Primitive(own) if matches!(&*own.name, "Depend" | "UpdateState"));
+            if goes_again && !only_orders && !matches!(node.work, Work::Constant) {
+                return Err(recursion());
+            }
             let value = self.node(node, &frame)?;
+            goes_again |= matches!(value, Value::Again(..));
             frame.values.insert(&node.name, value);
         }
-        self.find(&graph.output, &frame)
+        let output = self.find(&graph.output, &frame)?;
+        if goes_again == matches!(output, Value::Again(..)) { Ok(output) } else { Err(recursion()) }
+    }
+
+    fn function(&self, name: &Rc<str>, mut arguments: Vec<Value>, frame: &Frame) -> Result<Value> {
+        if std::iter::successors(Some(frame), |frame| frame.outer).any(|frame| frame.name == &**name) {
+            return Ok(Value::Again(name.clone(), arguments.into()));
+        }
+        loop {
+            match self.graph(name, &self.model.functions[&**name], arguments, Some(frame))? {
+                Value::Again(called, next) if called == *name => arguments = next.to_vec(),
+                result => return Ok(result),
+            }
+        }
     }
 
     fn node(&self, Node { name, work, operands }: &Node, frame: &Frame) -> Result<Value> {
@@ -235,11 +259,15 @@ impl Run<'_> {
         let (condition, arms) = match function {
             Value::Function(name, first) => {
                 self.count(first.items().len())?;
-                return self.graph(&self.model.functions[&**name], [first.items(), arguments].concat(), Some(frame));
+                return self.function(name, [first.items(), arguments].concat(), frame);
             }
             Value::Switch(parts) => parts.items().split_first().ok_or_else(misfit)?,
             _ => return Err(error!(Format, "it calls what is not a graph")),
         };
+        if arms.iter().any(|arm| matches!(arm, Value::Function(name, _) if self.model.looping.contains(&**name))) {
+            let holds = condition.tensor()?.cast(DType::Bool).item::<bool>()?;
+            return self.call(&arms[usize::from(!holds)], arguments, frame);
+        }
         let form = RefCell::new(Value::Nothing);
         let arm = |arm: usize| {
             // What an arm has made belongs to it alone.

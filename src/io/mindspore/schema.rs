@@ -3,8 +3,19 @@
 use bytes::Bytes;
 use prost::Message;
 
+/// The numbers of the fields that lead from a model to the elements of a weight.
+pub(super) const GRAPH_FIELD: u32 = 7;
+pub(super) const PARAMETER_FIELD: u32 = 3;
+pub(super) const RAW_DATA_FIELD: u32 = 9;
+
 #[derive(Clone, Message)]
 pub(super) struct Model {
+    #[prost(string, tag = "1")]
+    pub ir_version: String,
+    #[prost(string, tag = "2")]
+    pub producer_name: String,
+    #[prost(string, tag = "5")]
+    pub model_version: String,
     #[prost(bytes = "bytes", optional, tag = "7")]
     pub graph: Option<Bytes>,
     #[prost(bytes = "bytes", repeated, tag = "8")]
@@ -13,6 +24,8 @@ pub(super) struct Model {
     pub little_endian: Option<bool>,
     #[prost(bytes = "bytes", repeated, tag = "12")]
     pub primitives: Vec<Bytes>,
+    #[prost(int64, tag = "13")]
+    pub mind_ir_version: i64,
 }
 
 #[derive(Clone, Message)]
@@ -35,6 +48,8 @@ pub(super) struct Node {
     pub inputs: Vec<String>,
     #[prost(string, repeated, tag = "2")]
     pub outputs: Vec<String>,
+    #[prost(string, tag = "3")]
+    pub name: String,
     #[prost(string, tag = "4")]
     pub op_type: String,
     #[prost(bytes = "bytes", repeated, tag = "5")]
@@ -49,6 +64,9 @@ pub(super) struct Primitive {
     pub op_type: String,
     #[prost(bytes = "bytes", repeated, tag = "3")]
     pub attributes: Vec<Bytes>,
+    /// 1 if its settings are attributes, and 2 if they are operands.
+    #[prost(int32, tag = "5")]
+    pub kind: i32,
 }
 
 #[derive(Clone, Message)]
@@ -57,8 +75,8 @@ pub(super) struct Attribute {
     pub name: String,
     #[prost(float, tag = "2")]
     pub f: f32,
-    #[prost(int64, tag = "3")]
-    pub i: i64,
+    #[prost(int64, optional, tag = "3")]
+    pub i: Option<i64>,
     #[prost(double, tag = "4")]
     pub d: f64,
     #[prost(bytes = "bytes", tag = "5")]

@@ -3,10 +3,11 @@
 use super::builder::{Builder, int, tensor, value_info};
 use super::lower;
 use super::schema::{self, Attribute, Entry, GRAPH_FIELD, INITIALIZER_FIELD, Opset, RAW_DATA_FIELD};
-use crate::dtype::DType;
+use crate::dtype::{DType, Number};
 use crate::error::{Result, ensure, error};
 use crate::io::extent::Sink;
-use crate::io::graph::Captured;
+use crate::io::graph::{Broadcasting, Captured, write_nodes};
+use crate::io::pieces::{MAX_LEN, Piece, field, total_len};
 use crate::io::stored::{Elements, Stored, Unwritten};
 use crate::io::{Options, files, protobuf};
 use crate::ir::{Cond, Graph, Loop, Op, Trips, Type};
@@ -17,31 +18,19 @@ use std::path::Path;
 
 const OPSET: i64 = 18;
 const IR_VERSION: i64 = 8;
-/// Of a protocol buffer.
-const MAX_LEN: usize = (1 << 31) - 1;
 /// Each external weight starts at a multiple of this, so that any system can map it.
 const ALIGNMENT: usize = 1 << 16;
 
-/// A value of the file. ONNX's elementwise operators broadcast by themselves, so it may still have to be repeated.
-#[derive(Clone)]
-struct Value {
-    name: String,
-    repeated_to: Option<Type>,
-}
-
-impl From<String> for Value {
-    fn from(name: String) -> Self {
-        Self { name, repeated_to: None }
-    }
-}
-
 struct Writer<'a>(&'a Captured);
 
-fn whole(file: &mut Builder, value: &Value) -> Result<String> {
-    value
-        .repeated_to
-        .as_ref()
-        .map_or_else(|| Ok(value.name.clone()), |ty| file.expand(&value.name, &ty.shape, ty.dtype))
+impl Broadcasting for Builder {
+    fn number_of(&mut self, value: Number, dtype: DType) -> String {
+        self.scalar(value, dtype)
+    }
+
+    fn repeat(&mut self, x: &str, ty: &Type) -> Result<String> {
+        self.expand(x, &ty.shape, ty.dtype)
+    }
 }
 
 fn declared(name: &str, ty: &Type) -> Bytes {
@@ -64,7 +53,7 @@ pub(in crate::io) fn write(captured: &Captured, path: &Path, options: &Options) 
     if total_len(&whole) <= MAX_LEN {
         return files::write(path, options, |sink| stream(&whole, sink));
     }
-    ensure!(options.key.is_none(), Format, "an encrypted ONNX file holds at most 2 GiB; export it as `.sporecast`");
+    ensure!(!options.is_encrypted(), Format, "an encrypted ONNX file holds at most 2 GiB; export it as `.sporecast`");
     let name = path.file_name().and_then(|name| name.to_str()).ok_or_else(|| error!(Value, "its name is not UTF-8"))?;
     let name = format!("{name}.data");
     let (graph, weights) = encode(captured, Some(&name))?;
@@ -78,21 +67,8 @@ pub(in crate::io) fn write(captured: &Captured, path: &Path, options: &Options) 
 
 /// The pieces of the file, and those of the external one if that has a name.
 fn encode(captured: &Captured, external: Option<&str>) -> Result<(Vec<Piece>, Vec<Piece>)> {
-    ensure!(
-        captured.updated.is_empty(),
-        Format,
-        "ONNX cannot hold a cell that assigns its parameters; export it in evaluation mode"
-    );
-    let (mut file, weights) =
-        (Builder::default(), captured.sources.iter().filter_map(|own| Some(&own.parameter.as_ref()?.0)));
-    let mut names = rustc_hash::FxHashSet::default();
-    for name in captured.inputs.iter().map(|own| &own.name).chain(&captured.outputs).chain(weights) {
-        ensure!(
-            names.insert(name) && !name.starts_with('#'),
-            Value,
-            "`{name}` is already the name of something else; give the inputs and outputs other names"
-        );
-    }
+    captured.check_for("ONNX")?;
+    let mut file = Builder::default();
     let graph = file.graph(|file| Writer(captured).entry(file))?;
     let model = schema::Model {
         ir_version: IR_VERSION,
@@ -122,37 +98,6 @@ fn encode(captured: &Captured, external: Option<&str>) -> Result<(Vec<Piece>, Ve
         graph.extend(field(INITIALIZER_FIELD, [vec![Piece::Encoded(protobuf::encode(&header))], elements].concat()));
     }
     Ok(([vec![Piece::Encoded(protobuf::encode(&model))], field(GRAPH_FIELD, graph)].concat(), weights))
-}
-
-/// A stretch of the file.
-#[derive(Clone)]
-enum Piece {
-    Encoded(Bytes),
-    Weight(Unwritten),
-}
-
-impl Piece {
-    fn stream(&self, sink: Sink) -> Result<()> {
-        match self {
-            Self::Encoded(bytes) => sink(bytes),
-            Self::Weight(weight) => weight.stream(sink),
-        }
-    }
-}
-
-fn total_len(pieces: &[Piece]) -> usize {
-    let len = |piece: &Piece| match piece {
-        Piece::Encoded(bytes) => bytes.len(),
-        Piece::Weight(weight) => weight.byte_len(),
-    };
-    pieces.iter().map(len).sum()
-}
-
-/// The pieces as a field that can follow a message's others. Encoding each message would copy all the weights in it.
-fn field(tag: u32, mut pieces: Vec<Piece>) -> Vec<Piece> {
-    let header = protobuf::delimited_head(tag, total_len(&pieces));
-    pieces.insert(0, Piece::Encoded(header.into()));
-    pieces
 }
 
 impl Writer<'_> {
@@ -228,32 +173,12 @@ impl Writer<'_> {
 
     /// Gives the first `count` outputs.
     fn body(&self, file: &mut Builder, graph: &Graph, inputs: &[String], count: usize) -> Result<Vec<String>> {
-        let inputs = Vec::from_iter(inputs.iter().cloned().map(Value::from));
-        let outputs = graph.interpret(&inputs, |node, operands| {
-            let repeated = |name| Value { name, repeated_to: Some(node.types[0].clone()).filter(|ty| ty.rank() > 0) };
-            let results = match &node.op {
-                Op::Broadcast(_) => vec![repeated(operands[0].name.clone())],
-                Op::Fill(number, ty) => vec![repeated(file.scalar(*number, ty.dtype))],
-                Op::StopGradient | Op::Barrier | Op::Copy | Op::Print(_) | Op::Observe(_) | Op::Custom(..) => {
-                    operands.iter().take(node.types.len()).copied().cloned().collect()
-                }
-                op => {
-                    let types = Vec::from_iter(node.operands.iter().map(|&own| graph.ty(own)));
-                    let name = |own: &&Value| if op.is_pointwise() { Ok(own.name.clone()) } else { whole(file, own) };
-                    let names = operands.iter().map(name).collect::<Result<Vec<_>>>()?;
-                    let results = match op {
-                        Op::Cond(cond) => self.cond(file, cond, &names)?,
-                        Op::Loop(own) => self.repeat(file, own, &names, &node.types)?,
-                        Op::Bind(symbol) => self.bind(file, *symbol, &names[0]).map(|()| names)?,
-                        _ => vec![node.origin.run(|| lower::operation(file, op, &names, &types, &node.types[0]))?],
-                    };
-                    let is_repeated = op.is_pointwise() && operands.iter().all(|own| own.repeated_to.is_some());
-                    results.into_iter().map(|name| if is_repeated { repeated(name) } else { name.into() }).collect()
-                }
-            };
-            Ok(results.into_iter().collect())
-        })?;
-        outputs[..count].iter().map(|own| whole(file, own)).collect()
+        write_nodes(file, graph, inputs, count, &|file, node, names, types| match &node.op {
+            Op::Cond(cond) => self.cond(file, cond, &names),
+            Op::Loop(own) => self.repeat(file, own, &names, &node.types),
+            Op::Bind(symbol) => self.bind(file, *symbol, &names[0]).map(|()| names),
+            op => Ok(vec![node.origin.run(|| lower::operation(file, op, &names, types, &node.types[0]))?]),
+        })
     }
 
     fn cond(&self, file: &mut Builder, cond: &Cond, operands: &[String]) -> Result<Vec<String>> {

@@ -39,11 +39,12 @@ impl Signature for Linear {
             "the left operand has {inner} columns but the right one has {inputs} rows; these must be equal"
         );
         ensure!(
-            (x.dtype == DType::F32 || x.dtype.is_half() && x.dtype == weight.dtype) && weight.dtype.is_quantized() == self.is_quantized,
+            (x.dtype == DType::F32 || x.dtype.is_half() && x.dtype == weight.dtype)
+                && weight.dtype.is_quantized() == self.is_quantized,
             DType,
             "it is not defined for {x} and {weight}"
         );
-        Ok([x.resized(1, outputs.clone())].into())
+        Ok([Type::new(DType::F32, &x.resized(1, outputs.clone()).shape)].into())
     }
 
     fn flops(&self, operands: &[AxisList], results: &[AxisList]) -> u64 {

@@ -51,7 +51,7 @@ impl Signature for Resample {
 impl Definition for Resample {
     fn decompose(&self, operands: &[Tensor]) -> Result<Option<Vec<Tensor>>> {
         let (positions, x, axis) = (&operands[0], &operands[2], self.axis);
-        let weights = (axis + 1..x.rank()).fold(operands[1].clone(), |weights, _| weights.unsqueeze(-1));
+        let weights = operands[1].with_trailing_axes(x.rank().saturating_sub(axis + 1));
         let term = |tap: i64| weights.select(0, tap).chain(x.index_select(axis, &positions.select(0, tap)));
         Ok(Some(vec![match positions.ty()?.shape[0].constant() {
             Some(taps @ 1..=FEW_TAPS) => (1..taps).fold(term(0), |sum, tap| sum + term(tap)),

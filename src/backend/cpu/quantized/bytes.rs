@@ -149,8 +149,9 @@ impl ByteProduct {
         let (words, mut column_zeros) = (panel.len(), [0; WIDTH]);
         let shifted = operands.zeros[1][columns.clone()].iter().map(|zero| zero.wrapping_sub(self.panels.flip.into()));
         column_zeros.iter_mut().zip(shifted).for_each(|(to, zero)| *to = zero);
-        let centred: [i32; WIDTH] =
-            std::array::from_fn(|at| (column_sums[at] as i32).wrapping_sub(column_zeros[at].wrapping_mul(depth as i32)));
+        let centred: [i32; WIDTH] = std::array::from_fn(|at| {
+            (column_sums[at] as i32).wrapping_sub(column_zeros[at].wrapping_mul(depth as i32))
+        });
         for (turn, first) in rows.clone().step_by(HEIGHT).enumerate() {
             // If the panels are kept, the first tiles each fetch a quarter of the next.
             let ahead = (turn < 4).then(|| panel.as_ptr_range().end.wrapping_byte_add(turn * words * WIDTH).cast());
@@ -160,8 +161,7 @@ impl ByteProduct {
             // SAFETY: each row has as many words as the panel.
             let sums = tile::<D, HEIGHT>(dots, panel, |row, word| unsafe { *starts[row].add(word) }, ahead);
             for (row, sums) in (first..rows.end).zip(&sums) {
-                let (zero, row_sum) =
-                    (operands.zeros[0][row].wrapping_add(self.flip.into()), operands.row_sums[row]);
+                let (zero, row_sum) = (operands.zeros[0][row].wrapping_add(self.flip.into()), operands.row_sums[row]);
                 // SAFETY: the caller's promise.
                 let out = unsafe { operands.out.cast::<i32>().add(row * self.panels.columns + columns.start) };
                 for at in 0..columns.len().min(WIDTH) {
@@ -239,7 +239,8 @@ impl ByteProduct {
             .map(|(chain, input)| unsafe { chain.apply(*input) })
             .collect::<Result<Vec<_>>>()?;
         let (words, count) = (depth.div_ceil(4), columns.div_ceil(WIDTH) * rows.div_ceil(TASK_ROWS));
-        let (scratch, unpacked) = (Scratch::new(rows * (words + 1))?, if packed.is_some() { 0 } else { depth * columns });
+        let (scratch, unpacked) =
+            (Scratch::new(rows * (words + 1))?, if packed.is_some() { 0 } else { depth * columns });
         // SAFETY: the inputs are dense and have these sizes, and the scratch is cleared before it is borrowed.
         let (given, b, zeros, (a, row_sums)) = unsafe {
             scratch.start().write_bytes(0, rows * (words + 1));

@@ -145,7 +145,7 @@ fn one_hot(call: &Call) -> Result<Tensor> {
     let depth =
         if let Some(Value::Float(depth, _)) = call.value(1) { Dim::from(*depth as i64) } else { call.dim(1, "depth")? };
     let axis = call.axis(-1, indices.rank() + 1)?;
-    let classes = (axis..indices.rank()).fold(indices.counting(depth), |own, _| own.unsqueeze(-1));
+    let classes = indices.counting(depth).with_trailing_axes(indices.rank().saturating_sub(axis));
     let is_hot = where_(&indices.lt(0), &indices + depth, &indices).unsqueeze(axis).eq(classes);
     Ok(where_(&is_hot, values.select(0, 1), values.select(0, 0)))
 }

@@ -15,7 +15,7 @@ pub(super) fn from_start(indices: &Tensor, len: Dim) -> Result<Tensor> {
 
 /// A vector along one of so many axes.
 pub(super) fn along(vector: &Tensor, axis: usize, rank: usize) -> Tensor {
-    (axis + 1..rank).fold(vector.clone(), |x, _| x.unsqueeze(-1))
+    vector.with_trailing_axes(rank.saturating_sub(axis + 1))
 }
 
 /// The data, the axis, and the indices.
