@@ -20,6 +20,7 @@ pub mod llm;
 pub mod nn;
 pub mod ops;
 pub mod optim;
+mod platform;
 mod shape;
 mod sparse;
 mod tensor;

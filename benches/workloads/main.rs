@@ -18,6 +18,7 @@ mod llama;
 mod llm;
 #[path = "../../examples/models/minilm.rs"]
 mod minilm;
+mod mobilenet;
 #[path = "../../examples/models/resnet.rs"]
 mod resnet;
 mod timing;
@@ -83,7 +84,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let (options, asked): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|argument| argument.starts_with("--"));
     let has = |wanted: &str| options.iter().any(|option| option == wanted);
     let small = WORKLOADS.map(|(name, _)| name);
-    let known = if has("--large") { large::NAMES } else { small }.map(String::from);
+    let known =
+        Vec::from_iter(if has("--large") { &large::NAMES[..] } else { &small }.iter().copied().map(String::from));
     if let [name] = &asked[..] {
         let is_large = has("--large") || !small.contains(&&**name);
         if let Some(unit) = language_unit(name).or_else(|| is_large.then(|| large::unit(name))?) {

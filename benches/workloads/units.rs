@@ -3,6 +3,7 @@
 use crate::gpt::Gpt;
 use crate::lenet::lenet;
 use crate::minilm::MiniLm;
+use crate::mobilenet::MobileNet;
 use crate::resnet::ResNet18;
 use sporecast::prelude::*;
 
@@ -19,7 +20,7 @@ pub enum Way {
     ReadsLate,
 }
 
-pub const WORKLOADS: [Workload; 9] = [
+pub const WORKLOADS: [Workload; 11] = [
     ("tiny_infer", |way| inference(way, Mlp::new(&[32, 64, 64, 8]), vec![Tensor::randn([1, 32])])),
     ("mlp_train", |way| {
         training(way, Mlp::new(&[784, 256, 128, 10]), vec![(Tensor::randn([64, 784]), Tensor::randint(0, 10, [64]))])
@@ -45,6 +46,11 @@ pub const WORKLOADS: [Workload; 9] = [
         )
     }),
     ("resnet18_infer", |way| inference(way, ResNet18::new(), vec![Tensor::randn([1, 3, 224, 224])])),
+    ("mobilenet_infer", |way| inference(way, MobileNet::new(), vec![Tensor::randn([1, 3, 224, 224])])),
+    ("lstm_train", |way| {
+        let net = Tagger { lstm: nn::LSTM::new(64, 256).num_layers(2), head: nn::Dense::new(256, 10) };
+        training(way, net, vec![(Tensor::randn([32, 64, 64]), Tensor::randint(0, 10, [32, 64]))])
+    }),
 ];
 
 #[jit]
@@ -63,6 +69,18 @@ impl Mlp {
 impl Construct for Mlp {
     fn construct(&self, x: &Tensor) -> Tensor {
         self.out.call(&self.hidden.iter().fold(x.clone(), |x, layer| layer.call(&x).relu()))
+    }
+}
+
+#[derive(Cell)]
+struct Tagger {
+    lstm: nn::LSTM,
+    head: nn::Dense,
+}
+
+impl Construct for Tagger {
+    fn construct(&self, x: &Tensor) -> Tensor {
+        self.head.call(&self.lstm.run(x, None, None).0)
     }
 }
 

@@ -1,10 +1,10 @@
 //! When each kernel of a plan ran, for a thread that asks.
 
 use crate::compiler::Plan;
+use crate::platform::Instant;
 use crate::thread::{Name, Part};
 use std::cell::RefCell;
 use std::sync::Arc;
-use std::time::Instant;
 
 const RUNS: Part<RefCell<Option<Vec<Run>>>> = Part::new(Name::Timeline);
 

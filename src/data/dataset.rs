@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 /// The order of more items than this would not fit in memory. Such data is a stream.
-const MOST_INDEXED: usize = 1 << 32;
+const MOST_INDEXED: u64 = 1 << 32;
 
 pub(super) type Items<T> = Box<dyn Iterator<Item = Result<T>> + Send>;
 type Shared<A, R> = Arc<dyn Fn(A) -> R + Send + Sync>;
@@ -61,7 +61,7 @@ impl<T: Send + 'static> Dataset<T> {
         let order = move |_| {
             let mut order = Vec::new();
             ensure!(
-                len <= MOST_INDEXED && order.try_reserve_exact(len).is_ok(),
+                len as u64 <= MOST_INDEXED && order.try_reserve_exact(len).is_ok(),
                 Memory,
                 "cannot order {len} items; use `from_stream`"
             );

@@ -51,6 +51,9 @@ fn in_order<J: Send + 'static, T: Send + 'static>(
     jobs: impl Iterator<Item = J> + Send + 'static,
     work: impl Fn(J) -> Result<T> + Send + Sync + 'static,
 ) -> Items<T> {
+    if crate::platform::IS_BARE {
+        return Box::new(jobs.map(work));
+    }
     let (workers, (queue, queued)) = (workers.clamp(1, MAX_WORKERS), channel::<(J, Sender<Result<T>>)>());
     let shared = Arc::new((Mutex::new(queued), work));
     for shared in std::iter::repeat_n(shared, workers) {

@@ -31,6 +31,9 @@ impl<T: Send + 'static> Dataset<T> {
     /// Runs the stages so far on a thread of their own, which keeps up to `depth` items ready, and at most 4096. A panic
     /// there comes out as an error. The thread ends when the epoch has been read or dropped.
     pub fn prefetch(self, depth: usize) -> Self {
+        if crate::platform::IS_BARE {
+            return self;
+        }
         self.clone().stage(self.len, move |pass| {
             let ((sender, ready), source) = (sync_channel(depth.min(MOST_WAITING)), self.clone());
             let work = move || _ = source.open(pass).map(|item| sender.send(item)).find(Result::is_err);

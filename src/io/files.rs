@@ -85,9 +85,20 @@ fn own_cipher(options: &Options) -> Result<Option<&[super::options::Transform; 2
     Ok(options.cipher.as_ref())
 }
 
+/// The bytes of a file as they are, or those that stand for it.
+pub(super) fn open_raw(path: &Path, options: &Options) -> Result<Extent> {
+    options.contents.clone().map_or_else(|| Extent::open(path), |bytes| Ok(bytes.into()))
+}
+
+/// Refuses to follow a name that bytes in memory have for another file.
+pub(super) fn check_on_disk(options: &Options) -> Result<()> {
+    ensure!(options.contents.is_none(), Format, "it has parts in other files, which `contents` cannot stand for");
+    Ok(())
+}
+
 /// The contents of a file, decrypted if the options say so.
 pub(super) fn open(path: &Path, options: &Options) -> Result<Extent> {
-    let mut file = Extent::open(path)?;
+    let mut file = open_raw(path, options)?;
     if let Some([_, decrypt]) = own_cipher(options)? {
         file = bytes::Bytes::from(decrypt(&file.to_vec()?)?).into();
     }
@@ -191,6 +202,7 @@ pub(super) fn write_without_key(
     options: &Options,
     produce: impl FnOnce(Sink) -> Result<()>,
 ) -> Result<()> {
+    ensure!(options.contents.is_none(), Value, "the option `contents` is only for reading");
     let Some([encrypt, _]) = own_cipher(options)? else { return write_plain(path, produce) };
     let mut plain = Vec::new();
     produce(&mut |bytes| {

@@ -17,6 +17,7 @@ pub struct Options {
     pub(super) secret: Option<[u32; 4]>,
     /// The rank whose part of a graph is exported, and the number of ranks.
     pub(super) rank: Option<[usize; 2]>,
+    pub(super) contents: Option<bytes::Bytes>,
     dtype: Option<DType>,
     pub(super) is_cbc: bool,
     pub(super) has_crc: bool,
@@ -79,6 +80,20 @@ impl Options {
         Self { key: Some(key.as_ref().to_vec()), ..self }
     }
 
+    /// Reads these bytes in the place of the file, whose name then only tells the format. That serves a model that is built into
+    /// the program, or one that a web page has fetched. It must be whole, without shards or external data.
+    ///
+    /// ```
+    /// # use sporecast::prelude::*;
+    /// let options = io::Options::new().contents(include_bytes!("../../tests/data/mlp.safetensors"));
+    /// assert_eq!(io::Weights::open_with("mlp.safetensors", &options)?.tensors["fc1.weight"].shape(), [16, 8]);
+    /// # Ok::<(), sporecast::Error>(())
+    /// ```
+    #[doc(alias = "from_bytes", alias = "from_memory")]
+    pub fn contents(self, bytes: impl AsRef<[u8]> + Send + 'static) -> Self {
+        Self { contents: Some(bytes::Bytes::from_owner(bytes)), ..self }
+    }
+
     /// Encrypts and decrypts with functions of your own, in the place of a [`key`](Self::key). Each gets the bytes of a whole file, in
     /// memory, and nothing is added to what `encrypt` gives.
     ///
@@ -103,6 +118,11 @@ impl Options {
             Arc::new(move |bytes| (*function)(bytes))
         }
         Self { cipher: Some([shared(encrypt), shared(decrypt)]), ..self }
+    }
+
+    #[cfg(feature = "onnx")]
+    pub(super) fn without_cipher(&self) -> Self {
+        Self { key: None, cipher: None, ..self.clone() }
     }
 
     pub(super) fn is_encrypted(&self) -> bool {

@@ -103,18 +103,14 @@ pub(super) struct Neighbours<'a> {
 }
 
 impl<'a> Neighbours<'a> {
-    pub fn new(model: &'a Path) -> Self {
-        Self { model, options: Options::new(), open: BTreeMap::new(), used: BTreeMap::new() }
-    }
-
     /// With a key they must be encrypted, and offsets count in the plaintext.
-    #[cfg(feature = "mindspore")]
-    pub fn with_options(self, options: &Options) -> Self {
-        Self { options: options.clone(), ..self }
+    pub fn new(model: &'a Path, options: Options) -> Self {
+        Self { model, options, open: BTreeMap::new(), used: BTreeMap::new() }
     }
 
     /// Without a length, up to the end.
     pub fn read(&mut self, name: &str, offset: i64, len: Option<i64>) -> Result<Bytes> {
+        files::check_on_disk(&self.options)?;
         let path = files::external_path(self.model, name)?;
         let (file, taken) = files::about(Path::new(name), || self.open(path))?;
         let (size, end) = (file.len(), len.map_or(file.len() as i64, |len| offset.saturating_add(len)));

@@ -323,7 +323,7 @@ fn joined_blocks(parts: &[Tensor], ty: Type, device: Device) -> Result<Tensor> {
 
 fn open_path(path: &Path, options: &Options) -> Result<Weights> {
     trace::break_here("it reads a file");
-    if !path.is_dir() {
+    if options.contents.is_some() || !path.is_dir() {
         return open_file(path, options);
     }
     if super::parts::is_checkpoint(path) {
@@ -344,7 +344,7 @@ fn open_path(path: &Path, options: &Options) -> Result<Weights> {
 /// The contents of a file that PyTorch or NumPy has written.
 pub(super) fn python_contents(path: &Path, format: Format, options: &Options) -> Result<Option<Contents<Unread>>> {
     let may_be = !options.is_encrypted() && !matches!(format, Format::Index | Format::Gguf | Format::Sporecast);
-    if may_be { super::python::read(super::extent::Extent::open(path)?) } else { Ok(None) }
+    if may_be { super::python::read(files::open_raw(path, options)?) } else { Ok(None) }
 }
 
 fn open_file(path: &Path, options: &Options) -> Result<Weights> {
@@ -354,7 +354,7 @@ fn open_file(path: &Path, options: &Options) -> Result<Weights> {
             return Weights::lazy(contents, path, options);
         }
         let contents = match format {
-            Format::Index => return shards::open(path, options),
+            Format::Index => return files::check_on_disk(options).and_then(|()| shards::open(path, options)),
             // Some tools keep GGUF files under the hash of their contents.
             Format::Safetensors | Format::Gguf | Format::Npy | Format::Npz => match files::open(path, options)? {
                 file if format == Format::Gguf || gguf::is_gguf(&file) => return gguf::open(file, path, options),

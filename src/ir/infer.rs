@@ -71,7 +71,7 @@ impl Op {
             (Self::ArgSort(_, len), [x]) => {
                 let (axis, size) = (accepted(is_wide(x.dtype), x)?.rank() - 1, &x.shape[x.rank() - 1]);
                 ensure!(at_most(&Size::ZERO, len) && at_most(len, size), Shape, "cannot take {len} of {size} elements");
-                ensure!(example(size) <= u32::MAX.into(), Memory, "at most 2^32 - 1 elements can be sorted");
+                ensure!(example(size) <= i64::from(u32::MAX), Memory, "at most 2^32 - 1 elements can be sorted");
                 Type { dtype: DType::I64, ..x.resized(axis, len.clone()) }
             }
             (Self::PutRows, [x, indices, rows]) if x.rank() == 2 => added(x, &selected(x, 0, indices)?, rows)?,

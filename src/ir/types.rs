@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use std::fmt;
 
 /// No machine holds a larger tensor, and below this no size arithmetic overflows.
-const MOST_ELEMENTS: i64 = 1 << 36;
+const MOST_ELEMENTS: i64 = if usize::BITS < 64 { 1 << 28 } else { 1 << 36 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
@@ -70,8 +70,9 @@ impl Type {
         ensure!(
             extent <= MOST_ELEMENTS,
             Memory,
-            "the shape {:?} is too large to allocate: a tensor has at most 2^36 elements",
-            self.shape.iter().map(guards::pin).collect::<Vec<_>>()
+            "the shape {:?} is too large to allocate: a tensor has at most 2^{} elements",
+            self.shape.iter().map(guards::pin).collect::<Vec<_>>(),
+            MOST_ELEMENTS.ilog2()
         );
         Ok(())
     }

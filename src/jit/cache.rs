@@ -3,11 +3,12 @@
 use super::Shapes;
 use super::trace::{Bound, Program, Trace};
 use crate::error::Result;
+use crate::platform::Instant;
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 const MAX_REAL: usize = 16;
 const MAX_PARTIAL: usize = 4;

@@ -12,6 +12,7 @@ use super::{JitConfig, Signature, inspect};
 use crate::cell::state::Transaction;
 use crate::cell::{Argument, Event, Parts, Return, Walk};
 use crate::error::{Error, Origin, Result, error};
+use crate::platform::Instant;
 use crate::shape::guards::current_trace;
 use crate::tensor::tape;
 use crate::tensor::trace::{self, Guide, Path, Purpose};
@@ -20,7 +21,6 @@ use std::any::TypeId;
 use std::panic::Location;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
 /// Tells whether a cell's `call` is compiled. The macros implement it.
 #[diagnostic::on_unimplemented(

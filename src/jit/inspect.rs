@@ -5,12 +5,13 @@ use crate::cell::Return;
 use crate::compiler::Cost;
 use crate::error::{Error, Result};
 use crate::ir::Graph;
+use crate::platform::Instant;
 use crate::thread::{Name, Part};
 use std::cell::RefCell;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 type Named = (&'static str, Arc<Bound>);
 

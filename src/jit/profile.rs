@@ -2,12 +2,13 @@
 
 use crate::backend::timeline::{Run, Timeline};
 use crate::error::{Error, Result};
+use crate::platform::Instant;
 use crate::shape::Size;
 use rustc_hash::FxHashMap;
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// Runs `work`, and times every kernel of the compiled graphs that it runs on this thread. Eager operations are not
 /// listed. Call the code a few times first, so that compiling and cold caches stay out of the figures. On a device
@@ -89,12 +90,12 @@ impl Profile {
                     });
                     kernels.len() - 1
                 });
-                let (kernel, time) = (&mut kernels[position], ends[1] - ends[0]);
+                let (kernel, time) = (&mut kernels[position], ends[1].duration_since(ends[0]));
                 kernel.launches += 1;
                 kernel.time += time;
                 kernel.flops += step.flops(&value);
                 kernel.bytes += step.bytes(&value);
-                launches.push((position, ends[0] - start, time));
+                launches.push((position, ends[0].duration_since(start), time));
             }
         }
         Self { kernels, elapsed, launches }

@@ -16,13 +16,13 @@ use crate::cell::{Parts, Piece};
 use crate::error::{Error, Line, Origin, Result, error};
 use crate::ir::Value;
 use crate::ops::give_back_draws;
+use crate::platform::Instant;
 use crate::tensor::Tensor;
 use crate::tensor::tape::{self, Rule};
 use crate::tensor::trace::{Break, MAX_CUTS, Path};
 use parking_lot::{Mutex, MutexGuard};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Instant;
 
 pub(super) struct Running {
     pub capture: Capture,

@@ -78,7 +78,7 @@ pub trait Extents {
 
 /// No axis is longer.
 fn number(size: usize) -> i64 {
-    size.min(1 << 38) as i64
+    (size as u64).min(1 << 38) as i64
 }
 
 impl Symbol {

@@ -19,7 +19,7 @@ mod logs;
 mod metrics;
 mod model;
 mod offload;
-#[cfg(feature = "progress")]
+#[cfg(all(feature = "progress", not(target_family = "wasm")))]
 mod progress;
 mod run;
 mod steps;
@@ -31,5 +31,5 @@ pub use logs::{CsvLogger, TensorBoard};
 pub use metrics::{Accuracy, F1, MAE, MSE, Metric, Precision, Recall, TopKAccuracy};
 pub use model::Model;
 pub use offload::Offloaded;
-#[cfg(feature = "progress")]
+#[cfg(all(feature = "progress", not(target_family = "wasm")))]
 pub use progress::ProgressBar;

@@ -1,4 +1,4 @@
-//! A user's own cipher, and obfuscated graphs.
+//! The options that change how a file is kept: a user's own cipher, obfuscation, and bytes in memory.
 
 use crate::support::*;
 use sporecast::prelude::*;
@@ -64,5 +64,23 @@ fn an_obfuscated_graph_is_right_only_with_its_secret() -> Result<()> {
             assert!(!output(other)?.allclose(&expected, 0.1, 0.0)?);
         }
     }
+    Ok(())
+}
+
+#[test]
+fn bytes_in_memory_stand_for_a_file_and_for_no_other() -> Result<()> {
+    let (folder, net, x) = (tempfile::tempdir().unwrap(), net(), counting([2, 6]).sin());
+    let contents = |path: &std::path::Path| io::Options::new().contents(std::fs::read(path).unwrap());
+    for name in graph_names() {
+        io::export(&net, &x, folder.path().join(name))?;
+        assert_close(&io::load_with(name, &contents(&folder.path().join(name)))?.call(&x), &net.call(&x), 1e-5, name);
+    }
+    if cfg!(feature = "mindspore") {
+        let path = "tests/data/mindir/external_graph.mindir".as_ref();
+        assert_error(&io::load_with(path, &contents(path)).unwrap_err(), ErrorKind::Format, "other files");
+    }
+    let saved =
+        io::Weights::of(&net).save_with(folder.path().join("net.safetensors"), &io::Options::new().contents([0]));
+    assert_error(&saved.unwrap_err(), ErrorKind::Value, "only for reading");
     Ok(())
 }

@@ -4,7 +4,7 @@
 use super::chain::Chain;
 use super::gemm::{AnyMatrix, Factor, Matrix, Pair, Scratch, blocks, copy_panel, pairs_are_faster, sum_lanes};
 use super::kernel::{Address, Kernel, Operand};
-use super::simd::{Level, MOST_LANES, Vector, prefetch, with_float, with_token};
+use super::simd::{Level, MOST_LANES, Vector, prefetch, registers, with_float, with_token};
 use super::threads;
 use crate::dtype::DType;
 use crate::error::Result;
@@ -118,13 +118,13 @@ impl Linear {
 }
 
 unsafe fn by_rows<S: Simd, T: Factor>(simd: S, mut part: Part) {
-    let (tallest, next) = (if S::REGISTER_COUNT >= 32 { 6 } else { 3 }, part.next);
+    let (tallest, next) = (if registers::<S>() >= 32 { 6 } else { 3 }, part.next);
     for turn in 0.. {
         let Some(rows) = [tallest, 4, 2, 1].into_iter().find(|&rows| rows <= tallest.min(part.rows)) else { break };
         let tiles = match rows {
-            6 if const { S::REGISTER_COUNT >= 32 } => tiles::<S, T, 6>,
-            4 if const { S::REGISTER_COUNT >= 32 } => tiles::<S, T, 4>,
-            3 if const { S::REGISTER_COUNT < 32 } => tiles::<S, T, 3>,
+            6 if const { registers::<S>() >= 32 } => tiles::<S, T, 6>,
+            4 if const { registers::<S>() >= 32 } => tiles::<S, T, 4>,
+            3 if const { registers::<S>() < 32 } => tiles::<S, T, 3>,
             2 => tiles::<S, T, 2>,
             _ => tiles::<S, T, 1>,
         };

@@ -3,6 +3,7 @@
 use super::kernel::Address;
 use super::pages::{self, Piece};
 use crate::error::{Error, Result, error};
+use crate::platform::IS_BARE;
 use parking_lot::Mutex;
 use std::alloc::{Layout, alloc, dealloc};
 
@@ -31,7 +32,7 @@ impl Allocation {
     }
 
     fn new(capacity: usize) -> Option<Self> {
-        if capacity >= pages::SMALLEST {
+        if capacity >= pages::SMALLEST && !IS_BARE {
             return Piece::new(capacity).map(|piece| Self {
                 start: piece.start,
                 capacity,
@@ -70,6 +71,9 @@ impl Block {
 
     /// One that takes addresses, but memory only as it is written. It is not kept for reuse.
     pub fn untouched(capacity: usize) -> Result<Self> {
+        if IS_BARE {
+            return Self::new(capacity);
+        }
         let piece = Piece::alone(capacity, true).ok_or_else(|| out_of_memory(capacity))?;
         Ok(Self(Some(Allocation { start: piece.start, capacity, piece: Some(piece.into()), is_reusable: false })))
     }

@@ -24,6 +24,9 @@ pub fn num_threads() -> usize {
         let named = std::env::var("SPORECAST_THREADS").ok().and_then(|count| count.parse().ok());
         (named, thread::available_parallelism().map_or(1, usize::from))
     });
+    if crate::platform::IS_BARE {
+        return 1;
+    }
     let (named, cores) = *DEFAULTS;
     let asked = NonZero::new(ASKED.load(Relaxed)).or(named);
     asked.map_or_else(|| cores.min(CORE_LIMIT.load(Relaxed)), NonZero::get).min(MAX_THREADS)

@@ -172,7 +172,7 @@ impl ServedTable {
         operation_with("ServedTable::pull", &[ids], || {
             ensure!(!roles.is_server(), Value, "this rank is a server; let it `serve`");
             let (asked, len) = (crate::ops::positions(ids)?.to_vec::<i64>()?, shares[shares.len() - 1].end);
-            if let Some(id) = asked.iter().find(|id| !(0..len).contains(id)) {
+            if let Some(id) = asked.iter().find(|&id| !(0..len).contains(id)) {
                 return Err(error!(Index, "index {id} is out of range for a table of {len} rows"));
             }
             let (own, worker, mut all) = (ascending(asked.clone()), &mut *worker.lock(), Vec::new());

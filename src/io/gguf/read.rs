@@ -181,6 +181,7 @@ pub(in crate::io) fn open(file: Extent, path: &Path, options: &Options) -> Resul
     if count <= 1 {
         return Ok(weights);
     }
+    files::check_on_disk(options)?;
     let ending = format!("-of-{count:05}.gguf");
     let stem = path.file_name().and_then(|name| name.to_str()?.strip_suffix(&ending)?.rsplit_once('-'));
     let (stem, _) =

@@ -231,7 +231,7 @@ pub fn load_with(path: impl AsRef<Path>, options: &Options) -> Result<GraphCell>
             #[cfg(feature = "mindspore")]
             Format::MindIr => super::mindspore::load(files::read(path, options)?, path, options),
             #[cfg(feature = "onnx")]
-            Format::Onnx => super::onnx::load(files::open(path, options)?, path),
+            Format::Onnx => super::onnx::load(files::open(path, options)?, path, options),
             other => files::open(path, options).and(Err(other.refusal("a graph"))),
         })
     })

@@ -182,7 +182,7 @@ pub(in crate::io) fn load(bytes: Bytes, path: &Path, options: &Options) -> Resul
     ensure!(file.little_endian != Some(false), Format, "it was written on a big-endian machine");
     let (mut reader, mut missing) = (
         Reader {
-            neighbours: Neighbours::new(path).with_options(options),
+            neighbours: Neighbours::new(path, options.clone()),
             primitives: FxHashMap::default(),
             constants: FxHashMap::default(),
         },

@@ -26,10 +26,10 @@ fn input(info: ValueInfo) -> Result<GraphInput> {
     Ok(GraphInput { name: info.name, dtype: protobuf::dtype(ty.elem_type.into())?, shape })
 }
 
-pub(in crate::io) fn load(file: Extent, path: &Path) -> Result<GraphCell> {
+pub(in crate::io) fn load(file: Extent, path: &Path, options: &crate::io::Options) -> Result<GraphCell> {
     let File { opsets, functions, graph, initializers } = File::open(file)?;
     ensure!(!opsets.is_empty(), Format, "it names no opset, so it is not a whole ONNX file");
-    let mut reader = Reader::new(path, &functions)?;
+    let mut reader = Reader::new(crate::io::protobuf::Neighbours::new(path, options.without_cipher()), &functions)?;
     let inputs = each::<ValueInfo>(&graph.inputs).collect::<Result<Vec<_>>>()?;
     let outputs = each::<ValueInfo>(&graph.outputs).collect::<Result<Vec<_>>>()?;
     for ty in inputs.iter().chain(&outputs).filter_map(|info| info.ty.as_ref()) {

@@ -15,7 +15,6 @@ use bytes::Bytes;
 use indexmap::IndexMap;
 use rustc_hash::{FxHashMap, FxHashSet};
 use std::collections::BTreeSet;
-use std::path::Path;
 use std::rc::Rc;
 
 const OLDEST_OPSET: i64 = 7;
@@ -105,13 +104,13 @@ fn used_as<'a>(nodes: &'a [Node], inputs: &[(&str, &[usize])]) -> FxHashSet<&'a 
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(path: &'a Path, functions: &[Bytes]) -> Result<Self> {
+    pub fn new(neighbours: Neighbours<'a>, functions: &[Bytes]) -> Result<Self> {
         let entry = |function: Function| {
             ([&function.domain, &function.name, &function.overload].map(String::clone), function.into())
         };
         let functions = each(functions).map(|function| function.map(entry)).collect::<Result<_>>()?;
         let (missing, parameters, node_count, outdated) = Default::default();
-        Ok(Self { neighbours: Neighbours::new(path), functions, missing, parameters, node_count, outdated })
+        Ok(Self { neighbours, functions, missing, parameters, node_count, outdated })
     }
 
     /// The error for all that it has found and is not supported.

@@ -1,7 +1,7 @@
 //! The inner kernel of every convolution: a tile of registers that sums products over three strided loops.
 //! Layouts and directions differ only in what its rows, its vectors and its loops stand for.
 
-use crate::backend::cpu::simd::{Level, Vector, prefetch, vectorize};
+use crate::backend::cpu::simd::{Level, Vector, prefetch, registers, vectorize};
 use pulp::Simd;
 use std::ops::Range;
 use std::ptr::null;
@@ -16,18 +16,18 @@ pub(super) const SHARED: u8 = 2;
 /// The most vectors in a row of a product.
 pub(super) fn most_vectors(level: Level) -> usize {
     fn of<S: Simd>(_: S) -> usize {
-        S::REGISTER_COUNT / 8
+        registers::<S>() / 8
     }
     vectorize!(level, |simd| of(simd))
 }
 
 /// The heights of tile that are compiled, one bit for each. Each costs build time, so rare ones round up to the next.
 const fn heights<S: Simd>(mode: u8, vectors: usize) -> u32 {
-    let widest = vectors == S::REGISTER_COUNT / 8;
+    let widest = vectors == registers::<S>() / 8;
     match mode {
         LANEWISE => 1 << 3,
-        _ if S::F32_LANES <= 4 && S::REGISTER_COUNT < 32 => 1 << 4,
-        SHARED if vectors + 1 >= S::REGISTER_COUNT / 8 => 1 << 5 | 1 << 6,
+        _ if S::F32_LANES <= 4 && registers::<S>() < 32 => 1 << 4,
+        SHARED if vectors + 1 >= registers::<S>() / 8 => 1 << 5 | 1 << 6,
         SHARED => 1 << 6,
         _ if widest => 1 << 1 | 1 << 2 | 1 << 4 | 1 << 5 | 1 << 6,
         _ if vectors == 2 => 1 << 3 | 1 << 6 | 1 << 8,
@@ -133,7 +133,7 @@ impl Product {
             match self.width.div_ceil(S::F32_LANES) {
                 1 => self.run_tiles::<S, MODE, 1>(simd, rows),
                 2 => self.run_tiles::<S, MODE, 2>(simd, rows),
-                vectors if const { S::REGISTER_COUNT >= 32 } => match vectors {
+                vectors if const { registers::<S>() >= 32 } => match vectors {
                     3 => self.run_tiles::<S, MODE, 3>(simd, rows),
                     _ => self.run_tiles::<S, MODE, 4>(simd, rows),
                 },

@@ -10,7 +10,7 @@ use super::panels::{Packed, copy_panel, store_rounded, whole_vectors};
 use super::rows::{COLUMNS, MIN_PANEL_STREAMS, PANEL_STREAMS, along_panels, along_rows};
 use super::target::Target;
 use super::tile::{Strip, TILE_ROWS, panel_width};
-use crate::backend::cpu::simd::{Float, Level, MOST_LANES, vectorize, with_float};
+use crate::backend::cpu::simd::{Float, Level, MOST_LANES, registers, vectorize, with_float};
 use crate::dtype::DType;
 use pulp::Simd;
 
@@ -185,7 +185,7 @@ impl Product {
             let (operands, Sizes { depth, columns, .. }) = ((own.a.of(), start), own.sizes);
             // SAFETY: the caller's promise.
             unsafe {
-                if const { S::REGISTER_COUNT >= 32 } {
+                if const { registers::<S>() >= 32 } {
                     along_panels::<S, T, 4, STREAMS>(simd, operands, [depth, columns], own.target)
                 } else {
                     along_panels::<S, T, 2, STREAMS>(simd, operands, [depth, columns], own.target)

@@ -5,17 +5,19 @@ use super::ahead::Ahead;
 use super::matrix::{AnyMatrix, Matrix};
 use super::pairs::Pair;
 use super::target::Target;
-use crate::backend::cpu::simd::{Float, Level, Vector, enter, with_float, with_token};
+use crate::backend::cpu::simd::{Float, Level, Vector, enter, registers, with_float, with_token};
 use pulp::Simd;
 use std::hint::black_box;
 
-pub(super) const TILE_ROWS: usize = 6;
+/// A browser keeps some registers for itself, and needs one for each product that it cannot fuse.
+pub(super) const TILE_ROWS: usize = if cfg!(target_family = "wasm") { 4 } else { 6 };
 /// The stride between the terms of a tile that has been copied.
 const COPIED: isize = TILE_ROWS as isize;
 /// From this depth, a sum takes long enough for its target to arrive meanwhile.
 const DEEP: usize = 64;
 /// The terms in one pass of a tile's loop. Where two threads share a core, the loop's own instructions cost a tenth.
-const UNROLLED: usize = 4;
+/// A browser would load all their factors first, and spill the sums.
+const UNROLLED: usize = if cfg!(target_family = "wasm") { 1 } else { 4 };
 /// A single row waits for memory, which delivers a quarter more when it is read in so many places at once.
 const STREAMS: usize = 8;
 
@@ -24,7 +26,7 @@ const STREAMS: usize = 8;
 #[inline]
 pub(crate) fn panel_width(level: Level) -> usize {
     fn width<S: Simd>(_: S) -> usize {
-        S::F32_LANES * if S::REGISTER_COUNT >= 32 { 4 } else { 2 }
+        S::F32_LANES * if registers::<S>() >= 32 { 4 } else { 2 }
     }
     with_token!(level, |simd| width(simd))
 }
@@ -120,7 +122,7 @@ impl Strip<'_> {
         let by_rows = match self.columns.div_ceil(S::F32_LANES) {
             1 => Self::by_rows::<S, T, 1>(),
             vectors @ 3.. => {
-                if const { S::REGISTER_COUNT < 32 } {
+                if const { registers::<S>() < 32 } {
                     unreachable!("a strip is at most a panel wide")
                 } else if vectors == 3 {
                     Self::by_rows::<S, T, 3>()
@@ -145,7 +147,7 @@ impl Strip<'_> {
     }
 
     #[inline(always)]
-    fn by_rows<S: Simd, T: Factor, const VECTORS: usize>() -> &'static [Tiles<S>; TILE_ROWS] {
+    fn by_rows<S: Simd, T: Factor, const VECTORS: usize>() -> &'static [Tiles<S>] {
         &[
             tiles::<S, T, 1, VECTORS>,
             tiles::<S, T, 2, VECTORS>,

@@ -2,7 +2,7 @@
 //! grouped, and wherever its sum is interrupted.
 
 use crate::backend::cpu::gemm::{AnyMatrix, Matrix, Sizes, blocks};
-use crate::backend::cpu::simd::{Float, Level, Vector, enter, with_float, with_token};
+use crate::backend::cpu::simd::{Float, Level, Vector, enter, registers, with_float, with_token};
 use pulp::Simd;
 
 const MAX_ROWS: usize = 4;
@@ -48,7 +48,7 @@ pub(super) unsafe fn multiply(level: Level, sizes: Sizes, a: Matrix, b: AnyMatri
     unsafe fn by_width<S: Simd, T: Float>(simd: S, operands: Operands<T>, rows: usize, columns: usize) {
         // SAFETY: the caller's promise.
         unsafe {
-            if const { S::REGISTER_COUNT >= 32 } {
+            if const { registers::<S>() >= 32 } {
                 run::<S, T, 4>(simd, operands, rows, columns)
             } else {
                 run::<S, T, 2>(simd, operands, rows, columns)

@@ -6,11 +6,10 @@ use crate::backend::cpu::chain::Chain;
 use crate::backend::cpu::gemm::{Scratch, blocks};
 use crate::backend::cpu::kernel::{Address, Kernel, Operand};
 use crate::backend::cpu::memory::Block;
-use crate::backend::cpu::simd::{Level, Vector, prefetch};
+use crate::backend::cpu::simd::{Level, Vector, prefetch, registers};
 use crate::backend::cpu::threads;
 use crate::dtype::DType;
 use crate::error::Result;
-use pulp::Simd;
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
@@ -183,7 +182,7 @@ fn tile<D: Dots, const ROWS: usize>(
     ahead: Option<*const [u8; 64]>,
 ) -> [[i32; WIDTH]; ROWS] {
     let (simd, lanes, mut results) = (dots.simd(), Vector::<D::S>::LANES, [[0; WIDTH]; ROWS]);
-    let vectors = if <D::S as Simd>::REGISTER_COUNT >= 32 { 4 } else { 1 };
+    let vectors = if registers::<D::S>() >= 32 { 4 } else { 1 };
     for first in (0..WIDTH / (vectors * lanes)).map(|turn| turn * vectors * lanes) {
         let mut sums = [[Vector::splat(simd, 0.0); 4]; ROWS];
         for (index, words) in panel.iter().enumerate() {

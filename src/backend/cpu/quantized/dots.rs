@@ -1,7 +1,7 @@
 //! Sums of products of bytes, which is all that differs between instruction sets. They are exact.
 
-use super::formats::{Format, WORDS};
-use crate::backend::cpu::simd::{Vector, enter};
+use super::formats::Format;
+use crate::backend::cpu::simd::{BASELINE, Baseline, Vector, enter};
 use pulp::Simd;
 
 pub(super) trait Dots: Copy {
@@ -36,11 +36,11 @@ pub(super) trait Dots: Copy {
 pub(super) struct Portable;
 
 impl Dots for Portable {
-    type S = pulp::Scalar128b;
+    type S = Baseline;
 
     #[inline(always)]
     fn simd(self) -> Self::S {
-        pulp::Scalar128b
+        BASELINE
     }
 
     #[inline(always)]
@@ -124,7 +124,7 @@ pub(super) mod x86 {
         fn dot<F: Format>(self, weights: &[Vector<Self>], inputs: &[i32], bias: i32) -> Vector<Self> {
             // So many sums of two products fit 16 bits. Unsigned 8-bit weights would overflow even one, so they give their
             // signs to the inputs.
-            let run = if F::BITS == 8 { 1 } else { WORDS >> (F::BITS - 4) };
+            let run = if F::BITS == 8 { 1 } else { super::super::formats::WORDS >> (F::BITS - 4) };
             // SAFETY: the token proves that there is AVX2.
             unsafe {
                 let mut sum = _mm256_set1_epi32(if F::BITS == 8 { 0 } else { bias });
@@ -188,6 +188,11 @@ pub(super) mod arm {
         type S = Neon;
 
         #[inline(always)]
+        fn add_bytes(self, sums: Vector<Neon>, unsigned: u32, signed: Vector<Neon>) -> Vector<Neon> {
+            self.0.add_bytes(sums, unsigned, signed)
+        }
+
+        #[inline(always)]
         fn simd(self) -> Neon {
             self.0
         }
@@ -234,6 +239,17 @@ pub(super) mod arm {
 
     impl Dots for Neon {
         type S = Self;
+
+        #[inline(always)]
+        fn add_bytes(self, sums: Vector<Self>, unsigned: u32, signed: Vector<Self>) -> Vector<Self> {
+            // SAFETY: the token proves that there is NEON. A product of two bytes fits 16 bits.
+            unsafe {
+                let (factors, signed) = (vreinterpretq_s16_u16(vmovl_u8(cast([unsigned; 2]))), cast(signed.raw));
+                let low = vpaddlq_s16(vmulq_s16(vmovl_s8(vget_low_s8(signed)), factors));
+                let high = vpaddlq_s16(vmulq_s16(vmovl_high_s8(signed), factors));
+                Vector { simd: self, raw: cast(vaddq_s32(cast(sums.raw), vpaddq_s32(low, high))) }
+            }
+        }
 
         #[inline(always)]
         fn simd(self) -> Self {

@@ -6,7 +6,7 @@ use super::formats::{Format, PART_LEN, Part, Reader, WORDS, with_format};
 use super::panels::ROWS;
 use crate::backend::cpu::gemm::{Matrix, Scratch, blocks};
 use crate::backend::cpu::kernel::{Address, Kernel, Operand};
-use crate::backend::cpu::simd::{Level, Vector, prefetch, vectorize};
+use crate::backend::cpu::simd::{Level, Vector, prefetch, registers, vectorize};
 use crate::backend::cpu::threads;
 use crate::dtype::DType;
 use crate::error::Result;
@@ -101,7 +101,7 @@ impl Product {
         let ([rounded, weights, out], simd, lanes) = (addresses, dots.simd(), Vector::<D::S>::LANES);
         let (rows, blocks_in_panel) = (GROUP.min(self.rows - first), self.parts() / F::PARTS);
         // Broadcasting an input takes as long as two products, so two vectors share it if there are the registers.
-        let width = if <D::S as Simd>::REGISTER_COUNT >= 32 { 2 } else { 1 };
+        let width = if registers::<D::S>() >= 32 { 2 } else { 1 };
         let mut sums = MaybeUninit::<Sums>::uninit();
         let sums = sums.as_mut_ptr().cast::<f32>();
         for panel in panels {

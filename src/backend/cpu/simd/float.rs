@@ -4,6 +4,8 @@ use super::{MOST_LANES, Vector};
 use crate::dtype::Element;
 use half::{bf16, f16};
 use pulp::Simd;
+#[cfg(target_arch = "aarch64")]
+use {bytemuck::cast, std::arch::aarch64::*, std::arch::asm};
 #[cfg(target_arch = "x86_64")]
 use {bytemuck::cast, std::arch::x86_64::*};
 
@@ -104,15 +106,19 @@ impl Float for f32 {
     }
 }
 
-/// Gives the first expression for AVX2, the second for AVX-512, and else the third. A token of that width proves that
-/// the machine has those instructions.
+/// Gives the expression for AVX2, AVX-512 or NEON, and else the last. A token of that shape proves that the machine has those
+/// instructions.
 macro_rules! by_width {
-    ($S:ident, $avx2:expr, $avx512:expr, $other:expr) => {{
+    ($S:ident, $avx2:expr, $avx512:expr, $neon:expr, $other:expr) => {{
         #[cfg(target_arch = "x86_64")]
         if const { $S::F32_LANES == 8 } {
             return $avx2;
         } else if const { $S::F32_LANES == 16 } {
             return $avx512;
+        }
+        #[cfg(target_arch = "aarch64")]
+        if const { $S::REGISTER_COUNT == 32 } {
+            return $neon;
         }
         $other
     }};
@@ -153,6 +159,7 @@ impl Float for bf16 {
                     simd,
                     raw: cast(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(_mm256_loadu_si256(from.cast()))))
                 },
+                Vector { simd, raw: cast(vshll_n_u16::<16>(vld1_u16(from.cast()))) },
                 load_lanes(simd, from)
             )
         }
@@ -169,6 +176,7 @@ impl Float for bf16 {
                     _mm_storeu_si128(to.cast(), _mm256_castsi256_si128(_mm256_permute4x64_epi64::<0b1000>(high_halves)))
                 },
                 _mm256_storeu_si256(to.cast(), _mm512_cvtepi32_epi16(_mm512_srli_epi32::<16>(cast(vector.raw)))),
+                vst1_u16(to.cast(), vshrn_n_u32::<16>(cast(vector.raw))),
                 store_lanes(vector, to, |x| Self::from_bits((x.to_bits() >> 16) as u16))
             )
         }
@@ -204,6 +212,13 @@ impl Float for f16 {
                 S,
                 Vector { simd, raw: cast(_mm256_cvtph_ps(_mm_loadu_si128(from.cast()))) },
                 Vector { simd, raw: cast(_mm512_cvtph_ps(_mm256_loadu_si256(from.cast()))) },
+                {
+                    // The intrinsics of these conversions need a later Rust.
+                    let half = vld1_u16(from.cast());
+                    let wide: float32x4_t;
+                    asm!("fcvtl {0:v}.4s, {1:v}.4h", lateout(vreg) wide, in(vreg) half, options(pure, nomem, nostack));
+                    Vector { simd, raw: cast(wide) }
+                },
                 load_lanes(simd, from)
             )
         }
@@ -223,6 +238,12 @@ impl Float for f16 {
                 S,
                 _mm_storeu_si128(to.cast(), _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(vector.raw))),
                 _mm256_storeu_si256(to.cast(), _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(vector.raw))),
+                {
+                    let wide: float32x4_t = cast(vector.raw);
+                    let half: uint16x4_t;
+                    asm!("fcvtn {0:v}.4h, {1:v}.4s", lateout(vreg) half, in(vreg) wide, options(pure, nomem, nostack));
+                    vst1_u16(to.cast(), half)
+                },
                 store_lanes(vector, to, Self::narrow)
             )
         }

@@ -13,6 +13,22 @@ use std::any::Any;
 use std::ops::{Add, Div, Mul, Neg, Sub};
 use std::sync::LazyLock;
 
+/// The token of [`Level::Portable`]. A WebAssembly module cannot ask for instructions as it runs, so it has those it was built with.
+#[cfg(not(target_feature = "simd128"))]
+pub(crate) type Baseline = pulp::Scalar128b;
+#[cfg(all(target_feature = "simd128", not(target_feature = "relaxed-simd")))]
+pub(crate) type Baseline = pulp::wasm::Simd128;
+#[cfg(target_feature = "relaxed-simd")]
+pub(crate) type Baseline = pulp::wasm::RelaxedSimd;
+
+// SAFETY: a token has no bytes, and the whole program is built for these instructions.
+pub(crate) const BASELINE: Baseline = unsafe { std::mem::transmute(()) };
+
+/// The vector registers that a tile may count on. WebAssembly may run where there are only 16.
+pub(crate) const fn registers<S: Simd>() -> usize {
+    if cfg!(target_family = "wasm") { 16 } else { S::REGISTER_COUNT }
+}
+
 /// An instruction set that this machine can run.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Level {
@@ -77,7 +93,7 @@ macro_rules! with_token {
     ($level:expr, |$simd:ident| $body:expr) => {
         match $level {
             $crate::backend::cpu::simd::Level::Portable => {
-                let $simd = pulp::Scalar128b;
+                let $simd = $crate::backend::cpu::simd::BASELINE;
                 $body
             }
             #[cfg(target_arch = "x86_64")]
@@ -137,7 +153,12 @@ pub(crate) fn prefetch<T>(address: *const T) {
     unsafe {
         std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast())
     };
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: likewise.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags))
+    };
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
     let _ = address;
 }
 
