@@ -67,5 +67,6 @@ pub mod prelude {
 #[doc = include_str!("../docs/language-models.md")]
 #[doc = include_str!("../docs/performance.md")]
 #[doc = include_str!("../docs/quantization.md")]
+#[doc = include_str!("../docs/start.md")]
 #[doc = include_str!("../docs/training.md")]
 struct Manual;

@@ -1,4 +1,4 @@
-"""Runs the MindIR files that the tests leave in SPORECAST_ONNX_DIR in MindSpore."""
+"""Runs the MindIR files that the tests leave in SPORECAST_MINDIR_DIR in MindSpore."""
 
 import pathlib
 import sys

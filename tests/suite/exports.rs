@@ -4,11 +4,8 @@ use crate::support::assert_close;
 use sporecast::prelude::*;
 use std::path::PathBuf;
 
-/// The cases with control flow, sorting or scattering.
-const BEYOND_MINDIR: [&str; 6] = ["cond", "found", "indices", "reductions", "scan", "while"];
-
-/// Exports the cell with the first input, and checks the files on all. With `SPORECAST_ONNX_DIR`, the ONNX and MindIR files and
-/// their results stay there for `tests/onnx_runtime.py` and `tests/mindspore_runtime.py`.
+/// Exports the cell with the first input, and checks the files on all. With `SPORECAST_ONNX_DIR`, the ONNX files and their results
+/// stay there for `tests/onnx_runtime.py`.
 #[track_caller]
 pub fn assert_exports(name: &str, cell: &dyn Construct, inputs: &[Tensor], imports: bool) {
     let scratch = tempfile::tempdir().unwrap();
@@ -24,18 +21,6 @@ pub fn assert_exports(name: &str, cell: &dyn Construct, inputs: &[Tensor], impor
                     graph.run(&[x]).unwrap_or_else(|error| panic!("{name}, {}: {error}", path.display())).remove(0);
                 assert_close(&output, wanted, 1e-4, &format!("{name}, {}", path.display()));
                 assert_eq!(output.dtype(), wanted.dtype(), "{name}");
-            }
-        }
-    }
-    if cfg!(feature = "mindspore") {
-        let path = kept.join(format!("{name}.mindir"));
-        match io::export(cell, &inputs[0], &path).and_then(|()| io::load(&path)) {
-            Ok(graph) => inputs
-                .iter()
-                .zip(&wanted)
-                .for_each(|(x, wanted)| assert_close(&graph.call(x), wanted, 1e-4, &format!("{name}.mindir"))),
-            Err(error) => {
-                assert!(BEYOND_MINDIR.contains(&name) && error.to_string().contains("cannot hold"), "{name}: {error}")
             }
         }
     }

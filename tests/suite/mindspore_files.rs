@@ -1,7 +1,6 @@
 //! MindSpore's checkpoints and graphs.
 
-use crate::exports::assert_exports;
-use crate::graphs::{Function, matrices};
+use crate::graphs::{FURTHER, Function, PLAIN, matrices};
 use crate::mindspore::check_results;
 use crate::support::*;
 use sporecast::ErrorKind;
@@ -244,22 +243,46 @@ fn qint4x2_reads_as_integers_that_become_blocks() -> Result<()> {
     Ok(())
 }
 
+/// With `SPORECAST_MINDIR_DIR`, the files and their results stay there for `tests/mindspore_runtime.py`.
+fn check_export(name: &str, cell: &dyn Construct, inputs: &[Tensor]) -> Result<()> {
+    let scratch = tempfile::tempdir().unwrap();
+    let path = std::env::var_os("SPORECAST_MINDIR_DIR")
+        .map_or(scratch.path().join(name), |kept| std::path::Path::new(&kept).join(name));
+    io::export(cell, &inputs[0], path.with_extension("mindir"))?;
+    let (graph, mut results) = (io::load(path.with_extension("mindir"))?, Vec::new());
+    for (at, x) in inputs.iter().enumerate() {
+        assert_close(&graph.call(x), &cell.construct(x), 1e-4, name);
+        results.extend([(format!("input{at}"), x.clone()), (format!("output{at}"), cell.construct(x))]);
+    }
+    io::save_tensors(results, path.with_extension("safetensors"))
+}
+
 #[test]
 fn dense_convolutional_and_attention_nets_are_exported_for_any_size() -> Result<()> {
     for name in ["mlp", "lenet", "resblock", "attention"] {
         let saved = io::load_checkpoint(format!("tests/data/{name}.io.safetensors"))?;
         let inputs = Vec::from_iter(["input", "input_alt"].into_iter().filter_map(|key| saved.get(key).cloned()));
-        assert_exports(&format!("mindspore_{name}"), &io::load(format!("tests/data/{name}.mindir"))?, &inputs, true);
+        check_export(&format!("net_{name}"), &io::load(format!("tests/data/{name}.mindir"))?, &inputs)?;
     }
     set_seed(1);
     let transformer = nn::SequentialCell::new()
         .append(nn::Embedding::new(20, 8))
         .append(nn::TransformerEncoderLayer::new(8, 2, 16).causal(true).rotary(nn::Rotary::new()))
         .append(nn::RMSNorm::new(8));
-    assert_exports("rotary", &transformer, &[Tensor::randint(0, 20, [2, 5]), Tensor::randint(0, 20, [3, 9])], true);
-    let extremes = Function(|x| {
-        ops::concat(&[x.sum(1), x.prod(1), x.max(1), x.argmin(1).cast(DType::F32), x.cumsum(0).min(1)], 0)
-    });
-    assert_exports("extremes", &extremes, &matrices(), true);
-    Ok(())
+    check_export("rotary", &transformer, &[Tensor::randint(0, 20, [2, 5]), Tensor::randint(0, 20, [3, 9])])
+}
+
+#[test]
+fn each_family_of_primitives_is_exported_or_named() -> Result<()> {
+    for (name, function) in PLAIN.into_iter().chain(FURTHER) {
+        let outcome = check_export(name, &Function(function), &matrices());
+        // These have control flow, sort or scatter.
+        match ["cond", "found", "indices", "reductions", "scan", "while"].contains(&name) {
+            true => assert_error(&outcome.unwrap_err(), ErrorKind::Format, "cannot hold the operation"),
+            false => outcome?,
+        }
+    }
+    let extremes =
+        |x: &Tensor| ops::concat(&[x.sum(1), x.prod(1), x.max(1), x.argmin(1).cast(DType::F32), x.cumsum(0).min(1)], 0);
+    check_export("extremes", &Function(extremes), &matrices())
 }

@@ -32,12 +32,14 @@ struct Link {
     timeout: Duration,
 }
 
+type Finish = Box<dyn FnOnce(Result<&mut Wire>) + Send>;
+
 struct Job {
     /// The ranks that must come with this header too.
     peers: Vec<usize>,
     header: Header,
     /// It gets the wire, if they have.
-    finish: Box<dyn FnOnce(Result<&mut Wire>) + Send>,
+    finish: Finish,
 }
 
 /// An exchange under way.

@@ -141,7 +141,7 @@ pub(super) fn pad(c: &Call, starts_last: bool) -> Result<Tensor> {
         amounts.reverse();
     }
     Ok(match c.choice(ATTRIBUTE, "mode", &["constant", "reflect", "symmetric", "edge", "circular"])?.checked_sub(1) {
-        None => x.pad(&amounts, &c.optional(2)?.unwrap_or_else(|| x.zeros_shaped([0usize; 0]))),
+        None => x.pad(&amounts, c.optional(2)?.unwrap_or_else(|| x.zeros_shaped([0usize; 0]))),
         Some(mode) => {
             x.pad_with(&amounts, [PadMode::Reflect, PadMode::Symmetric, PadMode::Replicate, PadMode::Circular][mode])
         }
