@@ -94,7 +94,7 @@ impl Stored {
 }
 
 impl Stored {
-    #[cfg(feature = "onnx")]
+    #[cfg(any(feature = "mindspore", feature = "onnx"))]
     pub fn of(tensor: &Tensor) -> Result<Self> {
         tensor.elements()?.to_literal().map(|literal| Self { ty: literal.ty, bytes: literal.bytes.into() })
     }
