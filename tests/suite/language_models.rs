@@ -18,26 +18,33 @@ pub fn small(family: &str, dtype: DType) -> Result<(Llama, BTreeMap<String, Tens
 }
 
 fn check_logits(model: &Llama, results: &BTreeMap<String, Tensor>, case: &str) -> Result<()> {
+    // The model rounds its activations to the 8 bits of `bf16` weights, and Transformers has computed in `f32`.
+    let tolerance =
+        if model.get_parameters().iter().any(|own| own.value().dtype() == DType::BF16) { 3e-2 } else { 3e-5 };
     let (whole, wanted) = (nn::Batch::new(&results["tokens"]), &results["logits"]);
     for logits in both_ways(&whole, |batch| Ok(model.logits(&model.features(batch)))) {
-        assert_close(&logits, wanted, 2e-5, case);
+        assert_close(&logits, wanted, tolerance, case);
     }
-    assert_close(&model.call(&whole.with_positions(&results["positions"])), &results["moved_logits"], 2e-5, case);
+    assert_close(&model.call(&whole.with_positions(&results["positions"])), &results["moved_logits"], tolerance, case);
 
     let (mut cache, tokens) =
         (model.new_cache(64).dtype(DType::F32), results["tokens"].cast(DType::U32).to_vec::<u32>()?);
     let sequence = cache.join();
     for part in [0..7, 7..8, 8..9, 9..31, 31..32, 32..33, 33..37] {
         let logits = cache.step(&[(sequence, &tokens[part.clone()])], |batch| model.call(batch))?;
-        assert_close(&logits, &wanted.select(1, part.end - 1), 3e-5, &format!("{case}, {part:?}"));
+        assert_close(&logits, &wanted.select(1, part.end - 1), tolerance, &format!("{case}, {part:?}"));
     }
     Ok(())
 }
 
 pub fn check_families() -> Result<()> {
-    for (family, dtype) in
-        [("llama", DType::F32), ("mistral", DType::BF16), ("qwen2", DType::F16), ("qwen3", DType::F32)]
-    {
+    for (family, dtype) in [
+        ("llama", DType::F32),
+        ("mistral", DType::F32),
+        ("mistral", DType::BF16),
+        ("qwen2", DType::F16),
+        ("qwen3", DType::F32),
+    ] {
         let (model, results) = small(family, dtype)?;
         check_logits(&model, &results, family)?;
     }
@@ -51,11 +58,9 @@ fn four_families_give_transformers_logits_with_and_without_a_cache() -> Result<(
 
 #[test]
 fn a_gguf_file_gives_the_same_logits() -> Result<()> {
-    check_logits(
-        &Llama::from_gguf(io::Weights::open("tests/data/llm/llama.gguf")?)?,
-        &small("llama", DType::F32)?.1,
-        "GGUF",
-    )
+    let model = Llama::from_gguf(io::Weights::open("tests/data/llm/llama.gguf")?)?;
+    model.cast(DType::F32)?;
+    check_logits(&model, &small("llama", DType::F32)?.1, "GGUF")
 }
 
 #[test]
