@@ -172,6 +172,9 @@ fn an_lstm_whose_steps_are_one_operation_agrees_with_one_that_scans() -> Result<
         let (_, _, second) = value_and_grad_at(&(), &[x], |x| slope(&x[0]))?;
         Ok(gradients.iter().map(|(_, own)| own.clone()).chain([value]).chain(of_inputs).chain(second).collect())
     }
+    if Tensor::zeros([]).device() != Device::CPU {
+        return Ok(()); // Only the CPU has that operation.
+    }
     set_seed(2);
     let lstm = nn::LSTM::new(5, 19).num_layers(2).bidirectional(true);
     for size in [1, 4] {

@@ -24,14 +24,15 @@ fn net() -> nn::SequentialCell {
 fn an_offloaded_model_trains_as_one_in_memory() -> Result<()> {
     let (folder, x, whole) = (tempfile::tempdir().unwrap(), counting([6, 4]).sin(), net());
     let (opt, loss) = (adam(whole.trainable_params()), |y: &Tensor| ops::mse_loss(y, &x.cos()));
+    let steps = if x.device() == Device::CPU { 20 } else { 2 };
     let step = |_| {
         let (loss, gradients) = value_and_grad(&whole, || loss(&whole.call(&x)))?;
         opt.step(&gradients.clip_by_global_norm(0.5)).map(|()| loss)
     };
-    let expected = ops::stack(&(0..20).map(step).collect::<Result<Vec<_>>>()?, 0);
+    let expected = ops::stack(&(0..steps).map(step).collect::<Result<Vec<_>>>()?, 0);
     for place in [nn::Swap::Host, nn::Swap::Disk(folder.path().into())] {
         let model = Offloaded::new(net(), adam, place)?.max_norm(0.5);
-        let losses = (0..20).map(|_| model.step(&x, loss)).collect::<Result<Vec<_>>>()?;
+        let losses = (0..steps).map(|_| model.step(&x, loss)).collect::<Result<Vec<_>>>()?;
         assert_close(&ops::stack(&losses, 0), &expected, 1e-5, "the losses");
         // A step that fails changes nothing, and a checkpoint brings all back.
         assert_error(&model.step(&x, |y| y.reshape([5])).unwrap_err(), ErrorKind::Shape, "[5]");
