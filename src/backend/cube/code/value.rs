@@ -123,9 +123,20 @@ operators! {
     Div div: F32 | F64 => FDivOp, I32 | I64 => SDivOp, _ => UDivOp;
     BitAnd bitand: Bool => BoolAndOp, _ => BitwiseAndOp;
     BitOr bitor: Bool => BoolOrOp, _ => BitwiseOrOp;
-    BitXor bitxor: Bool => BoolNotEqualOp, _ => BitwiseXorOp;
     Shl shl: _ => ShiftLeftOp;
     Shr shr: _ => ShiftRightOp;
+}
+
+impl<'c, R: Operand<'c>> ops::BitXor<R> for Val<'c> {
+    type Output = Self;
+
+    fn bitxor(self, other: R) -> Self {
+        match Val::alike(self, other.beside(self)) {
+            // CubeCL cannot compare bools in SPIR-V.
+            [a, b] if a.ty == Bool => (a | b) & !(a & b),
+            [a, b] => instruction!(a, b, None; _ => BitwiseXorOp),
+        }
+    }
 }
 
 /// For unsigned integers.
