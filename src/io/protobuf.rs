@@ -45,6 +45,10 @@ pub(super) fn dtype(code: i64) -> Result<DType> {
     })
 }
 
+pub(super) fn code(dtype: DType) -> i32 {
+    DTYPES.iter().find(|own| own.1 == dtype).map_or(0, |own| own.0)
+}
+
 pub(super) fn damaged(cause: impl std::fmt::Display) -> Error {
     error!(Format, "it is cut short, damaged, or of another format: {cause}")
 }

@@ -19,8 +19,8 @@ pub fn small(family: &str, dtype: DType) -> Result<(Llama, BTreeMap<String, Tens
 
 fn check_logits(model: &Llama, results: &BTreeMap<String, Tensor>, case: &str) -> Result<()> {
     // The model rounds its activations to the 8 bits of `bf16` weights, and Transformers has computed in `f32`.
-    let tolerance =
-        if model.get_parameters().iter().any(|own| own.value().dtype() == DType::BF16) { 3e-2 } else { 3e-5 };
+    let rounds = model.get_parameters().iter().any(|own| own.value().dtype() == DType::BF16);
+    let [tolerance, with_cache] = if rounds { [3e-2; 2] } else { [2e-5, 3e-5] };
     let (whole, wanted) = (nn::Batch::new(&results["tokens"]), &results["logits"]);
     for logits in both_ways(&whole, |batch| Ok(model.logits(&model.features(batch)))) {
         assert_close(&logits, wanted, tolerance, case);
@@ -32,7 +32,7 @@ fn check_logits(model: &Llama, results: &BTreeMap<String, Tensor>, case: &str) -
     let sequence = cache.join();
     for part in [0..7, 7..8, 8..9, 9..31, 31..32, 32..33, 33..37] {
         let logits = cache.step(&[(sequence, &tokens[part.clone()])], |batch| model.call(batch))?;
-        assert_close(&logits, &wanted.select(1, part.end - 1), tolerance, &format!("{case}, {part:?}"));
+        assert_close(&logits, &wanted.select(1, part.end - 1), with_cache, &format!("{case}, {part:?}"));
     }
     Ok(())
 }

@@ -5,7 +5,7 @@ use super::schema::{self, Attribute, TensorProto};
 use crate::dtype::{Convert, DType, Number, with_element};
 use crate::error::Result;
 use crate::io::graph::Broadcasting;
-use crate::io::protobuf::{DTYPES, encode};
+use crate::io::protobuf::{code, encode};
 use crate::ir::Type;
 use crate::shape::{Formula, Size};
 use bytes::Bytes;
@@ -51,8 +51,7 @@ impl Given<'_> {
 
 /// Without its elements.
 pub(super) fn tensor(name: String, dtype: DType, dims: impl IntoIterator<Item = i64>) -> TensorProto {
-    let data_type = DTYPES.iter().find(|own| own.1 == dtype).map_or(0, |own| own.0);
-    TensorProto { name, dims: dims.into_iter().collect(), data_type, ..Default::default() }
+    TensorProto { name, dims: dims.into_iter().collect(), data_type: code(dtype), ..Default::default() }
 }
 
 #[derive(Default)]

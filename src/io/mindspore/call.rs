@@ -141,7 +141,10 @@ impl Call<'_> {
 
     pub fn padding(&self, at: usize) -> Result<Padding> {
         Ok(match self.choice(at, "pad_mode", &["pad", "same", "valid"])? {
-            0 => Padding::Pad(self.last("pad")?),
+            0 => {
+                ensure!(self.dims(ATTRIBUTE, "pad")?.len() == 4, Format, "its `pad` does not have four sides");
+                Padding::Pad(self.last("pad")?)
+            }
             1 => Padding::Same,
             _ => Padding::Valid,
         })

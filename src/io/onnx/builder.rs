@@ -3,7 +3,7 @@
 use super::schema::{self, Attribute, Dimension, ShapeProto, TensorProto, TensorType, TypeProto, ValueInfo};
 use crate::dtype::{Convert, DType, Number, with_element};
 use crate::error::{Result, error};
-use crate::io::protobuf::{DTYPES, encode};
+use crate::io::protobuf::{code, encode};
 use crate::shape::{Formula, Size};
 use bytes::Bytes;
 use rustc_hash::FxHashMap;
@@ -29,10 +29,6 @@ pub(super) struct Builder {
     /// The values of the constants without axes.
     scalars: FxHashMap<String, Number>,
     count: usize,
-}
-
-pub(super) fn code(dtype: DType) -> i32 {
-    DTYPES.iter().find(|own| own.1 == dtype).map_or(0, |own| own.0)
 }
 
 pub(super) fn int(name: &str, value: impl TryInto<i64>) -> Attribute {
