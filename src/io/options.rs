@@ -130,7 +130,7 @@ impl Options {
     }
 
     /// Scrambles the weights of an exported graph, and gives it one more input, `secret`, which is `i64 [4]`. Only with these numbers
-    /// does it compute what the cell does, in any runtime. That deters copying and is no encryption: the weights' magnitudes stay readable.
+    /// does it compute what the cell does. That deters copying and is no encryption: the weights' magnitudes stay readable.
     #[doc(alias = "obf_config", alias = "obfuscate_model")]
     pub fn obfuscate(self, secret: [u32; 4]) -> Self {
         Self { secret: Some(secret), ..self }

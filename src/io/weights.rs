@@ -357,8 +357,12 @@ fn open_file(path: &Path, options: &Options) -> Result<Weights> {
             Format::Index => return files::check_on_disk(options).and_then(|()| shards::open(path, options)),
             // Some tools keep GGUF files under the hash of their contents.
             Format::Safetensors | Format::Gguf | Format::Npy | Format::Npz => match files::open(path, options)? {
-                file if format == Format::Gguf || gguf::is_gguf(&file) => return gguf::open(file, path, options),
-                file => safetensors::read(file)?,
+                file if gguf::is_gguf(&file) => return gguf::open(file, path, options),
+                // Checkpoints of version 1 are safetensors under any of these names.
+                file => match safetensors::read(file.clone()) {
+                    Err(_) if format == Format::Gguf => return gguf::open(file, path, options),
+                    contents => contents?,
+                },
             },
             Format::Sporecast => graph::read_file(path, options)?,
             #[cfg(feature = "mindspore")]

@@ -80,3 +80,14 @@ fn numpys_files_are_written_as_numpy_writes_them() {
     assert_eq!(without_layout(&single), without_layout(&path("one.npy")));
     assert_error(&io::save_tensors(&tensors, &single).unwrap_err(), ErrorKind::Value, "one tensor");
 }
+
+#[test]
+fn safetensors_open_under_the_names_of_other_formats() {
+    let folder = tempfile::tempdir().unwrap();
+    let saved = folder.path().join("saved.safetensors");
+    io::save_tensors([("x", Tensor::from_vec(vec![1.5f32, -2.0], [2]))], &saved).unwrap();
+    for name in ["old.gguf", "old.npy", "old.npz"].map(|name| folder.path().join(name)) {
+        std::fs::copy(&saved, &name).unwrap();
+        assert_eq!(io::load_checkpoint(name).unwrap()["x"].to_vec::<f32>().unwrap(), [1.5, -2.0]);
+    }
+}
