@@ -2,6 +2,7 @@
 
 use super::{Construct, Dense, Init, by_fan_in, initializer};
 use crate::cell::affine;
+use crate::cell::state::Transaction;
 use crate::error::{Result, ensure};
 use crate::tensor::{Tensor, operation_with};
 use crate::{Cell, CellSettings, HookHandle, Parameter};
@@ -10,6 +11,7 @@ use crate::{Cell, CellSettings, HookHandle, Parameter};
 /// `layer(x) + x · aᵀ · bᵀ * alpha / rank`.
 ///
 /// It is a forward hook of the layer, so the model's code and its checkpoints stay as they are. Train and save the adapters themselves.
+/// To use saved ones, attach adapters of that rank to the same layers and [`restore`](crate::io::restore) them.
 ///
 /// ```
 /// # use sporecast::prelude::*;
@@ -29,6 +31,10 @@ pub struct LoRA {
     pub a: Parameter,
     /// `[outputs, rank]`, which starts at 0.
     pub b: Parameter,
+    /// A frozen number, so that a checkpoint has it.
+    pub alpha: Parameter,
+    #[cell(skip)]
+    weight: Parameter,
     #[cell(skip)]
     hook: HookHandle,
     settings: CellSettings,
@@ -55,12 +61,31 @@ impl LoRA {
             };
             let (a, b) =
                 (parameter(by_fan_in(inputs), [rank, inputs])?, parameter(Init::Constant(0.0), [outputs, rank])?);
-            let (down, up) = (a.clone(), b.clone());
+            let alpha = Parameter::frozen(Tensor::full([], alpha as f32).to(weight.device()).into_checked()?);
+            let (down, up, strength) = (a.clone(), b.clone(), alpha.clone());
             let hook = layer.register_forward_hook(move |x: &Tensor, y: &Tensor| {
-                let change = affine(&(affine(x, &down.value(), None) * (alpha / rank as f64)), &up.value(), None);
+                let change = affine(&(affine(x, &down.value(), None) * (strength.value() / rank)), &up.value(), None);
                 y + change.cast(y.dtype())
             })?;
-            Ok(Self { a, b, hook, settings: CellSettings::new() })
+            Ok(Self { a, b, alpha, weight: layer.weight.clone(), hook, settings: CellSettings::new() })
+        })
+    }
+
+    /// Adds its change to the layer's weight, and detaches it. The layer then computes the same at its old speed.
+    ///
+    /// # Errors
+    /// If the weight is quantised, as rounding would lose the change. The adapter stays attached.
+    #[track_caller]
+    pub fn merge(&self) -> Result<()> {
+        let ([a, b, alpha], weight) =
+            ([&self.a, &self.b, &self.alpha].map(|part| part.value().widened()), self.weight.value());
+        operation_with("LoRA::merge", &[&weight], || {
+            ensure!(!weight.is_quantized(), DType, "the weight is {}; `dequantize` the layer first", weight.dtype());
+            let merged = weight.widened() + b.matmul(&a) * (alpha / a.dim(0));
+            let transaction = Transaction::open();
+            self.weight.assign(&merged.cast(weight.dtype()))?;
+            self.b.assign(&self.b.value().zeros_like())?;
+            transaction.commit().map(|()| self.hook.remove())
         })
     }
 

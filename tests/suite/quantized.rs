@@ -229,8 +229,20 @@ fn adapters_train_on_a_quantised_layer() -> Result<()> {
     let change = x.matmul(&adapter.a.value().t()).matmul(&adapter.b.value().t()) * 3;
     assert_close(&net.call(&x), &(&plain + change), 1e-5, "adapted");
     drop(step);
+    let (adapted, folder) = (net.call(&x), tempfile::tempdir().unwrap());
+    io::save_checkpoint(&adapter, folder.path().join("adapter.safetensors"))?;
     adapter.detach();
     assert_close(&net.call(&x), &plain, 0.0, "detached");
+
+    let adapter = nn::LoRA::attach(&net, 2, 1.0)?;
+    io::restore(&adapter, folder.path().join("adapter.safetensors"))?;
+    assert_close(&net.call(&x), &adapted, 0.0, "restored with its alpha");
+    assert_error(&adapter.merge().unwrap_err(), ErrorKind::DType, "dequantize");
+    net.dequantize(DType::F32)?;
+    let adapted = net.call(&x);
+    (0..2).try_for_each(|_| adapter.merge())?;
+    adapter.detach();
+    assert_close(&net.call(&x), &adapted, 1e-5, "merged once");
     Ok(())
 }
 
