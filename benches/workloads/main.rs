@@ -40,7 +40,10 @@ fn run(name: &str, unit: &Unit, profile: bool) {
     let (units, profile) = sporecast::jit::profile(repeat);
     let total = |figure: fn(&KernelProfile) -> u64| profile.kernels.iter().map(figure).sum::<u64>() / units as u64;
     let (steps, bytes) = (total(|kernel| kernel.launches), total(|kernel| kernel.bytes));
-    println!("{profile}, for {units} units of {name}, each of {steps} steps that move {:.1} MB", bytes as f64 / 1e6);
+    println!(
+        "{profile:#}\nThat is for {units} units of {name}, each of {steps} steps that move {:.1} MB",
+        bytes as f64 / 1e6
+    );
 }
 
 /// The ways take turns, so that their ratio holds on a machine whose speed drifts.

@@ -29,7 +29,7 @@ const CURE_FOR_PATHS: &str = "keep the operations and their order the same, and 
 const RUNS_RULES: &str =
     "under a gradient call it runs eagerly, because of a `bprop` or a backward hook; put the gradient call inside";
 /// The field by which a cell tells that it is another program, which deserves a trace of its own.
-pub(crate) const IDENTITY: &str = "(identity)";
+pub(crate) const IDENTITY: &str = "loaded_graph";
 /// The latest reasons for traces that the report shows.
 const MAX_REASONS: usize = 32;
 

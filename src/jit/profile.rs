@@ -4,6 +4,7 @@ use crate::backend::timeline::{Run, Timeline};
 use crate::error::{Error, Result};
 use crate::platform::Instant;
 use crate::shape::Size;
+use indexmap::IndexMap;
 use rustc_hash::FxHashMap;
 use std::fmt;
 use std::path::Path;
@@ -31,7 +32,7 @@ pub fn profile<R>(work: impl FnOnce() -> R) -> (R, Profile) {
     (result, Profile::new(start.elapsed(), start, &timeline.finish()))
 }
 
-/// What [`profile`] saw. It prints as a table, with the slowest kernel first.
+/// What [`profile`] saw. It prints as tables, of the time by kind of kernel and of the slowest kernels. `{:#}` lists all.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Profile {
@@ -127,30 +128,44 @@ impl Profile {
 
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const LONGEST_NAME: usize = 40;
+        const MAX_NAME_LEN: usize = 40;
+        let [max_kinds, max_kernels] = if f.alternate() { [usize::MAX; 2] } else { [12, 25] };
         let mut kernels = Vec::from_iter(&self.kernels);
         kernels.sort_by_key(|kernel| std::cmp::Reverse(kernel.time));
         let total: Duration = kernels.iter().map(|kernel| kernel.time).sum();
+        let share = |time: Duration| 100.0 * time.as_secs_f64() / total.as_secs_f64().max(1e-9);
+        let flops = kernels.iter().map(|kernel| kernel.flops).sum::<u64>() as f64 / 1e6;
+        writeln!(f, "{} kernels do {flops:.1} MFLOP in {total:.2?}, of {:.2?} in all", kernels.len(), self.elapsed)?;
+
+        let mut kinds = IndexMap::<&str, (Duration, usize)>::new();
+        for kernel in &kernels {
+            let (time, count) = kinds.entry(&kernel.name).or_default();
+            (*time, *count) = (*time + kernel.time, *count + 1);
+        }
+        kinds.sort_by(|_, a, _, b| b.cmp(a));
+        writeln!(f, "\n share  kernels  kind")?;
+        for (name, (time, count)) in kinds.into_iter().take(max_kinds) {
+            writeln!(f, "{:5.1}% {count:8}  {name}", share(time))?;
+        }
+
+        let unlisted = kernels.split_off(max_kernels.min(kernels.len()));
         let width = |column: fn(&KernelProfile) -> usize| kernels.iter().map(|own| column(own)).fold(8, usize::max);
-        let (names, operands) = (width(|own| own.name.len().min(LONGEST_NAME)), width(|own| own.operands.len()));
-        writeln!(
+        let (names, operands) = (width(|own| own.name.len().min(MAX_NAME_LEN)), width(|own| own.operands.len()));
+        write!(
             f,
-            " share launches   mean µs     MFLOP  GFLOP/s        kB     GB/s  {:names$}  {:operands$}  line",
+            "\n share launches   mean µs     MFLOP  GFLOP/s        kB     GB/s  {:names$}  {:operands$}  line",
             "kernel", "operands"
         )?;
         for kernel in &kernels {
             let (seconds, launches) = (kernel.time.as_secs_f64().max(1e-9), kernel.launches as f64);
-            write!(
-                f,
-                "{:5.1}% {launches:8} {:9.2}",
-                100.0 * seconds / total.as_secs_f64().max(1e-9),
-                1e6 * seconds / launches
-            )?;
+            write!(f, "\n{:5.1}% {launches:8} {:9.2}", share(kernel.time), 1e6 * seconds / launches)?;
             write!(f, " {:9.3} {:8.1}", kernel.flops as f64 / launches / 1e6, kernel.flops as f64 / seconds / 1e9)?;
             write!(f, " {:9.1} {:8.1}", kernel.bytes as f64 / launches / 1e3, kernel.bytes as f64 / seconds / 1e9)?;
-            writeln!(f, "  {:names$.names$}  {:operands$}  {}", kernel.name, kernel.operands, kernel.line)?;
+            write!(f, "  {:names$.names$}  {:operands$}  {}", kernel.name, kernel.operands, kernel.line)?;
         }
-        let flops = kernels.iter().map(|kernel| kernel.flops).sum::<u64>() as f64 / 1e6;
-        write!(f, "{} kernels do {flops:.1} MFLOP in {total:.2?}, of {:.2?} in all", kernels.len(), self.elapsed)
+        if unlisted.is_empty() {
+            return Ok(());
+        }
+        write!(f, "\n{:5.1}% in {} more", share(unlisted.iter().map(|kernel| kernel.time).sum()), unlisted.len())
     }
 }

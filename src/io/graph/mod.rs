@@ -108,7 +108,7 @@ impl GraphCell {
         let origin = Origin::of("GraphCell");
         let call = SITE.begin(|walk| {
             walk.field("self", self);
-            walk.key(&inputs.len());
+            walk.field("inputs.len()", &inputs.len());
             inputs.iter().zip(&self.inputs).for_each(|(tensor, input)| walk.field(&input.name, *tensor));
         });
         call.finish(|| {
