@@ -4,7 +4,7 @@ use super::{Argument, Output, Parameter, Parts, Walk};
 use crate::dtype::DType;
 use crate::error::ensure;
 use crate::ops::split::sum_parts;
-use crate::ops::{Operand, concat, largest_magnitude, range_factor, stack, where_};
+use crate::ops::{Operand, concat, largest_magnitude, range_factor, scaled_squares, stack, where_};
 use crate::shape::guards::{TraceId, current_trace};
 use crate::shape::{ProcessGroup, Shard};
 use crate::sparse::RowTensor;
@@ -234,7 +234,7 @@ impl Gradients {
         let largest = self.figures(|gradient| largest_magnitude(&gradient.widened()), Tensor::max_keepdim)?.max(0);
         let factor = range_factor(&largest, 0.0);
         let squares = self.figures(
-            |gradient| (gradient.widened() * factor.to(gradient.device())).square().sum_all(),
+            |gradient| scaled_squares(&gradient.widened(), &factor.to(gradient.device())),
             Tensor::sum_keepdim,
         )?;
         Ok((factor.recip(), squares.sum(0).sqrt()))

@@ -82,7 +82,7 @@ pub(crate) use random::{
     state_of, suggest_seed, take_draws, uniform_part, words_of,
 };
 pub use random::{dropout, get_rng_state, set_rng_state, set_seed};
-pub(crate) use range::{largest_magnitude, mean_square, range_factor};
+pub(crate) use range::{largest_magnitude, mean_square, range_factor, scaled_squares};
 pub(crate) use reduce::wide_sum;
 pub(crate) use require::require;
 pub use resample::{Interpolation, adaptive_avg_pool, adaptive_max_pool, interpolate};

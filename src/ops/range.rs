@@ -31,8 +31,18 @@ pub(super) fn largest_along(x: &Tensor, axes: &[usize]) -> Tensor {
 
 /// As [`largest_along`], over all elements and without axes.
 pub(crate) fn largest_magnitude(x: &Tensor) -> Tensor {
-    let flat = x.flatten(0, -1);
-    largest_along(&flat, &[0]).squeeze(0)
+    let rows = largest_along(&as_matrix(x), &[1]);
+    extreme(&rows, &[0], |x, axes| x.max_keepdim(axes)).reshape(())
+}
+
+/// The sum of the squares of all elements, each times `factor`.
+pub(crate) fn scaled_squares(x: &Tensor, factor: &Tensor) -> Tensor {
+    (as_matrix(x) * factor).square().sum_keepdim(1).sum_all()
+}
+
+/// The reduction of a row joins the kernel that computes it, so nothing of the tensor's size is written.
+fn as_matrix(x: &Tensor) -> Tensor {
+    if x.rank() < 2 { x.flatten(0, -1).unsqueeze(0) } else { x.flatten(1, -1) }
 }
 
 fn extreme(x: &Tensor, axes: &[usize], fold: impl Fn(&Tensor, &[usize]) -> Tensor) -> Tensor {
