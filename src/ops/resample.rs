@@ -14,11 +14,13 @@ pub enum Interpolation {
     /// The element at `floor(position * old size / new size)`.
     Nearest,
     /// Linear, bilinear or trilinear.
+    #[doc(alias = "Bilinear", alias = "Trilinear")]
     Linear {
         /// Whether the centres of the first and last elements stay in place, rather than their outer edges.
         align_corners: bool,
     },
     /// Cubic or bicubic, by Keys's kernel with a = -0.75.
+    #[doc(alias = "Bicubic")]
     Cubic {
         /// As for [`Linear`](Self::Linear).
         align_corners: bool,

@@ -32,7 +32,10 @@ static KERNELS: Table<fn(&Call) -> Launch> = Table(&[
     ("paged_attention", MIXED, |c| plain(paged_attention::PagedAttention::new(c.level, &c.attributes, c.inputs))),
     ("rotate", SINGLE, |c| plain(rotate::Rotate::new(c.level, c.attributes.flag("interleaved"), c.inputs))),
     ("resample", SINGLE, |c| {
-        plain(resample::Resample::new(c.level, c.attributes.count("axis") as usize, c.inputs, c.outputs[0]))
+        plain(resample::Resample::new(c.level, c.attributes.count("axis") as usize, c.inputs, c.outputs[0], false))
+    }),
+    ("resample_gradient", SINGLE, |c| {
+        plain(resample::Resample::new(c.level, c.attributes.count("axis") as usize, c.inputs, c.outputs[0], true))
     }),
     ("linear", MIXED, |c| plain(linear::Linear::new(c.level, c.inputs))),
     ("quantized_linear", SINGLE, |c| plain(quantized::Product::new(c.level, c.inputs))),

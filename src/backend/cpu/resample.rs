@@ -1,4 +1,4 @@
-//! Weighted sums of slices along one axis, one line of the output at a time.
+//! Weighted sums of slices along one axis, one line of the output at a time. The gradient is such a sum too.
 
 use super::axes::{Axes, Axis};
 use super::chain::Strides;
@@ -25,22 +25,24 @@ pub(super) struct Resample {
     stride: isize,
     /// Of the positions and of the weights.
     tap_strides: [[isize; 2]; 2],
+    is_gradient: bool,
 }
 
 impl Resample {
     /// The inputs are `i64` positions, their `f32` weights, and the `f32` array.
-    pub fn new(level: Level, axis: usize, inputs: &[Operand], output: Operand) -> Self {
+    pub fn new(level: Level, axis: usize, inputs: &[Operand], output: Operand, is_gradient: bool) -> Self {
         let mut strides = Strides::from_slice(inputs[2].strides);
         let stride = std::mem::take(&mut strides[axis]);
         let along = Strides::from_iter((0..strides.len()).map(|other| isize::from(other == axis)));
         let mut lines = Axes::in_memory_order(output.shape, &[output.strides, &strides, &along]);
         let tap_strides = [0, 1].map(|input| [0, 1].map(|axis| inputs[input].strides[axis]));
-        let (taps, new_len, old_len) = (inputs[0].shape[0], output.shape[axis], inputs[2].shape[axis]);
-        Self { level, line: lines.pop(), lines, taps, new_len, old_len, stride, tap_strides }
+        let (taps, new_len, old_len) =
+            (inputs[0].shape[0], inputs[0].shape[1], if is_gradient { output } else { inputs[2] }.shape[axis]);
+        Self { level, line: lines.pop(), lines, taps, new_len, old_len, stride, tap_strides, is_gradient }
     }
 
-    /// Those of each new position in turn.
-    unsafe fn read_taps(&self, inputs: &[Address]) -> Result<Vec<Tap>> {
+    /// Those of each of the output's positions in turn, and how many each has.
+    unsafe fn read_taps(&self, inputs: &[Address]) -> Result<(Vec<Tap>, usize)> {
         let read = |index: usize| {
             let (tap, new) = ((index % self.taps) as isize, (index / self.taps) as isize);
             let [position, weight] = self.tap_strides.map(|strides| tap * strides[0] + new * strides[1]);
@@ -49,9 +51,25 @@ impl Resample {
                 unsafe { (*inputs[0].cast::<i64>().offset(position), *inputs[1].cast::<f32>().offset(weight)) };
             let len = self.old_len;
             ensure!((0..len as i64).contains(&position), Index, "index {position} is out of range for a size of {len}");
-            Ok((position as isize * self.stride, weight))
+            Ok((position as usize, new, weight))
         };
-        (0..self.taps * self.new_len).map(read).collect()
+        let given = (0..self.taps * self.new_len).map(read).collect::<Result<Vec<_>>>()?;
+        if !self.is_gradient {
+            return Ok((
+                given.iter().map(|&(old, _, weight)| (old as isize * self.stride, weight)).collect(),
+                self.taps,
+            ));
+        }
+        let mut lists = vec![Vec::<Tap>::new(); self.old_len];
+        for (old, new, weight) in given.into_iter().filter(|&(.., weight)| weight != 0.0) {
+            match lists[old].last_mut().filter(|(offset, _)| *offset == new * self.stride) {
+                Some((_, sum)) => *sum += weight,
+                None => lists[old].push((new * self.stride, weight)),
+            }
+        }
+        let count = lists.iter().map(Vec::len).max().unwrap_or(0);
+        let padded = |list: Vec<Tap>| list.into_iter().chain(std::iter::repeat((0, 0.0))).take(count);
+        Ok((lists.into_iter().flat_map(padded).collect(), count))
     }
 
     /// `count` is the number of taps, which the caller makes a constant where it can.
@@ -90,13 +108,14 @@ impl Kernel for Resample {
             return Ok(());
         }
         // SAFETY: the contract of `Kernel`.
-        let (taps, arrays, count) = (unsafe { self.read_taps(inputs)? }, [inputs[2], outputs[0]], self.lines.len());
-        let tasks = threads::tasks_for((count * self.line.len).saturating_mul(self.taps), GRAIN).min(count);
+        let ((taps, each), arrays, count) =
+            (unsafe { self.read_taps(inputs)? }, [inputs[2], outputs[0]], self.lines.len());
+        let tasks = threads::tasks_for((count * self.line.len).saturating_mul(each), GRAIN).min(count);
         threads::run(tasks, &|task| {
             let lines = threads::share(count, task, tasks);
             // SAFETY: as above, and tasks have different lines.
             vectorize!(self.level, |_simd| unsafe {
-                match self.taps {
+                match each {
                     2 => self.write(&taps, 2, arrays, lines),
                     4 => self.write(&taps, 4, arrays, lines),
                     count => self.write(&taps, count, arrays, lines),

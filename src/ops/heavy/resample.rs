@@ -1,13 +1,14 @@
 //! Weighted sums of slices along one axis, as every interpolation is.
 
-use super::{apply, elements, sizeless};
+use super::{apply, elements, gradient_kernel, sizeless};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::ir::{Attribute, Attributes, Order, Precision, Signature, Type, Types};
-use crate::shape::AxisList;
 use crate::shape::guards::all_equal;
+use crate::shape::{AxisList, Size, Sizes};
 use crate::tensor::Tensor;
 use crate::tensor::heavy::{Batch, Definition, Gradients, Row, Step};
+use std::sync::Arc;
 
 /// Up to so many taps, adding their terms one by one is cheaper than holding them all.
 const FEW_TAPS: i64 = 4;
@@ -59,8 +60,13 @@ impl Definition for Resample {
         }]))
     }
 
-    fn gradient(&self, _: &Step) -> Result<Option<Gradients>> {
-        Ok(None)
+    fn gradient(&self, step: &Step) -> Result<Option<Gradients>> {
+        if !step.can_use_kernels() || step.wanted[1] {
+            return Ok(None);
+        }
+        let gradient = ResampleGradient(*self, step.operands[2].ty()?.shape.clone());
+        let of_x = apply(gradient, DType::F32, &[&step.operands[0], &step.operands[1], &step.gradient(0)])?;
+        Ok(Some(vec![None, None, Some(of_x)]))
     }
 
     fn batch(&self, batch: &Batch) -> Result<Option<Vec<Tensor>>> {
@@ -68,3 +74,37 @@ impl Definition for Resample {
         Ok(Some(vec![apply(Self { axis: self.axis + 1 }, batch.heavy.precision.result, &[positions, weights, x])?]))
     }
 }
+
+/// From the positions, the weights and the result's gradient, to that of a tensor of this shape.
+struct ResampleGradient(Resample, Sizes);
+
+impl Signature for ResampleGradient {
+    fn name(&self) -> &'static str {
+        "resample_gradient"
+    }
+
+    fn attributes(&self) -> Attributes {
+        [("axis", Attribute::Count(self.0.axis as u64)), ("shape", Attribute::Shape(self.1.clone()))].into()
+    }
+
+    fn map_sizes(&self, map: &dyn Fn(&Size) -> Size) -> Option<Arc<dyn Signature>> {
+        Some(Arc::new(Self(self.0, self.1.iter().map(map).collect())))
+    }
+
+    fn infer(&self, operands: &[&Type], precision: Precision) -> Result<Types> {
+        let (x, gradient) = (Type::new(precision.result, &self.1), operands[2]);
+        let result = self.0.infer(&[operands[0], operands[1], &x], precision)?.remove(0);
+        ensure!(all_equal(&result.shape, &gradient.shape), Shape, "the gradient must be {result}, not {gradient}");
+        Ok([x].into())
+    }
+
+    fn flops(&self, operands: &[AxisList], _: &[AxisList]) -> u64 {
+        self.0.flops(operands, &operands[2..])
+    }
+
+    fn order(&self, _: &Type) -> Order<'_> {
+        Order::LikeLastOperand
+    }
+}
+
+gradient_kernel!(ResampleGradient, |self, _batch| Ok(None));
