@@ -66,6 +66,10 @@ impl Cell for SequentialCell {
 }
 
 impl Dispatch for SequentialCell {
+    fn is_layer(&self) -> bool {
+        self.cells.iter().all(|cell| cell.is_layer())
+    }
+
     fn jit_site(&self) -> Option<&'static Site> {
         None
     }

@@ -285,8 +285,7 @@ impl<S: Simd> Vector<S> {
     /// Zero in the negative lanes; NaN stays NaN.
     #[inline(always)]
     pub fn relu(self) -> Self {
-        let zero = self.simd.splat_f32s(0.0);
-        Self { raw: self.simd.select_f32s(self.simd.less_than_f32s(self.raw, zero), zero, self.raw), ..self }
+        self.at_least(self.constant(0.0))
     }
 
     /// The sum of the lanes.

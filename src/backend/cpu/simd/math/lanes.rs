@@ -5,6 +5,22 @@ use pulp::Simd;
 
 const SIGN: u32 = 1 << 31;
 
+/// Returns a minimum or a maximum by one instruction, which gives its second operand for a NaN and for two zeros.
+macro_rules! on_x86 {
+    ($x:ident, $avx512:ident, $avx:ident, $bound:ident) => {
+        #[cfg(target_arch = "x86_64")]
+        {
+            use {crate::backend::cpu::simd::token, bytemuck::cast};
+            if let Some(pulp::x86::V4 { avx512f, .. }) = token($x.simd) {
+                return Self { raw: cast(avx512f.$avx512(cast($bound.raw), cast($x.raw))), ..$x };
+            }
+            if let Some(pulp::x86::V3 { avx, .. }) = token($x.simd) {
+                return Self { raw: cast(avx.$avx(cast($bound.raw), cast($x.raw))), ..$x };
+            }
+        }
+    };
+}
+
 impl<S: Simd> Vector<S> {
     /// `value` in every lane of a vector like this one.
     #[inline(always)]
@@ -37,12 +53,14 @@ impl<S: Simd> Vector<S> {
     /// The larger of each pair, or `self` where either is NaN.
     #[inline(always)]
     pub fn at_least(self, bound: Self) -> Self {
+        on_x86!(self, _mm512_max_ps, _mm256_max_ps, bound);
         bound.when(self.less(bound), self)
     }
 
     /// The smaller of each pair, or `self` where either is NaN.
     #[inline(always)]
     pub fn at_most(self, bound: Self) -> Self {
+        on_x86!(self, _mm512_min_ps, _mm256_min_ps, bound);
         bound.when(bound.less(self), self)
     }
 
