@@ -47,6 +47,9 @@ pub(super) trait Backend: Any + Send + Sync {
     /// Whether it has a kernel for the operation, where its operands and then its results have these types.
     fn has_kernel(&self, heavy: &Heavy, types: &[DType]) -> bool;
 
+    /// Whether its convolutions can apply a batch norm and a ceiling, and run in chains.
+    fn fuses_convolutions(&self) -> bool;
+
     /// The order in memory, outermost axis first, for the images around a convolution of about these sizes.
     fn image_order(&self, images: &[usize], weights: &[usize], groups: usize) -> AxisList;
 

@@ -181,6 +181,10 @@ impl Target for Device {
         true
     }
 
+    fn fuses_convolutions(&self) -> bool {
+        self.backend().fuses_convolutions()
+    }
+
     fn evaluate(&self, op: &Op, operands: &[&Literal]) -> Option<Literal> {
         let load = |literal: &&Literal| Array::from_bytes(Self::CPU, literal.ty.clone(), &literal.bytes).ok();
         let operands: Vec<_> = operands.iter().map(load).collect::<Option<_>>()?;

@@ -23,7 +23,7 @@ pub(super) fn absorb(graph: &Graph, target: &dyn Target) -> Graph {
                 node.operands[0] = before_widening(new, node.operands[0], MAX_VIEWS).unwrap_or(node.operands[0]);
             }
             Op::Heavy(heavy) if heavy.is_built_in() => {
-                let terms = usize::from(heavy.epilogue.bias) + usize::from(heavy.epilogue.addend);
+                let terms = heavy.epilogue.vectors() + usize::from(heavy.epilogue.addend);
                 for position in 0..node.operands.len() - terms {
                     let wide = node.operands[position];
                     node.operands[position] = before_widening(new, wide, MAX_VIEWS).unwrap_or(wide);

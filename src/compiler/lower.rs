@@ -101,16 +101,14 @@ impl Plan {
     fn kernel(&mut self, node: &Node, mut operands: SmallVec<[Place; 2]>, order: Option<&AxisList>) -> Places {
         let results: Places = node.types.iter().map(|ty| self.buffer(Home::Slot(0), ty, order)).collect();
         let mut written = results.clone();
-        let Epilogue { bias, addend, .. } =
-            if let Op::Heavy(heavy) = &node.op { heavy.epilogue } else { Epilogue::default() };
+        let epilogue @ Epilogue { addend, .. } =
+            if let Op::Heavy(heavy) = &node.op { heavy.epilogue } else { Epilogue::NONE };
         let last = operands.len().saturating_sub(1);
         for (position, operand) in operands.iter_mut().enumerate() {
-            if node.op.needs_row_major(position) && !operand.layout.is_row_major() {
+            let is_vector = (2..2 + epilogue.vectors()).contains(&position);
+            if (is_vector || node.op.needs_row_major(position)) && !operand.layout.is_row_major() {
                 *operand = self.copy(operand, None, &node.origin);
             }
-        }
-        if bias && !operands[2].layout.is_row_major() {
-            operands[2] = self.copy(&operands[2], None, &node.origin);
         }
         if addend && !operands[last].layout.has_strides_of(&results[0].layout, &results[0].ty.shape) {
             operands[last] = self.copy(&operands[last], order, &node.origin);

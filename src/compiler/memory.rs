@@ -8,11 +8,21 @@ use std::collections::BTreeMap;
 /// What lives for more steps than this takes only a slot of about its size: it would keep a larger one from others.
 const LONG_LIFE: usize = 16;
 
+/// The buffers that are in use at a step: its own, and at the end of a chain those of all of it.
+fn touched(plan: &Plan, index: usize) -> impl Iterator<Item = usize> {
+    let first =
+        plan.chains.binary_search_by_key(&(index + 1), |chain| chain.end).map_or(index, |at| plan.chains[at].start);
+    plan.steps[first..=index]
+        .iter()
+        .flat_map(|step| step.operands.iter().chain(&step.results))
+        .map(|place| place.buffer)
+}
+
 /// For each buffer, the last step that touches it. Outputs outlive every step.
 fn last_uses(plan: &Plan) -> Vec<usize> {
     let mut last = vec![0; plan.buffers.len()];
-    for (index, step) in plan.steps.iter().enumerate() {
-        step.operands.iter().chain(&step.results).for_each(|place| last[place.buffer] = index);
+    for index in 0..plan.steps.len() {
+        touched(plan, index).for_each(|buffer| last[buffer] = index);
     }
     plan.outputs.iter().for_each(|place| last[place.buffer] = usize::MAX);
     last
@@ -92,10 +102,9 @@ pub(super) fn assign_slots(plan: &mut Plan, estimate: &dyn Fn(&Size) -> i64) {
             sizes[slot] = sizes[slot].max(bytes);
             plan.buffers[buffer].home = Home::Slot(slot);
         }
-        let step = &plan.steps[index];
-        for place in step.operands.iter().chain(&step.results) {
-            if let (Home::Slot(slot), true) = (&plan.buffers[place.buffer].home, last[place.buffer] == index) {
-                last[place.buffer] = usize::MAX;
+        for buffer in touched(plan, index) {
+            if let (Home::Slot(slot), true) = (&plan.buffers[buffer].home, last[buffer] == index) {
+                last[buffer] = usize::MAX;
                 free.entry(sizes[*slot]).or_default().push(*slot);
             }
         }

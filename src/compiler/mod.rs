@@ -3,6 +3,7 @@
 //! A graph with control flow is first cut into [`stages`].
 
 mod casts;
+mod chains;
 mod cost;
 #[cfg(feature = "compile-cache")]
 pub(crate) mod disk;
@@ -47,6 +48,11 @@ pub(crate) trait Target {
     /// Whether its reductions can give `f32` from half precision.
     fn has_widening_reductions(&self) -> bool;
 
+    /// Whether its convolutions can apply a batch norm and a ceiling, and run in chains.
+    fn fuses_convolutions(&self) -> bool {
+        false
+    }
+
     /// Computes an operation on constants, unless that fails.
     fn evaluate(&self, _op: &Op, _operands: &[&Literal]) -> Option<Literal> {
         None
@@ -90,7 +96,7 @@ const PASSES: &[Pass] = &[
     Pass { name: "simplification", level: Level::O0, rule: |graph, _| simplify::simplify(graph) },
     Pass { name: "common subexpressions", level: Level::O0, rule: |graph, _| rewrite::share_common(graph) },
     Pass { name: "dead code", level: Level::O0, rule: |graph, _| rewrite::remove_dead_code(graph) },
-    Pass { name: "epilogues", level: Level::O1, rule: |graph, _| epilogue::absorb(graph) },
+    Pass { name: "epilogues", level: Level::O1, rule: epilogue::absorb },
     Pass { name: "dead code", level: Level::O1, rule: |graph, _| rewrite::remove_dead_code(graph) },
     Pass { name: "casts", level: Level::O1, rule: casts::absorb },
     Pass { name: "dead code", level: Level::O1, rule: |graph, _| rewrite::remove_dead_code(graph) },
@@ -131,6 +137,9 @@ pub(crate) fn plan(graph: &Graph, roles: &[Role], examples: &[i64], target: &dyn
     let estimate = |size: &crate::shape::Size| size.evaluate(&examples).unwrap_or(1);
     let deferred = graph.nodes.iter().any(|node| node.op == Op::PutRows).then(|| rewrite::defer_writes(graph));
     let mut plan = lower::lower(deferred.as_ref().unwrap_or(graph), roles, target, &estimate);
+    if target.fuses_convolutions() {
+        chains::gather(&mut plan);
+    }
     memory::reuse_parameters(&mut plan);
     memory::assign_slots(&mut plan, &estimate);
     plan

@@ -5,6 +5,7 @@ use crate::error::Origin;
 use crate::ir::{Literal, Op, Type};
 use crate::shape::Size;
 use smallvec::SmallVec;
+use std::ops::Range;
 use std::sync::Arc;
 
 #[derive(Debug, Default)]
@@ -13,6 +14,8 @@ pub(crate) struct Plan {
     pub roles: Vec<Role>,
     pub buffers: Vec<Buffer>,
     pub steps: Vec<Step>,
+    /// Runs of convolutions, each of which alone reads what the one before writes. None of their buffers share a slot.
+    pub chains: Vec<Range<usize>>,
     /// Each is row-major, and fills a buffer whose home is an input or a result, or starts one that is appended to.
     pub outputs: Vec<Place>,
     /// The number of slots in the arena. A slot is as large as the largest of its buffers.

@@ -4,7 +4,7 @@
 use super::rewrite::{keep, rewrite};
 use crate::dtype::Number;
 use crate::error::Origin;
-use crate::ir::{Binary, Graph, Node, Op, Span, Type, Unary, Value, Values};
+use crate::ir::{Binary, Compare, Graph, Node, Op, Span, Type, Unary, Value, Values};
 use crate::shape::{AxisList, Size};
 use smallvec::smallvec;
 
@@ -45,6 +45,7 @@ impl Builder<'_> {
     fn add(&mut self, op: Op, operands: Values, ty: Type) -> Value {
         self.unchanged(&op, &operands, &ty)
             .or_else(|| self.merged_views(&op, &operands, &ty))
+            .or_else(|| self.bounded(&op, &operands, &ty))
             .or_else(|| self.before_broadcast(&op, &operands, &ty))
             .or_else(|| self.joined(&op, &operands, &ty))
             .unwrap_or_else(|| {
@@ -81,6 +82,38 @@ impl Builder<'_> {
             (Op::Binary(Binary::Sub), &[_, y]) if self.is_filled_with(y, 0.0) => Some(x),
             _ => None,
         }
+    }
+
+    /// Turns the choices that `clamp` and `relu6` are made of, for the sake of their gradients, into a minimum or a maximum.
+    fn bounded(&mut self, op: &Op, operands: &[Value], ty: &Type) -> Option<Value> {
+        let (Op::Select, &[condition, then, otherwise]) = (op, operands) else { return None };
+        let pair = |value, op: Op| {
+            let node = self.graph.node(value);
+            (node.op == op).then(|| [node.operands[0], node.operands[1]])
+        };
+        let number = |value| match self.graph.node(value).op {
+            Op::Fill(Number::Float(number), ref filled) if filled == ty && !number.is_nan() => Some(number),
+            _ => None,
+        };
+        let is_same = |a, b| number(a).is_some_and(|a| Some(a.to_bits()) == number(b).map(f64::to_bits));
+        let (op, operands): (_, Values) = if let Some([bound, x]) = pair(condition, Op::Compare(Compare::Le)) {
+            let rectified = self.graph.node(otherwise);
+            let is_relu = rectified.op == Op::Unary(Unary::Relu) && rectified.operands[0] == x;
+            (is_relu && is_same(bound, then) && number(bound)? > 0.0)
+                .then_some((Op::Binary(Binary::Min), smallvec![otherwise, bound]))?
+        } else {
+            let [within, is_nan] = pair(condition, Op::Binary(Binary::Or))?;
+            let [low, high] = pair(within, Op::Compare(Compare::Le))?;
+            let (bound, binary) = if low == then { (high, Binary::Min) } else { (low, Binary::Max) };
+            let keeps_nan = pair(is_nan, Op::Compare(Compare::Ne))? == [then; 2];
+            match number(bound).filter(|_| keeps_nan && [low, high].contains(&then) && is_same(bound, otherwise))? {
+                zero if zero.to_bits() == 0 && binary == Binary::Max => (Op::Unary(Unary::Relu), smallvec![then]),
+                // Either of two zeros may count as the smaller.
+                0.0 => return None,
+                _ => (Op::Binary(binary), smallvec![then, bound]),
+            }
+        };
+        Some(self.add(op, operands, ty.clone()))
     }
 
     fn merged_views(&mut self, op: &Op, operands: &[Value], ty: &Type) -> Option<Value> {

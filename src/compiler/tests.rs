@@ -92,6 +92,25 @@ fn the_passes_leave_few_kernels_and_the_planner_few_slots() {
     }
 }
 
+#[test]
+fn norms_and_bounds_join_convolutions_and_those_form_a_chain() {
+    let inputs =
+        [Tensor::ones([1, 4, 5, 5]), Tensor::ones([4, 4, 1, 1]), Tensor::ones([4, 1, 3, 3]), Tensor::ones([4])];
+    let [x, dense, depthwise, ones] = &inputs;
+    let (graph, tensors, symbols) = traced(&inputs, || {
+        let layer = |x: &Tensor, weights, groups, epsilon| {
+            let sums = crate::ops::conv2d(x, weights, None, &crate::ops::Conv2dOptions::new().groups(groups));
+            crate::ops::batch_norm(&sums, ones, ones, ones, ones, epsilon)
+        };
+        vec![layer(&layer(&layer(x, dense, 1, 0.1).relu6(), depthwise, 4, 0.2).clamp(0, 6), dense, 1, 0.3).exp()]
+    });
+    let graph = Level::O2.optimise(graph.map_sizes(&|size| size.evaluate(&symbols).unwrap().into()), &Device::CPU);
+    let plan = plan(&graph, &vec![Role::Argument; tensors.len()], &symbols, &Device::CPU);
+    let [chain] = &plan.chains[..] else { panic!("{plan:?}") };
+    let steps = Vec::from_iter(plan.steps[chain.clone()].iter().map(|step| step.op.operations().join(" ")));
+    assert_eq!(steps, ["conv norm relu min", "conv norm relu min", "conv norm"]);
+}
+
 /// The plan of `function` for any sizes, and the values of its symbols.
 fn whole_plan(inputs: &[Tensor], function: impl FnOnce() -> Vec<Tensor>) -> (Compiled, Vec<i64>) {
     let (graph, inputs, symbols) = traced(inputs, function);

@@ -111,17 +111,31 @@ pub(crate) enum Order<'a> {
     },
 }
 
-/// What a product or a convolution does to each sum before it rounds and stores it, in this order. The bias and the addend
+/// What a product or a convolution does to each sum before it rounds and stores it, in this order. The vectors and the addend
 /// follow the other operands, and have the accumulator's type. Only the compiler sets these.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Epilogue {
     /// Adds a contiguous vector with one element for each column or output channel.
     pub bias: bool,
+    /// A batch norm, by three more such vectors: subtracts the first, multiplies by the second and adds the third. It is only
+    /// for the convolutions of a back end that fuses them, and so is the ceiling.
+    pub norm: bool,
     /// Adds an array with the output's shape, strides and type.
     pub addend: bool,
     /// Replaces negative numbers by zero; NaN stays NaN.
     pub relu: bool,
+    /// The bits of a positive `f32` that replaces larger numbers, after a ReLU.
+    pub ceiling: Option<u32>,
+}
+
+impl Epilogue {
+    pub const NONE: Self = Self { bias: false, norm: false, addend: false, relu: false, ceiling: None };
+
+    /// The number of vectors among the operands.
+    pub fn vectors(self) -> usize {
+        usize::from(self.bias) + 3 * usize::from(self.norm)
+    }
 }
 
 #[derive(Clone)]

@@ -41,7 +41,13 @@ impl Op {
             }
             Self::Heavy(heavy) => {
                 let epilogue = heavy.epilogue;
-                let extras = [(epilogue.bias, "bias"), (epilogue.addend, "add"), (epilogue.relu, "relu")];
+                let extras = [
+                    (epilogue.bias, "bias"),
+                    (epilogue.norm, "norm"),
+                    (epilogue.addend, "add"),
+                    (epilogue.relu, "relu"),
+                    (epilogue.ceiling.is_some(), "min"),
+                ];
                 let extras = extras.into_iter().filter(|extra| extra.0).map(|extra| extra.1.into());
                 [self.name()].into_iter().chain(extras).collect()
             }

@@ -136,7 +136,7 @@ impl Heavy {
             signature.downcast_ref::<D>().expect("a signature keeps its type")
         }
         let (rules, precision): (&'static Rules, _) = (const { &(rules::<D> as Rules) }, Precision::of(result));
-        Self { signature: definition, rules, precision, epilogue: Epilogue::default(), decomposition: None }
+        Self { signature: definition, rules, precision, epilogue: Epilogue::NONE, decomposition: None }
     }
 
     pub fn definition(&self) -> &dyn Definition {

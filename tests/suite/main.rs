@@ -17,6 +17,7 @@ mod conveniences;
 mod conversion;
 mod custom;
 mod data;
+mod epilogues;
 mod errors;
 mod exports;
 mod generation;

@@ -67,6 +67,10 @@ impl Backend for Host {
         heavy::has_kernel(heavy, types)
     }
 
+    fn fuses_convolutions(&self) -> bool {
+        true
+    }
+
     fn image_order(&self, images: &[usize], weights: &[usize], groups: usize) -> AxisList {
         conv::preferred_order(Level::chosen(), images, weights, groups)
     }

@@ -1,7 +1,10 @@
 //! A plan bound to exact sizes: prepared kernels, and an offset for each of their operands.
 
 use super::arena::{Arena, with_arena};
+use super::conv::Bands;
+use super::kernel::Address;
 use super::memory::{ALIGN, out_of_memory};
+use super::packing::{Packing, Replacement};
 use super::prepare::{Geometry, Launch, Weights, prepare};
 use super::storage::Storage;
 use super::threads::num_threads;
@@ -52,6 +55,55 @@ struct BoundStep {
     results: usize,
     /// The input that holds the kernel's weights, and how it takes them.
     weights: Option<(usize, Weights)>,
+    /// What runs it together with the next steps, and how many they are in all.
+    chain: Option<Box<(Bands, usize)>>,
+}
+
+impl BoundStep {
+    /// Its packed weights and their first column, if there are any. `replacement` keeps them alive.
+    ///
+    /// # Safety
+    /// `operands` are the step's, among these `inputs`.
+    #[inline]
+    unsafe fn packed<'a>(
+        &'a self,
+        inputs: &[&'a Array],
+        operands: &[Address],
+        replacement: &'a mut Option<Arc<Replacement>>,
+    ) -> Option<(&'a Packing, usize)> {
+        let (index, weights) = self.weights.as_ref()?;
+        let storage = inputs[*index].storage.host();
+        match weights {
+            // SAFETY: the form is that of the second operand.
+            Weights::Copied(form) => unsafe { storage.packings().copy(operands[1], form) }.map(|packing| (packing, 0)),
+            Weights::Replaced { form, column, gains } => {
+                // SAFETY: both are of one storage.
+                *replacement = unsafe { storage.packings().replacement(form, *gains, storage.place()) };
+                replacement.as_ref().map(|replacement| (&replacement.packing, *column))
+            }
+        }
+    }
+}
+
+/// # Safety
+/// `places` are the operands and the results of the chain's `members`.
+#[inline(never)]
+unsafe fn run_chain(
+    bands: &Bands,
+    members: &[BoundStep],
+    places: Vec<(&[Address], &[Address])>,
+    inputs: &[&Array],
+) -> Result<()> {
+    let mut replacements = vec![None; members.len()];
+    let links = members.iter().zip(places).zip(&mut replacements).map(|((step, (operands, results)), replacement)| {
+        // SAFETY: the caller's promise.
+        match unsafe { step.packed(inputs, operands, replacement) } {
+            Some((Packing::Filters(packed), _)) => (operands, results, Some(packed)),
+            _ => (operands, results, None),
+        }
+    });
+    // SAFETY: the caller's promise.
+    unsafe { bands.run(&Vec::from_iter(links)) }
 }
 
 impl contract::Executable for Executable {
@@ -108,6 +160,12 @@ impl Executable {
         let steps =
             plan.steps.iter().map(|step| bind_step(plan, step, &sizes).map_err(|error| sizes.blame(error, step)));
         let mut steps = steps.collect::<Result<Vec<_>>>()?;
+        for chain in &plan.chains {
+            let convolution =
+                |step: &BoundStep| if let Launch::Convolution(conv) = &step.launch { Some(conv.clone()) } else { None };
+            let bands = steps[chain.clone()].iter().map(convolution).collect::<Option<_>>().and_then(Bands::new);
+            steps[chain.start].chain = bands.map(|bands| Box::new((bands, chain.len())));
+        }
         let inputs = sizes.inputs(plan)?.into_iter().zip(settle_weights(plan, &mut steps));
         let inputs = inputs.map(|(ty, is_replaceable)| Some(Input { ty: ty?, is_replaceable })).collect();
         let outputs =
@@ -196,26 +254,29 @@ impl Executable {
     fn launch(&self, arena: &Arena, inputs: &[&Array]) -> Result<()> {
         let (mut addresses, mut stopwatch) = (&arena.addresses[..], Stopwatch::new(&self.plan, &self.symbols));
         stopwatch.iter_mut().for_each(Stopwatch::lap);
-        for (step, planned) in self.steps.iter().zip(&self.plan.steps) {
+        let mut next = |step: &BoundStep| {
             let (operands, rest) = addresses.split_at(step.operands);
             let (results, rest) = rest.split_at(step.results);
             addresses = rest;
-            let replacement;
-            let packed = match step.weights.as_ref().map(|(index, weights)| (inputs[*index].storage.host(), weights)) {
-                None => None,
-                Some((storage, Weights::Copied(form))) => {
-                    // SAFETY: the form is that of the second operand.
-                    unsafe { storage.packings().copy(operands[1], form) }.map(|packing| (packing, 0))
-                }
-                Some((storage, Weights::Replaced { form, column, gains })) => {
-                    // SAFETY: both are of one storage.
-                    replacement = unsafe { storage.packings().replacement(form, *gains, storage.place()) };
-                    replacement.as_ref().map(|replacement| (&replacement.packing, *column))
+            (operands, results)
+        };
+        let mut index = 0;
+        while let Some(step) = self.steps.get(index) {
+            let planned = &self.plan.steps[index];
+            // SAFETY: the plan gives each buffer memory of its own from the step that writes it to the last that
+            // reads it, or to the end of a chain, and lets only kernels that allow it write over an operand.
+            let outcome = unsafe {
+                // A profile times the steps of a chain one by one.
+                if let Some((bands, len)) = step.chain.as_deref().filter(|_| stopwatch.is_none()) {
+                    let members = &self.steps[index..][..*len];
+                    index += len;
+                    run_chain(bands, members, members.iter().map(&mut next).collect(), inputs)
+                } else {
+                    let ((operands, results), mut replacement) = (next(step), None);
+                    index += 1;
+                    step.launch.run(operands, results, step.packed(inputs, operands, &mut replacement))
                 }
             };
-            // SAFETY: the plan gives each buffer memory of its own from the step that writes it to the last that
-            // reads it, and lets only kernels that allow it write over an operand.
-            let outcome = unsafe { step.launch.run(operands, results, packed) };
             outcome.map_err(|error| Sizes::new(&self.symbols).blame(error, planned))?;
             stopwatch.iter_mut().for_each(Stopwatch::lap);
         }
@@ -268,5 +329,5 @@ fn bind_step(plan: &Plan, step: &Step, sizes: &Sizes) -> Result<BoundStep> {
         }
         _ => None,
     });
-    Ok(BoundStep { launch, operands: operands.len(), results: results.len(), weights })
+    Ok(BoundStep { launch, operands: operands.len(), results: results.len(), weights, chain: None })
 }

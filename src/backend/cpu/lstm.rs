@@ -60,7 +60,7 @@ impl Steps {
         let (count, tasks) = if are_apart && threads > 1 { (count, directions * count) } else { (1, 1) };
         let part = |part: usize| {
             let (rows, epilogue) =
-                (threads::share(batch, part, count), Epilogue { addend: !is_backward, ..Epilogue::default() });
+                (threads::share(batch, part, count), Epilogue { addend: !is_backward, ..Epilogue::NONE });
             let (shapes, steps) = (shape.map(|len| [rows.len(), len]), shape.map(|len| [len as isize, 1]));
             let [a, out] = [0, 1].map(|at| Operand { dtype: DType::F32, shape: &shapes[at], strides: &steps[at] });
             (

@@ -94,6 +94,10 @@ impl Backend for Runtime {
         kernels::has_kernel(&self.capabilities, heavy, types)
     }
 
+    fn fuses_convolutions(&self) -> bool {
+        false
+    }
+
     fn image_order(&self, _: &[usize], weights: &[usize], groups: usize) -> AxisList {
         if kernels::wants_channels_last(&self.capabilities, weights, groups) { [0, 2, 3, 1] } else { [0, 1, 2, 3] }
             .into()

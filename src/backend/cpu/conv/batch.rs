@@ -1,7 +1,7 @@
 //! Gathers with vectors over the batch. A product computes one pixel: its rows are the target's channels and its
 //! scalars are the weights, read where they lie. Every lane is in use however few the channels are.
 
-use super::product::{Bias, Loop, Product, Row, SCALAR, block_width};
+use super::product::{Loop, Product, Row, SCALAR, Start, block_width};
 use super::{Arrays, Gather, at, offset};
 use crate::backend::cpu::threads;
 
@@ -43,10 +43,9 @@ unsafe fn run_pixel(gather: &Gather, arrays: Arrays, rows: &[Row], block: usize,
         let (source, target, width) =
             (source + first as isize, target + first as isize, block.min(gather.batch - first));
         let mut product = Product::new(weights, at(arrays.source, source), loops, width, at(arrays.target, target));
-        product.bias =
-            arrays.bias.map_or(Bias::None, |bias| Bias::PerRow(at(bias, (group * filters.targets) as isize)));
-        product.addend = arrays.addend.map_or(std::ptr::null(), |addend| at(addend, target));
-        product.relu = arrays.relu;
+        let channel = group * filters.targets;
+        product.start = arrays.bias.map_or(Start::Zero, |bias| Start::Bias(at(bias, channel as isize)));
+        (product.finish, product.rows_are_channels) = (arrays.finish.skip(channel, target), true);
         // SAFETY: the reaches keep the loops within the source and the weights.
         unsafe { product.run::<SCALAR>(gather.level, rows) };
         first += block;

@@ -1,7 +1,7 @@
 //! Gathers with vectors over the target's channels, from weights packed into panels. The rows of a product are pixels
 //! that reach the same taps, wherever they lie: borders and strided gradients need no padding and waste no work.
 
-use super::product::{Bias, LANEWISE, Loop, Product, Row, SCALAR, block_width, even_part};
+use super::product::{LANEWISE, Loop, Product, Row, SCALAR, Start, block_width, even_part};
 use super::sweep::{Reach, Sweep};
 use super::{Arrays, Filters, Gather, at, offset};
 use crate::backend::cpu::kernel::Address;
@@ -37,7 +37,10 @@ struct Class {
 
 impl Panels {
     pub fn new(level: Level, filters: Filters) -> Self {
-        let width = block_width(level, filters.vector_len());
+        Self::of_width(filters, block_width(level, filters.vector_len()))
+    }
+
+    pub fn of_width(filters: Filters, width: usize) -> Self {
         let depth = even_part(filters.sources, PANEL_TERMS / filters.taps().max(1));
         let columns_per_group = filters.vector_len().div_ceil(width);
         let columns = columns_per_group * if filters.is_depthwise() { 1 } else { filters.groups };
@@ -122,31 +125,39 @@ impl Panels {
     pub unsafe fn run(&self, gather: &Gather, arrays: Arrays, chosen: Option<&[usize]>) {
         let pixels = chosen.map_or_else(|| gather.pixels(), <[_]>::len);
         let tasks = gather.filters.tasks(pixels);
-        let schedule = Schedule::new(pixels, BAND, self.columns, tasks);
-        let kinds = gather.sweeps.each_ref().map(Kinds::new);
+        let Filters { groups, targets, sources, .. } = gather.filters;
+        let is_few = Schedule::prefers_columns(pixels, (groups * targets).max(sources * gather.filters.taps()));
+        let schedule = Schedule::new(pixels, [if is_few { BAND } else { 0 }, BAND], self.columns, tasks);
         threads::run(tasks, &|task| {
-            let (bands, columns) = schedule.of_task(task);
-            let class = |down, across| Class { reaches: [down, across], rows: Vec::new() };
-            let classes = kinds[0]
-                .reaches
-                .iter()
-                .flat_map(|&down| kinds[1].reaches.iter().map(move |&across| class(down, across)));
-            let mut classes: Vec<Class> = classes.collect();
+            let ((bands, columns), mut classes) = (schedule.of_task(task), Classes::new(gather));
             for band in bands {
-                classes.iter_mut().for_each(|class| class.rows.clear());
                 match chosen {
-                    Some(chosen) => {
-                        chosen[band].iter().for_each(|&at| classify(gather, &kinds, at..at + 1, &mut classes))
-                    }
-                    None => classify(gather, &kinds, band, &mut classes),
+                    Some(chosen) => classes.fill(gather, chosen[band].iter().map(|&at| at..at + 1)),
+                    None => classes.fill(gather, [band]),
                 }
-                let panels = columns.start * self.layers..columns.end * self.layers;
-                for panel in panels.clone() {
-                    // SAFETY: the caller's promise, and tasks take different pixels or different channels.
-                    unsafe { self.run_panel(gather, arrays, panel, panel + 1 < panels.end, &classes) }
-                }
+                // SAFETY: the caller's promise, and tasks take different pixels or different channels.
+                unsafe { self.run_columns(gather, arrays, columns.clone(), &classes) }
             }
         });
+    }
+
+    /// Computes some lines of the target, counted over all images, on this thread.
+    ///
+    /// # Safety
+    /// As for [`Self::run`], for those lines and the ones that they reach.
+    pub unsafe fn run_lines(&self, gather: &Gather, arrays: Arrays, lines: Range<usize>, classes: &mut Classes) {
+        let width = gather.sweeps[1].reaches.len();
+        classes.fill(gather, std::iter::once(lines.start * width..lines.end * width));
+        // SAFETY: the caller's promise.
+        unsafe { self.run_columns(gather, arrays, 0..self.columns, classes) }
+    }
+
+    unsafe fn run_columns(&self, gather: &Gather, arrays: Arrays, columns: Range<usize>, classes: &Classes) {
+        let panels = columns.start * self.layers..columns.end * self.layers;
+        for panel in panels.clone() {
+            // SAFETY: the caller's promise.
+            unsafe { self.run_panel(gather, arrays, panel, panel + 1 < panels.end, &classes.list) }
+        }
     }
 
     /// # Safety
@@ -164,12 +175,13 @@ impl Panels {
             width,
             at(arrays.target, channel),
         );
-        product.bias = arrays.bias.filter(|_| layer == 0).map_or(Bias::None, |bias| Bias::PerLane(at(bias, channel)));
-        let addend = if layer == 0 { arrays.addend } else { Some(arrays.target) };
-        product.addend = addend.map_or(std::ptr::null(), |addend| at(addend, channel));
-        product.relu = arrays.relu && layer + 1 == self.layers;
+        let bias = arrays.bias.map_or(Start::Zero, |bias| Start::Bias(at(bias, channel)));
+        product.start = if layer == 0 { bias } else { Start::Output };
+        if layer + 1 == self.layers {
+            product.finish = arrays.finish.skip(channel as usize, channel);
+        }
         if another {
-            product.fetch_next(self.len, classes.iter().map(|class| class.rows.len()).sum());
+            product.fetch_next(self.len, classes.iter().map(|class| class.rows.len()).sum::<usize>().max(1));
         }
         let channels =
             Loop { count: self.depth.min(filters.sources - layer * self.depth), left: 1, right: self.width as isize };
@@ -197,9 +209,14 @@ pub(super) struct Schedule {
 }
 
 impl Schedule {
-    /// A target that fits in one band is shared out by columns, so that each thread reads only its own weights.
-    pub fn new(len: usize, band: usize, columns: usize, tasks: usize) -> Self {
-        let by_columns = len <= band && (columns.is_multiple_of(tasks) || columns > 4 * tasks || len < 6 * tasks);
+    /// Whether so many pixels are few beside the weights of a layer that is this wide.
+    pub fn prefers_columns(pixels: usize, channels: usize) -> bool {
+        pixels <= BAND && 4 * pixels < channels
+    }
+
+    /// A target of at most `few` is shared out by columns, so that each thread reads only its own weights.
+    pub fn new(len: usize, [few, band]: [usize; 2], columns: usize, tasks: usize) -> Self {
+        let by_columns = len <= few && (columns.is_multiple_of(tasks) || columns > 4 * tasks || len < 6 * tasks);
         Self { len, bands: if by_columns { 1 } else { len.div_ceil(band).next_multiple_of(tasks) }, columns, tasks }
     }
 
@@ -235,17 +252,44 @@ impl Kinds {
     }
 }
 
+/// Some pixels, by the taps that they reach.
+pub(super) struct Classes {
+    kinds: [Kinds; 2],
+    list: Vec<Class>,
+}
+
+impl Classes {
+    pub fn new(gather: &Gather) -> Self {
+        let kinds = gather.sweeps.each_ref().map(Kinds::new);
+        let class = |down, across| Class { reaches: [down, across], rows: Vec::new() };
+        let line = |&down: &Reach| kinds[1].reaches.iter().map(move |&across| class(down, across));
+        Self { list: kinds[0].reaches.iter().flat_map(line).collect(), kinds }
+    }
+
+    fn fill(&mut self, gather: &Gather, pixels: impl IntoIterator<Item = Range<usize>>) {
+        self.list.iter_mut().for_each(|class| class.rows.clear());
+        pixels.into_iter().for_each(|pixels| classify(gather, &self.kinds, pixels, &mut self.list));
+    }
+}
+
 /// Adds the rows of `pixels` to their classes.
 fn classify(gather: &Gather, [down, across]: &[Kinds; 2], pixels: Range<usize>, classes: &mut [Class]) {
     let (height, width) = (down.of_position.len(), across.of_position.len());
     for line in pixels.start / width..pixels.end.div_ceil(width) {
         let (image, y) = (line / height, line % height);
         let classes = &mut classes[down.of_position[y] * across.reaches.len()..];
-        for x in pixels.start.saturating_sub(line * width)..width.min(pixels.end - line * width) {
-            let source = [image, 0, gather.sweeps[0].reaches[y].source, gather.sweeps[1].reaches[x].source];
-            let (left, output) =
-                (offset(source, gather.source.strides), offset([image, 0, y, x], gather.target.strides));
-            classes[across.of_position[x]].rows.push(Row { left, output });
+        let ([source, target], reaches) = ([gather.source.strides, gather.target.strides], &gather.sweeps[1].reaches);
+        let starts =
+            [offset([image, 0, gather.sweeps[0].reaches[y].source, 0], source), offset([image, 0, y, 0], target)];
+        let mut first = pixels.start.saturating_sub(line * width);
+        for run in across.of_position[first..width.min(pixels.end - line * width)].chunk_by(usize::eq) {
+            let row = |(reach, x): (&Reach, usize)| Row {
+                left: starts[0] + reach.source as isize * source[3],
+                output: starts[1] + x as isize * target[3],
+            };
+            let positions = first..first + run.len();
+            classes[run[0]].rows.extend(reaches[positions.clone()].iter().zip(positions).map(row));
+            first += run.len();
         }
     }
 }

@@ -1,8 +1,11 @@
 //! Convolution and its two gradients, in `f32`: half precision is converted as it is staged. Shapes are always `[N, C, H, W]` and `[O, C / groups, KH, KW]`.
 //! Vectors run over the batch when channels are few, and over the channels otherwise.
 
+mod bands;
 mod batch;
 mod channels;
+mod depthwise;
+mod finish;
 mod product;
 pub(crate) mod sweep;
 #[cfg(test)]
@@ -10,10 +13,11 @@ pub(crate) mod tests;
 mod weight_gradient;
 mod winograd;
 
+pub(crate) use bands::Bands;
 pub(crate) use weight_gradient::weight_gradient;
 
 use super::chain::{Chain, row_major};
-use super::copy::staging::{BATCH_LAST, CHANNELS_LAST, Staging, suits};
+use super::copy::staging::{BATCH_LAST, CHANNELS_LAST, Staged, Staging, suits};
 use super::kernel::{Address, AxisOrder, Epilogue, Kernel, Operand};
 use super::memory::Block;
 use super::simd::Level;
@@ -22,6 +26,8 @@ use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::Window;
 use channels::Panels;
+use depthwise::Depthwise;
+use finish::Finish;
 use product::Loop;
 use std::hash::BuildHasher;
 use sweep::{Direction, Reach, Sweep, sweeps};
@@ -60,7 +66,7 @@ pub(crate) fn input_gradient(
     inputs: &[Operand],
     output: Operand,
 ) -> Convolution {
-    Convolution::new(level, window, Direction::Backward, groups, Epilogue::default(), inputs, output)
+    Convolution::new(level, window, Direction::Backward, groups, Epilogue::NONE, inputs, output)
 }
 
 /// The share of the lanes that `len` elements use.
@@ -144,6 +150,7 @@ struct Gather {
 enum Method {
     OverBatch,
     OverChannels(Panels),
+    Depthwise(Depthwise),
     Winograd(Winograd),
 }
 
@@ -154,8 +161,14 @@ struct Arrays {
     weights: Address,
     target: Address,
     bias: Option<Address>,
-    addend: Option<Address>,
-    relu: bool,
+    finish: Finish,
+}
+
+/// Those, and the scratch that they may lie in.
+struct Placed {
+    arrays: Arrays,
+    target: Staged,
+    _memory: (Block, Staged, Option<Staged>),
 }
 
 impl Convolution {
@@ -186,6 +199,8 @@ impl Convolution {
             (Method::OverBatch, [slack(level, batch), 0, 0, 0])
         } else if let Some(winograd) = Winograd::new(level, window, direction, filters, source, target) {
             (Method::Winograd(winograd), whole_vectors)
+        } else if let Some(depthwise) = Depthwise::new(level, window, direction, filters, source.shape[3]) {
+            (Method::Depthwise(depthwise), [0; 4])
         } else {
             (
                 Method::OverChannels(Panels::new(level, filters)),
@@ -196,10 +211,15 @@ impl Convolution {
         let (source, target) =
             (Staging::padded(level, source, order, [0; 4], after), Staging::new(level, target, order));
         let given_strides = std::array::from_fn(|axis| weights.strides[axis]);
-        Self {
-            gather: Gather { level, batch, filters, weight_strides, widening, given_strides, sweeps, source, target },
-            epilogue,
-            method,
+        let gather = Gather { level, batch, filters, weight_strides, widening, given_strides, sweeps, source, target };
+        Self { gather, epilogue, method }
+    }
+
+    /// Those of a method that needs no other form of the weights.
+    fn panels(&self) -> Option<&Panels> {
+        match &self.method {
+            Method::OverChannels(panels) | Method::Depthwise(Depthwise { panels, .. }) => Some(panels),
+            Method::OverBatch | Method::Winograd(_) => None,
         }
     }
 
@@ -207,9 +227,8 @@ impl Convolution {
     /// Kernels that give the same name for the same weights can share them.
     pub fn packing(&self) -> Option<u64> {
         let layout = match &self.method {
-            Method::OverBatch => return None,
-            Method::OverChannels(panels) => (panels, None),
             Method::Winograd(winograd) => (&winograd.panels, Some(winograd.direction)),
+            _ => (self.panels()?, None),
         };
         Some(rustc_hash::FxBuildHasher.hash_one((
             self.gather.filters,
@@ -226,14 +245,13 @@ impl Convolution {
 
     /// The number of packed weights, if the kernel needs no others and they can be [unpacked](Self::unpack).
     pub fn replacing_len(&self) -> Option<usize> {
-        let Method::OverChannels(panels) = &self.method else { return None };
-        self.gather.widening.is_empty().then(|| panels.packed_len())
+        self.panels().filter(|_| self.gather.widening.is_empty()).map(Panels::packed_len)
     }
 
     /// # Safety
     /// `weights` is writable for the operand that the kernel was prepared with, and [`Self::pack`] has made `packed`.
     pub unsafe fn unpack(&self, packed: &Block, weights: Address) {
-        let Method::OverChannels(panels) = &self.method else { unreachable!("no other packing replaces its weights") };
+        let panels = self.panels().expect("no other packing replaces its weights");
         // SAFETY: the caller's promise.
         unsafe { panels.unpack(&self.gather, packed, weights) }
     }
@@ -242,46 +260,56 @@ impl Convolution {
     /// `weights` is valid for the operand that the kernel was prepared with.
     pub unsafe fn pack(&self, weights: Address) -> Result<Block> {
         match &self.method {
-            Method::OverBatch => Ok(Block::EMPTY),
-            // SAFETY: the caller's promise.
-            Method::OverChannels(panels) => unsafe { panels.pack(&self.gather, weights) },
             // SAFETY: the caller's promise.
             Method::Winograd(winograd) => unsafe { winograd.pack(&self.gather, weights) },
+            // SAFETY: the caller's promise.
+            _ => self.panels().map_or(Ok(Block::EMPTY), |panels| unsafe { panels.pack(&self.gather, weights) }),
         }
     }
 
     /// # Safety
     /// As for [`Kernel::run`]. `packed` holds these weights, from a kernel with the same [`Self::packing`].
     pub unsafe fn run_with(&self, inputs: &[Address], outputs: &[Address], packed: Option<&Block>) -> Result<()> {
-        let (gather, epilogue) = (&self.gather, self.epilogue);
+        let gather = &self.gather;
         if gather.pixels() == 0 {
             return Ok(());
         }
         // SAFETY: the caller's promise covers the operands, and staging gives them the layouts that the method needs.
         unsafe {
-            let fresh = if packed.is_none() { self.pack(inputs[1])? } else { Block::EMPTY };
-            let (source, target) = (gather.source.read(inputs[0])?, gather.target.reserve(outputs[0])?);
-            let addend =
-                epilogue.addend.then(|| gather.target.read(inputs[2 + usize::from(epilogue.bias)])).transpose()?;
-            let arrays = Arrays {
-                source: source.address,
-                weights: packed.unwrap_or(&fresh).address(),
-                target: target.address,
-                bias: epilogue.bias.then(|| inputs[2]),
-                addend: addend.as_ref().map(|addend| addend.address),
-                relu: epilogue.relu,
-            };
+            let Placed { arrays, target, _memory } = self.place(inputs, outputs, packed)?;
             match &self.method {
                 Method::OverBatch => {
                     let (weights, _memory) = gather.widening.apply(inputs[1])?;
                     batch::run(gather, Arrays { weights, ..arrays });
                 }
                 Method::OverChannels(panels) => panels.run(gather, arrays, None),
+                Method::Depthwise(depthwise) => depthwise.run(gather, arrays),
                 Method::Winograd(winograd) => winograd.run(gather, arrays, inputs[1])?,
             }
             gather.target.write_back(target, outputs[0]);
         }
         Ok(())
+    }
+
+    /// # Safety
+    /// As for [`Self::run_with`].
+    unsafe fn place(&self, inputs: &[Address], outputs: &[Address], packed: Option<&Block>) -> Result<Placed> {
+        let (gather, epilogue) = (&self.gather, self.epilogue);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let fresh = if packed.is_none() { self.pack(inputs[1])? } else { Block::EMPTY };
+            let (source, target) = (gather.source.read(inputs[0])?, gather.target.reserve(outputs[0])?);
+            let addend = epilogue.addend.then(|| gather.target.read(inputs[2 + epilogue.vectors()])).transpose()?;
+            let norm = &inputs[2 + usize::from(epilogue.bias)..];
+            let arrays = Arrays {
+                source: source.address,
+                weights: packed.unwrap_or(&fresh).address(),
+                target: target.address,
+                bias: epilogue.bias.then(|| inputs[2]),
+                finish: Finish::new(epilogue, norm, addend.as_ref().map(|addend| addend.address)),
+            };
+            Ok(Placed { arrays, target, _memory: (fresh, source, addend) })
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The inner kernel of every convolution: a tile of registers that sums products over three strided loops.
 //! Layouts and directions differ only in what its rows, its vectors and its loops stand for.
 
+use super::finish::{Finish, bounded, normalized};
 use crate::backend::cpu::simd::{Level, Vector, prefetch, registers, vectorize};
 use pulp::Simd;
 use std::ops::Range;
@@ -79,14 +80,16 @@ pub(super) struct Row {
     pub output: isize,
 }
 
+/// What the sums start from.
 #[derive(Clone, Copy)]
-pub(super) enum Bias {
-    None,
-    PerRow(*const f32),
-    PerLane(*const f32),
+pub(super) enum Start {
+    Zero,
+    Bias(*const f32),
+    /// What the output holds.
+    Output,
 }
 
-/// `output[row][lane] = bias + sum(left[row] * right[lane]) + addend[row][lane]`, and then perhaps ReLU.
+/// `output[row][lane] = finish(start + sum(left[row] * right[lane]))`.
 pub(super) struct Product {
     pub left: *const f32,
     pub right: *const f32,
@@ -95,10 +98,10 @@ pub(super) struct Product {
     /// The elements in a row of the output: from 1 to what [`most_vectors`] hold.
     pub width: usize,
     pub output: *mut f32,
-    pub bias: Bias,
-    /// Null, or laid out like the output, which it may be.
-    pub addend: *const f32,
-    pub relu: bool,
+    pub start: Start,
+    pub finish: Finish,
+    /// Whether a bias and a norm have an element for each row, and not for each lane.
+    pub rows_are_channels: bool,
     /// What is left to fetch into the second cache, and how many bytes of it at each step of a tile.
     ahead: Range<*const f32>,
     ahead_step: usize,
@@ -106,8 +109,20 @@ pub(super) struct Product {
 
 impl Product {
     pub fn new(left: *const f32, right: *const f32, loops: [Loop; 3], width: usize, output: *mut f32) -> Self {
-        let (bias, addend, ahead) = (Bias::None, null(), null()..null());
-        Self { left, right, vector_stride: 0, loops, width, output, bias, addend, relu: false, ahead, ahead_step: 0 }
+        let (start, finish, rows_are_channels, ahead) = (Start::Zero, Finish::NONE, false, null()..null());
+        Self {
+            left,
+            right,
+            vector_stride: 0,
+            loops,
+            width,
+            output,
+            start,
+            finish,
+            rows_are_channels,
+            ahead,
+            ahead_step: 0,
+        }
     }
 
     /// Fetches the `len` elements that follow the `len` of the right operand, while `rows` rows pass over those.
@@ -119,7 +134,7 @@ impl Product {
 
     /// # Safety
     /// At every step of the loops, whole vectors are readable in the operands that `MODE` reads as vectors. `width`
-    /// elements of each row are valid in the output, the addend and a bias for each lane.
+    /// elements of each row are valid in the output, the addend, and a bias and a norm for each lane.
     #[inline]
     pub unsafe fn run<const MODE: u8>(&mut self, level: Level, rows: &[Row]) {
         // SAFETY: the caller's promise.
@@ -164,8 +179,11 @@ impl Product {
             }
             let done = first_that_covers!(1 2 3 4 5 6 8);
             rows = &rows[done..];
-            if let Bias::PerRow(bias) = &mut self.bias {
-                *bias = bias.wrapping_add(done);
+            if self.rows_are_channels {
+                self.finish = self.finish.skip(done, 0);
+                if let Start::Bias(bias) = &mut self.start {
+                    *bias = bias.wrapping_add(done);
+                }
             }
         }
     }
@@ -188,9 +206,9 @@ impl Product {
                 }
                 // SAFETY: as for `run`.
                 unsafe {
-                    let mut sums = self.start::<S, VECTORS, ROWS>(simd, last);
+                    let mut sums = self.start::<S, VECTORS, ROWS>(simd, outputs, last);
                     self.accumulate::<S, MODE, VECTORS, ROWS>(simd, lefts, &mut sums);
-                    self.finish(simd, outputs, sums);
+                    self.finish(simd, outputs, last, sums);
                 }
                 ROWS.min(rows.len())
             },
@@ -220,18 +238,27 @@ impl Product {
     unsafe fn start<S: Simd, const VECTORS: usize, const ROWS: usize>(
         &self,
         simd: S,
+        outputs: [isize; ROWS],
         last: usize,
     ) -> [[Vector<S>; VECTORS]; ROWS] {
         let mut sums = [[Vector::splat(simd, 0.0); VECTORS]; ROWS];
-        match self.bias {
-            Bias::None => {}
-            Bias::PerRow(bias) => {
+        match self.start {
+            Start::Zero => {}
+            Start::Output => {
+                for (sums, output) in sums.iter_mut().zip(outputs) {
+                    for (vector, sum) in sums.iter_mut().enumerate() {
+                        // SAFETY: the output has `width` elements in each row.
+                        *sum = unsafe { self.load::<S, VECTORS>(simd, self.output.wrapping_offset(output), vector) };
+                    }
+                }
+            }
+            Start::Bias(bias) if self.rows_are_channels => {
                 for (row, sums) in sums.iter_mut().enumerate() {
                     // SAFETY: the bias has an element for each row.
                     *sums = [Vector::splat(simd, unsafe { *bias.add(row.min(last)) }); VECTORS];
                 }
             }
-            Bias::PerLane(bias) => {
+            Start::Bias(bias) => {
                 for (vector, sum) in sums[0].iter_mut().enumerate() {
                     // SAFETY: the bias has `width` elements.
                     *sum = unsafe { self.load::<S, VECTORS>(simd, bias, vector) };
@@ -291,27 +318,54 @@ impl Product {
         }
     }
 
-    /// Reads every addend before it stores anything, so a repeated row is stored twice with the same values.
+    /// A repeated row is stored twice with the same values.
     #[inline(always)]
     unsafe fn finish<S: Simd, const VECTORS: usize, const ROWS: usize>(
         &self,
         simd: S,
         outputs: [isize; ROWS],
+        last: usize,
         mut sums: [[Vector<S>; VECTORS]; ROWS],
     ) {
         let (output, last_lanes) = (self.output, self.last_lanes::<S>());
-        if !self.addend.is_null() {
+        let mut vectors = [Vector::splat(simd, 0.0); 3];
+        match self.finish.norm {
+            None => {}
+            Some(norm) if self.rows_are_channels => {
+                for (row, sums) in sums.iter_mut().enumerate() {
+                    for (vector, start) in vectors.iter_mut().zip(norm) {
+                        // SAFETY: the norm has an element for each row.
+                        *vector = Vector::splat(simd, unsafe { *start.cast::<f32>().add(row.min(last)) });
+                    }
+                    for sum in sums {
+                        *sum = normalized(*sum, vectors);
+                    }
+                }
+            }
+            Some(norm) => {
+                for at in 0..VECTORS {
+                    for (vector, start) in vectors.iter_mut().zip(norm) {
+                        // SAFETY: the norm has `width` elements.
+                        *vector = unsafe { self.load::<S, VECTORS>(simd, start.cast(), at) };
+                    }
+                    for sums in &mut sums {
+                        sums[at] = normalized(sums[at], vectors);
+                    }
+                }
+            }
+        }
+        if let Some(addend) = self.finish.addend {
             for row in 0..ROWS {
-                let addend = self.addend.wrapping_offset(outputs[row]);
+                let addend = addend.cast::<f32>().wrapping_offset(outputs[row]);
                 for (vector, sum) in sums[row].iter_mut().enumerate() {
                     // SAFETY: the addend has `width` elements in each row.
                     *sum = *sum + unsafe { self.load::<S, VECTORS>(simd, addend, vector) };
                 }
             }
         }
-        if self.relu {
+        if let Some(bounds) = self.finish.bounds {
             for sum in sums.as_flattened_mut() {
-                *sum = sum.relu();
+                *sum = bounded(*sum, bounds);
             }
         }
         for row in 0..ROWS {

@@ -124,6 +124,9 @@ fn cases() -> Vec<Case> {
         ([16, 4, 9, 11], 6, 2, window([3, 2], [2, 3], [2, 1], [4, 0, 1, 5])),
         ([3, 10, 12, 9], 38, 2, window([4, 3], [4, 2], [6, 3], [7, 1, 3, 0])),
         ([2, 70, 6, 7], 70, 70, square(3, 1, 1)),
+        ([1, 150, 9, 41], 150, 150, square(3, 2, 1)),
+        ([1, 20, 4, 2], 20, 20, window([3, 3], [3, 1], [2, 1], [5, 4, 1, 3])),
+        ([1, 200, 2, 37], 200, 200, window([3, 3], [1, 1], [1, 1], [1, 0, 1, 0])),
         ([17, 16, 7, 6], 16, 16, square(5, 2, 2)),
         ([2, 3, 5, 5], 6, 3, square(2, 1, 3)),
         ([1, 2, 1, 900], 17, 1, window([1, 4], [1, 1], [1, 2], [0; 4])),
@@ -169,8 +172,7 @@ fn every_direction_follows_the_definition_in_every_layout() {
             for level in Level::available() {
                 let context =
                     |what| format!("{what} of {shape:?} by {w_shape:?} in order {order:?} at {}", level.name());
-                let kernel =
-                    forward(level, &window, groups, Epilogue::default(), &[x.operand(), w.operand()], y.operand());
+                let kernel = forward(level, &window, groups, Epilogue::NONE, &[x.operand(), w.operand()], y.operand());
                 assert_close(&y.computed(&kernel, &[&x, &w]), &expected[0], &context("output"));
                 let kernel = input_gradient(level, &window, groups, &[gradient.operand(), w.operand()], dx.operand());
                 assert_close(&dx.computed(&kernel, &[&gradient, &w]), &expected[1], &context("input gradient"));
@@ -182,27 +184,33 @@ fn every_direction_follows_the_definition_in_every_layout() {
 }
 
 #[test]
-fn the_epilogue_adds_and_then_clamps_with_packed_weights() {
+fn the_epilogue_normalises_adds_and_clamps_with_packed_weights() {
     for (index, (shape, channels, groups, window)) in cases().into_iter().enumerate() {
         let x = Image::new(shape, CHANNELS_LAST, 1);
         let w = Image::new([channels, shape[1] / groups, window.kernel[0], window.kernel[1]], ROW_MAJOR, 2);
         let (bias, y_shape) = (Image::new([1, channels, 1, 1], ROW_MAJOR, 3), output_shape(&window, shape, channels));
         let [sums, ..] = by_definition(&window, groups, &x, &w, &Image::new(y_shape, ROW_MAJOR, 0));
-        for (order, with_bias) in [(BATCH_LAST, true), (CHANNELS_LAST, true), (ROW_MAJOR, index % 2 == 0)] {
-            let mut addend = Image::new(y_shape, order, 4);
+        let largest = sums.iter().fold(1.0, |largest, sum| sum.abs().max(largest));
+        let norm = [5, 6, 7].map(|seed| Image::new(bias.shape, ROW_MAJOR, seed));
+        let rows =
+            [(BATCH_LAST, true, index % 2 == 1), (CHANNELS_LAST, true, true), (ROW_MAJOR, index % 2 == 0, false)];
+        for (order, with_bias, with_norm) in rows {
+            let (mut addend, ceiling) = (Image::new(y_shape, order, 4), with_norm.then_some(largest as f32 / 3.0));
             positions(y_shape).take(1).for_each(|first| addend.set(first, f32::NAN));
             let finish = |(position, sum): ([usize; 4], &f64)| {
-                let bias = if with_bias { bias.get([0, position[1], 0, 0]) } else { 0.0 };
-                Some(sum + f64::from(bias + addend.get(position)))
-                    .filter(|total| total.is_nan() || *total > 0.0)
-                    .unwrap_or(0.0)
+                let [bias, mean, scale, shift] =
+                    [&bias, &norm[0], &norm[1], &norm[2]].map(|vector| f64::from(vector.get([0, position[1], 0, 0])));
+                let sum = if with_bias { sum + bias } else { *sum };
+                let sum = if with_norm { (sum - mean) * scale + shift } else { sum };
+                (sum + f64::from(addend.get(position))).clamp(0.0, ceiling.map_or(f64::INFINITY, f64::from))
             };
             let (expected, mut y): (Vec<_>, _) = (positions(y_shape).zip(&sums).map(finish).collect(), addend.clone());
-            let inputs = if with_bias { vec![&x, &w, &bias, &addend] } else { vec![&x, &w, &addend] };
-            let (operands, addresses): (Vec<_>, Vec<_>) =
-                inputs.iter().map(|image| (image.operand(), image.input())).unzip();
+            let vectors = with_bias.then_some(&bias).into_iter().chain(norm.iter().filter(|_| with_norm));
+            let inputs = [&x, &w].into_iter().chain(vectors).chain([&addend]);
+            let (operands, addresses): (Vec<_>, Vec<_>) = inputs.map(|image| (image.operand(), image.input())).unzip();
             for level in Level::available() {
-                let epilogue = Epilogue { bias: with_bias, addend: true, relu: true };
+                let ceiling = ceiling.map(f32::to_bits);
+                let epilogue = Epilogue { bias: with_bias, norm: with_norm, addend: true, relu: true, ceiling };
                 let kernel = forward(level, &window, groups, epilogue, &operands, y.operand());
                 // SAFETY: the kernel was prepared for these images.
                 unsafe {

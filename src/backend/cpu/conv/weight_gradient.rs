@@ -1,7 +1,7 @@
 //! The gradient of the weights: a sum over every pixel of the batch, taken in chunks that stay in cache.
 //! The rows of a product are taps and channels of the padded input. Tasks split the weights, never a sum.
 
-use super::product::{LANEWISE, Loop, Product, Row, SCALAR, SHARED, block_width, even_part, most_vectors};
+use super::product::{LANEWISE, Loop, Product, Row, SCALAR, SHARED, Start, block_width, even_part, most_vectors};
 use super::sweep::Direction;
 use super::{Filters, at, offset, slack, working_order};
 use crate::backend::cpu::chain::Chain;
@@ -208,7 +208,7 @@ impl WeightGradient {
                 [0, 1, 2].map(|axis| Loop { count: sizes[axis].min(loops[axis].count - start[axis]), ..loops[axis] });
             // SAFETY: the chunk is a part of the caller's loops.
             unsafe { product.run::<MODE>(self.level, rows) };
-            product.addend = product.output;
+            product.start = Start::Output;
         }
     }
 }

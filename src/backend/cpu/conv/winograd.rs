@@ -141,7 +141,7 @@ impl Winograd {
         let (level, sources, width) = (gather.level, gather.filters.sources, self.panels.width);
         let (tiles, tasks) = (gather.batch * self.grid[0] * self.grid[1], gather.filters.tasks(gather.pixels()));
         let (schedule, point_stride) =
-            (Schedule::new(tiles, BAND, self.panels.columns, tasks), self.point_stride(gather));
+            (Schedule::new(tiles, [BAND; 2], self.panels.columns, tasks), self.point_stride(gather));
         // Both are `[tile][point][channel]`, in an odd number of vectors so that they spread over the cache's sets.
         let depth = (sources.div_ceil(level.lanes()) | 1) * level.lanes();
         let (patch_len, sums_len) = (POINTS * depth, POINTS * width + level.lanes());
@@ -275,17 +275,14 @@ impl Winograd {
                     Some(bias) => Vector::load_first(simd, at(bias, channel as isize), lanes),
                     None => zero,
                 };
+                let finish = arrays.finish.of_channels(simd, channel, lanes);
                 for (y, &points) in half[..size[0]].iter().enumerate() {
-                    let mut pixel = offset([image, channel, corner[0] + y, corner[1]], strides);
-                    for (&sum, energy) in interpolate(points)[..size[1]].iter().zip(&mut pixel_energies[y]) {
-                        *energy = sum.mul_add(sum, *energy);
-                        let mut value = sum + bias;
-                        if let Some(addend) = arrays.addend {
-                            value = value + Vector::load_up_to(simd, at(addend, pixel), lanes);
-                        }
-                        if arrays.relu { value.relu() } else { value }.store_up_to(at(arrays.target, pixel), lanes);
-                        pixel += strides[3];
+                    let mut pixels = interpolate(points);
+                    for (sum, energy) in pixels.iter_mut().zip(&mut pixel_energies[y]) {
+                        (*sum, *energy) = (*sum + bias, sum.mul_add(*sum, *energy));
                     }
+                    let first = offset([image, channel, corner[0] + y, corner[1]], strides);
+                    finish.store(pixels, size[1], arrays.target, [first, strides[3]]);
                 }
             }
         }

@@ -58,6 +58,11 @@ impl Staging {
         Self { level, dtype: operand.dtype, shape, given, strides, room, corner: before }
     }
 
+    /// Whether the kernel sees the operand where it lies.
+    pub fn is_in_place(&self) -> bool {
+        self.room.is_none()
+    }
+
     /// Memory for the kernel to write the operand at `given` to, before [`Self::write_back`].
     pub fn reserve(&self, given: Address) -> Result<Staged> {
         if self.room.is_none() {

@@ -117,7 +117,7 @@ impl Gemm {
         packed: Option<(&Packed, usize)>,
     ) -> Result<()> {
         let (level, out) = (self.level, outputs[0]);
-        let is_bare = self.epilogue == Epilogue::default() && packed.is_none() && self.types == [DType::F32; 3];
+        let is_bare = self.epilogue == Epilogue::NONE && packed.is_none() && self.types == [DType::F32; 3];
         // SAFETY: the caller's promise; tasks write different parts of the output.
         threads::try_run(self.split.tasks, &|task| unsafe {
             match self.types[2] {
@@ -140,7 +140,7 @@ impl Gemm {
         out: Address,
         packed: Option<(&Packed, usize)>,
     ) -> Result<()> {
-        let (level, Epilogue { bias, addend, relu }) = (self.level, self.epilogue);
+        let (level, Epilogue { bias, addend, relu, .. }) = (self.level, self.epilogue);
         let addend = addend.then(|| inputs[2 + usize::from(bias)].cast::<f32>().cast_const());
         let bias = bias.then(|| inputs[2].cast::<f32>().cast_const());
         let len = match self.types {

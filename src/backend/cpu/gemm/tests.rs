@@ -118,7 +118,7 @@ fn reference<T: Copy + Num>(a: &[T], b: &[T], products: usize, [m, k, n]: [usize
 
 fn multiply<T: Element>(level: Level, a: &Array<T>, b: &Array<T>, shape: &[usize], filler: T) -> Array<T> {
     let mut out = Array::new(shape, Layout::RowMajor, filler, || filler);
-    let gemm = prepare(level, Epilogue::default(), &[a.operand(), b.operand()], out.operand());
+    let gemm = prepare(level, Epilogue::NONE, &[a.operand(), b.operand()], out.operand());
     // SAFETY: the addresses are those of the operands.
     unsafe { gemm.run(&[a.address(), b.address()], &[out.address_mut()]) }.unwrap();
     out
@@ -198,7 +198,8 @@ fn the_epilogue_reaches_each_element_once_with_and_without_packing() {
         addend.data.iter_mut().take(1).for_each(|element| *element = f32::NAN);
         let sums = reference(&a.to_f64(), &b.to_f64(), 1, [m, k, n]);
         for flags in [0b001, 0b010, 0b100, 0b111] {
-            let epilogue = Epilogue { bias: flags & 1 != 0, addend: flags & 2 != 0, relu: flags & 4 != 0 };
+            let epilogue =
+                Epilogue { bias: flags & 1 != 0, addend: flags & 2 != 0, relu: flags & 4 != 0, ..Epilogue::NONE };
             let finish = |(index, mut sum): (usize, f64)| {
                 sum += if epilogue.bias { f64::from(bias.data[index % n]) } else { 0.0 };
                 sum += if epilogue.addend { f64::from(addend.data[index]) } else { 0.0 };
@@ -275,7 +276,7 @@ fn check_types<A: Float, B: Float, C: Float>([m, k, n]: [usize; 3], layouts: [La
             [(false, false), (false, true), (has_pairs, false), (has_pairs, true)][..2 << has_pairs as u8].to_vec()
         {
             let mut out = integers::<C>(&[m, n], Layout::RowMajor, 4);
-            let epilogue = Epilogue { bias: true, addend: false, relu: true };
+            let epilogue = Epilogue { bias: true, relu: true, ..Epilogue::NONE };
             let gemm = Gemm {
                 in_pairs,
                 ..prepare(level, epilogue, &[a.operand(), b.operand(), bias.operand()], out.operand())

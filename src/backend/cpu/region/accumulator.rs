@@ -35,6 +35,8 @@ enum Code {
     Chain,
     ChainInto,
     Gate,
+    Max,
+    Min,
 }
 
 pub(super) struct Step {
@@ -56,6 +58,8 @@ fn binary(binary: Binary) -> Option<(Code, Option<Code>)> {
         Binary::Div => (Code::Div, Some(Code::DivInto)),
         Binary::Chain => (Code::Chain, Some(Code::ChainInto)),
         Binary::Gate => (Code::Gate, None),
+        Binary::Max => (Code::Max, None),
+        Binary::Min => (Code::Min, None),
         _ => return None,
     })
 }
@@ -226,6 +230,8 @@ unsafe fn pass<S: Simd, const VECTORS: usize, const HAS_HALVES: bool>(
                     Code::Chain => with!(|x, y| x.chain(y)),
                     Code::ChainInto => with!(|x, y| y.chain(x)),
                     Code::Gate => with!(|x, y| x.gate(y)),
+                    Code::Max => with!(|x, y| x.maximum(y)),
+                    Code::Min => with!(|x, y| x.minimum(y)),
                 }
             }
         }

@@ -96,7 +96,7 @@ pub fn finish(
     sums: &View,
     out: &View,
 ) -> Result<()> {
-    if epilogue == Epilogue::default() {
+    if epilogue == Epilogue::NONE {
         return Ok(());
     }
     let mut operands = [std::slice::from_ref(sums), terms].concat();

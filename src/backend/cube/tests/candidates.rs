@@ -133,7 +133,7 @@ fn attend(
     let state = integers(device, DType::U32, &[7, 0, 3, 0]);
     let operands =
         Vec::from_iter([&q, &k, &v].into_iter().chain(masked.then_some(&mask)).chain(options.dropout.map(|_| &state)));
-    let mixed = results(typed(options, Epilogue::default(), dtype), &operands);
+    let mixed = results(typed(options, Epilogue::NONE, dtype), &operands);
     let back =
         results(heavy(AttentionGradient(options)), &[&[&gradient, &mixed[0], &mixed[1]], &operands[..]].concat());
     [mixed[0].clone()].into_iter().chain(back).collect()

@@ -4,7 +4,7 @@ use super::*;
 use crate::ir::{Signature, Window};
 use std::sync::Arc;
 
-pub(super) const FULL: Epilogue = Epilogue { bias: true, addend: true, relu: true };
+pub(super) const FULL: Epilogue = Epilogue { bias: true, addend: true, relu: true, ..Epilogue::NONE };
 
 pub(super) fn results(op: Op, operands: &[&Array]) -> Arrays {
     try_run(op, operands).unwrap()

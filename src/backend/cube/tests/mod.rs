@@ -29,7 +29,7 @@ fn runtime_of(device: Device) -> Option<&'static Runtime> {
 
 /// With `f32` results.
 fn heavy(definition: impl Definition) -> Op {
-    finished(definition, Epilogue::default())
+    finished(definition, Epilogue::NONE)
 }
 
 fn finished(definition: impl Definition, epilogue: Epilogue) -> Op {

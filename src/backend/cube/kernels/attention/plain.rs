@@ -65,7 +65,7 @@ fn add_block(schedule: &mut Schedule, attention: &Attention, block: &Block) -> R
         } else {
             let term = [schedule.scratch(out.dtype, &out.shape)?];
             multiply(schedule, &left, right, &term[0])?;
-            region::finish(schedule, Epilogue { addend: true, ..Epilogue::default() }, (&term, 0), &out, &out)?;
+            region::finish(schedule, Epilogue { addend: true, ..Epilogue::NONE }, (&term, 0), &out, &out)?;
         }
     }
     Ok(())

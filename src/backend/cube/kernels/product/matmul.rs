@@ -25,7 +25,7 @@ pub fn matmul(schedule: &mut Schedule, epilogue: Epilogue, operands: &[View], ou
 
 /// `out = left * right`.
 pub fn multiply(schedule: &mut Schedule, left: &View, right: &View, out: &View) -> Result<()> {
-    schedule.scoped(|schedule| matmul(schedule, Epilogue::default(), &[left.clone(), right.clone()], out))
+    schedule.scoped(|schedule| matmul(schedule, Epilogue::NONE, &[left.clone(), right.clone()], out))
 }
 
 fn add(

@@ -76,7 +76,7 @@ impl Product<'_> {
                 let mut routine = routine(schedule, strategy, &sums)?;
                 // In a trial, nothing may hide that the library has refused.
                 if schedule.judge.is_some() {
-                    let plain = Product { epilogue: Epilogue::default(), out: &sums, ..self.clone() };
+                    let plain = Product { epilogue: Epilogue::NONE, out: &sums, ..self.clone() };
                     routine.fallback = schedule.aside(|schedule| plain.add_tiles(schedule))?;
                 }
                 schedule.push(routine);
@@ -95,7 +95,7 @@ impl Product<'_> {
 
     /// Where the sums wait for an epilogue that comes after them. A half-precision result would round them twice.
     fn sums(&self, schedule: &mut Schedule) -> Result<View> {
-        if self.epilogue == Epilogue::default() || !self.out.dtype.is_half() {
+        if self.epilogue == Epilogue::NONE || !self.out.dtype.is_half() {
             return Ok(self.out.clone());
         }
         let View { buffer, dtype, offset, .. } = schedule.scratch(DType::F32, &self.out.shape)?;
@@ -128,7 +128,7 @@ impl Product<'_> {
         let partial = schedule.scratch(total.dtype.widened(), &[&[split.parts], &total.shape[1..]].concat())?;
         let axes = self.axes[..DEPTH].iter_mut().flatten();
         axes.zip(&partial.strides[1..]).for_each(|(axis, &stride)| axis.strides[OUT] = stride);
-        launch(schedule, &Product { out: &partial, epilogue: Epilogue::default(), ..self.clone() }, split)?;
+        launch(schedule, &Product { out: &partial, epilogue: Epilogue::NONE, ..self.clone() }, split)?;
         reduce::fold(schedule, Reduction::Sum, &partial, &total)?;
         region::finish(schedule, self.epilogue, self.terms, &sums, self.out)
     }
