@@ -1,4 +1,4 @@
-//! What the kernels for tensor cores share: loading half precision, staging it in shared memory, and storing pairs.
+//! What the fused kernels share: loading half precision, staging it in shared memory, and storing pairs.
 
 use crate::backend::cube::code::{Code, Shared, Side, Slot, Square, Val};
 use crate::backend::cube::launch::Call;
@@ -10,7 +10,7 @@ const VECTOR_LEN: u32 = VECTOR as u32;
 /// Whether an element exists, and its offset.
 pub type Spot<'c> = (Val<'c>, Val<'c>);
 
-/// A half-precision operand that is read eight elements at a time.
+/// An operand. Half precision is read a vector of words at a time, or a word at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Source {
     slot: Slot,
@@ -22,9 +22,31 @@ pub struct Source {
 impl Source {
     /// `are_neighbours` says whether the kernel's runs of eight lie side by side.
     pub fn new(call: &mut Call, view: &View, are_neighbours: bool) -> Self {
+        Self::of_words(call, view, are_neighbours, 4)
+    }
+
+    /// The same for [`Self::load_pair`].
+    pub fn of_pairs(call: &mut Call, view: &View, are_neighbours: bool) -> Self {
+        Self::of_words(call, view, are_neighbours, 1)
+    }
+
+    fn of_words(call: &mut Call, view: &View, are_neighbours: bool, width: usize) -> Self {
         let is_vectorised = are_neighbours && view.vector_axis().is_some() && call.packs(view.dtype);
-        let slot = if is_vectorised { call.bind(&words(view), 4, false) } else { call.input(view) };
+        let slot = if is_vectorised { call.bind(&words(view), width, false) } else { call.input(view) };
         Self { slot, dtype: view.dtype, is_vectorised }
+    }
+
+    /// For one that is not vectorised.
+    pub fn load_one<'c>(&self, code: &'c Code<'c>, (exists, offset): Spot<'c>) -> Val<'c> {
+        code.load_if(exists, self.slot, offset)
+    }
+
+    /// Two elements as a word.
+    pub fn load_pair<'c>(&self, code: &'c Code<'c>, spots: [Spot<'c>; 2]) -> Val<'c> {
+        if self.is_vectorised {
+            return code.load_if(spots[0].0, self.slot, spots[0].1 / 2);
+        }
+        code.pack(self.dtype, spots.map(|spot| self.load_one(code, spot)))
     }
 
     /// Eight elements as a vector of words. Those that do not exist are zero.
@@ -33,8 +55,7 @@ impl Source {
             let (exists, offset) = spot(0);
             return code.load_if(exists, self.slot, offset / VECTOR_LEN);
         }
-        let element = |(exists, offset)| code.load_if(exists, self.slot, offset);
-        code.vector(&[0, 2, 4, 6].map(|at| code.pack(self.dtype, [spot(at), spot(at + 1)].map(element))))
+        code.vector(&[0, 2, 4, 6].map(|at| self.load_pair(code, [spot(at), spot(at + 1)])))
     }
 }
 
@@ -85,12 +106,19 @@ pub struct Stage<'c> {
     rows: u32,
     /// In a row: a power of two from 4 on.
     vectors: u32,
+    /// The vectors from one row to the next.
+    pitch: u32,
 }
 
 impl<'c> Stage<'c> {
     pub fn new(code: &'c Code<'c>, rows: u32, columns: u32) -> Self {
-        let vectors = columns / VECTOR_LEN;
-        Self { code, shared: code.shared(U32, 4, 2 * rows * vectors), rows, vectors }
+        Self::with_gaps(code, rows, columns, 0)
+    }
+
+    /// With a `gap` of one vector after each row, the addresses of all squares differ by constants, and take no registers.
+    pub fn with_gaps(code: &'c Code<'c>, rows: u32, columns: u32, gap: u32) -> Self {
+        let [vectors, pitch] = [columns, columns + gap].map(|len| len / VECTOR_LEN);
+        Self { code, shared: code.shared(U32, 4, 2 * rows * pitch), rows, vectors, pitch }
     }
 
     /// For a matrix of so many elements.
@@ -105,10 +133,10 @@ impl<'c> Stage<'c> {
         (0..self.rows).step_by(step as usize).map(place).collect()
     }
 
-    /// The vectors of a row are shuffled, so that those of eight rows in one column lie in different banks.
+    /// The vectors of eight rows in one column lie in different banks. Without gaps, those of a row are shuffled for that.
     fn index(&self, copy: Val<'c>, row: Val<'c>, vector: Val<'c>) -> Val<'c> {
         let shuffle = if self.vectors == 4 { row / 2 % 4 } else { row % 8 };
-        (copy * self.rows + row) * self.vectors + (vector ^ shuffle)
+        (copy * self.rows + row) * self.pitch + if self.pitch == self.vectors { vector ^ shuffle } else { vector }
     }
 
     fn fill(&self, copy: Val<'c>, vectors: Vec<Val<'c>>) {

@@ -11,8 +11,8 @@ pub struct Candidate {
     pub name: &'static str,
     /// The relative error to which it rounds numbers on the way, if that is more than `f32` has.
     pub rounding: f64,
-    /// If so, the plain kernel is not timed against it.
-    pub uses_tensor_cores: bool,
+    /// If so, the plain kernel is not timed against it: it uses tensor cores, or needs far less memory.
+    pub is_preferred: bool,
 }
 
 impl Candidate {

@@ -61,10 +61,10 @@ impl Tuning<'_> {
             }
         }
         let sound = self.sift(&ragged, |_| true)?;
-        let races_plain = sound.iter().all(|&at| !contest.candidates[at].uses_tensor_cores);
+        let races_plain = sound.iter().all(|&at| !contest.candidates[at].is_preferred);
         let mut timings = Vec::new();
         for case in cases[1..].iter().filter(|_| !sound.is_empty()) {
-            // A library picks its tiles by the sizes, so each class is checked too.
+            // A kernel may go wrong only at some sizes, so each class is checked too.
             let trial = Trial::new(runtime, contest, case)?;
             let entrants = self.sift(&trial, |_| true)?.into_iter().map(Some).chain(races_plain.then_some(None));
             let timed = entrants.map(|at| Ok((trial.time(at)?, at.map(|at| contest.candidates[at].name))));

@@ -8,11 +8,16 @@ use DType::{BF16, F16, F32};
 fn forcing(name: &'static str) -> Vec<Device> {
     let on_cubes = runtimes().into_iter().filter(|runtime| matches!(runtime.capabilities.units, Units::Cubes(_)));
     let force = |runtime| {
-        let device = variant(runtime, name, with_cores);
+        let device = variant(runtime, name, if name.starts_with("f32 attention") { without_cores } else { with_cores });
         runtime_of(device).unwrap().verdicts.lock().forced = Some((name, 0));
         device
     };
     on_cubes.map(force).collect()
+}
+
+fn without_cores(device: &mut Capabilities) {
+    (device.has_matrix_instructions, device.has_quick_barriers, device.parallelism) = (false, true, 64);
+    device.max_shared_bytes = 32 << 10;
 }
 
 pub(super) fn with_cores(device: &mut Capabilities) {
@@ -158,6 +163,23 @@ fn fused_attention_and_its_gradients_take_masks_windows_and_dropout() {
     assert_right("attention gradient 64x16", 1, 2e-3, |device| attend(device, F16, causal, [70, 90, 96, 128], false));
 }
 
+#[test]
+fn attention_is_fused_without_tensor_cores_too() {
+    let plain = Attention { scale: 0.4, causal: false, window: None, dropout: None };
+    let causal = Attention { causal: true, ..plain };
+    let dropping = Attention { window: Some(20), dropout: Some(Dropout { probability: 0.3, stream: 2 }), ..causal };
+    for name in ["f32 attention 64x64", "f32 attention gradient 64x64"] {
+        assert_right(name, 3, 1e-5, |device| {
+            // In the first, the first queries see no key.
+            let cases = [(causal, [140, 70, 24, 32]), (dropping, [100, 130, 32, 32]), (plain, [70, 75, 20, 9])];
+            cases.map(|(options, lens)| attend(device, F32, options, lens, !options.causal)).concat()
+        });
+    }
+    for name in ["f32 attention 32x64", "f32 attention gradient 32x64"] {
+        assert_right(name, 1, 2e-3, |device| attend(device, F16, causal, [40, 70, 96, 136], false));
+    }
+}
+
 /// Two products, the three convolutions, and attention both ways.
 pub(super) fn one_of_each(device: Device) -> Vec<Array> {
     let causal = Attention { scale: 0.4, causal: true, window: None, dropout: None };
@@ -165,7 +187,7 @@ pub(super) fn one_of_each(device: Device) -> Vec<Array> {
     [products(device, F16, [72, 104, 136]), convolutions(device, F16, 2, [40, 72]), attended].concat()
 }
 
-/// It needs `cuda`, for which `.ci/cuda_driver.rs` will do, and a process of its own, because it allows TF32.
+/// It needs `cuda`, for which `.ci/stand_in` will do, and a process of its own, because it allows TF32.
 #[test]
 #[ignore = "needs CUDA"]
 fn cuda_takes_every_candidate_and_tf32_only_when_allowed() {
@@ -181,10 +203,14 @@ fn cuda_takes_every_candidate_and_tf32_only_when_allowed() {
     };
     let dropout = Some(Dropout { probability: 0.3, stream: 2 });
     attend(device, BF16, Attention { scale: 0.4, causal: true, window: None, dropout }, [150, 170, 64, 64], false);
-    attend(device, F16, Attention { scale: 0.4, causal: false, window: None, dropout: None }, [70, 90, 128, 128], true);
+    attend(device, F32, Attention { scale: 0.4, causal: true, window: None, dropout }, [150, 170, 64, 64], false);
+    for (dtype, features) in [(F16, 96), (F16, 128), (F32, 128), (BF16, 256)] {
+        let plain = Attention { scale: 0.4, causal: false, window: None, dropout: None };
+        attend(device, dtype, plain, [70, 90, features, features], true);
+    }
     let by_default = offered(&[F32, F16, BF16]);
     crate::set_tf32(true);
     let added = Vec::from_iter(offered(&[F32]).difference(&by_default).copied());
     assert_eq!(added, ["cubek convolution tf32", "cubek double-buffered tf32", "cubek simple tf32"]);
-    assert_eq!(by_default.len(), 18, "{by_default:?}");
+    assert_eq!(by_default.len(), 22, "{by_default:?}");
 }

@@ -61,7 +61,7 @@ fn hold(device: Device, kind: &str, names: &[&'static str], class: usize) -> (Op
     let contest = Contest {
         kind: kind.into(),
         forms: &forms,
-        candidates: names.iter().map(|name| Candidate { name, rounding: 0.0, uses_tensor_cores: true }).collect(),
+        candidates: names.iter().map(|name| Candidate { name, rounding: 0.0, is_preferred: true }).collect(),
         cases: &|| [LEN, LEN, 4 * LEN].map(|len| Case::new(&forms, &[&[len], &[len]], 1)).into(),
         add: &|schedule, at, case| {
             scheduled.set(scheduled.get() + 1);

@@ -6,7 +6,7 @@ mod fused;
 mod plain;
 mod projection;
 
-use crate::backend::cube::launch::{Candidate, Case, Contest, Schedule, check_count};
+use crate::backend::cube::launch::{Case, Contest, Schedule, check_count};
 use crate::backend::cube::view::{Form, View};
 use crate::error::Result;
 use crate::ir::Attributes;
@@ -128,14 +128,10 @@ fn choose(schedule: &Schedule, attention: &Attention, [operands, results]: [&[Vi
     let forward = |schedule: &mut Schedule, case: &Case| {
         Attention { gradients: None, ..Attention::new(options, &case.operands, &case.results) }.add(schedule, None)
     };
-    let rounding = Candidate::rounding_of(inputs[0].dtype) * 2.0;
     let contest = Contest {
         kind: format!("attention {deep} {wide} {:?}", [options.is_causal, options.window.is_some(), state.is_some()]),
         forms: &forms,
-        candidates: shapes
-            .iter()
-            .map(|shape| Candidate { name: shape.name, rounding, uses_tensor_cores: true })
-            .collect(),
+        candidates: shapes.iter().map(|shape| shape.candidate(inputs[0].dtype)).collect(),
         cases: &|| vec![case([2, 2, 139, 173]), case([1, side.div_ceil(32), side, side])],
         add: &|schedule, at, case| {
             Attention::new(options, &case.operands, &case.results).add(schedule, at.map(|at| shapes[at]))

@@ -2,8 +2,9 @@
 //! The groups are the batch.
 
 use super::contraction::{BIAS, COLUMN, LEFT, OUT, RIGHT, ROW};
-use super::library::{Pass, Routine, Strategy};
+use super::library::{Pass, Routine};
 use super::method::Method;
+use super::strategy::Strategy;
 use super::{Product, axis};
 use crate::backend::cube::capabilities::Capabilities;
 use crate::backend::cube::kernels::image::Sight;

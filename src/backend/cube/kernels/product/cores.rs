@@ -23,7 +23,7 @@ pub struct Shape {
 impl Shape {
     pub const ALL: [Self; 4] = [
         Self { name: "mma 128x128", planes: [2, 4], squares: [4, 2] },
-        Self { name: "mma 32x64", planes: [2, 2], squares: [1, 2] },
+        Self { name: "mma 32x64", planes: [1, 4], squares: [2, 1] },
         Self { name: "mma 64x128", planes: [2, 2], squares: [2, 4] },
         Self { name: "mma 128x256", planes: [2, 4], squares: [4, 4] },
     ];

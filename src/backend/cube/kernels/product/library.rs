@@ -1,6 +1,7 @@
 //! `cubek`'s matrix products and convolutions, as candidates on a GPU. They get their operands dense and at the start of
 //! a buffer, by a copy if need be, so they never allocate.
 
+use super::strategy::{Algorithm, Strategy};
 use crate::backend::cube::capabilities::element_type;
 use crate::backend::cube::kernels::region;
 use crate::backend::cube::launch::{self, Launch, Launches, Schedule};
@@ -8,14 +9,15 @@ use crate::backend::cube::view::View;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::Window;
-use cubecl::prelude::{AddressType, Client, ElemType, LaunchError, TensorBinding};
+use cubecl::prelude::{AddressType, Client, ElemType, LaunchError, Scalar, TensorBinding};
 use cubecl::server::Handle;
+use cubecl::tf32;
 use cubek::convolution::components::global::args::RuntimeArgs;
 use cubek::convolution::components::global::read::strategy::sync_bias::SyncBiasLoading;
 use cubek::convolution::components::{ConvSetupError, ConvolutionOperation, ConvolutionProblem, Dimensionality};
 use cubek::convolution::routines::{self, simple::SimpleSyncCyclicConv};
 use cubek::convolution::{backward_data, backward_weight, forward};
-use cubek::matmul::definition::{MatmulElems, MatmulGlobalElems};
+use cubek::matmul::definition::{AccumulatorOperand, MatmulElems, MatmulGlobalElems, MatmulProblem};
 use cubek::matmul::multi_level::components::global::read::sync_full_cyclic::SyncFullCyclicLoading;
 use cubek::matmul::multi_level::routines::batch::simple_unit::{SimpleUnitAlgorithm, SimpleUnitSelectionArgs};
 use cubek::matmul::multi_level::tile::{ColMajorTilingOrder, RowMajorTilingOrder};
@@ -28,45 +30,6 @@ pub enum Pass {
     Forward,
     InputGradient,
     WeightGradient,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Algorithm {
-    Simple,
-    DoubleBuffered,
-    Ordered,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Strategy {
-    pub name: &'static str,
-    algorithm: Algorithm,
-    /// The type of its factors there, if it uses them. `f32` stands for TF32.
-    pub tensor_cores: Option<DType>,
-}
-
-impl Strategy {
-    /// Those with asynchronous copies and TMA are left out, because CubeCL's compiler for PTX has neither.
-    pub const PRODUCTS: &[Self] = &[
-        Self::new("cubek simple", Algorithm::Simple, None),
-        Self::new("cubek double-buffered", Algorithm::DoubleBuffered, None),
-        Self::new("cubek simple tf32", Algorithm::Simple, Some(DType::F32)),
-        Self::new("cubek double-buffered tf32", Algorithm::DoubleBuffered, Some(DType::F32)),
-        Self::new("cubek double-buffered f16", Algorithm::DoubleBuffered, Some(DType::F16)),
-        Self::new("cubek ordered f16", Algorithm::Ordered, Some(DType::F16)),
-        Self::new("cubek double-buffered bf16", Algorithm::DoubleBuffered, Some(DType::BF16)),
-        Self::new("cubek ordered bf16", Algorithm::Ordered, Some(DType::BF16)),
-    ];
-    pub const CONVOLUTIONS: &[Self] = &[
-        Self::new("cubek convolution", Algorithm::Simple, None),
-        Self::new("cubek convolution tf32", Algorithm::Simple, Some(DType::F32)),
-        Self::new("cubek convolution f16", Algorithm::Simple, Some(DType::F16)),
-        Self::new("cubek convolution bf16", Algorithm::Simple, Some(DType::BF16)),
-    ];
-
-    const fn new(name: &'static str, algorithm: Algorithm, tensor_cores: Option<DType>) -> Self {
-        Self { name, algorithm, tensor_cores }
-    }
 }
 
 pub struct Routine {
@@ -127,19 +90,39 @@ impl Routine {
         Ok(Self { strategy, convolution: None, types, arrays, before, after, fallback: Vec::new() })
     }
 
+    /// The sums are `f32`.
+    fn elements(&self) -> MatmulElems {
+        let [factors, out] = self.types.map(element_type);
+        let is_tf32 = self.strategy.tensor_cores == Some(DType::F32);
+        let factors = if is_tf32 { tf32::elem_type_native() } else { factors };
+        MatmulElems::from_globals(&MatmulGlobalElems { lhs: factors, rhs: factors, out })
+    }
+
     fn multiply(&self, client: &Client, [left, right, out]: [TensorBinding; 3]) -> Result<(), ConvSetupError> {
-        use multi_level::Strategy::*;
+        use {BlueprintStrategy::Forced, multi_level::Strategy::*};
+        let mut types = self.elements();
+        let problem = MatmulProblem::from_shapes_and_strides(
+            left.shape.clone(),
+            right.shape.clone(),
+            out.shape.clone(),
+            left.strides.clone(),
+            right.strides.clone(),
+            out.strides.clone(),
+            types.as_global_elems(),
+            AddressType::U32,
+            None,
+            None,
+        )?;
+        let blueprint = self.strategy.blueprint(client, &problem)?;
         let strategy = match (self.strategy.algorithm, self.strategy.tensor_cores) {
-            (Algorithm::Simple, None) => SimpleUnit(Default::default()),
-            (_, None) => DoubleUnit(Default::default()),
-            (Algorithm::Simple, _) => SimpleCyclicCmma(Default::default()),
-            (Algorithm::DoubleBuffered, _) => DoubleCyclicCmma(Default::default()),
-            (Algorithm::Ordered, _) => OrderedDoubleCmma(Default::default()),
+            (Algorithm::Simple, None) => SimpleUnit(Forced(blueprint)),
+            (_, None) => DoubleUnit(Forced(blueprint)),
+            (Algorithm::Simple, _) => SimpleCyclicCmma(Forced(blueprint)),
+            (Algorithm::DoubleBuffered, _) => DoubleCyclicCmma(Forced(blueprint)),
+            (Algorithm::Ordered, _) => OrderedDoubleCmma(Forced(blueprint)),
         };
-        let [left, right] = [left, right].map(|binding| InputBinding::new(binding, element_type(self.types[0])));
-        let launched =
-            cubek::matmul::launch::launch_ref(&strategy.into(), client, left, right, out, &mut elements(self.types));
-        launched.map_err(ConvSetupError::Matmul)
+        let [left, right] = [left, right].map(|binding| InputBinding::new(binding, types.lhs_global));
+        Ok(cubek::matmul::launch::launch_ref(&strategy.into(), client, left, right, out, &mut types)?)
     }
 }
 
@@ -152,8 +135,8 @@ impl Launch for Routine {
         };
         let outcome = match (&self.convolution, self.strategy.tensor_cores) {
             (None, _) => self.multiply(client, arrays),
-            (Some(kind), Some(_)) => convolve::<SimpleSyncCyclicConv>(client, kind, self.types, arrays),
-            (Some(kind), None) => convolve::<UnitConvolution>(client, kind, self.types, arrays),
+            (Some(kind), Some(_)) => convolve::<SimpleSyncCyclicConv>(client, self, kind, arrays),
+            (Some(kind), None) => convolve::<UnitConvolution>(client, self, kind, arrays),
         };
         let outcome = outcome.inspect_err(|refusal| log::debug!("`{}` refuses: {refusal:?}", self.strategy.name));
         // SAFETY: the caller's promise.
@@ -161,23 +144,17 @@ impl Launch for Routine {
     }
 }
 
-/// For these types of the factors and of the result. The sums are `f32`.
-fn elements(types: [DType; 2]) -> MatmulElems {
-    let [factors, out] = types.map(element_type);
-    MatmulElems::from_globals(&MatmulGlobalElems { lhs: factors, rhs: factors, out })
-}
-
 /// `cubek`'s own entry point would instantiate all nine of its algorithms in this crate, and has none that does
 /// without tensor cores.
-fn convolve<R: routines::Routine<Args = TensorArgs<RuntimeArgs>>>(
+fn convolve<R: routines::Routine<Args = TensorArgs<RuntimeArgs>, Blueprint = BatchMatmulBlueprint>>(
     client: &Client,
+    routine: &Routine,
     (pass, window): &(Pass, Window),
-    dtypes: [DType; 2],
     [images, weights, outputs]: [TensorBinding; 3],
 ) -> Result<(), ConvSetupError> {
     use {ConvolutionOperation::*, MatrixLayout::*};
-    let (pass, types) = (*pass, || elements(dtypes));
-    let input = |binding| InputBinding::new(binding, element_type(dtypes[0]));
+    let (pass, types) = (*pass, || routine.elements());
+    let input = |binding| InputBinding::new(binding, types().lhs_global);
     let (channels, filters, taps) = (images.shape[3], outputs.shape[3], window.kernel[0] * window.kernel[1]);
     let [inputs, pixels] = [images.size() / channels, outputs.size() / filters];
     let (operation, [m, n, k], [lhs, rhs], [lhs_layout, rhs_layout]) = match pass {
@@ -210,7 +187,8 @@ fn convolve<R: routines::Routine<Args = TensorArgs<RuntimeArgs>>>(
         global_dtypes: types().as_global_elems(),
         address_type: AddressType::U32,
     };
-    let strategy = &BlueprintStrategy::Inferred(Default::default());
+    let blueprint = routine.strategy.blueprint(client, &problem.as_matmul_problem(AccumulatorOperand::Absent))?;
+    let strategy = &BlueprintStrategy::Forced(blueprint);
     match pass {
         Pass::Forward => forward::launch_kernel::<R>(
             client,

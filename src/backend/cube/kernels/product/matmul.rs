@@ -1,8 +1,9 @@
 //! Matrix products as sums of products, and their contest.
 
 use super::contraction::{BIAS, LEFT, OUT, RIGHT};
-use super::library::{Routine, Strategy};
+use super::library::Routine;
 use super::method::Method;
+use super::strategy::Strategy;
 use super::{Product, axis};
 use crate::backend::cube::launch::{Case, Contest, Schedule};
 use crate::backend::cube::view::{Form, View};

@@ -1,7 +1,7 @@
 //! The candidates for a sum of products.
 
 use super::cores::Shape;
-use super::library::Strategy;
+use super::strategy::Strategy;
 use crate::backend::allows_tf32;
 use crate::backend::cube::capabilities::Capabilities;
 use crate::backend::cube::launch::Candidate;
@@ -32,12 +32,12 @@ impl Method {
 
     pub fn candidate(&self) -> Candidate {
         match *self {
-            Self::Cores(shape) => Candidate { name: shape.name, rounding: 0.0, uses_tensor_cores: true },
+            Self::Cores(shape) => Candidate { name: shape.name, rounding: 0.0, is_preferred: true },
             Self::Library(Strategy { name, tensor_cores, .. }) => Candidate {
                 name,
                 // TF32 has the mantissa of `f16`.
                 rounding: if tensor_cores == Some(DType::F32) { Candidate::rounding_of(DType::F16) } else { 0.0 },
-                uses_tensor_cores: tensor_cores.is_some(),
+                is_preferred: tensor_cores.is_some(),
             },
         }
     }

@@ -7,6 +7,7 @@ mod cores;
 mod library;
 mod matmul;
 mod method;
+mod strategy;
 mod tiles;
 
 pub use convolution::{Convolution, wants_channels_last};
@@ -24,8 +25,9 @@ use crate::error::Result;
 use crate::ir::{Epilogue, Reduction};
 use contraction::{COLUMN, Contraction, DEPTH, LEFT, OUT, RIGHT, ROW};
 use cores::{Cores, Shape};
-use library::{Routine, Strategy};
+use library::Routine;
 use method::Method;
+use strategy::Strategy;
 use tiles::{SIDE, Tiles, Tiling};
 
 /// The least and the most terms of a sum that is worth splitting among units, and that one unit adds up.
