@@ -32,3 +32,9 @@ const BACKENDS: &[contract::Open] = &[
     #[cfg(feature = "__cube")]
     cube::open,
 ];
+
+/// What carries collectives from device to device.
+#[cfg(all(feature = "mpi", feature = "cuda"))]
+const NETWORK: Option<&dyn world::Network> = Some(&cube::Nccl);
+#[cfg(all(feature = "mpi", not(feature = "cuda")))]
+const NETWORK: Option<&dyn world::Network> = None;

@@ -24,3 +24,5 @@ mod tests;
 mod view;
 
 pub(super) use backend::open;
+#[cfg(all(feature = "cuda", feature = "mpi"))]
+pub(super) use nccl::ranks::Nccl;

@@ -2,6 +2,8 @@
 
 #[cfg(feature = "mpi")]
 mod cores;
+#[cfg(feature = "mpi")]
+mod direct;
 mod journal;
 #[cfg(feature = "mpi")]
 mod link;
@@ -13,6 +15,9 @@ use crate::error::{Result, ensure, error};
 use crate::ir::{Collective, Exchange, Op};
 use crate::shape::ProcessGroup;
 use crate::thread::{Name, Part};
+#[cfg(feature = "mpi")]
+#[allow(unused_imports, reason = "not every build has a back end that implements them")]
+pub(super) use direct::{Communicator, Network};
 pub(crate) use journal::Attempt;
 use std::cell::Cell;
 use std::sync::LazyLock;
@@ -41,10 +46,20 @@ pub(crate) struct World {
     pub local_rank: usize,
     /// A random number that all of several ranks have.
     pub seed: Option<u64>,
+    /// Whether every rank has the library for [`direct`] collectives.
+    #[cfg(feature = "mpi")]
+    all_have_network: bool,
 }
 
 impl World {
-    pub const ALONE: Self = Self { rank: 0, size: 1, local_rank: 0, seed: None };
+    pub const ALONE: Self = Self {
+        rank: 0,
+        size: 1,
+        local_rank: 0,
+        seed: None,
+        #[cfg(feature = "mpi")]
+        all_have_network: false,
+    };
 
     /// The first call joins the other ranks, and waits for them.
     pub fn get() -> Result<Self> {
@@ -113,7 +128,7 @@ pub(crate) fn collectives_met() -> Met {
     MET.get()
 }
 
-/// Runs one collective among several ranks. The elements go through the host.
+/// Runs one collective among several ranks.
 pub(super) fn communicate(collective: Collective, x: &Array) -> Result<Array> {
     count_collective(collective.purpose);
     if journal::is_pretending() {
@@ -148,24 +163,33 @@ fn exchange(collective: Collective, x: &Array) -> Result<Array> {
     use std::cell::RefCell;
     use std::collections::BTreeMap;
 
-    const BUCKETS: Part<RefCell<BTreeMap<usize, link::Ticket<Array>>>> = Part::new(Name::Buckets);
+    /// A sum that MPI has begun, or that is on a device's queue.
+    enum Pending {
+        Host(link::Ticket<Array>),
+        Queued(Array),
+    }
+    const BUCKETS: Part<RefCell<BTreeMap<usize, Pending>>> = Part::new(Name::Buckets);
     let cast = |array: Array, dtype: DType| match array.ty.dtype == dtype {
         true => Ok(array),
-        false => Device::CPU.apply(&Op::Cast(dtype), &[&array]).map(|mut results| results.remove(0)),
+        false => array.device().apply(&Op::Cast(dtype), &[&array]).map(|mut results| results.remove(0)),
     };
     // MPI has no half precision, and Open MPI's sums of narrow integers saturate.
-    let sent = match (collective.exchange, x.ty.dtype) {
-        (Exchange::Gather(_) | Exchange::Broadcast(_), own) | (_, own @ (DType::F64 | DType::U64)) => own,
-        (_, own) if own.is_float() => DType::F32,
+    let sent_type = match (collective.exchange, x.ty.dtype) {
+        (Exchange::Gather(_) | Exchange::Broadcast(_), dtype) | (_, dtype @ (DType::F64 | DType::U64)) => dtype,
+        (_, dtype) if dtype.is_float() => DType::F32,
         _ => DType::I64,
     };
     let post = || {
-        link::post(collective, members(collective)?, &x.ty, cast(x.to(Device::CPU)?, sent)?.row_major()?.into_owned())
+        let (members, sent) = (members(collective)?, |x| Ok(cast(x, sent_type)?.row_major()?.into_owned()));
+        match direct::exchange(collective, &members, x, || sent(x.clone()))? {
+            Some(result) => Ok(Pending::Queued(result)),
+            None => link::post(collective, members, &x.ty, sent(x.to(Device::CPU)?)?).map(Pending::Host),
+        }
     };
-    let ticket = match collective.exchange {
+    let pending = match collective.exchange {
         Exchange::Begin(bucket) => {
-            let ticket = post()?;
-            BUCKETS.with_borrow_mut(|buckets| buckets.insert(bucket, ticket));
+            let pending = post()?;
+            BUCKETS.with_borrow_mut(|buckets| buckets.insert(bucket, pending));
             return Ok(x.clone());
         }
         Exchange::End(bucket) => BUCKETS
@@ -173,5 +197,9 @@ fn exchange(collective: Collective, x: &Array) -> Result<Array> {
             .ok_or_else(|| error!(Distributed, "the sum of bucket {bucket} has not begun on this thread"))?,
         _ => post()?,
     };
-    cast(ticket.wait()?, x.ty.dtype)?.to(x.device())
+    let result = match pending {
+        Pending::Host(ticket) => ticket.wait()?,
+        Pending::Queued(result) => result,
+    };
+    cast(result, x.ty.dtype)?.to(x.device())
 }

@@ -2,7 +2,7 @@
 //! elements if they did not mean the same one.
 
 use super::{Array, World};
-use crate::backend::cpu;
+use crate::backend::{NETWORK, cpu};
 use crate::dtype::DType;
 use crate::error::{Result, error};
 use crate::ir::{Collective, Exchange, Type};
@@ -74,9 +74,11 @@ impl Wire {
         let (machine, mut seed) = (all.split_shared(all.rank()), RandomState::new().hash_one(0));
         all.process_at_rank(0).broadcast_into(&mut seed);
         cpu::limit_threads(super::cores::share(&machine));
+        let (has_network, mut all_have) = (u8::from(NETWORK.is_some_and(|network| network.is_installed())), 0);
+        all.all_reduce_into(&has_network, &mut all_have, SystemOperation::min());
         let [rank, size, local_rank] = [all.rank(), all.size(), machine.rank()].map(|own| own as usize);
         let wire = Self { all: Channel(ManuallyDrop::new(all)), groups: HashMap::new() };
-        (wire, World { rank, size, local_rank, seed: Some(seed) })
+        (wire, World { rank, size, local_rank, seed: Some(seed), all_have_network: all_have == 1 })
     }
 
     /// Headers go from rank to rank in order, whatever group they are for. So two ranks that wait for each other in

@@ -37,6 +37,8 @@ pub(super) struct Runtime {
     pub name: String,
     pub(super) capabilities: Capabilities,
     client: Client,
+    #[cfg(all(feature = "cuda", feature = "mpi"))]
+    pub(super) stream: StreamId,
     /// A record in which no fault is ever written.
     pub(super) no_fault: Handle,
     state: Mutex<State>,
@@ -109,13 +111,16 @@ impl Runtime {
     pub(super) fn new(name: String, capabilities: Capabilities, mut client: Client) -> &'static Self {
         // CubeCL numbers the streams of threads from 0 up.
         static STREAM: AtomicU64 = AtomicU64::new(u64::MAX);
+        let stream = StreamId { value: STREAM.fetch_sub(1, Ordering::Relaxed) };
         // SAFETY: every use of this client's memory is on this one stream, and so in order.
-        unsafe { client.set_stream(StreamId { value: STREAM.fetch_sub(1, Ordering::Relaxed) }) };
+        unsafe { client.set_stream(stream) };
         let no_fault = client.create_from_slice(&[0; RECORD_BYTES as usize]);
         Box::leak(Box::new(Self {
             name,
             capabilities,
             client,
+            #[cfg(all(feature = "cuda", feature = "mpi"))]
+            stream,
             no_fault,
             state: Mutex::default(),
             verdicts: Mutex::default(),

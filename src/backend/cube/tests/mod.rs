@@ -9,6 +9,8 @@ mod elements;
 mod graphs;
 mod layers;
 mod limits;
+#[cfg(all(feature = "cuda", feature = "mpi"))]
+mod ranks;
 mod shapes;
 
 use super::capabilities::{Capabilities, Units};

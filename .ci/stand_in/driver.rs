@@ -2,7 +2,7 @@
 //! captures as on a card of 80 GB, and whatever is read back is zero. So every candidate seems right, and is compiled.
 //!
 //! It writes each module's PTX into the folder `DRIVER_PTX_DIR`, plays the compute capability `DRIVER_ARCH`, and prints
-//! what it has counted when the program ends.
+//! what it has counted when the program ends. With `DRIVER_KEEPS_DATA`, what is copied to the device can be read back.
 
 #![allow(non_snake_case)]
 
@@ -25,6 +25,9 @@ struct Device {
     graphs: Vec<usize>,
     is_capturing: bool,
     replays: usize,
+    streams: usize,
+    /// That of the latest copy to the device.
+    last_stream: usize,
 }
 
 fn device() -> MutexGuard<'static, Device> {
@@ -37,6 +40,8 @@ fn device() -> MutexGuard<'static, Device> {
         graphs: Vec::new(),
         is_capturing: false,
         replays: 0,
+        streams: 0,
+        last_stream: 0,
     });
     DEVICE.lock().unwrap()
 }
@@ -48,6 +53,7 @@ extern "C" fn report() {
         "driver: {megabytes} MB at most, {} launches before the last wait, {modules} kernels, {graphs} graphs, {replays} replays",
         launches[1]
     );
+    println!("NCCL: {:?} calls", nccl::CALLS);
 }
 
 unsafe extern "C" {
@@ -56,10 +62,15 @@ unsafe extern "C" {
     fn free(memory: *mut c_void);
 }
 
+fn keeps_data() -> bool {
+    std::env::var_os("DRIVER_KEEPS_DATA").is_some()
+}
+
 fn allocate(bytes: usize) -> Option<usize> {
     let mut device = device();
     let (address, held) = (device.next_address, device.buffers.values().sum::<usize>() + bytes);
     (held <= MEMORY).then(|| {
+        let address = if keeps_data() { unsafe { calloc(bytes + 512, 1) }.addr().next_multiple_of(512) } else { address };
         device.buffers.insert(address, bytes);
         (device.next_address, device.peak) = (address + bytes.next_multiple_of(512) + 512, device.peak.max(held));
         address
@@ -103,11 +114,18 @@ macro_rules! functions {
     )+)*};
 }
 
+mod nccl;
+
 functions! {
     [cuInit, cuCtxSetCurrent, cuFuncSetAttribute, cuModuleUnload, cuStreamWaitEvent, cuStreamDestroy_v2, cuEventRecord,
-        cuEventDestroy_v2, cuMemcpyHtoDAsync_v2, cuMemcpyDtoDAsync_v2, cuGraphUpload, cuGraphDestroy, cuGraphExecDestroy] () {}
+        cuEventDestroy_v2, cuMemcpyDtoDAsync_v2, cuGraphUpload, cuGraphDestroy, cuGraphExecDestroy] () {}
     [cuStreamSynchronize, cuEventSynchronize] () { wait() }
-    [cuStreamCreate, cuStreamCreateWithPriority, cuEventCreate, cuModuleGetFunction] (out: *mut usize) { *out = 8 }
+    [cuStreamCreate, cuStreamCreateWithPriority] (out: *mut usize) {
+        let streams = &mut device().streams;
+        *streams += 1;
+        *out = 8 * *streams
+    }
+    [cuEventCreate, cuModuleGetFunction] (out: *mut usize) { *out = 8 }
     [cuDevicePrimaryCtxRetain] (out: *mut usize) {
         *out = 8;
         atexit(report)
@@ -126,7 +144,13 @@ functions! {
     [cuMemFreeAsync, cuMemFree_v2] (address: usize) { device().buffers.remove(&address) }
     [cuMemAllocHost_v2] (out: *mut *mut c_void, bytes: usize) { *out = calloc(bytes, 1) }
     [cuMemFreeHost] (memory: *mut c_void) { free(memory) }
-    [cuMemcpyDtoHAsync_v2] (to: *mut u8, _: usize, bytes: usize) { to.write_bytes(0, bytes) }
+    [cuMemcpyHtoDAsync_v2] (to: *mut u8, from: *const u8, bytes: usize, stream: usize) {
+        device().last_stream = stream;
+        keeps_data().then(|| to.copy_from(from, bytes))
+    }
+    [cuMemcpyDtoHAsync_v2] (to: *mut u8, from: *const u8, bytes: usize) {
+        if keeps_data() { to.copy_from(from, bytes) } else { to.write_bytes(0, bytes) }
+    }
     [cuModuleLoadData] (out: *mut usize, ptx: *const c_char) {
         let (ptx, mut hasher) = (CStr::from_ptr(ptx).to_bytes(), DefaultHasher::new());
         ptx.hash(&mut hasher);

@@ -1,14 +1,14 @@
 //! Sums across the CUDA devices of this process, through CubeCL's use of NCCL.
 
-use super::capabilities::element_type;
-use super::runtime::Buffer;
 use crate::backend::Array;
+use crate::backend::cube::capabilities::element_type;
+use crate::backend::cube::runtime::Buffer;
 use crate::error::Result;
 use cubecl::server::ReduceOperation;
 use parking_lot::Mutex;
 
 /// Gives nothing unless the arrays are on several different devices that NCCL serves.
-pub(super) fn sum(arrays: &[&Array]) -> Result<Option<Vec<Array>>> {
+pub fn sum(arrays: &[&Array]) -> Result<Option<Vec<Array>>> {
     /// Two collectives that reach two devices in different orders would wait for each other.
     static TURN: Mutex<()> = Mutex::new(());
     let is_served = |array: &&Array| {
