@@ -27,7 +27,8 @@ fn bench(criterion: &mut Criterion, name: &'static str, function: Function, shap
         let [a, b] = shapes.map(Tensor::randn);
         let run = || compiled(&kernel, &a, &b).check().unwrap();
         let (_, profile) = jit::profile(run);
-        let (flops, bytes) = profile.kernels.iter().fold((0, 0), |sum, own| (sum.0 + own.flops, sum.1 + own.bytes));
+        let (flops, bytes) =
+            profile.kernels.iter().fold((0, 0), |sum, kernel| (sum.0 + kernel.flops, sum.1 + kernel.bytes));
         group.throughput(if flops > 2 * bytes { Throughput::Elements(flops) } else { Throughput::Bytes(bytes) });
         group.bench_function(format!("{shapes:?}"), |bencher| bencher.iter(run));
     }

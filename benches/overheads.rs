@@ -216,7 +216,7 @@ fn peak() -> f64 {
     };
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     std::thread::scope(|scope| {
-        Vec::from_iter((0..cores).map(|_| scope.spawn(one))).into_iter().map(|own| own.join().unwrap()).sum()
+        Vec::from_iter((0..cores).map(|_| scope.spawn(one))).into_iter().map(|thread| thread.join().unwrap()).sum()
     })
 }
 
@@ -250,6 +250,6 @@ fn main() {
     ];
     parts
         .iter()
-        .filter(|(name, _)| asked.is_empty() || asked.iter().any(|own| own == name))
+        .filter(|(name, _)| asked.is_empty() || asked.iter().any(|wanted| wanted == name))
         .for_each(|(_, part)| part());
 }

@@ -44,7 +44,7 @@ fn main() -> Result<()> {
         if let Some(trace) = report.reasons.last().filter(|_| report.traces > traces) {
             println!("{:23}traced: {}, at {}", "", trace.reason, trace.line);
         }
-        (hits, entries, traces) = (caches.map(|own| own.hits), caches.map(|own| own.entries), report.traces);
+        (hits, entries, traces) = (caches.map(|cache| cache.hits), caches.map(|cache| cache.entries), report.traces);
     }
     println!("\n{}", jit::report());
     Ok(())

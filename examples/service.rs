@@ -102,7 +102,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let (mut counts, mut wrong) = ([0; VERSIONS], 0);
     for (tokens, (scores, version), _) in &answered {
         let (expected, _) = answer(&versions[*version], tokens.clone())?;
-        wrong += usize::from(scores.iter().zip(expected).any(|(own, expected)| (own - expected).abs() > 1e-5));
+        wrong += usize::from(scores.iter().zip(expected).any(|(score, expected)| (score - expected).abs() > 1e-5));
         counts[*version] += 1;
     }
     answered.sort_by_key(|(.., time)| *time);

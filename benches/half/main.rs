@@ -117,6 +117,6 @@ fn main() -> Result<()> {
         return Err(sporecast::Error::other(format!("there is no workload {unknown}; choose from {known}")));
     }
     set_seed(0);
-    let mut chosen = WORKLOADS.iter().filter(|(name, _)| asked.is_empty() || asked.iter().any(|own| own == name));
+    let mut chosen = WORKLOADS.iter().filter(|(name, _)| asked.is_empty() || asked.iter().any(|wanted| wanted == name));
     chosen.try_for_each(|&(name, prepare)| compare(name, prepare, options.iter().any(|option| option == "--profile")))
 }

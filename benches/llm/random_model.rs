@@ -16,7 +16,7 @@ pub fn write() -> Result<()> {
         if name == "norm.gamma" {
             GGUF_NAMES[1].0.into()
         } else {
-            GGUF_NAMES.iter().filter(|own| own.1 != "norm.gamma").fold(name.into(), renamed)
+            GGUF_NAMES.iter().filter(|names| names.1 != "norm.gamma").fold(name.into(), renamed)
         }
     })?;
     let sizes = [

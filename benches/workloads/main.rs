@@ -64,11 +64,11 @@ fn compare_ways(name: &str, prepare: fn(Way) -> Unit) {
     };
     print!(
         "{name:16} once {:10.2} us   checked {:.3} times that",
-        median(&|own| own[0]),
-        median(&|own| own[1] / own[0])
+        median(&|times| times[0]),
+        median(&|times| times[1] / times[0])
     );
     for (way, place) in (2..units.len()).zip(["before the backward pass", "before the optimizer"]) {
-        print!("   a read {place} {:.3} times checked", median(&|own| own[way] / own[1]));
+        print!("   a read {place} {:.3} times checked", median(&|times| times[way] / times[1]));
     }
     println!();
 }
@@ -76,7 +76,8 @@ fn compare_ways(name: &str, prepare: fn(Way) -> Unit) {
 /// The unit of a language-model workload, if that is what the name means.
 fn language_unit(name: &str) -> Option<sporecast::Result<Unit>> {
     let (phase, kind) = name.strip_prefix("llm_")?.split_once('_').filter(|(_, kind)| llm::KINDS.contains(kind))?;
-    let (_, steps) = [("decode", llm::DECODE), ("prefill", llm::PREFILL)].into_iter().find(|(own, _)| *own == phase)?;
+    let (_, steps) =
+        [("decode", llm::DECODE), ("prefill", llm::PREFILL)].into_iter().find(|(other, _)| *other == phase)?;
     Some(llm::open(kind).map(|model| {
         let cache = std::cell::RefCell::new(model.new_cache(steps.iter().product()));
         Box::new(move || llm::run(&model, &mut cache.borrow_mut(), 1, steps)) as Unit
@@ -95,7 +96,7 @@ fn main() -> Result<(), Box<dyn Error>> {
             run(name, &unit?, has("--profile"));
             return Ok(());
         }
-        let workload = WORKLOADS.iter().find(|(own, _)| own == name);
+        let workload = WORKLOADS.iter().find(|(other, _)| other == name);
         let (_, prepare) =
             workload.ok_or_else(|| format!("there is no workload {name}; choose from {}", known.join(", ")))?;
         sporecast::set_seed(0);

@@ -42,7 +42,7 @@ fn minilm_embeds_as_in_pytorch_from_its_weights_and_from_onnx() -> Result<()> {
     assert_close(&embedder::embed(&net, &tokens, &mask), &wanted, 1e-5, "the weights");
     assert_close(&embedder::embed_imported(&graph, &tokens, &mask)?, &wanted, 1e-5, "the graph");
     for len in 3..9 {
-        let [tokens, mask] = [&tokens, &mask].map(|own| own.narrow(1, 0, len));
+        let [tokens, mask] = [&tokens, &mask].map(|x| x.narrow(1, 0, len));
         assert_close(
             &embedder::embed_imported(&graph, &tokens, &mask)?,
             &embedder::embed(&net, &tokens, &mask),

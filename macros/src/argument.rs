@@ -101,7 +101,7 @@ pub fn cell(input: &DeriveInput) -> syn::Result<TokenStream> {
             }
         )
     });
-    let site = match compiled.map(Options::parse).transpose()?.map(|own| own.site(name)) {
+    let site = match compiled.map(Options::parse).transpose()?.map(|options| options.site(name)) {
         Some(site) => quote!(::core::option::Option::Some(#site)),
         None => quote!(::core::option::Option::None),
     };

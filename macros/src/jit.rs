@@ -9,7 +9,7 @@ use syn::{Attribute, Error, FnArg, Item, ItemFn, Pat, ReturnType, Signature, Typ
 
 pub fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
     let expansion = Options::parse(options.clone()).and_then(|parsed| match syn::parse2(item.clone()) {
-        Ok(Item::Fn(own)) => function(own, &parsed),
+        Ok(Item::Fn(syntax)) => function(syntax, &parsed),
         Ok(Item::Struct(syn::ItemStruct { attrs, .. }) | Item::Enum(syn::ItemEnum { attrs, .. })) => match parsed.ast {
             Some(span) => {
                 refuse(span, "this type has no code to convert; put `#[jit(capture = ast)]` on its `construct`")
@@ -47,7 +47,8 @@ fn cell(attributes: &[Attribute], item: &TokenStream, options: &TokenStream) -> 
 fn check(signature: &Signature) -> syn::Result<&Type> {
     const MUTABLE: &str = "compiled code cannot take `&mut`, because a cached call would not repeat the change; \
                            take `&`, and keep what changes in a `Parameter`";
-    if let Some(span) = signature.asyncness.map(|own| own.span).or(signature.constness.map(|own| own.span)) {
+    if let Some(span) = signature.asyncness.map(|syntax| syntax.span).or(signature.constness.map(|syntax| syntax.span))
+    {
         return refuse(span, "a #[jit] function cannot be `async` or `const`; call a plain one from it");
     }
     for input in &signature.inputs {
@@ -82,8 +83,8 @@ fn function(ItemFn { attrs, vis, mut sig, mut block }: ItemFn, options: &Options
             FnArg::Typed(typed) => typed,
         };
         let (name, argument) = match &*typed.pat {
-            Pat::Ident(own) if own.by_ref.is_none() && own.subpat.is_none() => {
-                (own.ident.unraw().to_string(), own.ident.clone())
+            Pat::Ident(syntax) if syntax.by_ref.is_none() && syntax.subpat.is_none() => {
+                (syntax.ident.unraw().to_string(), syntax.ident.clone())
             }
             pattern => {
                 let argument = format_ident!("__argument{index}");
@@ -98,7 +99,8 @@ fn function(ItemFn { attrs, vis, mut sig, mut block }: ItemFn, options: &Options
     let allowed = options.ast.map(|_| quote!(#[allow(unused_mut)]));
     let (site, statements) = (options.site(&sig.ident), &block.stmts);
     let finish = quote_spanned!(result.span()=> finish::<#result>);
-    let (inner, outer): (Vec<_>, Vec<_>) = attrs.iter().partition(|own| matches!(own.style, syn::AttrStyle::Inner(_)));
+    let (inner, outer): (Vec<_>, Vec<_>) =
+        attrs.iter().partition(|syntax| matches!(syntax.style, syn::AttrStyle::Inner(_)));
     Ok(quote! {
         #(#outer)*
         #[track_caller]

@@ -19,7 +19,7 @@ pub struct Options {
 fn choice(meta: &ParseNestedMeta, allowed: &[&str]) -> syn::Result<usize> {
     let message = format!("write one of these, without quotes: {}", allowed.join(", "));
     let value: Ident = meta.value()?.parse().map_err(|error| Error::new(error.span(), &message))?;
-    allowed.iter().position(|own| value == own).ok_or_else(|| Error::new(value.span(), message))
+    allowed.iter().position(|name| value == name).ok_or_else(|| Error::new(value.span(), message))
 }
 
 impl Options {

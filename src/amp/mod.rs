@@ -77,8 +77,8 @@ impl<In: Argument + ?Sized + 'static, Out: Output, C: Construct<In, Out>> Constr
 /// As [`autocast`], with `f32` in the place of half precision in the result.
 pub(crate) fn in_precision<Out: Output>(policy: Policy, function: impl FnOnce() -> Out) -> Out {
     let parts = Parts::of(&autocast(policy, function));
-    let widened = |own: &Tensor| {
-        if own.dtype().is_half() && policy.level != Level::O0 { own.cast(DType::F32) } else { own.clone() }
+    let widened = |tensor: &Tensor| {
+        if tensor.dtype().is_half() && policy.level != Level::O0 { tensor.cast(DType::F32) } else { tensor.clone() }
     };
     parts.with(parts.tensors().map(widened)).build()
 }

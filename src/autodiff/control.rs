@@ -9,16 +9,16 @@ use crate::error::{Result, ensure};
 use crate::ir::{Cond, Graph, Loop, Op, Trips};
 use crate::shape::guards::current_trace;
 use crate::tensor::body::{Branches, Steps, inline};
-use crate::tensor::heavy::{Gradients, Step};
+use crate::tensor::heavy::{GradientStep, Gradients};
 use crate::tensor::replay::Replay;
 use crate::tensor::tape::{CustomRule, Recording};
 use crate::tensor::{Tensor, apply, make, trace};
 
-pub(super) fn pull_back(op: &Op, step: &Step) -> Result<Gradients> {
+pub(super) fn pull_back(op: &Op, step: &GradientStep) -> Result<Gradients> {
     let reads = trace::reads();
     let gradients = match op {
         Op::Cond(cond) => branch(cond, step)?,
-        Op::Loop(own) => repeat(own, step)?,
+        Op::Loop(iteration) => repeat(iteration, step)?,
         Op::Custom(_, rule) if op.section().is_some() => {
             section(rule.downcast_ref().ok_or_else(|| missing(op))?, step)?
         }
@@ -33,7 +33,7 @@ pub(super) fn pull_back(op: &Op, step: &Step) -> Result<Gradients> {
     Ok(gradients)
 }
 
-fn custom(rule: &CustomRule, step: &Step) -> Result<Gradients> {
+fn custom(rule: &CustomRule, step: &GradientStep) -> Result<Gradients> {
     let outputs = step.results.len();
     ensure!(
         !step.wanted[..outputs].contains(&true),
@@ -46,7 +46,7 @@ fn custom(rule: &CustomRule, step: &Step) -> Result<Gradients> {
 }
 
 /// The gradients of some operands, in their places among all.
-fn spread(step: &Step, operands: &[usize], gradients: impl IntoIterator<Item = Tensor>) -> Gradients {
+fn spread(step: &GradientStep, operands: &[usize], gradients: impl IntoIterator<Item = Tensor>) -> Gradients {
     let mut all = vec![None; step.operands.len()];
     operands.iter().zip(gradients).for_each(|(&operand, gradient)| all[operand] = Some(gradient));
     all
@@ -71,7 +71,7 @@ fn through(
     super::pull_back(recording.finish(), &Vec::from_iter(seeds.map(|(output, seed)| (outputs[output].clone(), seed))))
 }
 
-fn section(graph: &Graph, step: &Step) -> Result<Gradients> {
+fn section(graph: &Graph, step: &GradientStep) -> Result<Gradients> {
     let first = step.results.len();
     let wanted: Vec<_> = (first..step.operands.len()).filter(|&operand| step.wanted[operand]).collect();
     let inputs = step.operands[first..].iter().map(|input| apply(Op::Barrier, &[input])).collect::<Result<_>>()?;
@@ -80,7 +80,7 @@ fn section(graph: &Graph, step: &Step) -> Result<Gradients> {
     Ok(spread(step, &wanted, through(graph, inputs, &watched, seeds, step.results[0].device())?))
 }
 
-fn branch(cond: &Cond, step: &Step) -> Result<Gradients> {
+fn branch(cond: &Cond, step: &GradientStep) -> Result<Gradients> {
     let (predicate, device) = (&step.operands[0], step.operands[0].device());
     let wanted: Vec<_> = (1..step.operands.len()).filter(|&operand| step.wanted[operand]).collect();
     let watched: Vec<_> = wanted.iter().map(|operand| operand - 1).collect();
@@ -91,21 +91,22 @@ fn branch(cond: &Cond, step: &Step) -> Result<Gradients> {
     Ok(spread(step, &wanted, branches.apply(predicate)?))
 }
 
-fn repeat(own: &Loop, step: &Step) -> Result<Gradients> {
-    let (device, first_shared) = (step.results[0].device(), own.carries + own.scanned);
+fn repeat(iteration: &Loop, step: &GradientStep) -> Result<Gradients> {
+    let (device, first_shared) = (step.results[0].device(), iteration.carries + iteration.scanned);
     // A carry that needs no gradient at first may depend on what does by the next step.
-    let carried: Vec<_> = (0..own.carries).filter(|&carry| step.operands[carry].dtype().is_float()).collect();
-    let [scanned, shared] = [own.carries..first_shared, first_shared..step.operands.len()]
+    let carried: Vec<_> = (0..iteration.carries).filter(|&carry| step.operands[carry].dtype().is_float()).collect();
+    let [scanned, shared] = [iteration.carries..first_shared, first_shared..step.operands.len()]
         .map(|operands| Vec::from_iter(operands.filter(|&operand| step.wanted[operand])));
-    let seeded: Vec<_> = (own.carries..step.results.len()).filter(|&stack| step.incoming[stack].is_some()).collect();
+    let seeded: Vec<_> =
+        (iteration.carries..step.results.len()).filter(|&stack| step.incoming[stack].is_some()).collect();
     let wanted = [&carried[..], &shared, &scanned].concat();
 
     let sums = shared.iter().map(|&operand| wide_zeros(&step.operands[operand]).into());
     let carries: Vec<_> = carried.iter().map(|&carry| step.gradient(carry).widened()).chain(sums).collect();
     // What each step took, and then the gradients of what it stacked.
-    let numbers = make(Op::Iota(own.trips.size()), device)?;
-    let history = &step.results[step.results.len() - own.carries..];
-    let taken = [&numbers].into_iter().chain(history).chain(&step.operands[own.carries..first_shared]);
+    let numbers = make(Op::Iota(iteration.trips.size()), device)?;
+    let history = &step.results[step.results.len() - iteration.carries..];
+    let taken = [&numbers].into_iter().chain(history).chain(&step.operands[iteration.carries..first_shared]);
     let stacks = taken.chain(seeded.iter().flat_map(|&stack| &step.incoming[stack]));
     let stacks = Vec::from_iter(stacks.map(|stack| stack.flip(0)));
 
@@ -113,11 +114,11 @@ fn repeat(own: &Loop, step: &Step) -> Result<Gradients> {
         let ((of_carries, sums), (taken, of_rows)) = (carries.split_at(carried.len()), rows.split_at(1 + first_shared));
         let seeds = carried.iter().chain(&seeded).copied().zip(of_carries.iter().chain(of_rows).cloned());
         let (inputs, watched) = ([taken, &step.operands[first_shared..]].concat(), wanted.iter().map(|at| at + 1));
-        let mut gradients = through(&own.body, inputs, &Vec::from_iter(watched), seeds, device)?;
+        let mut gradients = through(&iteration.body, inputs, &Vec::from_iter(watched), seeds, device)?;
         gradients[carried.len()..].iter_mut().zip(sums).for_each(|(gradient, sum)| *gradient += sum);
         Ok::<_, crate::Error>(gradients)
     })?;
-    let mut gradients = steps.apply(Trips::Count(own.trips.size()))?;
+    let mut gradients = steps.apply(Trips::Count(iteration.trips.size()))?;
     for stack in &mut gradients[carries.len()..] {
         *stack = stack.flip(0);
     }

@@ -56,7 +56,9 @@ pub(crate) fn divisor(tape: &Tape, loss: &Tensor) -> Option<Tensor> {
                 Rule::Primitive(Op::Binary(Binary::Div)) if !way.is_within_sum => divide(&mut way, &entry.operands[1]),
                 _ => {}
             }
-            reached.extend(entry.operands.iter().filter(|own| tape.tracks(own)).map(|own| (own.identity(), way)));
+            reached.extend(
+                entry.operands.iter().filter(|operand| tape.tracks(operand)).map(|tensor| (tensor.identity(), way)),
+            );
         }
     }
     let alone = if means.len() > 1 { of_watched_alone(tape) } else { FxHashSet::default() };
@@ -79,7 +81,7 @@ fn is_linear(tape: &Tape, Entry { rule, operands, .. }: &Entry) -> bool {
     let Rule::Primitive(op) = rule else { return false };
     match op {
         Op::Binary(Binary::Div) => !tape.tracks(&operands[1]),
-        Op::Binary(Binary::Mul) => !operands.iter().all(|own| tape.tracks(own)),
+        Op::Binary(Binary::Mul) => !operands.iter().all(|operand| tape.tracks(operand)),
         Op::Binary(Binary::Add | Binary::Sub) | Op::Unary(Unary::Neg) | Op::Reduce(Reduction::Sum, ..) => true,
         Op::Select | Op::Cast(_) | Op::Reshape(_) | Op::Broadcast(_) | Op::Concat(_) => true,
         _ => false,
@@ -97,7 +99,7 @@ fn of_watched_alone(tape: &Tape) -> FxHashSet<usize> {
             (_, Rule::Primitive(_)) => operands,
             (_, Rule::Custom(_)) => continue,
         };
-        if operands.iter().all(|own| alone.contains(&own.identity())) {
+        if operands.iter().all(|operand| alone.contains(&operand.identity())) {
             alone.extend(results.iter().map(Tensor::identity));
         }
     }

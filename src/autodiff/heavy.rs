@@ -4,19 +4,19 @@ use crate::compiler::{ElementTypes, Support};
 use crate::error::{Result, error};
 use crate::ir::Heavy;
 use crate::tensor::Tensor;
-use crate::tensor::heavy::{Gradients, Step};
+use crate::tensor::heavy::{GradientStep, Gradients};
 use crate::tensor::tape::Recording;
 
-pub(super) fn pull_back(heavy: &Heavy, step: &Step) -> Result<Gradients> {
+pub(super) fn pull_back(heavy: &Heavy, step: &GradientStep) -> Result<Gradients> {
     let types: ElementTypes = step.operands.iter().chain(step.results).map(Tensor::dtype).collect();
     let is_decomposed = heavy.route(&types, step.results[0].device())?.support != Support::Kernel;
     heavy
         .definition()
-        .gradient(&Step { is_decomposed, ..*step })?
+        .gradient(&GradientStep { is_decomposed, ..*step })?
         .map_or_else(|| through_decomposition(heavy, step), Ok)
 }
 
-fn through_decomposition(heavy: &Heavy, step: &Step) -> Result<Gradients> {
+fn through_decomposition(heavy: &Heavy, step: &GradientStep) -> Result<Gradients> {
     let operands = step.operands.iter().map(Tensor::alias).collect::<Result<Vec<_>>>()?;
     let types = step.results.iter().map(|result| Ok(result.ty()?.into_owned())).collect::<Result<Vec<_>>>()?;
     let watched = operands.iter().zip(step.wanted).filter(|(_, wanted)| **wanted);

@@ -16,7 +16,7 @@ use crate::error::{Result, ensure};
 use crate::ir::Op;
 use crate::shape::Size;
 use crate::shape::guards::{equal, show};
-use crate::tensor::heavy::Step;
+use crate::tensor::heavy::GradientStep;
 use crate::tensor::tape::{Entry, Recording, Rule, Tape};
 use crate::tensor::{Tensor, operation_with, watch};
 use rustc_hash::FxHashMap;
@@ -103,8 +103,8 @@ pub(crate) type OnFinal<'a> = &'a mut dyn FnMut(usize, Tensor) -> Result<()>;
 fn first_uses(tape: &Tape) -> Vec<(usize, usize)> {
     let uses = tape.entries.iter().enumerate().rev();
     let first: FxHashMap<_, _> =
-        uses.flat_map(|(index, entry)| entry.operands.iter().map(move |own| (own.identity(), index))).collect();
-    let place = |own: &Tensor| first.get(&own.identity()).copied().unwrap_or(usize::MAX);
+        uses.flat_map(|(index, entry)| entry.operands.iter().map(move |operand| (operand.identity(), index))).collect();
+    let place = |tensor: &Tensor| first.get(&tensor.identity()).copied().unwrap_or(usize::MAX);
     let mut order = Vec::from_iter(tape.watched.iter().map(place).zip(0..));
     order.sort_unstable();
     order
@@ -144,11 +144,11 @@ fn pass_through(Entry { rule, operands, results, .. }: &Entry, wanted: &[bool], 
         Ok(total.map(|total| if rounds { total.cast(result.dtype()) } else { total }))
     };
     let incoming = results.iter().map(take).collect::<Result<Vec<_>>>()?;
-    let step = &Step { operands, results, incoming: &incoming, wanted, is_decomposed: false };
+    let step = &GradientStep { operands, results, incoming: &incoming, wanted, is_decomposed: false };
     let outgoing = match (rule, &incoming[0]) {
         (Rule::Custom(pullback), _) => pullback(&incoming)?,
         (Rule::Primitive(op @ (Op::Cond(_) | Op::Loop(_) | Op::Custom(..))), _) => control::pull_back(op, step)?,
-        (Rule::Primitive(Op::Heavy(own)), _) => heavy::pull_back(own, step)?,
+        (Rule::Primitive(Op::Heavy(heavy)), _) => heavy::pull_back(heavy, step)?,
         (Rule::Primitive(Op::Slice(span)), Some(gradient)) => {
             return sums.entry(operands[0].identity()).or_default().add_slice(&operands[0], span, gradient.clone());
         }

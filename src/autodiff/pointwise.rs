@@ -5,7 +5,7 @@ use super::rules::missing;
 use crate::error::Result;
 use crate::ir::{Binary, Op, Unary};
 use crate::ops::where_;
-use crate::tensor::heavy::{Gradients, Step};
+use crate::tensor::heavy::{GradientStep, Gradients};
 use crate::tensor::{Tensor, apply};
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
@@ -59,7 +59,7 @@ fn flat_beyond(x: &Tensor) -> Tensor {
     x.clamp(-40, 40)
 }
 
-pub(super) fn binary(binary: Binary, step: &Step, g: &Tensor) -> Result<Gradients> {
+pub(super) fn binary(binary: Binary, step: &GradientStep, g: &Tensor) -> Result<Gradients> {
     let (a, b, y) = (&step.operands[0], &step.operands[1], &step.results[0]);
     if binary == Binary::FloorDiv {
         return Ok(Vec::new());
@@ -68,7 +68,7 @@ pub(super) fn binary(binary: Binary, step: &Step, g: &Tensor) -> Result<Gradient
         return Ok(vec![Some(apply(Op::Binary(Binary::Gate), &[g, b])?)]);
     }
     step.each(|side| {
-        let (own, other) = if side == 0 { (a, b) } else { (b, a) };
+        let (tensor, other) = if side == 0 { (a, b) } else { (b, a) };
         Ok(match (binary, side) {
             (Binary::Add, _) | (Binary::Sub | Binary::Rem, 0) => g.clone(),
             (Binary::Sub, _) => -g,
@@ -79,7 +79,7 @@ pub(super) fn binary(binary: Binary, step: &Step, g: &Tensor) -> Result<Gradient
             (Binary::Pow, 0) => g.chain(b.chain(a.pow(b - 1))),
             (Binary::Pow, _) => g.chain(y.chain(where_(&(a.eq(0) & b.eq(0)), 1, a).log())),
             (Binary::Max | Binary::Min, _) => {
-                where_(&own.eq(other), g * 0.5, where_(&(own.eq(y) | own.is_nan()), g, 0))
+                where_(&tensor.eq(other), g * 0.5, where_(&(tensor.eq(y) | tensor.is_nan()), g, 0))
             }
             _ => return Err(missing(&Op::Binary(binary))),
         })

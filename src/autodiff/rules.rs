@@ -6,7 +6,7 @@ use crate::error::{Error, Result, error};
 use crate::ir::{Op, Reduction, Span};
 use crate::ops::where_;
 use crate::shape::{AxisList, Size};
-use crate::tensor::heavy::{Gradients, Step};
+use crate::tensor::heavy::{GradientStep, Gradients};
 use crate::tensor::{Tensor, apply, make};
 
 pub(super) fn missing(op: &Op) -> Error {
@@ -23,7 +23,7 @@ pub(super) fn passes_any_type(op: &Op) -> bool {
 }
 
 /// `g` is the gradient of the first result.
-pub(super) fn pull_back(op: &Op, step: &Step, g: &Tensor) -> Result<Gradients> {
+pub(super) fn pull_back(op: &Op, step: &GradientStep, g: &Tensor) -> Result<Gradients> {
     let operands = step.operands;
     let (x, y) = (&operands[0], &step.results[0]);
     let shape = &x.ty()?.shape;
@@ -34,7 +34,7 @@ pub(super) fn pull_back(op: &Op, step: &Step, g: &Tensor) -> Result<Gradients> {
         Op::Select => return step.each(|side| Ok(if side == 1 { where_(x, g, 0) } else { where_(x, 0, g) })),
         Op::Cast(_) => g.cast(x.dtype().widened()),
         Op::Copy | Op::Barrier => g.clone(),
-        Op::Collective(own) => collective::pull_back(*own, g)?,
+        Op::Collective(collective) => collective::pull_back(*collective, g)?,
         Op::Append => return split(0, step, g),
         Op::CumulativeSum => g.flip(-1).cumsum(-1).flip(-1),
         Op::StopGradient => return Ok(vec![None, Some(g.clone())]),
@@ -63,13 +63,13 @@ pub(super) fn pull_back(op: &Op, step: &Step, g: &Tensor) -> Result<Gradients> {
 }
 
 /// A slope can overflow half precision where the gradient does not.
-fn widened(op: &Op, step: &Step, g: &Tensor) -> Result<Gradients> {
+fn widened(op: &Op, step: &GradientStep, g: &Tensor) -> Result<Gradients> {
     let wide = |tensors: &[Tensor]| Vec::from_iter(tensors.iter().map(|x| x.cast(DType::F32)));
     let (operands, results) = (&wide(step.operands), &wide(step.results));
-    pull_back(op, &Step { operands, results, ..*step }, &g.cast(DType::F32))
+    pull_back(op, &GradientStep { operands, results, ..*step }, &g.cast(DType::F32))
 }
 
-fn split(axis: usize, step: &Step, g: &Tensor) -> Result<Gradients> {
+fn split(axis: usize, step: &GradientStep, g: &Tensor) -> Result<Gradients> {
     let mut edges = vec![Size::ZERO];
     for part in step.operands {
         edges.push(&edges[edges.len() - 1] + &part.ty()?.shape[axis]);

@@ -54,7 +54,7 @@ pub(super) trait Backend: Any + Send + Sync {
     fn image_order(&self, images: &[usize], weights: &[usize], groups: usize) -> AxisList;
 
     /// The most operands and results that one region may have together, if there is a limit. It is at least 4.
-    fn most_region_buffers(&self) -> Option<usize>;
+    fn max_region_buffers(&self) -> Option<usize>;
 
     /// All that those answers depend on, for a key that outlives the process.
     #[cfg(feature = "compile-cache")]

@@ -119,7 +119,7 @@ impl Device {
             Op::Fill(value, ty) => Array::filled(self, *value, ty.clone())?,
             Op::Custom(results, _) => return Ok(operands[..*results].iter().copied().cloned().collect()),
             Op::Append => self.check_holds(operands[1]).and_then(|()| operands[0].append(operands[1]))?,
-            Op::Collective(own) => super::world::communicate(*own, operands[0])?,
+            Op::Collective(collective) => super::world::communicate(*collective, operands[0])?,
             Op::Observe(observer) => {
                 super::observer::show(&**observer, operands.iter().copied().cloned().collect());
                 return Ok(operands.iter().copied().cloned().collect());
@@ -130,7 +130,7 @@ impl Device {
             }
             op if op.is_view() => operands[0].view(op, types.remove(0))?,
             op if op.fusion() == Fusion::Product && operands[0].ty.rank() != operands[1].ty.rank() => {
-                let matrix = |ty: &Type| Layout::ROW_MAJOR.as_matrix(ty).map_or_else(|| ty.clone(), |(own, _)| own);
+                let matrix = |ty: &Type| Layout::ROW_MAJOR.as_matrix(ty).map_or_else(|| ty.clone(), |(ty, _)| ty);
                 let rows = operands[0].view(&Op::Reshape(Default::default()), matrix(&operands[0].ty))?;
                 let product = self.run_kernel(op, &[&rows, operands[1]], [matrix(&types[0])].into())?.remove(0);
                 Array { ty: types.remove(0), ..product }
@@ -159,7 +159,7 @@ impl Device {
                 return Self::CPU
                     .run_kernel(op, &Vec::from_iter(&moved), types)?
                     .iter()
-                    .map(|own| own.to(self))
+                    .map(|array| array.to(self))
                     .collect();
             }
         }
@@ -195,8 +195,8 @@ impl Target for Device {
         self.backend().image_order(images, weights, groups)
     }
 
-    fn most_region_buffers(&self) -> Option<usize> {
-        self.backend().most_region_buffers()
+    fn max_region_buffers(&self) -> Option<usize> {
+        self.backend().max_region_buffers()
     }
 }
 

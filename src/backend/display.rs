@@ -7,10 +7,10 @@ use crate::ir::{Op, Span};
 use crate::shape::guards::example;
 
 /// A tensor with more elements shows only the ends of its long axes.
-const MOST_IN_FULL: i64 = 1000;
+const MAX_IN_FULL: i64 = 1000;
 const END: i64 = 3;
 /// Ends alone can be too many, given enough axes.
-const MOST_SHOWN: i64 = 10_000;
+const MAX_SHOWN: i64 = 10_000;
 
 impl Array {
     /// The elements, and unless it `is_bare` the type and the device.
@@ -33,10 +33,10 @@ pub(super) fn print(text: &str) {
 fn elements(array: &Array, decimals: Option<usize>) -> Result<String> {
     let ty = array.ty();
     let sizes: Vec<i64> = ty.shape.iter().map(example).collect();
-    let is_cut = |size: i64| example(&ty.len()) > MOST_IN_FULL && size > 2 * END;
+    let is_cut = |size: i64| example(&ty.len()) > MAX_IN_FULL && size > 2 * END;
     let shown: i64 = sizes.iter().map(|&size| if is_cut(size) { 2 * END } else { size }).product();
     let mut text = String::new();
-    if shown == 0 || shown > MOST_SHOWN {
+    if shown == 0 || shown > MAX_SHOWN {
         text += if shown == 0 { "[]" } else { "[...]" };
     } else {
         let mut cut = sizes.iter().enumerate().filter(|(_, size)| is_cut(**size));

@@ -71,7 +71,7 @@ impl Array {
     /// This array followed by the rows of `new`, which fit it and are on its device.
     pub(super) fn append(&self, new: &Array) -> Result<Array> {
         let shared_room = self.storage.room.as_ref().zip(new.storage.room.as_ref());
-        if shared_room.is_some_and(|(own, other)| Arc::ptr_eq(own, other)) {
+        if shared_room.is_some_and(|(room, other)| Arc::ptr_eq(room, other)) {
             return self.append(&new.copied()?);
         }
         let ty = self.ty.resized(0, &self.ty.shape[0] + &new.ty.shape[0]);

@@ -3,7 +3,7 @@
 use super::contract::Executable;
 use super::sizes::Sizes;
 use super::{Array, Device, display, observer};
-use crate::compiler::{Compiled, Plan, Routine, Source, Stage, Work};
+use crate::compiler::{Compiled, Plan, Routine, Stage, StageInput, Work};
 use crate::dtype::{DType, Number};
 use crate::error::{Result, ensure};
 use crate::ir::{Op, Trips, Type};
@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use std::sync::Arc;
 
 /// The values of its late symbols for which a plan stays bound.
-const MOST_BINDINGS: usize = 8;
+const MAX_BINDINGS: usize = 8;
 
 /// A compiled graph on a device, at exact sizes for the symbols that are not late.
 pub(crate) struct Runnable(Kind);
@@ -95,28 +95,31 @@ impl Run<'_> {
         expendable: Option<&dyn Fn(usize) -> bool>,
     ) -> Result<Vec<Array>> {
         fn find<'b, 'a: 'b>(
-            source: Source,
+            source: StageInput,
             input: &dyn Fn(usize) -> &'a Array,
             results: &'b [Option<Array>],
         ) -> &'b Array {
             match source {
-                Source::Input(index) => input(index),
-                Source::Result(index) => results[index].as_ref().expect("a result lives until its last read"),
+                StageInput::Input(index) => input(index),
+                StageInput::Result(index) => results[index].as_ref().expect("a result lives until its last read"),
             }
         }
         let mut results = Vec::new();
         for (index, stage) in routine.stages.iter().enumerate() {
-            let operands: SmallVec<[_; 8]> = stage.operands.iter().map(|&own| find(own, input, &results)).collect();
+            let operands: SmallVec<[_; 8]> =
+                stage.operands.iter().map(|&operand| find(operand, input, &results)).collect();
             let is_expendable = |operand: usize| match (stage.operands[operand], expendable) {
                 // An output that is this very input must stay as it is.
-                (own @ Source::Input(input), Some(expendable)) => expendable(input) && !routine.outputs.contains(&own),
+                (source @ StageInput::Input(input), Some(expendable)) => {
+                    expendable(input) && !routine.outputs.contains(&source)
+                }
                 _ => false,
             };
             let new = self
                 .stage(stage, &operands, &is_expendable)
                 .map_err(|error| error.at(|| (stage.origin.clone(), String::new())))?;
             drop(operands);
-            // A later stage that does not read these would not hear of their faults, and would update parameters.
+            // A later stage that does not read these would miss their faults, and would update parameters.
             if expendable.is_some() && index + 1 < routine.stages.len() {
                 new.iter().try_for_each(Array::check_fault)?;
             }
@@ -169,11 +172,11 @@ impl Run<'_> {
     fn bound(&self, plan: &Arc<Plan>, number: usize, late: &[usize]) -> Result<Arc<dyn Executable>> {
         let values: SmallVec<_> = late.iter().map(|&symbol| self.late.found[symbol]).collect();
         let mut bindings = self.staged.bindings[number].lock();
-        if let Some((_, bound)) = bindings.iter().find(|(own, _)| *own == values) {
+        if let Some((_, bound)) = bindings.iter().find(|(numbers, _)| *numbers == values) {
             return Ok(bound.clone());
         }
         let bound = Arc::<dyn Executable>::from(self.staged.device.backend().bind(plan, self.late.found)?);
-        bindings.truncate(MOST_BINDINGS - 1);
+        bindings.truncate(MAX_BINDINGS - 1);
         bindings.insert(0, (values, bound.clone()));
         Ok(bound)
     }
@@ -195,7 +198,7 @@ impl Run<'_> {
         let device = self.staged.device;
         let count = if let Trips::Count(size) = trips { Some(Sizes::new(self.late.found).value(size)) } else { None };
         let mut sources = body.stages.iter().flat_map(|stage| &stage.operands).chain(&body.outputs);
-        let reads_step = sources.any(|source| *source == Source::Input(0));
+        let reads_step = sources.any(|source| *source == StageInput::Input(0));
         let number = |step: i64| Array::filled(device, Number::Int(step.into()), Type::new(DType::I64, &[]));
         let (mut step, mut state) = (0, Vec::from_iter(operands[..carries].iter().copied().cloned()));
         let mut rows = vec![Vec::new(); stacks.len()];

@@ -98,10 +98,12 @@ impl Call {
         let inputs = given.iter().map(|input| variable(name, input)).collect::<Result<Vec<_>>>()?;
         let (mut parameters, mut seen) = (Vec::new(), rustc_hash::FxHashSet::default());
         walk(cell, &mut |item| match item {
-            Item::Parameter(own)
-                if seen.insert(own.identity()) && own.requires_grad() && own.value().dtype().is_float() =>
+            Item::Parameter(parameter)
+                if seen.insert(parameter.identity())
+                    && parameter.requires_grad()
+                    && parameter.value().dtype().is_float() =>
             {
-                parameters.push(own.clone());
+                parameters.push(parameter.clone());
             }
             _ => {}
         });
@@ -141,12 +143,13 @@ impl Call {
         (ranks, buckets): (usize, impl FnOnce(&[Tensor]) -> Result<Buckets>),
     ) -> Result<(Tensor, Gradients, Vec<Tensor>)> {
         let (tape, writes) = (self.recording.finish(), self.transaction.into_writes());
-        let (mut statistics, others): (Vec<_>, Vec<_>) = writes.into_iter().partition(|own| own.1.dtype().is_float());
+        let (mut statistics, others): (Vec<_>, Vec<_>) =
+            writes.into_iter().partition(|entry| entry.1.dtype().is_float());
         let mark = put_in_order(cell, &mut statistics).filter(|_| ranks > 1).map(|mark| mark % ((1 << 24) / ranks));
         let (values, count) = (tape.watched[..self.parameters.len()].to_vec(), self.parameters.len());
         let extras = statistics.iter().map(|(_, value)| value).chain([&loss]);
         let marked = mark.map(|mark| Tensor::scalar(mark as f32).to(loss.device()));
-        let extras = Vec::from_iter(extras.map(|own| weighted(own).stop_gradient()).chain(marked));
+        let extras = Vec::from_iter(extras.map(|extra| weighted(extra).stop_gradient()).chain(marked));
         let samples = values.iter().map(wide_zeros).collect::<Result<Vec<_>>>()?;
         let mut buckets = operation_with(self.name, &[&loss], || buckets(&[&samples[..], &extras].concat()))?;
         operation_with(self.name, &[], || (count..).zip(extras).try_for_each(|(at, extra)| buckets.offer(at, extra)))?;
@@ -257,12 +260,13 @@ fn put_in_order(cell: &dyn Argument, writes: &mut [(Parameter, Tensor)]) -> Opti
     writes.first()?;
     let mut places = rustc_hash::FxHashMap::default();
     walk(cell, &mut |item| {
-        if let Item::Parameter(own) = item {
+        if let Item::Parameter(parameter) = item {
             let next = places.len();
-            places.entry(own.identity()).or_insert(next);
+            places.entry(parameter.identity()).or_insert(next);
         }
     });
-    let place = |(own, _): &(Parameter, Tensor)| places.get(&own.identity()).copied().unwrap_or(places.len());
+    let place =
+        |(parameter, _): &(Parameter, Tensor)| places.get(&parameter.identity()).copied().unwrap_or(places.len());
     writes.sort_by_key(place);
     Some(crc32fast::hash(bytemuck::cast_slice(&Vec::from_iter(writes.iter().map(place)))) as usize)
 }

@@ -134,7 +134,10 @@ impl Gradients {
     #[track_caller]
     pub fn all_finite(&self) -> Tensor {
         operation("all_finite", &[], || {
-            Ok(self.figures(|own| (!own.is_finite().all_all()).cast(DType::F32), Tensor::sum_keepdim)?.sum(0).eq(0))
+            Ok(self
+                .figures(|tensor| (!tensor.is_finite().all_all()).cast(DType::F32), Tensor::sum_keepdim)?
+                .sum(0)
+                .eq(0))
         })
     }
 
@@ -142,7 +145,7 @@ impl Gradients {
     #[track_caller]
     #[must_use]
     pub fn scale(&self, factor: impl Operand) -> Self {
-        self.map("scale", |own| Ok(own.widened() * &factor))
+        self.map("scale", |tensor| Ok(tensor.widened() * &factor))
     }
 
     /// All scaled down alike, if their [`global_norm`](Self::global_norm) is above `max_norm`.
@@ -166,7 +169,7 @@ impl Gradients {
     #[track_caller]
     #[must_use]
     pub fn clip_by_value(&self, bound: impl Operand) -> Self {
-        self.map("clip_by_value", |own| Ok(-(-own.clamp_max(check_bound(&bound)?)).clamp_max(&bound)))
+        self.map("clip_by_value", |tensor| Ok(-(-tensor.clamp_max(check_bound(&bound)?)).clamp_max(&bound)))
     }
 
     /// The same, of a batch that counts so much when [`Accumulate`](crate::optim::Accumulate) adds it to others.
@@ -252,9 +255,9 @@ impl Gradients {
             let groups = parameter.layout().into_iter().flat_map(Shard::splits).map(|shard| shard.group);
             by_groups.entry(groups.collect()).or_default().push(figure(gradient.elements()).to(device));
         }
-        let of_all_ranks = |own: Tensor, group: &ProcessGroup| {
-            let (before, len) = (group.rank(), own.dim(0));
-            sum_parts(*group, &own.pad(&[(len * before, len * (group.size() - 1 - before))], 0))
+        let of_all_ranks = |tensor: Tensor, group: &ProcessGroup| {
+            let (before, len) = (group.rank(), tensor.dim(0));
+            sum_parts(*group, &tensor.pad(&[(len * before, len * (group.size() - 1 - before))], 0))
         };
         let vectors = by_groups.iter().map(|(groups, figures)| groups.iter().try_fold(stack(figures, 0), of_all_ranks));
         let vectors = vectors.collect::<crate::Result<Vec<_>>>()?;

@@ -190,11 +190,11 @@ impl Parameter {
             let Some(new) = hook.run(Parts::of(&latest.clone().unwrap_or_else(&gradient))) else { return Ok(latest) };
             let new: Tensor = new.build();
             hook.origin.run(|| {
-                let (own, wanted) = (new.ty()?, value.ty()?);
+                let (ty, wanted) = (new.ty()?, value.ty()?);
                 ensure!(
-                    all_equal(&own.shape, &wanted.shape),
+                    all_equal(&ty.shape, &wanted.shape),
                     Gradient,
-                    "it gives {own} for a parameter that is {wanted}"
+                    "it gives {ty} for a parameter that is {wanted}"
                 );
                 Ok(Some(new.cast(wanted.dtype.widened())))
             })

@@ -131,7 +131,9 @@ pub trait Cell: Argument + Send + Sync {
         operation_with("Cell::to", &[], || {
             crate::tensor::trace::break_here("it moves parameters to another device; move them before the call");
             let transaction = state::Transaction::open();
-            self.get_parameters().iter().try_for_each(|own| state::write(own, &own.value().to(device)))?;
+            self.get_parameters()
+                .iter()
+                .try_for_each(|get_parameter| state::write(get_parameter, &get_parameter.value().to(device)))?;
             transaction.commit()
         })
     }

@@ -115,10 +115,10 @@ impl Parameter {
     pub fn assign(&self, value: &Tensor) -> Result<()> {
         let old = self.value();
         operation_with("assign", &[&old, value], || {
-            let (own, new) = (old.ty()?, value.ty()?);
-            let fits = all_equal(&new.shape, &own.shape);
-            ensure!(fits, Shape, "the parameter has the shape {}, not {}", show(&own.shape), show(&new.shape));
-            let value = if old.is_quantized() { value.quantize(own.dtype) } else { value.cast(own.dtype) };
+            let (ty, new) = (old.ty()?, value.ty()?);
+            let fits = all_equal(&new.shape, &ty.shape);
+            ensure!(fits, Shape, "the parameter has the shape {}, not {}", show(&ty.shape), show(&new.shape));
+            let value = if old.is_quantized() { value.quantize(ty.dtype) } else { value.cast(ty.dtype) };
             state::write(self, &value.to(old.device()))
         })
     }

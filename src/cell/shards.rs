@@ -152,8 +152,8 @@ impl Parameter {
 
     /// That of the whole value.
     pub(crate) fn whole_shape(&self) -> Result<Vec<usize>> {
-        let own = self.value().into_checked()?.shape();
-        Ok(self.layout().map_or_else(|| own.to_vec(), |layout| layout.whole_shape().to_vec()))
+        let shape = self.value().into_checked()?.shape();
+        Ok(self.layout().map_or_else(|| shape.to_vec(), |layout| layout.whole_shape().to_vec()))
     }
 
     /// As [`assign`](Self::assign), with the whole value.

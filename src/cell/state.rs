@@ -43,7 +43,7 @@ impl Snapshot {
         walk(cell, &mut |item| match item {
             Item::Mode(mode) => _ = flags.insert(mode.0.identity(), mode.is_training()),
             Item::Settings(settings) => _ = flags.insert(settings.0.identity(), false),
-            Item::Parameter(own) => _ = flags.insert(own.flag().identity(), own.requires_grad()),
+            Item::Parameter(parameter) => _ = flags.insert(parameter.flag().identity(), parameter.requires_grad()),
             _ => {}
         });
         Self { values, flags, ..Self::default() }
@@ -204,7 +204,8 @@ pub(crate) fn atomically(work: impl Fn() -> Result<()>) -> Result<()> {
         work()?;
         let (writes, pins, _) = transaction.close();
         writes.iter().try_for_each(|(_, value)| value.array()?.wait())?;
-        let read = FxHashMap::from_iter(pins.parameters.into_iter().map(|(own, value)| (own.identity(), value)));
+        let read =
+            FxHashMap::from_iter(pins.parameters.into_iter().map(|(parameter, value)| (parameter.identity(), value)));
         Ok::<((Vec<_>, Vec<_>), _), crate::Error>((writes.into_iter().unzip(), read))
     };
     loop {
@@ -248,11 +249,15 @@ pub(crate) fn succeeding(parameter: &Parameter, next: Tensor) -> Result<Tensor> 
 /// every thread in any case, or others would draw the same.
 pub(crate) fn publish(mut writes: Vec<(Parameter, Tensor)>) -> Result<()> {
     if in_transaction() {
-        for (generator, state) in writes.extract_if(.., |(own, _)| own.is_random_state() && current_trace().is_none()) {
+        for (generator, state) in
+            writes.extract_if(.., |(parameter, _)| parameter.is_random_state() && current_trace().is_none())
+        {
             Locked::new(&[generator]).replace([state]);
         }
         let into_last = |levels: &mut Vec<Level>| {
-            levels.last_mut().map(|last| writes.into_iter().for_each(|(own, value)| last.write(&own, value)))
+            levels
+                .last_mut()
+                .map(|last| writes.into_iter().for_each(|(parameter, value)| last.write(&parameter, value)))
         };
         LEVELS.with_borrow_mut(into_last);
     } else if !writes.is_empty() {

@@ -51,7 +51,7 @@ impl ParameterTuple {
 
     /// The parameter of this name.
     pub fn named(&self, name: &str) -> Option<&Parameter> {
-        self.names.iter().position(|own| own == name).map(|position| &self.parameters[position])
+        self.names.iter().position(|text| text == name).map(|position| &self.parameters[position])
     }
 
     /// Freezes or thaws them all.
@@ -73,11 +73,11 @@ impl ParameterTuple {
     /// of a split parameter keeps its layout.
     #[must_use]
     pub fn clone_with(&self, prefix: &str, mut init: impl FnMut(&Tensor) -> Tensor) -> Self {
-        let clone = |(name, own): (&String, &Parameter)| {
-            let value = init(&own.value());
-            let layout = own.layout().filter(|layout| value.shape() == layout.own_shape());
+        let clone = |(name, parameter): (&String, &Parameter)| {
+            let value = init(&parameter.value());
+            let layout = parameter.layout().filter(|layout| value.shape() == layout.own_shape());
             let clone = Parameter::laid_out(value, layout);
-            clone.set_requires_grad(own.requires_grad());
+            clone.set_requires_grad(parameter.requires_grad());
             (if prefix.is_empty() { name.clone() } else { format!("{prefix}.{name}") }, clone)
         };
         Self::unchecked(self.names.iter().zip(&self.parameters).map(clone))

@@ -105,7 +105,7 @@ impl Walk<'_> {
     ) {
         let (path, skip) = (self.path.clone(), self.skip);
         let mut visit = |item: Item, path: &str| match item {
-            Item::Parameter(own) => (self.visit)(Item::Parameter(other(own).unwrap_or(own)), path),
+            Item::Parameter(parameter) => (self.visit)(Item::Parameter(other(parameter).unwrap_or(parameter)), path),
             item => (self.visit)(item, path),
         };
         value.walk(&mut Walk { visit: &mut visit, path, skip });

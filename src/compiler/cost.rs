@@ -96,6 +96,6 @@ impl Routine {
             }
             Work::Bind(_) | Work::Print(_) | Work::Observe(_) => Cost::default(),
         });
-        stages.fold(Cost::default(), |sum, own| both(sum, own, sum.flops.saturating_add(own.flops)))
+        stages.fold(Cost::default(), |sum, cost| both(sum, cost, sum.flops.saturating_add(cost.flops)))
     }
 }

@@ -7,7 +7,7 @@ use crate::ir::{Graph, Literal, Node, Op, Type, Values};
 use std::sync::Arc;
 
 /// Larger constants would cost more to keep in every cache entry than to compute.
-const MOST_ELEMENTS: i64 = 1 << 14;
+const MAX_ELEMENTS: i64 = 1 << 14;
 
 pub(super) fn fold_constants(graph: &Graph, target: &dyn Target) -> Graph {
     rewrite(graph, |new, _, node| match folded(new, &node, target) {
@@ -43,7 +43,7 @@ fn folded(graph: &Graph, node: &Node, target: &dyn Target) -> Option<Op> {
 fn evaluated<'a>(op: &Op, operands: impl Iterator<Item = &'a Op>, ty: &Type, target: &dyn Target) -> Option<Op> {
     let count = |ty: &Type| {
         let known = ty.shape.iter().all(|size| size.constant().is_some());
-        ty.len().constant().filter(|&count| known && count <= MOST_ELEMENTS).map(|count| count as usize)
+        ty.len().constant().filter(|&count| known && count <= MAX_ELEMENTS).map(|count| count as usize)
     };
     count(ty)?;
     let literal = |operand: &Op| match operand {

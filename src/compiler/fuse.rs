@@ -11,9 +11,9 @@ use smallvec::{SmallVec, smallvec};
 use std::sync::Arc;
 
 /// Keeps a region's registers within the first-level cache.
-const MOST_MEMBERS: usize = 48;
+const MAX_MEMBERS: usize = 48;
 /// A longer row is reduced by a kernel of its own, which can share it among threads.
-const LONGEST_ROW: i64 = 1 << 14;
+const MAX_ROW: i64 = 1 << 14;
 
 struct Group {
     shape: Sizes,
@@ -23,7 +23,7 @@ struct Group {
 
 struct Fuser<'a> {
     old: &'a Graph,
-    most_buffers: Option<usize>,
+    max_buffers: Option<usize>,
     uses: Vec<SmallVec<[usize; 2]>>,
     new: Graph,
     values: FxHashMap<Value, Value>,
@@ -32,9 +32,9 @@ struct Fuser<'a> {
     group_of: Vec<Option<usize>>,
 }
 
-pub(super) fn fuse(old: &Graph, most_buffers: Option<usize>) -> Graph {
+pub(super) fn fuse(old: &Graph, max_buffers: Option<usize>) -> Graph {
     let (new, values, group_of) = (Graph::default(), FxHashMap::default(), vec![None; old.nodes.len()]);
-    let mut fuser = Fuser { old, most_buffers, uses: old.use_counts(), new, values, groups: Vec::new(), group_of };
+    let mut fuser = Fuser { old, max_buffers, uses: old.use_counts(), new, values, groups: Vec::new(), group_of };
     (0..old.nodes.len()).for_each(|index| fuser.place(index));
     (0..fuser.groups.len()).for_each(|group| fuser.close(group));
     Graph { outputs: old.outputs.iter().map(|output| fuser.values[output]).collect(), ..fuser.new }
@@ -53,10 +53,10 @@ impl Fuser<'_> {
         let mut size = 1;
         for operand in &node.operands {
             let Some(source) = self.group_of[operand.node].filter(|source| !merged.contains(source)) else { continue };
-            let Group { shape: own, members } = &self.groups[source];
+            let Group { shape: sizes, members } = &self.groups[source];
             let grown = || merged.iter().flat_map(|&other| &self.groups[other].members).chain(members).chain([&index]);
-            let has_room = || self.most_buffers.is_none_or(|most| self.buffers(grown().copied().collect()) <= most);
-            if shape.as_ref() == Some(own) && size + members.len() <= MOST_MEMBERS && has_room() {
+            let has_room = || self.max_buffers.is_none_or(|most| self.buffers(grown().copied().collect()) <= most);
+            if shape.as_ref() == Some(sizes) && size + members.len() <= MAX_MEMBERS && has_room() {
                 size += members.len();
                 merged.push(source);
             } else {
@@ -89,7 +89,7 @@ impl Fuser<'_> {
             op if op.is_pointwise() => Some(around_rows.unwrap_or(operand).clone()),
             op if op.is_rowwise() => Some(operand.clone()),
             Op::Reduce(_, axes, _) if axes[..] == [operand.len().wrapping_sub(1)] => {
-                let short = operand[axes[0]].constant().map_or(operand.len() > 1, |len| len <= LONGEST_ROW);
+                let short = operand[axes[0]].constant().map_or(operand.len() > 1, |len| len <= MAX_ROW);
                 short.then(|| operand.clone())
             }
             Op::Broadcast(_) => around_rows.filter(|&full| full == result).cloned(),

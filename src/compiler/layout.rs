@@ -54,7 +54,7 @@ impl Layout {
     pub fn map_sizes(&self, map: impl Fn(&Size) -> Size) -> Self {
         Self {
             offset: map(&self.offset),
-            strides: self.strides.as_ref().map(|own| Box::new(own.iter().map(&map).collect())),
+            strides: self.strides.as_ref().map(|shape| Box::new(shape.iter().map(&map).collect())),
         }
     }
 
@@ -77,8 +77,8 @@ impl Layout {
 
     /// Whether both put each element of this shape at the same distance from the first.
     pub fn has_strides_of(&self, other: &Self, shape: &[Size]) -> bool {
-        let (own, other) = (self.strides(shape), other.strides(shape));
-        (0..shape.len()).all(|axis| shape[axis] == Size::ONE || own[axis] == other[axis])
+        let (sizes, other) = (self.strides(shape), other.strides(shape));
+        (0..shape.len()).all(|axis| shape[axis] == Size::ONE || sizes[axis] == other[axis])
     }
 
     /// The layout of a view of a value of `shape`. Only a reshape can have none, and then needs a copy first.
@@ -95,7 +95,7 @@ impl Layout {
                     .iter_mut()
                     .zip(shape)
                     .filter(|(_, size)| **size == Size::ONE)
-                    .for_each(|(own, _)| *own = Size::ZERO);
+                    .for_each(|(size, _)| *size = Size::ZERO);
             }
             Op::Slice(span) => {
                 offset = &offset + &(&span.start * &strides[span.axis]);

@@ -17,7 +17,7 @@ pub(super) fn lower(graph: &Graph, roles: &[Role], target: &dyn Target, estimate
     let mut places: Vec<Places> = Vec::with_capacity(graph.nodes.len());
     for (node, returned) in graph.nodes.iter().zip(returned) {
         let operands: SmallVec<[Place; 2]> =
-            node.operands.iter().map(|own| places[own.node][own.port].clone()).collect();
+            node.operands.iter().map(|operand| places[operand.node][operand.port].clone()).collect();
         let ty = &node.types[0];
         places.push(match &node.op {
             Op::Input(index) => smallvec![plan.buffer(Home::Input(*index), ty, None)],

@@ -47,8 +47,8 @@ fn can_overwrite(plan: &Plan, step: &Step, result: usize, buffer: usize) -> bool
         Action::Load(operand) => Some((position, operand)),
         _ => None,
     });
-    let own = &plan.buffers[buffer].ty;
-    own.dtype == written.ty.dtype && own.len() == written.ty.len() && !region.instructions[writer].needs_rows() && {
+    let ty = &plan.buffers[buffer].ty;
+    ty.dtype == written.ty.dtype && ty.len() == written.ty.len() && !region.instructions[writer].needs_rows() && {
         loads
     }
     .all(harmless)

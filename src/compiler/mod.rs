@@ -29,7 +29,7 @@ pub(crate) use cost::Cost;
 pub(crate) use layout::{Layout, result_order};
 pub(crate) use legalize::{ElementTypes, Route};
 pub(crate) use plan::{Home, Place, Plan, Role, Step};
-pub(crate) use stages::{Compiled, Routine, Source, Stage, Work, build};
+pub(crate) use stages::{Compiled, Routine, Stage, StageInput, Work, build};
 
 /// What a back end has for a heavy operation, from the worst to the best.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -64,7 +64,7 @@ pub(crate) trait Target {
     }
 
     /// The most operands and results that one region may have together, if there is a limit. It is at least 4.
-    fn most_region_buffers(&self) -> Option<usize> {
+    fn max_region_buffers(&self) -> Option<usize> {
         None
     }
 }
@@ -100,7 +100,7 @@ const PASSES: &[Pass] = &[
     Pass { name: "dead code", level: Level::O1, rule: |graph, _| rewrite::remove_dead_code(graph) },
     Pass { name: "casts", level: Level::O1, rule: casts::absorb },
     Pass { name: "dead code", level: Level::O1, rule: |graph, _| rewrite::remove_dead_code(graph) },
-    Pass { name: "fusion", level: Level::O1, rule: |graph, target| fuse::fuse(graph, target.most_region_buffers()) },
+    Pass { name: "fusion", level: Level::O1, rule: |graph, target| fuse::fuse(graph, target.max_region_buffers()) },
 ];
 
 impl Level {

@@ -37,7 +37,7 @@ pub(super) fn remove_unread_results(graph: &Graph) -> Graph {
     let graph = &remove_dead_code(graph);
     let uses = graph.use_counts();
     rewrite(graph, |new, index, mut node| {
-        let carries = if let Op::Loop(own) = &node.op { own.carries } else { 0 };
+        let carries = if let Op::Loop(iteration) = &node.op { iteration.carries } else { 0 };
         let stays = |port: usize| port < carries || uses[index].get(port).is_none_or(|&count| count > 0);
         let pruned = |body: &Graph| {
             let outputs = body.outputs.iter().enumerate().filter(|(port, _)| stays(*port)).map(|(_, output)| *output);
@@ -48,9 +48,9 @@ pub(super) fn remove_unread_results(graph: &Graph) -> Graph {
             Op::Cond(cond) => {
                 Op::Cond(Cond { branches: cond.branches.each_ref().map(pruned), results: ports.len() }.into())
             }
-            Op::Loop(own) => {
-                let (body, trips, stacked) = (pruned(&own.body), own.trips.clone(), ports.len() - carries);
-                Op::Loop(Loop { body, trips, stacked, ..**own }.into())
+            Op::Loop(iteration) => {
+                let (body, trips, stacked) = (pruned(&iteration.body), iteration.trips.clone(), ports.len() - carries);
+                Op::Loop(Loop { body, trips, stacked, ..**iteration }.into())
             }
             _ => return keep(new, node),
         };

@@ -9,7 +9,7 @@ use crate::shape::{AxisList, Size};
 use smallvec::smallvec;
 
 /// Joining more parts at once would make a chain of concatenations quadratic.
-const MOST_PARTS: usize = 32;
+const MAX_PARTS: usize = 32;
 
 pub(super) fn simplify(graph: &Graph) -> Graph {
     let uses = graph.use_counts();
@@ -124,7 +124,7 @@ impl Builder<'_> {
             // Joined in the order in which it is read, the result needs no second copy to be reshaped.
             (Op::Permute(axes), Op::Concat(axis)) if std::mem::take(&mut self.sole_user) => {
                 let parts = sources.iter().map(|&part| self.permuted(part, axes)).collect();
-                return Some(self.add(Op::Concat(axes.iter().position(|&own| own == axis)?), parts, ty.clone()));
+                return Some(self.add(Op::Concat(axes.iter().position(|&number| number == axis)?), parts, ty.clone()));
             }
             _ => return None,
         };
@@ -152,9 +152,9 @@ impl Builder<'_> {
             return None;
         }
         let small = operands.iter().map(|&operand| match self.source(operand) {
-            (Op::Fill(value, own), _) => {
-                let own = Type::new(own.dtype, &shape);
-                self.add(Op::Fill(value, own.clone()), Values::new(), own)
+            (Op::Fill(value, ty), _) => {
+                let given_type = Type::new(ty.dtype, &shape);
+                self.add(Op::Fill(value, given_type.clone()), Values::new(), given_type)
             }
             (_, sources) => sources[0],
         });
@@ -178,7 +178,7 @@ impl Builder<'_> {
         let (first, second) = [(&a, &b), (&b, &a)].into_iter().find(touches)?;
         let joined_len: Size = &len(first.1) + &len(second.1);
         let parts = [first.1, second.1].into_iter().flat_map(|part| match self.source(part) {
-            (Op::Concat(own), parts) if own == axis && parts.len() < MOST_PARTS => parts,
+            (Op::Concat(number), parts) if number == axis && parts.len() < MAX_PARTS => parts,
             _ => smallvec![part],
         });
         let parts = parts.collect();

@@ -24,12 +24,12 @@ pub(crate) enum Compiled {
 #[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Routine {
     pub stages: Vec<Stage>,
-    pub outputs: Vec<Source>,
+    pub outputs: Vec<StageInput>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 #[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
-pub(crate) enum Source {
+pub(crate) enum StageInput {
     Input(usize),
     Result(usize),
 }
@@ -37,7 +37,7 @@ pub(crate) enum Source {
 #[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Stage {
     pub work: Work,
-    pub operands: Vec<Source>,
+    pub operands: Vec<StageInput>,
     /// The results, of this stage or earlier ones, that nothing reads after it.
     pub last_reads: Vec<usize>,
     pub origin: Origin,
@@ -177,11 +177,19 @@ impl Cutter<'_> {
                 let branches = Box::new(cond.branches.each_ref().map(|branch| self.cut(branch, &roles)));
                 Work::Cond { branches, results: cond.results }
             }
-            Op::Loop(own) => {
+            Op::Loop(iteration) => {
                 // What every step shares is worth packing, whatever it is.
-                let roles = (0..=node.operands.len()).map(|input| weight_if(input > own.carries + own.scanned));
-                let (body, stacks) = (self.cut(&own.body, &Vec::from_iter(roles)), node.types[own.carries..].to_vec());
-                Work::Loop { body, trips: own.trips.clone(), carries: own.carries, scanned: own.scanned, stacks }
+                let roles =
+                    (0..=node.operands.len()).map(|input| weight_if(input > iteration.carries + iteration.scanned));
+                let (body, stacks) =
+                    (self.cut(&iteration.body, &Vec::from_iter(roles)), node.types[iteration.carries..].to_vec());
+                Work::Loop {
+                    body,
+                    trips: iteration.trips.clone(),
+                    carries: iteration.carries,
+                    scanned: iteration.scanned,
+                    stacks,
+                }
             }
             Op::Bind(symbol) => Work::Bind(*symbol),
             Op::Print(label) => Work::Print(label.0.clone()),
@@ -193,8 +201,10 @@ impl Cutter<'_> {
 
 /// Numbers the results of the pieces, which come last first.
 fn connect(graph: &Graph, pieces: Vec<Piece>) -> Routine {
-    let numbers: FxHashMap<Value, usize> = pieces.iter().rev().flat_map(|own| own.results.clone()).zip(0..).collect();
-    let source = |&value: &Value| input_of(graph, value).map_or_else(|| Source::Result(numbers[&value]), Source::Input);
+    let numbers: FxHashMap<Value, usize> =
+        pieces.iter().rev().flat_map(|piece| piece.results.clone()).zip(0..).collect();
+    let source =
+        |&value: &Value| input_of(graph, value).map_or_else(|| StageInput::Result(numbers[&value]), StageInput::Input);
     let mut is_read_later = FxHashSet::from_iter(graph.outputs.iter().copied());
     let stage = |Piece { work, operands, results, origin }| {
         let last = operands.iter().chain(&results).filter(|&&value| is_read_later.insert(value));

@@ -50,7 +50,8 @@ fn no_pass_changes_what_a_graph_computes() {
             vec![gradient.unwrap(), all.swap_remove(all.len() / 2 + 1)]
         });
         if exact {
-            graph = graph.map_sizes(&|size| size.substitute(&|symbol| symbols.get(symbol).map(|&own| own.into())));
+            graph =
+                graph.map_sizes(&|size| size.substitute(&|symbol| symbols.get(symbol).map(|&number| number.into())));
         }
         let mut before = execute(&graph, &inputs, &symbols);
         for pass @ Pass { name, .. } in PASSES {

@@ -72,7 +72,8 @@ impl<T: Output + Send + 'static> Dataset<T> {
     #[track_caller]
     pub fn batch_exact(self, size: usize) -> Self {
         let len = self.len.and_then(|len| len.checked_div(size));
-        let mut whole = self.batch(size).filter(move |batch| Parts::of(batch).tensors().all(|own| own.dim(0) == size));
+        let mut whole =
+            self.batch(size).filter(move |batch| Parts::of(batch).tensors().all(|tensor| tensor.dim(0) == size));
         whole.len = len;
         whole
     }
@@ -125,12 +126,16 @@ fn join(items: &[Parts], padding: Option<&[f64]>) -> Result<Parts> {
     let stack = |at: usize| {
         let column = Vec::from_iter(tensors.iter().map(|item| item[at].clone()));
         let Some(padding) = padding else { return Ok(ops::stack(&column, 0)) };
-        ensure!(column.iter().all(|own| own.rank() == column[0].rank()), Shape, "the items' tensors differ in rank");
-        let longest = |axis| column.iter().map(|own| own.dim(axis).get()).max().unwrap_or(0);
+        ensure!(
+            column.iter().all(|tensor| tensor.rank() == column[0].rank()),
+            Shape,
+            "the items' tensors differ in rank"
+        );
+        let longest = |axis| column.iter().map(|tensor| tensor.dim(axis).get()).max().unwrap_or(0);
         let shape = Vec::from_iter((0..column[0].rank()).map(longest));
-        let padded = |own: &Tensor| {
-            let amounts = shape.iter().zip(own.shape().to_vec()).map(|(wanted, own)| (0, wanted - own));
-            own.pad(&Vec::from_iter(amounts), padding[at % values])
+        let padded = |tensor: &Tensor| {
+            let amounts = shape.iter().zip(tensor.shape().to_vec()).map(|(wanted, number)| (0, wanted - number));
+            tensor.pad(&Vec::from_iter(amounts), padding[at % values])
         };
         Ok(ops::stack(&Vec::from_iter(column.iter().map(padded)), 0))
     };

@@ -8,7 +8,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 /// The order of more items than this would not fit in memory. Such data is a stream.
-const MOST_INDEXED: u64 = 1 << 32;
+const MAX_INDEXED: u64 = 1 << 32;
 
 pub(super) type Items<T> = Box<dyn Iterator<Item = Result<T>> + Send>;
 type Shared<A, R> = Arc<dyn Fn(A) -> R + Send + Sync>;
@@ -61,7 +61,7 @@ impl<T: Send + 'static> Dataset<T> {
         let order = move |_| {
             let mut order = Vec::new();
             ensure!(
-                len as u64 <= MOST_INDEXED && order.try_reserve_exact(len).is_ok(),
+                len as u64 <= MAX_INDEXED && order.try_reserve_exact(len).is_ok(),
                 Memory,
                 "cannot order {len} items; use `from_stream`"
             );
@@ -272,11 +272,11 @@ impl<T: Send + 'static> Dataset<T> {
         // Later stages draw by an item's position, which is the same on every rank.
         let seed = if count == 1 { self.seed } else { mixed(self.seed, [index, count]) };
         let Source::Indexed { order, read, gather } = self.source else {
-            let own = self.clone().stage(len, move |pass| {
+            let dataset = self.clone().stage(len, move |pass| {
                 let items = self.open(pass).enumerate();
                 Box::new(items.filter(move |(at, item)| at % count == index || item.is_err()).map(|(_, item)| item))
             });
-            return Self { seed, ..own };
+            return Self { seed, ..dataset };
         };
         let part = move |epoch| Ok(order(epoch)?.into_iter().skip(index).step_by(count).collect());
         Self { source: Source::Indexed { order: Arc::new(part), read, gather }, len, seed, draws: self.draws }
@@ -313,7 +313,7 @@ impl<T: Output + Send + 'static> Dataset<T> {
     pub fn to(self, device: Device) -> Self {
         self.map(move |item| {
             let parts = Parts::of(&item);
-            parts.with(parts.tensors().map(|own| own.to(device))).build::<T>()
+            parts.with(parts.tensors().map(|tensor| tensor.to(device))).build::<T>()
         })
     }
 }

@@ -5,7 +5,7 @@ use crate::error::{Result, error};
 use std::sync::mpsc::sync_channel;
 
 /// A queue has room for all its items from the start.
-const MOST_WAITING: usize = 1 << 12;
+const MAX_WAITING: usize = 1 << 12;
 
 pub(super) fn panicked<T>(panic: Box<dyn std::any::Any + Send>) -> Result<T> {
     let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
@@ -35,7 +35,7 @@ impl<T: Send + 'static> Dataset<T> {
             return self;
         }
         self.clone().stage(self.len, move |pass| {
-            let ((sender, ready), source) = (sync_channel(depth.min(MOST_WAITING)), self.clone());
+            let ((sender, ready), source) = (sync_channel(depth.min(MAX_WAITING)), self.clone());
             let work = move || _ = source.open(pass).map(|item| sender.send(item)).find(Result::is_err);
             let worker = std::thread::Builder::new().name("sporecast-data".into()).spawn(work);
             worker.map_err(|cause| error!(Memory, "cannot start a thread to prefetch: {cause}")).map_or_else(

@@ -1,7 +1,7 @@
 //! The columns of a table as tensors.
 
 use super::column::Names;
-use super::csv::{Layout, Source, is_missing};
+use super::csv::{CsvSource, Layout, is_missing};
 use super::{Column, CsvOptions};
 use crate::backend::{Array, Device};
 use crate::dtype::DType;
@@ -17,7 +17,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 /// After so many passes for the text of one column each, the next takes all, so that time does not grow as their square.
 const MAX_SINGLE_PASSES: usize = 4;
 
-const POINT_IN_DOUBT: &str =
+const AMBIGUOUS_POINT: &str =
     "has a point that could be decimal; set `decimal_comma` to false if so, or to true for thousands";
 
 /// The cells of a CSV file. A cell that is not what is asked for is an error that names its line and column.
@@ -34,7 +34,7 @@ const POINT_IN_DOUBT: &str =
 /// # Ok::<(), sporecast::Error>(())
 /// ```
 pub struct Table {
-    pub(super) source: Source,
+    pub(super) source: CsvSource,
     pub(super) names: Names,
     layout: Layout,
     height: usize,
@@ -90,7 +90,7 @@ impl Table {
     /// If the file cannot be read or has no rows, its rows differ in length, or it needs an option.
     #[track_caller]
     pub fn read(path: impl AsRef<Path>, options: &CsvOptions) -> Result<Self> {
-        operation_with("Table::read", &[], || Self::new(Source::open(path.as_ref())?, options))
+        operation_with("Table::read", &[], || Self::new(CsvSource::open(path.as_ref())?, options))
     }
 
     /// As [`read`](Self::read), from text.
@@ -99,10 +99,10 @@ impl Table {
     /// As for [`read`](Self::read).
     #[track_caller]
     pub fn parse(text: &str, options: &CsvOptions) -> Result<Self> {
-        operation_with("Table::parse", &[], || Self::new(Source::of_text(text), options))
+        operation_with("Table::parse", &[], || Self::new(CsvSource::of_text(text), options))
     }
 
-    fn new(source: Source, options: &CsvOptions) -> Result<Self> {
+    fn new(source: CsvSource, options: &CsvOptions) -> Result<Self> {
         let (layout, names) = Layout::detect(&source, options)?;
         let mut columns = Vec::from_iter((0..layout.width).map(|_| ColumnState::default()));
         let mut floats = Vec::<f32>::new();
@@ -187,7 +187,7 @@ impl Table {
             _ if is_missing(cell) => "marks a missing value; set `missing`",
             Some(_) => "is too large for an f32",
             None if !cell.chars().all(|symbol| symbol.is_ascii_digit() || "+-.,".contains(symbol)) => "is not a number",
-            None if notation.doubts(cell) => POINT_IN_DOUBT,
+            None if notation.is_ambiguous(cell) => AMBIGUOUS_POINT,
             None if notation.decimal_comma => {
                 "is not a number with a decimal comma; set `decimal_comma(false)` for a decimal point"
             }
@@ -212,8 +212,8 @@ impl Table {
                 return vector(floats.into_iter().map(|float| float as i64).collect());
             }
             let is_whole = |float: &f64| float.fract() == 0.0 && float.abs() < 2f64.powi(53);
-            let cause = |cell: &str| match notation.doubts(cell) {
-                true => POINT_IN_DOUBT,
+            let cause = |cell: &str| match notation.is_ambiguous(cell) {
+                true => AMBIGUOUS_POINT,
                 false => "is not a whole number; `classes` numbers a column of names",
             };
             self.map_texts(column, cause, |cell| {

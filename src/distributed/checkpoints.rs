@@ -81,24 +81,27 @@ impl Checkpoints {
         };
         let all = on_all("the start of a save", describe())?;
         ensure!(
-            all.iter().all(|own| own.0 == step),
+            all.iter().all(|entry| entry.0 == step),
             Distributed,
             "the ranks save different steps; this one has {step}"
         );
         // No save writes into the folder of another, even of the same step.
         let (name, mut taken) = (format!("{PREFIX}{step}-{:016x}", all[0].1), FxHashSet::default());
-        taken.extend(all[..rank].iter().flat_map(|own| &own.2).map(|piece| (&piece.name, &piece.corner)));
+        taken.extend(all[..rank].iter().flat_map(|entry| &entry.2).map(|piece| (&piece.name, &piece.corner)));
         let write = || {
-            let own = Vec::from_iter(
-                all[rank].2.iter().zip(&values).filter(|(own, _)| !taken.contains(&(&own.name, &own.corner))),
+            let local = Vec::from_iter(
+                all[rank].2.iter().zip(&values).filter(|(piece, _)| !taken.contains(&(&piece.name, &piece.corner))),
             );
             let folder = self.folder.join(&name);
             std::fs::create_dir_all(&folder)
                 .map_err(|cause| Error::io(format_args!("cannot make {}", folder.display()), cause))?;
-            save_tensors(own.iter().map(|(piece, value)| (&piece.name, *value)), folder.join(parts::file_name(rank)))?;
+            save_tensors(
+                local.iter().map(|(piece, value)| (&piece.name, *value)),
+                folder.join(parts::file_name(rank)),
+            )?;
             let summed =
                 |(piece, value): (&Piece, &Tensor)| Ok(Piece { checksum: parts::checksum(value)?, ..piece.clone() });
-            Ok((own.into_iter().map(summed).collect::<Result<Vec<_>>>()?, state_of(&get_rng_state())?))
+            Ok((local.into_iter().map(summed).collect::<Result<Vec<_>>>()?, state_of(&get_rng_state())?))
         };
         let (pieces, random): (Vec<_>, _) = on_all("the writing of its part", write())?.into_iter().unzip();
         let index = Index { version: parts::VERSION, step, folder: name.clone(), random, pieces: pieces.concat() };
@@ -122,17 +125,17 @@ impl Checkpoints {
                 // The next save removes these files.
                 cell.get_parameters()
                     .iter()
-                    .filter(|own| !own.value().files().is_empty())
-                    .try_for_each(|own| own.value().check())?;
+                    .filter(|get_parameter| !get_parameter.value().files().is_empty())
+                    .try_for_each(|parameter| parameter.value().check())?;
                 random
                     .get(rank)
                     .or(random.first())
-                    .map_or(Ok(()), |&own| set_rng_state(&words_of(own, crate::Device::CPU)?))?;
+                    .map_or(Ok(()), |&numbers| set_rng_state(&words_of(numbers, crate::Device::CPU)?))?;
                 Ok((step, folder))
             };
             let all =
                 on_all("the restoring of a checkpoint", parts::is_checkpoint(&self.folder).then(read).transpose())?;
-            let are_alike = all.iter().all(|own| *own == all[0]);
+            let are_alike = all.iter().all(|entry| *entry == all[0]);
             ensure!(
                 are_alike,
                 Distributed,

@@ -142,20 +142,19 @@ impl DataParallel {
     }
 
     #[track_caller]
-    fn start(&self, cell: &dyn Argument, weight: &Tensor, inputs: &[&Tensor]) -> Result<Step> {
+    fn start(&self, cell: &dyn Argument, weight: &Tensor, inputs: &[&Tensor]) -> Result<ReducedStep> {
         let mut call = GradientCall::start(NAME, cell, inputs)?;
         call.skips_overflow = self.scaler.is_some();
         operation_with(NAME, &[weight], || {
             let (group, weight) = (self.group.map_or_else(ProcessGroup::all, Ok)?, weight.stop_gradient());
-            let is_whole = call
-                .parameters
-                .iter()
-                .all(|own| own.layout().is_none_or(|layout| self.group.is_some() && !layout.overlaps(group)));
+            let is_whole = call.parameters.iter().all(|parameter| {
+                parameter.layout().is_none_or(|layout| self.group.is_some() && !layout.overlaps(group))
+            });
             check_whole(is_whole)?;
             require(&(weight.ge(0) & weight.is_finite()), "a rank's weight must be finite and not negative")?;
             let total = group.exchange(Exchange::Sum, "the start of a data-parallel step", &weight)?;
             let fork = (group.size() > 1).then(|| Fork::new(weight.device())).transpose()?;
-            Ok(Step { call, group, weights: [weight, total], fork, collectives: collectives_met() })
+            Ok(ReducedStep { call, group, weights: [weight, total], fork, collectives: collectives_met() })
         })
     }
 
@@ -163,7 +162,7 @@ impl DataParallel {
     fn finish(
         &self,
         cell: &dyn Argument,
-        Step { call, group, weights, collectives, .. }: Step,
+        ReducedStep { call, group, weights, collectives, .. }: ReducedStep,
         met: Met,
         loss: Tensor,
     ) -> Result<(Tensor, Gradients, Vec<Tensor>)> {
@@ -172,15 +171,15 @@ impl DataParallel {
         origin.run(|| check_whole(self.group.is_some() || met.of_split_layers == collectives.of_split_layers))?;
         let weighted = |x: &Tensor| {
             let wide = if x.dtype() == DType::F64 { DType::F64 } else { DType::F32 };
-            let [own, total] = weights.each_ref().map(|weight| weight.to(x.device()).cast(wide));
+            let [tensor, total] = weights.each_ref().map(|weight| weight.to(x.device()).cast(wide));
             // The mean of no items is NaN.
-            origin.resume(|| where_(&own.gt(0), x.cast(wide), 0) * where_(&own.gt(0), &own / total, 0))
+            origin.resume(|| where_(&tensor.gt(0), x.cast(wide), 0) * where_(&tensor.gt(0), &tensor / total, 0))
         };
         let is_float = loss.dtype().is_float();
         let objective = self
             .scaler
             .iter()
-            .fold(if is_float { weighted(&loss) } else { loss.clone() }, |own, scaler| scaler.scaled(&own));
+            .fold(if is_float { weighted(&loss) } else { loss.clone() }, |tensor, scaler| scaler.scaled(&tensor));
         // The backward pass then has collectives too, and ranks could begin a bucket on different sides of one.
         let overlaps = collectives.all == met.all;
         let buckets = |samples: &[Tensor]| Buckets::new(group, samples, self.bucket_bytes, overlaps);
@@ -188,7 +187,8 @@ impl DataParallel {
             call.finish_on_all_ranks(cell, [loss, objective], weighted, (group.size(), buckets))?;
         let (gradients, inputs) = match &self.scaler {
             Some(scaler) => {
-                let unscaled = |own: &Tensor| (own.widened() / scaler.scale().to(own.device())).cast(own.dtype());
+                let unscaled =
+                    |tensor: &Tensor| (tensor.widened() / scaler.scale().to(tensor.device())).cast(tensor.dtype());
                 (scaler.unscaled(&gradients, &loss), inputs.iter().map(unscaled).collect())
             }
             None => (gradients, inputs),
@@ -223,7 +223,7 @@ impl DataParallel {
 
 const NAME: &str = "DataParallel::value_and_grad";
 
-struct Step {
+struct ReducedStep {
     call: GradientCall,
     group: ProcessGroup,
     /// This rank's, and the sum of all.
@@ -249,10 +249,10 @@ pub(crate) fn in_step<T>(
     const FAILED: u64 = u64::MAX - 1;
     let mut batches = batches.fuse();
     let mut next = move |is_first: bool| {
-        let own = batches.next().map(|batch| batch.and_then(|batch| Ok((count(&batch)?, batch)))).transpose();
-        let word = own.as_ref().map_or(FAILED, |own| own.as_ref().map_or(ENDED, |(items, _)| *items as u64));
+        let entry = batches.next().map(|batch| batch.and_then(|batch| Ok((count(&batch)?, batch)))).transpose();
+        let word = entry.as_ref().map_or(FAILED, |pair| pair.as_ref().map_or(ENDED, |(items, _)| *items as u64));
         let all = origin.run(|| group.map_or_else(ProcessGroup::all, Ok)?.gather_number("the next batch", word));
-        let (own, all) = (own?, all?);
+        let (pair, all) = (entry?, all?);
         let rank_of = |word: u64| all.iter().position(|&other| other == word);
         origin.run(|| match (rank_of(FAILED), rank_of(ENDED)) {
             (Some(rank), _) => Err(error!(Distributed, "rank {rank} could not read its batch")),
@@ -260,7 +260,7 @@ pub(crate) fn in_step<T>(
             (_, Some(rank)) if is_first => Err(error!(Value, "rank {rank} has no batch; each needs at least one")),
             _ => {
                 let total = all.iter().filter(|&&other| other != ENDED).sum::<u64>() as usize;
-                let (items, batch) = own.unzip();
+                let (items, batch) = pair.unzip();
                 Ok(Some((batch, [items.unwrap_or(0), total])))
             }
         })

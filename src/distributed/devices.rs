@@ -28,18 +28,18 @@ use std::sync::Arc;
 pub fn all_reduce_devices(tensors: &[Tensor], op: ReduceOp) -> Result<Vec<Tensor>> {
     operation_with("all_reduce_devices", &Vec::from_iter(tensors), || {
         let Some(first) = tensors.first() else { return Ok(Vec::new()) };
-        let is_alike = |own: &Tensor| own.dtype() == first.dtype() && own.shape() == first.shape();
+        let is_alike = |tensor: &Tensor| tensor.dtype() == first.dtype() && tensor.shape() == first.shape();
         ensure!(tensors.iter().all(is_alike), Shape, "the tensors must have one shape and one type");
         if let (ReduceOp::Sum | ReduceOp::Mean, true) = (op, first.dtype().is_float() && is_unobserved()) {
             let wide = if first.dtype().is_half() { DType::F32 } else { first.dtype() };
             let finish = |sum: Tensor| if op == ReduceOp::Mean { sum / tensors.len() } else { sum }.cast(first.dtype());
-            if let Some(sums) = direct_sums(&Vec::from_iter(tensors.iter().map(|own| own.cast(wide))))? {
+            if let Some(sums) = direct_sums(&Vec::from_iter(tensors.iter().map(|x| x.cast(wide))))? {
                 return Ok(sums.into_iter().map(finish).collect());
             }
         }
-        let all = stack(&Vec::from_iter(tensors.iter().map(|own| own.to(first.device()))), 0);
+        let all = stack(&Vec::from_iter(tensors.iter().map(|x| x.to(first.device()))), 0);
         let result = op.apply(&all, tensors.len(), |all| Ok(all.sum(0).cast(all.dtype())), || Ok(all.clone()))?;
-        tensors.iter().map(|own| result.to(own.device()).into_checked()).collect()
+        tensors.iter().map(|x| result.to(x.device()).into_checked()).collect()
     })
 }
 
@@ -48,9 +48,9 @@ fn direct_sums(tensors: &[Tensor]) -> Result<Option<Vec<Tensor>>> {
     let Some(sums) = sum_on_devices(&arrays)? else { return Ok(None) };
     let sums = Vec::from_iter(sums.into_iter().map(Tensor::stored));
     let rule = || {
-        let zeros = Vec::from_iter(sums.iter().map(|own| own.uniform_like(0.0)));
+        let zeros = Vec::from_iter(sums.iter().map(|sum| sum.uniform_like(0.0)));
         Rule::Custom(Arc::new(move |gradients: &[Option<Tensor>]| {
-            let gradients = gradients.iter().zip(&zeros).map(|(own, zero)| own.as_ref().unwrap_or(zero).clone());
+            let gradients = gradients.iter().zip(&zeros).map(|(tensor, zero)| tensor.as_ref().unwrap_or(zero).clone());
             Ok(all_reduce_devices(&Vec::from_iter(gradients), ReduceOp::Sum)?.into_iter().map(Some).collect())
         }))
     };

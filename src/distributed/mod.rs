@@ -76,5 +76,8 @@ pub fn barrier() -> Result<()> {
 
 /// The name and the layout of each split parameter of a cell or an optimizer.
 pub fn layouts(cell: &(impl Cell + ?Sized)) -> Vec<(String, Shard)> {
-    cell.parameters_and_names().into_iter().filter_map(|(name, own)| Some((name, own.layout()?.clone()))).collect()
+    cell.parameters_and_names()
+        .into_iter()
+        .filter_map(|(name, parameter)| Some((name, parameter.layout()?.clone())))
+        .collect()
 }

@@ -78,10 +78,10 @@ impl Pipeline {
                     "stage {stage} shares a weight with an earlier one"
                 );
             }
-            let own = |(layer, stage): (_, usize)| {
+            let place_layer = |(layer, stage): (_, usize)| {
                 if stage == self.stages.rank() { layer } else { Box::new(Identity::new()) as Box<dyn Construct> }
             };
-            Ok(Vec::from_iter(net.into_cells().into_iter().zip(stages).map(own)).into())
+            Ok(Vec::from_iter(net.into_cells().into_iter().zip(stages).map(place_layer)).into())
         })
     }
 
@@ -139,14 +139,14 @@ impl Pipeline {
         let (mut parts, transaction) = (self.cut(x)?.into_iter().zip(self.cut_alone(target)?), Transaction::open());
         let (count, fork) = (parts.len(), Fork::new(device)?);
         let _forked = fork.enter((self.replicas.rank() * self.stages.size() + self.stages.rank()) as i64);
-        let mut step = Step {
+        let mut step = PipelineStep {
             stage,
             loss,
             is_last: self.neighbour(1).is_none(),
             pending: VecDeque::new(),
             sums: Sums::new(items, device),
         };
-        let mut forward = |step: &mut Step, given: Option<Tensor>| {
+        let mut forward = |step: &mut PipelineStep, given: Option<Tensor>| {
             let (part, target) = parts.next().expect("there is one for each forward pass");
             step.forward(given, &part, &target)
         };
@@ -170,7 +170,7 @@ impl Pipeline {
         let Sums { parameters, gradients, totals, items, .. } = sums;
         let totals = self.stages.broadcast(&totals, self.stages.size() - 1);
         let (mut statistics, others): (Vec<_>, Vec<_>) =
-            transaction.into_writes().into_iter().partition(|own| own.1.dtype().is_float());
+            transaction.into_writes().into_iter().partition(|entry| entry.1.dtype().is_float());
         // The replicas have different numbers of items, so each undoes its own scaling before the sum.
         let (is_mean, mut all) = (totals.select(0, 2).gt(0), Vec::new());
         all.extend(gradients.iter().map(|gradient| gradient * items));
@@ -195,10 +195,10 @@ impl Pipeline {
 
     /// The micro-batches, once the stages have agreed on them.
     fn cut(&self, x: &Tensor) -> Result<Vec<Tensor>> {
-        let own = [x.dim(0).try_get()?, self.micro_batches];
-        let all = self.stages.gather_value("the start of a pipeline's step", &own)?;
+        let pair = [x.dim(0).try_get()?, self.micro_batches];
+        let all = self.stages.gather_value("the start of a pipeline's step", &pair)?;
         ensure!(
-            all.iter().all(|other| *other == own),
+            all.iter().all(|other| *other == pair),
             Distributed,
             "the stages have different items and micro-batches: {all:?}"
         );
@@ -242,7 +242,7 @@ impl Sums {
     }
 }
 
-struct Step<'a> {
+struct PipelineStep<'a> {
     stage: &'a dyn Construct,
     loss: &'a dyn Loss,
     is_last: bool,
@@ -251,7 +251,7 @@ struct Step<'a> {
     sums: Sums,
 }
 
-impl Step<'_> {
+impl PipelineStep<'_> {
     fn forward(&mut self, given: Option<Tensor>, part: &Tensor, target: &Tensor) -> Result<Tensor> {
         let watched = Vec::from_iter(given.iter().filter(|given| given.dtype().is_float()));
         let call = GradientCall::start("Pipeline::value_and_grad", &self.stage, &watched)?;

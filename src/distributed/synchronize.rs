@@ -40,8 +40,8 @@ pub(crate) fn start(cell: &dyn Cell, group: Option<ProcessGroup>, is_data_parall
         let from_first = |x| group.exchange(Exchange::Broadcast(0), PURPOSE, &x);
         parameters
             .iter()
-            .filter(|own| own.layout().is_none_or(|layout| !layout.overlaps(group)))
-            .try_for_each(|own| own.assign(&from_first(own.value())?))?;
+            .filter(|parameter| parameter.layout().is_none_or(|layout| !layout.overlaps(group)))
+            .try_for_each(|parameter| parameter.assign(&from_first(parameter.value())?))?;
         if parameters.has_shards() && !is_data_parallel {
             set_rng_state(&from_first(get_rng_state())?)?;
         }
@@ -54,15 +54,19 @@ fn description(cell: &dyn Cell) -> Result<Vec<String>> {
     let (mut lines, mut first_names) = (Vec::new(), rustc_hash::FxHashMap::default());
     walk_portably(cell, &mut |item, path| match item {
         Item::Cell(_, Some(kind)) => lines.push(Ok(format!("the cell `{path}`, a {kind}"))),
-        Item::Parameter(own) => lines.push(own.whole_shape().map(|shape| {
-            let first = first_names.entry(own.identity()).or_insert_with(|| path.to_owned());
+        Item::Parameter(parameter) => lines.push(parameter.whole_shape().map(|shape| {
+            let first = first_names.entry(parameter.identity()).or_insert_with(|| path.to_owned());
             let notes = [
-                own.layout().map(|layout| format!(", split along axis {}", layout.axis)),
-                (!own.requires_grad()).then(|| ", frozen".into()),
-                own.has_sparse_grad().then(|| ", sparse".into()),
+                parameter.layout().map(|layout| format!(", split along axis {}", layout.axis)),
+                (!parameter.requires_grad()).then(|| ", frozen".into()),
+                parameter.has_sparse_grad().then(|| ", sparse".into()),
                 (first != path).then(|| format!(", tied to `{first}`")),
             ];
-            format!("`{path}`, {} {shape:?}{}", own.value().dtype(), String::from_iter(notes.into_iter().flatten()))
+            format!(
+                "`{path}`, {} {shape:?}{}",
+                parameter.value().dtype(),
+                String::from_iter(notes.into_iter().flatten())
+            )
         })),
         _ => {}
     });
@@ -70,17 +74,17 @@ fn description(cell: &dyn Cell) -> Result<Vec<String>> {
 }
 
 /// The first rank whose lines are not those of rank 0, and the line of each at which they part.
-fn first_difference(group: ProcessGroup, own: &Vec<String>) -> Result<Option<(usize, [String; 2])>> {
-    let checksums = group.gather_number(PURPOSE, crc32fast::hash(own.join("\n").as_bytes()).into())?;
+fn first_difference(group: ProcessGroup, texts: &Vec<String>) -> Result<Option<(usize, [String; 2])>> {
+    let checksums = group.gather_number(PURPOSE, crc32fast::hash(texts.join("\n").as_bytes()).into())?;
     let Some(rank) = checksums.iter().position(|&other| other != checksums[0]) else { return Ok(None) };
-    let all = group.gather_value(PURPOSE, own)?;
+    let all = group.gather_value(PURPOSE, texts)?;
     let line = all[0].iter().zip(&all[rank]).take_while(|(a, b)| a == b).count();
     Ok(Some((rank, [0, rank].map(|rank| all[rank].get(line).map_or("nothing more", String::as_str).into()))))
 }
 
 /// Fails on every rank unless all have the same lines about their `subjects`.
-pub(super) fn compare(group: ProcessGroup, subjects: &str, own: &Vec<String>) -> Result<()> {
-    let Some((rank, [first, other])) = first_difference(group, own)? else { return Ok(()) };
+pub(super) fn compare(group: ProcessGroup, subjects: &str, local: &Vec<String>) -> Result<()> {
+    let Some((rank, [first, other])) = first_difference(group, local)? else { return Ok(()) };
     Err(error!(Distributed, "the ranks have different {subjects}: rank 0 has {first}, where rank {rank} has {other}"))
 }
 
@@ -90,7 +94,7 @@ fn compare_settings(group: ProcessGroup, cell: &dyn Cell) -> Result<()> {
     let mut lines = Vec::new();
     walk_portably(cell, &mut |item, path| match item {
         Item::Word(word) => lines.push(Ok(format!("{word} {path}"))),
-        Item::Tensor(own) => lines.push(checksum(own).map(|sum| format!("{sum} {path}"))),
+        Item::Tensor(tensor) => lines.push(checksum(tensor).map(|sum| format!("{sum} {path}"))),
         _ => {}
     });
     let Some((rank, [first, _])) = first_difference(group, &lines.into_iter().collect::<Result<_>>()?)? else {

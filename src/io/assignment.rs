@@ -57,9 +57,13 @@ impl Assignment<'_> {
         let (ty, shape, device) = (Type::new(self.dtype, &old.ty()?.shape), old.shape().to_vec(), old.device());
         conversion::check_elements(self.name, self.tensor, ty.dtype)?;
         Ok(Tensor::deferred(vec![self.tensor.clone()], ty.clone(), device, move |tensors| {
-            let own = &tensors[0];
-            if ty.dtype.is_quantized() { own.quantize(ty.dtype) } else { own.reshape(shape.clone()).cast(ty.dtype) }
-                .to(device)
+            let tensor = &tensors[0];
+            if ty.dtype.is_quantized() {
+                tensor.quantize(ty.dtype)
+            } else {
+                tensor.reshape(shape.clone()).cast(ty.dtype)
+            }
+            .to(device)
         }))
     }
 }

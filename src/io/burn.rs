@@ -80,10 +80,11 @@ impl From<TensorData> for Tensor {
             let shape: Vec<_> = data.shape().iter().map(|&size| size.into()).collect();
             let theirs = if data.dtype() == Theirs::Flex32 { Theirs::F32 } else { data.dtype() };
             if let Theirs::Bool(_) = theirs {
-                let truths = data.as_bytes().chunks(theirs.size()).map(|own| own.iter().any(|&byte| byte != 0).into());
+                let truths =
+                    data.as_bytes().chunks(theirs.size()).map(|bytes| bytes.iter().any(|&byte| byte != 0).into());
                 return Self::from_bytes(Type::new(DType::Bool, &shape), &truths.collect::<Vec<u8>>());
             }
-            let known = DTYPES.iter().find(|(_, own)| *own == theirs);
+            let known = DTYPES.iter().find(|(_, dtype)| *dtype == theirs);
             let (dtype, _) =
                 known.ok_or_else(|| error!(DType, "the tensor is quantised; dequantise it in Burn first"))?;
             Self::from_bytes(Type::new(*dtype, &shape), data.as_bytes())
@@ -99,7 +100,8 @@ impl TryFrom<&Tensor> for TensorData {
         operation_with("to_burn", &[tensor], || {
             let literal = tensor.elements()?.to_literal()?;
             let shape: Vec<_> = literal.ty.shape.iter().map(|size| example(size) as usize).collect();
-            let theirs = DTYPES.iter().find(|(own, _)| *own == literal.ty.dtype).map_or(Theirs::U8, |(_, own)| *own);
+            let theirs =
+                DTYPES.iter().find(|(dtype, _)| *dtype == literal.ty.dtype).map_or(Theirs::U8, |(_, dtype)| *dtype);
             Self::try_from_bytes_vec(literal.bytes, shape, theirs)
                 .map_err(|cause| error!(Format, "Burn refuses the data: {cause}"))
         })

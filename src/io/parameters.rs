@@ -37,7 +37,7 @@ pub(crate) fn save_with_extras(
         let are_alike = ProcessGroup::all()?
             .gather_number("the start of a save", names.into())?
             .iter()
-            .all(|&own| own == u64::from(names));
+            .all(|&number| number == u64::from(names));
         ensure!(
             are_alike,
             Distributed,
@@ -218,9 +218,13 @@ impl<'a> Matching<'a> {
             Value,
             "parameters cannot change their types inside #[jit] or a gradient call; load them before"
         );
-        for own in self.assignments.iter_mut().filter(|own| own.dtype.is_float() && own.tensor.dtype().is_float()) {
-            if own.parameter.layout().is_none() && own.parameter.value().rank() == own.tensor.rank() {
-                own.dtype = own.tensor.dtype();
+        for assignment in
+            self.assignments.iter_mut().filter(|item| item.dtype.is_float() && item.tensor.dtype().is_float())
+        {
+            if assignment.parameter.layout().is_none()
+                && assignment.parameter.value().rank() == assignment.tensor.rank()
+            {
+                assignment.dtype = assignment.tensor.dtype();
             }
         }
         Ok(self)

@@ -104,7 +104,8 @@ pub(crate) fn open(folder: &Path) -> Result<(Weights, Index)> {
                     &format!("{}/{}", index.folder, file_name(piece.rank)),
                 )?)?);
             }
-            let tensor = ranks[&piece.rank].tensors.get(&piece.name).filter(|own| own.shape().to_vec() == piece.shape);
+            let tensor =
+                ranks[&piece.rank].tensors.get(&piece.name).filter(|tensor| tensor.shape().to_vec() == piece.shape);
             let lacking = || error!(Format, "the file of rank {} lacks its piece of `{}`", piece.rank, piece.name);
             pieces.entry(&piece.name).or_default().push((piece.clone(), tensor.ok_or_else(lacking)?.clone()));
         }

@@ -14,10 +14,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 /// Of nodes, weights or anything else in one list.
-pub(super) const MOST_ENTRIES: usize = 1 << 20;
+pub(super) const MAX_ENTRIES: usize = 1 << 20;
 
 /// Of tuples, calls or graphs within one another.
-pub(super) const MOST_DEPTH: usize = 32;
+pub(super) const MAX_DEPTH: usize = 32;
 
 pub(super) const DTYPES: [(i32, DType); 13] = [
     (1, DType::F32),
@@ -36,7 +36,7 @@ pub(super) const DTYPES: [(i32, DType); 13] = [
 ];
 
 pub(super) fn dtype(code: i64) -> Result<DType> {
-    let known = DTYPES.iter().find(|(own, _)| i64::from(*own) == code).map(|(_, dtype)| *dtype);
+    let known = DTYPES.iter().find(|(number, _)| i64::from(*number) == code).map(|(_, dtype)| *dtype);
     known.ok_or_else(|| {
         error!(
             Format,
@@ -46,7 +46,7 @@ pub(super) fn dtype(code: i64) -> Result<DType> {
 }
 
 pub(super) fn code(dtype: DType) -> i32 {
-    DTYPES.iter().find(|own| own.1 == dtype).map_or(0, |own| own.0)
+    DTYPES.iter().find(|entry| entry.1 == dtype).map_or(0, |entry| entry.0)
 }
 
 pub(super) fn damaged(cause: impl std::fmt::Display) -> Error {
@@ -60,7 +60,7 @@ pub(super) fn decode<M: Message + Default>(bytes: &Bytes) -> Result<M> {
         // No schema has a later field. Numbers take at most eight times their room in the file.
         if let Some(len) = lengths.get_mut(tag as usize).filter(|_| kind == WireType::LengthDelimited) {
             *len += 1;
-            ensure!(*len <= MOST_ENTRIES, Format, "it has a list of more entries than the limit of 2^20");
+            ensure!(*len <= MAX_ENTRIES, Format, "it has a list of more entries than the limit of 2^20");
         }
         message.merge_field(tag, kind, &mut rest, DecodeContext::default()).map_err(damaged)?;
     }

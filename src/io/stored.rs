@@ -222,18 +222,18 @@ impl Unread {
     /// `floats`, if there is one.
     pub fn lazy(self, path: Arc<Path>, floats: Option<DType>) -> Result<Tensor> {
         let files = Vec::from_iter(self.extent.file().map(|file| file.clone() as Arc<dyn Backing>));
-        let (name, wanted, own) = (self.name.clone(), converted_type(&self.ty, floats), self.ty.dtype);
-        let dtype = if own.is_quantized() || wanted.is_quantized() { own } else { wanted };
+        let (name, wanted, element_type) = (self.name.clone(), converted_type(&self.ty, floats), self.ty.dtype);
+        let dtype = if element_type.is_quantized() || wanted.is_quantized() { element_type } else { wanted };
         let (ty, device) = (Type::new(dtype, &self.ty.shape), Device::default_device()?);
         let tensor = Tensor::lazy_from_files(ty, device, files, move |part| {
             let read = |offset, buffer: &mut [u8]| self.extent.read_at(offset as u64, buffer);
             let whole = || Array::read_from(device, self.ty.clone(), &read).map(Tensor::stored);
             let tensor = about(&path, || match part {
-                None if dtype == own && own != DType::Bool => whole(),
-                Some(part) if own.is_quantized() => Ok(whole()?.shard_of(part)),
+                None if dtype == element_type && element_type != DType::Bool => whole(),
+                Some(part) if element_type.is_quantized() => Ok(whole()?.shard_of(part)),
                 _ => self
                     .read_as(dtype, part)
-                    .and_then(|own| Array::from_bytes(device, own.ty, &own.bytes))
+                    .and_then(|stored| Array::from_bytes(device, stored.ty, &stored.bytes))
                     .map(Tensor::stored),
             });
             tensor.into()

@@ -71,7 +71,7 @@ impl Op {
     pub fn bodies(&self) -> &[Graph] {
         match self {
             Self::Cond(cond) => &cond.branches,
-            Self::Loop(own) => std::slice::from_ref(&own.body),
+            Self::Loop(iteration) => std::slice::from_ref(&iteration.body),
             _ => &[],
         }
     }
@@ -79,7 +79,9 @@ impl Op {
     pub fn map_bodies(&self, map: &dyn Fn(&Graph) -> Graph) -> Self {
         match self {
             Self::Cond(cond) => Self::Cond(Cond { branches: cond.branches.each_ref().map(map), ..**cond }.into()),
-            Self::Loop(own) => Self::Loop(Loop { body: map(&own.body), trips: own.trips.clone(), ..**own }.into()),
+            Self::Loop(iteration) => {
+                Self::Loop(Loop { body: map(&iteration.body), trips: iteration.trips.clone(), ..**iteration }.into())
+            }
             op => op.clone(),
         }
     }
@@ -88,7 +90,7 @@ impl Op {
     pub fn binds(&self) -> Option<usize> {
         match self {
             Self::Bind(symbol) => Some(*symbol),
-            Self::Loop(own) => match own.trips {
+            Self::Loop(iteration) => match iteration.trips {
                 Trips::While(symbol) => Some(symbol),
                 Trips::Count(_) => None,
             },

@@ -111,9 +111,12 @@ impl Graph {
         let mut waiting = vec![value.node];
         while let Some(&index) = waiting.last() {
             let (node, before) = (&self.nodes[index], waiting.len());
-            waiting.extend(node.operands.iter().rev().map(|own| own.node).filter(|own| !known.contains_key(own)));
+            waiting.extend(
+                node.operands.iter().rev().map(|operand| operand.node).filter(|number| !known.contains_key(number)),
+            );
             if waiting.len() == before && waiting.pop().is_some() && !known.contains_key(&index) {
-                let operands: Vec<_> = node.operands.iter().map(|own| &known[&own.node][own.port]).collect();
+                let operands: Vec<_> =
+                    node.operands.iter().map(|operand| &known[&operand.node][operand.port]).collect();
                 let results = run(node, &operands)?;
                 known.insert(index, results);
             }
@@ -131,7 +134,9 @@ impl Graph {
         for (index, node) in self.live_nodes() {
             known[index] = match node.op {
                 Op::Input(input) => [inputs[input].clone()].into(),
-                _ => run(node, &Vec::from_iter(node.operands.iter().map(|own| &known[own.node][own.port])))?,
+                _ => {
+                    run(node, &Vec::from_iter(node.operands.iter().map(|operand| &known[operand.node][operand.port])))?
+                }
             };
         }
         Ok(self.outputs.iter().map(|output| known[output.node][output.port].clone()).collect())

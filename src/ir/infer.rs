@@ -76,7 +76,7 @@ impl Op {
             }
             (Self::PutRows, [x, indices, rows]) if x.rank() == 2 => added(x, &selected(x, 0, indices)?, rows)?,
             (Self::Append, [old, new]) => concat(0, old, &[new])?,
-            (Self::Collective(own), [x]) => own.exchange.infer(x)?,
+            (Self::Collective(collective), [x]) => collective.exchange.infer(x)?,
             (Self::Observe(_), _) => return Ok(operands.iter().copied().cloned().collect()),
             (Self::IndexSelect(axis), [x, indices]) => selected(x, *axis, indices)?,
             (Self::Gather(axis), [x, indices]) => gathered(x, *axis, indices)?,
@@ -84,7 +84,7 @@ impl Op {
             (Self::ScatterAdd(axis), [x, indices, updates]) => added(x, &gathered(x, *axis, indices)?, updates)?,
             (Self::Nonzero(len), [_]) => sized(DType::I64, std::slice::from_ref(len))?,
             (Self::Cond(cond), _) => return Ok(cond.infer()),
-            (Self::Loop(own), _) => return own.infer(operands),
+            (Self::Loop(iteration), _) => return iteration.infer(operands),
             (Self::Custom(results, _), _) => return Ok(operands[..*results].iter().copied().cloned().collect()),
             (Self::Heavy(heavy), _) => return heavy.infer(operands),
             _ => return Err(error!(Compile, "{self:?} does not take {} operands", operands.len())),

@@ -132,7 +132,7 @@ impl Op {
     pub fn takes_quantized(&self, position: usize) -> bool {
         match self {
             Self::StopGradient | Self::Barrier | Self::Cond(_) | Self::Custom(..) => true,
-            Self::Loop(own) => !(own.carries..own.carries + own.scanned).contains(&position),
+            Self::Loop(iteration) => !(iteration.carries..iteration.carries + iteration.scanned).contains(&position),
             Self::Heavy(heavy) => heavy.signature.takes_quantized(),
             _ => false,
         }
@@ -152,16 +152,19 @@ impl Op {
             Self::Nonzero(len) => Self::Nonzero(map(len)),
             Self::ArgSort(extreme, len) => Self::ArgSort(*extreme, map(len)),
             Self::Cond(_) => self.map_bodies(&|branch| branch.map_sizes(map)),
-            Self::Loop(own) => {
-                let trips =
-                    if let Trips::Count(size) = &own.trips { Trips::Count(map(size)) } else { own.trips.clone() };
-                Self::Loop(Loop { body: own.body.map_sizes(map), trips, ..**own }.into())
+            Self::Loop(iteration) => {
+                let trips = if let Trips::Count(size) = &iteration.trips {
+                    Trips::Count(map(size))
+                } else {
+                    iteration.trips.clone()
+                };
+                Self::Loop(Loop { body: iteration.body.map_sizes(map), trips, ..**iteration }.into())
             }
             Self::Random { stream, shape } => Self::Random { stream: *stream, shape: sizes(shape) },
             Self::Reshape(shape) => Self::Reshape(sizes(shape)),
             Self::Broadcast(shape) => Self::Broadcast(sizes(shape)),
-            Self::Slice(own) => Self::Slice(span(own)),
-            Self::Unslice(own) => Self::Unslice(span(own)),
+            Self::Slice(old) => Self::Slice(span(old)),
+            Self::Unslice(old) => Self::Unslice(span(old)),
             Self::Heavy(heavy) => Self::Heavy(heavy.map_sizes(map)),
             sizeless => sizeless.clone(),
         }

@@ -58,8 +58,7 @@ impl Region {
     }
 
     pub fn can_fail(&self) -> bool {
-        let fails =
-            |own: &Instruction| matches!(own.action, Action::Apply(Op::Binary(binary)) if binary.can_fail(own.dtype));
+        let fails = |instruction: &Instruction| matches!(instruction.action, Action::Apply(Op::Binary(binary)) if binary.can_fail(instruction.dtype));
         self.instructions.iter().any(fails)
     }
 

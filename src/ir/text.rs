@@ -11,11 +11,11 @@ impl Op {
     /// The name of its variant, or of the variant inside it, in snake case.
     pub fn name(&self) -> String {
         let variant = match self {
-            Self::Unary(own) => format!("{own:?}"),
-            Self::Binary(own) => format!("{own:?}"),
-            Self::Compare(own) => format!("{own:?}"),
-            Self::Reduce(own, ..) => format!("{own:?}"),
-            Self::ArgReduce(own, _) => format!("Arg{own:?}"),
+            Self::Unary(unary) => format!("{unary:?}"),
+            Self::Binary(binary) => format!("{binary:?}"),
+            Self::Compare(comparison) => format!("{comparison:?}"),
+            Self::Reduce(reduction, ..) => format!("{reduction:?}"),
+            Self::ArgReduce(extreme, _) => format!("Arg{extreme:?}"),
             Self::Heavy(heavy) => return heavy.name().into(),
             Self::Constant(_) => "Constant".into(),
             op => format!("{op:?}"),
@@ -72,12 +72,14 @@ impl Op {
             | Self::IndexAdd(axis)
             | Self::Gather(axis)
             | Self::ScatterAdd(axis) => format!("axis {axis}"),
-            Self::Loop(own) => match &own.trips {
+            Self::Loop(iteration) => match &iteration.trips {
                 Trips::Count(size) => format!("{} steps", size.describe(names)),
                 Trips::While(symbol) => format!("{} steps, while the first carry is true", names(*symbol)),
             },
             Self::ArgSort(extreme, _) => format!("{extreme:?} first").to_lowercase(),
-            Self::Collective(own) => format!("{:?}, for {}", own.exchange, own.purpose).to_lowercase(),
+            Self::Collective(collective) => {
+                format!("{:?}, for {}", collective.exchange, collective.purpose).to_lowercase()
+            }
             Self::Bind(symbol) => names(*symbol),
             Self::Print(label) => format!("{:?}", &**label),
             Self::Heavy(heavy) => {
@@ -157,7 +159,7 @@ impl Graph {
             let label = Vec::from_iter(lines.into_iter().chain(node.source())).join("\n");
             let label = label.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n");
             _ = writeln!(text, "{prefix}{index} [label=\"{label}\"];");
-            node.operands.iter().for_each(|own| _ = writeln!(text, "{prefix}{} -> {prefix}{index};", own.node));
+            node.operands.iter().for_each(|operand| _ = writeln!(text, "{prefix}{} -> {prefix}{index};", operand.node));
             for (number, body) in node.op.bodies().iter().enumerate() {
                 let inner = format!("{prefix}{index}_{number}_");
                 _ = writeln!(text, "subgraph cluster_{inner} {{");

@@ -2,12 +2,12 @@
 
 use crate::dtype::{Convert, DType, Element, Number, blocks, with_element};
 use crate::error::{Result, ensure};
-use crate::shape::{MOST_AXES, Size, Sizes, guards, product};
+use crate::shape::{MAX_AXES, Size, Sizes, guards, product};
 use smallvec::SmallVec;
 use std::fmt;
 
 /// No machine holds a larger tensor, and below this no size arithmetic overflows.
-const MOST_ELEMENTS: i64 = if usize::BITS < 64 { 1 << 28 } else { 1 << 36 };
+const MAX_ELEMENTS: i64 = if usize::BITS < 64 { 1 << 28 } else { 1 << 36 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
@@ -65,14 +65,14 @@ impl Type {
 
     /// Refuses a shape past the limits. One within them records no guard: a graph checks again when it gets its sizes.
     pub fn check_limits(&self) -> Result<()> {
-        ensure!(self.rank() <= MOST_AXES, Shape, "a tensor has at most {MOST_AXES} axes, not {}", self.rank());
+        ensure!(self.rank() <= MAX_AXES, Shape, "a tensor has at most {MAX_AXES} axes, not {}", self.rank());
         let extent = self.shape.iter().fold(1i64, |extent, size| extent.saturating_mul(guards::example(size).max(1)));
         ensure!(
-            extent <= MOST_ELEMENTS,
+            extent <= MAX_ELEMENTS,
             Memory,
             "the shape {:?} is too large to allocate: a tensor has at most 2^{} elements",
             self.shape.iter().map(guards::pin).collect::<Vec<_>>(),
-            MOST_ELEMENTS.ilog2()
+            MAX_ELEMENTS.ilog2()
         );
         Ok(())
     }

@@ -127,7 +127,7 @@ impl Caches {
     /// The entry that fits and fixes the most symbols. A recent shape that shares more than that with this one makes a new one.
     fn partial_for(&mut self, sizes: &[i64]) -> Option<Arc<Program>> {
         let shared = |other: &Vec<i64>| {
-            Vec::from_iter(sizes.iter().zip(other).map(|(own, other)| (own == other).then_some(*own)))
+            Vec::from_iter(sizes.iter().zip(other).map(|(number, other)| (number == other).then_some(*number)))
         };
         let kin = self.recent.iter().filter(|other| *other != sizes).map(shared).max_by_key(|fixed| count_fixed(fixed));
         if !self.recent.iter().any(|other| other == sizes) {

@@ -127,8 +127,9 @@ impl Site {
         signature: Option<&Signature>,
         arguments: F,
     ) -> Call {
-        let (own, declared) = self.declared.get_or_init(self.declare);
-        let options = Options { config: config.unwrap_or(*own), signature: signature.or(declared.as_ref()) };
+        let (declared_config, declared) = self.declared.get_or_init(self.declare);
+        let options =
+            Options { config: config.unwrap_or(*declared_config), signature: signature.or(declared.as_ref()) };
         let has_declared_options = config.is_none() && signature.is_none();
         let request =
             Request { instance: typeid::of::<F>(), arguments: &Arguments(arguments), options, has_declared_options };
@@ -246,7 +247,7 @@ impl Site {
         let shortcut = compiled
             .shortcut
             .get()
-            .filter(|own| !matches!(mode, Mode::Compare(_)) && own.prepare(key, &compiled.ending.tracked))?;
+            .filter(|shortcut| !matches!(mode, Mode::Compare(_)) && shortcut.prepare(key, &compiled.ending.tracked))?;
         compiled.last_call.store(number, Relaxed);
         let bound = compiled.uncut().lock().serve(&key.sizes);
         Some(match bound {
@@ -295,7 +296,7 @@ impl Site {
 }
 
 impl Inlined {
-    /// Eager code would hear of a kernel's error from a function that returns a `Result`, and so must this.
+    /// Eager code would get a kernel's error from a function that returns a `Result`, and so must this.
     fn conclude(self, parts: &Parts, is_result: bool) -> Result<()> {
         let Self { event, transaction, checked, whole } = self;
         event.end_with(&|| Some(parts.clone()));

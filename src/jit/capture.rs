@@ -104,8 +104,10 @@ impl Capture {
         for Input { tensor, .. } in &key.inputs {
             device = device.filter(|&device| device != Device::CPU).or(Some(tensor.device()));
         }
-        let (inputs, is_new) =
-            (key.inputs.iter().map(|own| (&own.tensor, own.parameter.is_none())), !matches!(guide, Guide::Path(..)));
+        let (inputs, is_new) = (
+            key.inputs.iter().map(|input| (&input.tensor, input.parameter.is_none())),
+            !matches!(guide, Guide::Path(..)),
+        );
         let mut suspension = Suspension::start();
         let tracing = Tracing::start_call(purpose, inputs, &key.sizes, device, guide)?;
         for (tensor, literal) in &key.constants {
@@ -135,7 +137,10 @@ impl Capture {
         let Self { suspension, tracing, transaction, recording, declared, compiles_once } = self;
         let (writes, pins, snapshot) = transaction.close();
         key.take_back(snapshot);
-        let outside = pins.parameters.into_iter().filter_map(|(own, value)| Some((trace::add_parameter(&value)?, own)));
+        let outside = pins
+            .parameters
+            .into_iter()
+            .filter_map(|(parameter, value)| Some((trace::add_parameter(&value)?, parameter)));
         let (outside, tape) = (Vec::from_iter(outside), recording.map(Recording::finish_unexpanded));
         let (mut sizes, mut handles) = (Vec::new(), SmallVec::new());
         for dim in parts.dims() {
@@ -152,7 +157,7 @@ impl Capture {
                     .chain(tape.iter().flat_map(Tape::handles))
             };
             let escaped = recorder
-                .escaped(accounted().filter(|own| own.traced_value().is_some()).count(), || counts(accounted()));
+                .escaped(accounted().filter(|tensor| tensor.traced_value().is_some()).count(), || counts(accounted()));
             handles.extend(escaped);
             end(recorder, &handles, &writes, key, &outside)
         })?;
@@ -162,9 +167,9 @@ impl Capture {
             None => settle(|path, _| is_taken(path, &ending)),
             Some(_)
                 if ending.tape.is_some()
-                    && trace::with(|own| Ok(own.recorded.choose(|path| is_taken(path, &ending))))? => {}
+                    && trace::with(|recorder| Ok(recorder.recorded.choose(|path| is_taken(path, &ending))))? => {}
             Some(tape) => {
-                let count_inputs = || trace::with(|own| Ok(own.recorded.inputs.len()));
+                let count_inputs = || trace::with(|recorder| Ok(recorder.recorded.inputs.len()));
                 let inputs = count_inputs()?;
                 gradient = trace_gradient(tape, &ending.tracked, &handles, compiles_once)?;
                 // Only tracing it finds its inputs.
@@ -244,8 +249,8 @@ fn note_tracked(ending: &mut Ending, tape: &Tape, results: &[Tensor]) -> bool {
         Ok(())
     });
     if !ending.tracked.is_empty() {
-        ending.tape =
-            words.map(|words| words.into_iter().chain(results.iter().map(|own| tape.tracks(own).into())).collect());
+        ending.tape = words
+            .map(|words| words.into_iter().chain(results.iter().map(|result| tape.tracks(result).into())).collect());
     }
     !ending.tracked.is_empty()
 }
@@ -272,10 +277,13 @@ fn trace_gradient(
 ) -> Result<Option<Gradient>> {
     let value_of = |tensor: &Tensor| trace::with(|recorder| recorder.value(tensor));
     let progress = || {
-        trace::with(|Recorder { recorded: own, .. }| Ok([own.len, own.checked.len(), own.draws as usize, own.reads]))
+        trace::with(|Recorder { recorded, .. }| {
+            Ok([recorded.len, recorded.checked.len(), recorded.draws as usize, recorded.reads])
+        })
     };
     tape.expand()?;
-    tape.watched = trace::with(|own| Ok(tracked.iter().map(|&input| own.recorded.inputs[input].clone()).collect()))?;
+    tape.watched =
+        trace::with(|recorder| Ok(tracked.iter().map(|&input| recorder.recorded.inputs[input].clone()).collect()))?;
     let (tracked, mut means) =
         (Vec::from_iter(results.iter().enumerate().filter(|(_, result)| tape.tracks(result))), Vec::new());
     // The divisors belong to the forward graph.
@@ -291,7 +299,7 @@ fn trace_gradient(
         let ty = result.ty()?.into_owned();
         seeds.push((
             result.clone(),
-            trace::with(|own| own.placeholder(FIRST_SEED + seeded.len(), ty, result.device()))?,
+            trace::with(|recorder| recorder.placeholder(FIRST_SEED + seeded.len(), ty, result.device()))?,
         ));
         seeded.push(index);
     }
@@ -299,8 +307,8 @@ fn trace_gradient(
         pull_back(tape, &seeds).and_then(|gradients| gradients.iter().map(value_of).collect::<Result<Vec<_>>>());
     let [_, _, all_draws, all_reads] = progress()?;
     give_back_draws((all_draws - draws) as u64);
-    let checked = trace::with(|own| Ok(own.recorded.checked.split_off(checked)))?;
-    if trace::with(|own| Ok(own.recorded.has_deferred_rule))? {
+    let checked = trace::with(|recorder| Ok(recorder.recorded.checked.split_off(checked)))?;
+    if trace::with(|recorder| Ok(recorder.recorded.has_deferred_rule))? {
         return Ok(None);
     }
     if (all_draws, all_reads, guards::symbol_count()) != (draws, reads, symbols) {

@@ -48,7 +48,8 @@ impl Comparison<'_> {
             return Ok(());
         };
         // With every value an output, the first that differs shows.
-        let ports = |(node, own): (usize, &Node)| (0..own.types.len()).map(move |port| Value { node, port });
+        let ports =
+            |(node, definition): (usize, &Node)| (0..definition.types.len()).map(move |port| Value { node, port });
         let values: Vec<_> = trace.forward.live_nodes().flat_map(ports).collect();
         let graph = Graph { nodes: trace.forward.nodes.clone(), outputs: values.clone() };
         let compiled = trace.lower(&graph, &vec![Role::Argument; trace.roles.len()], &bound.sizes, bound.fixed());
@@ -85,12 +86,13 @@ impl Comparison<'_> {
 fn check_near(compiled: &Array, eager: &Array, tolerance: f64) -> Result<()> {
     ensure!(compiled.ty() == eager.ty(), Shape, "it gives {}, not {}", compiled.ty(), eager.ty());
     let numbers = |array: &Array| Tensor::stored(array.clone()).to(crate::Device::CPU).cast(DType::F64).to_vec::<f64>();
-    let (own, expected) = (numbers(compiled)?, numbers(eager)?);
+    let (found, expected) = (numbers(compiled)?, numbers(eager)?);
     let scale = expected.iter().filter(|number| number.is_finite()).fold(1.0, |scale, number| number.abs().max(scale));
     let allowed = if eager.ty().dtype.is_float() { tolerance * scale } else { 0.0 };
-    for (index, (own, expected)) in own.into_iter().zip(expected).enumerate() {
-        let is_near = own == expected || own.is_nan() && expected.is_nan() || (own - expected).abs() <= allowed;
-        ensure!(is_near, Value, "element {index} is {own}, not {expected}");
+    for (index, (number, expected)) in found.into_iter().zip(expected).enumerate() {
+        let is_near =
+            number == expected || number.is_nan() && expected.is_nan() || (number - expected).abs() <= allowed;
+        ensure!(is_near, Value, "element {index} is {number}, not {expected}");
     }
     Ok(())
 }

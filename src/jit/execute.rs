@@ -99,8 +99,8 @@ impl<'a> Updates<'a> {
         if parameters.is_empty() {
             return work(key, Updates { parameters: &[], locked: None, are_stale: false });
         }
-        let mut generators = Vec::from_iter(parameters.iter().filter(|own| own.is_random_state()));
-        generators.sort_unstable_by_key(|own| own.identity());
+        let mut generators = Vec::from_iter(parameters.iter().filter(|parameter| parameter.is_random_state()));
+        generators.sort_unstable_by_key(|generator| generator.identity());
         let _draws = Vec::from_iter(generators.into_iter().map(Parameter::hold_draws));
         let locked = (key.tracked.is_empty() && !state::in_transaction()).then(|| Locked::new(&parameters));
         let (mut values, mut are_stale) = (locked.iter().flat_map(Locked::values), false);
@@ -124,7 +124,9 @@ impl<'a> Updates<'a> {
             Some(locked) => locked.replace(values),
             None if values.is_empty() => {}
             None => {
-                let write = |(own, value): (&Parameter, Tensor)| Ok((own.clone(), state::succeeding(own, value)?));
+                let write = |(parameter, value): (&Parameter, Tensor)| {
+                    Ok((parameter.clone(), state::succeeding(parameter, value)?))
+                };
                 state::publish(self.parameters.iter().zip(values).map(write).collect::<Result<_>>()?)?;
             }
         }
@@ -223,7 +225,7 @@ fn run(
         }
     }
     let conform = |tensor: &Tensor| {
-        tensor.array().and_then(|own| Ok(conformed(own, trace.device)?.unwrap_or_else(|| own.clone())))
+        tensor.array().and_then(|array| Ok(conformed(array, trace.device)?.unwrap_or_else(|| array.clone())))
     };
     let kept = if kept.is_empty() { Vec::new() } else { kept.iter().map(conform).collect::<Result<_>>()? };
     let Lists { inputs, sizes, found, .. } = &mut **key;

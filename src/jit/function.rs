@@ -196,8 +196,8 @@ impl Function {
             self.reasons.pop_front();
         }
         let (line, is_guard) = (line.to_string(), reason.starts_with('`'));
-        let is_alike = |own: &&TraceReport| {
-            if is_guard { own.line == line && own.reason.starts_with('`') } else { own.reason == reason }
+        let is_alike = |trace: &&TraceReport| {
+            if is_guard { trace.line == line && trace.reason.starts_with('`') } else { trace.reason == reason }
         };
         let keeps_coming = self.reasons.iter().filter(is_alike).count() + 1 >= MAX_FOR_ONE_CAUSE;
         let cures = [
@@ -241,10 +241,11 @@ impl Function {
     fn vacancy(&self, key: &Key) -> Option<usize> {
         let Some(Family { paths, .. }) = self.families.get(&key.words[..]) else { return Some(0) };
         let last_call = |&position: &usize| Compiled::of(&paths.list[position]).last_call.load(Relaxed);
-        let alike = Vec::from_iter((0..paths.list.len()).filter(|&own| paths.list[own].plain_data == key.plain_data));
+        let alike =
+            Vec::from_iter((0..paths.list.len()).filter(|&number| paths.list[number].plain_data == key.plain_data));
         match paths.list.len() {
             _ if alike.len() == MAX_PATHS => {
-                alike.into_iter().find(|own| self.calls.saturating_sub(last_call(own)) > IDLE_CALLS)
+                alike.into_iter().find(|number| self.calls.saturating_sub(last_call(number)) > IDLE_CALLS)
             }
             MAX_PATHS_IN_FAMILY => (0..MAX_PATHS_IN_FAMILY).min_by_key(last_call),
             len => Some(len),

@@ -130,8 +130,9 @@ impl Mutability for Vec<Tensor> {
             let nothing = Tensor::failed(error!(Value, "there must be at least one tensor to join"));
             return Ok(Held { tensors: [carrying(&[Size::ZERO, Size::ZERO, Size::ZERO])?, nothing], axis: None });
         };
-        let differs =
-            |axis: usize| types.iter().any(|ty| ty.shape.get(axis).is_some_and(|own| !equal(own, &first.shape[axis])));
+        let differs = |axis: usize| {
+            types.iter().any(|ty| ty.shape.get(axis).is_some_and(|size| !equal(size, &first.shape[axis])))
+        };
         let ragged = (0..first.rank()).find(|&axis| differs(axis));
         let (axis, len) = (ragged.or((first.rank() > 0).then_some(0)), first.shape.first().unwrap_or(&Size::ONE));
         let joined = axis.map_or_else(|| ops::stack(&self, 0), |axis| ops::concat(&self, axis));

@@ -109,7 +109,7 @@ impl Profile {
     #[track_caller]
     pub fn save_chrome_trace(&self, path: impl AsRef<Path>) -> Result<()> {
         let events = self.launches.iter().map(|&(position, start, time)| {
-            let (kernel, [start, time]) = (&self.kernels[position], [start, time].map(|own| own.as_secs_f64() * 1e6));
+            let (kernel, [start, time]) = (&self.kernels[position], [start, time].map(|duration| duration.as_secs_f64() * 1e6));
             let (flops, bytes) = (kernel.flops / kernel.launches, kernel.bytes / kernel.launches);
             serde_json::json!({
                 "name": kernel.name, "ph": "X", "ts": start, "dur": time, "pid": 0, "tid": 0,
@@ -149,8 +149,10 @@ impl fmt::Display for Profile {
         }
 
         let unlisted = kernels.split_off(max_kernels.min(kernels.len()));
-        let width = |column: fn(&KernelProfile) -> usize| kernels.iter().map(|own| column(own)).fold(8, usize::max);
-        let (names, operands) = (width(|own| own.name.len().min(MAX_NAME_LEN)), width(|own| own.operands.len()));
+        let width =
+            |column: fn(&KernelProfile) -> usize| kernels.iter().map(|kernel| column(kernel)).fold(8, usize::max);
+        let (names, operands) =
+            (width(|kernel| kernel.name.len().min(MAX_NAME_LEN)), width(|kernel| kernel.operands.len()));
         write!(
             f,
             "\n share launches   mean µs     MFLOP  GFLOP/s        kB     GB/s  {:names$}  {:operands$}  line",

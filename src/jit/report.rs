@@ -22,8 +22,12 @@ use std::time::Duration;
 /// # Ok::<(), sporecast::Error>(())
 /// ```
 pub fn report() -> Report {
-    let functions =
-        FUNCTIONS.lock().iter().map(|function| function.lock().report()).filter(|own| own.calls > 0).collect();
+    let functions = FUNCTIONS
+        .lock()
+        .iter()
+        .map(|function| function.lock().report())
+        .filter(|function| function.calls > 0)
+        .collect();
     Report { functions }
 }
 

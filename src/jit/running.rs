@@ -188,7 +188,8 @@ impl Details {
             let mut written =
                 captured.ending.writes.iter().filter_map(|(input, ..)| self.key.inputs[*input].parameter.as_ref());
             let reads = recorded.reads > 0 || recorded.cuts > 0;
-            let takes_turns = written.any(|own| reads || own.is_random_state() && !self.config.compile_once);
+            let takes_turns =
+                written.any(|parameter| reads || parameter.is_random_state() && !self.config.compile_once);
             function.learn(&self.key, recorded, takes_turns);
             let is_kept = is_compilable && function.has_room(&self.key);
             if let (Some(departure), Some(parent)) = (&recorded.departure, parent)
@@ -223,8 +224,8 @@ impl Details {
         let check = |tensors: Vec<Tensor>| {
             // A result can carry a kernel's error to its reader, unless a parameter is about to change.
             let (results, others) = tensors.split_at(if ending.writes.is_empty() { handles.len() } else { 0 });
-            results.iter().try_for_each(|own| own.array().map(drop))?;
-            others.iter().try_for_each(|own| own.array()?.check_fault()).map(|()| tensors)
+            results.iter().try_for_each(|result| result.array().map(drop))?;
+            others.iter().try_for_each(|other| other.array()?.check_fault()).map(|()| tensors)
         };
         let mut tensors = check(recorded.compute(&wanted, certain))?;
         Updates::with(&mut self.key, ending.writes.iter().map(|(input, ..)| *input), |key, updates| {

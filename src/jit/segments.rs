@@ -65,8 +65,8 @@ impl Segment {
             .values
             .iter()
             .zip(&self.all.forward.outputs)
-            .filter(|(own, _)| wanted.contains(own) || given.contains(own));
-        let (values, inner): (Vec<_>, Vec<_>) = both.map(|(own, inner)| (*own, *inner)).unzip();
+            .filter(|(value, _)| wanted.contains(value) || given.contains(value));
+        let (values, inner): (Vec<_>, Vec<_>) = both.map(|(value, inner)| (*value, *inner)).unzip();
         if values.len() > outputs.len() {
             let mut trace = Trace { results: inner.len(), ..self.all.clone() };
             trace.forward.outputs = inner;
@@ -207,8 +207,8 @@ fn segment(plan: &Plan, cut: usize, replacements: &[Option<Size>], is_done: &[bo
     let mut inverses = FxHashMap::default();
     for (output, value) in values.iter().enumerate() {
         if let Some(order) = plan.orders.get(value) {
-            let own = all.forward.outputs[output];
-            all.forward.outputs[output] = handover::permute(&mut all.forward, own, order);
+            let operand = all.forward.outputs[output];
+            all.forward.outputs[output] = handover::permute(&mut all.forward, operand, order);
             inverses.insert(*value, handover::inverse(order));
         }
     }

@@ -12,7 +12,7 @@ use crate::ir::{Op, Type};
 use crate::ops::{advance, give_back_draws, words_of};
 use crate::shape::guards::Guard;
 use crate::shape::{Dim, Size};
-use crate::tensor::trace::{Kind, Path, Source};
+use crate::tensor::trace::{InputKind, Kind, Path};
 use crate::tensor::{Remembered, Tensor, tape};
 use parking_lot::Mutex;
 use std::sync::Arc;
@@ -38,8 +38,9 @@ struct Alias {
 impl Alias {
     fn all_of(key: &Key) -> Vec<Self> {
         let of_input = |(input, Input { tensor, parameter }): (usize, &Input)| {
-            let weak =
-                |own: &Parameter| (own.identity(), Handle::Parameter(Holder::Parameter(own.clone()).downgrade()));
+            let weak = |candidate: &Parameter| {
+                (candidate.identity(), Handle::Parameter(Holder::Parameter(candidate.clone()).downgrade()))
+            };
             let handles = [(tensor.identity(), Handle::Tensor(tensor.remember()))]
                 .into_iter()
                 .chain(parameter.as_ref().map(weak));
@@ -51,7 +52,8 @@ impl Alias {
     #[inline]
     fn is_in(&self, key: &Key) -> bool {
         let Input { tensor, parameter } = &key.inputs[self.input];
-        tensor.identity() == self.identity || parameter.as_ref().is_some_and(|own| own.identity() == self.identity)
+        tensor.identity() == self.identity
+            || parameter.as_ref().is_some_and(|parameter| parameter.identity() == self.identity)
     }
 
     #[inline]
@@ -96,7 +98,7 @@ impl Shortcut {
     pub fn offer(path: &Path, captured: &Captured, key: &Key, parts: &Parts) -> Option<()> {
         let recorded = &captured.recorder.recorded;
         let needs_host = |(node, kind): (&crate::ir::Node, &Kind)| match kind {
-            Kind::Input(Source::Key, _) | Kind::Operation | Kind::Cut(_) => false,
+            Kind::Input(InputKind::Key, _) | Kind::Operation | Kind::Cut(_) => false,
             Kind::Input(..) => node.types[0].len().constant().is_none(),
             Kind::Slice(_) => true,
         };
@@ -109,11 +111,11 @@ impl Shortcut {
             && (path.late_guards.is_empty() || can_give_up());
         (is_whole && !path.graph.nodes.iter().zip(path.notes.iter().map(|note| &note.kind)).any(needs_host))
             .then_some(())?;
-        let input = |(source, Input { tensor, parameter }): (&Source, &Input)| {
+        let input = |(source, Input { tensor, parameter }): (&InputKind, &Input)| {
             let handle = match (source, parameter) {
                 (_, Some(parameter)) => Handle::Parameter(Holder::Parameter(parameter.clone()).downgrade()),
-                (Source::Tensor, None) => Handle::Tensor(tensor.remember()),
-                (Source::Random, None) => Handle::Random,
+                (InputKind::Tensor, None) => Handle::Tensor(tensor.remember()),
+                (InputKind::Random, None) => Handle::Random,
                 _ => return None,
             };
             Some((handle, tensor.array().ok()?.ty().clone(), tensor.device()))
@@ -133,8 +135,8 @@ impl Shortcut {
         let slot = |piece: &Piece| match piece {
             Piece::Tensor(tensor) => Some(Slot::Tensor(tensor.device(), tensor.split_among())),
             Piece::Dim(_) => sizes.next().map(Slot::Size),
-            Piece::Parameter(own) => {
-                key.inputs.iter().position(|input| input.parameter.as_ref() == Some(own)).map(Slot::Parameter)
+            Piece::Parameter(parameter) => {
+                key.inputs.iter().position(|input| input.parameter.as_ref() == Some(parameter)).map(Slot::Parameter)
             }
             Piece::Plain(_) => Some(Slot::Plain(piece.clone())),
         };
@@ -154,13 +156,13 @@ impl Shortcut {
         let Some(outside) = &self.outside else { return are_equal(&key.tracked, tracked) };
         let Outside { inputs, flags } = &*outside.lock();
         let is_unchanged =
-            |(holder, word): &(WeakHolder, u64)| holder.upgrade().is_some_and(|own| own.flag().load().0 == *word);
+            |(holder, word): &(WeakHolder, u64)| holder.upgrade().is_some_and(|holder| holder.flag().load().0 == *word);
         let recall = |(handle, ty, device): &(Handle, Type, Device)| {
             let input = match handle {
                 Handle::Tensor(tensor) => Input { tensor: tensor.recall()?, parameter: None },
                 Handle::Parameter(holder) => match holder.upgrade()? {
-                    Holder::Parameter(own) if key.position(&own).is_none() => {
-                        Input { tensor: own.value(), parameter: Some(own) }
+                    Holder::Parameter(candidate) if key.position(&candidate).is_none() => {
+                        Input { tensor: candidate.value(), parameter: Some(candidate) }
                     }
                     _ => return None,
                 },
@@ -211,8 +213,8 @@ impl Shortcut {
 
     #[inline]
     fn result(&self, outcome: Result<Outputs>, key: &Key) -> Parts {
-        let (mut tensors, failure) =
-            outcome.map_or_else(|error| (Outputs::new().into_iter(), Some(error)), |own| (own.into_iter(), None));
+        let (mut tensors, failure) = outcome
+            .map_or_else(|error| (Outputs::new().into_iter(), Some(error)), |tensors| (tensors.into_iter(), None));
         let piece = |slot: &Slot| match slot {
             Slot::Tensor(..) => tensors.next().or_else(|| failure.clone().map(Tensor::failed)).map(Piece::Tensor),
             Slot::Size(size) => Some(Piece::Dim(evaluated(size, key))),

@@ -167,15 +167,17 @@ impl Signature {
             }),
         };
         operation("Signature::example", &[], || {
-            let own = self.0.iter().find_map(|own| (own.name == name).then_some(own.dtype).zip(own.axes.as_ref()));
-            let (dtype, axes) = own.ok_or_else(|| error!(Value, "the signature has no shape for `{name}`"))?;
+            let entry = self.0.iter().find_map(|declaration| {
+                (declaration.name == name).then_some(declaration.dtype).zip(declaration.axes.as_ref())
+            });
+            let (dtype, axes) = entry.ok_or_else(|| error!(Value, "the signature has no shape for `{name}`"))?;
             zeros(Type { dtype, shape: axes.iter().map(size).collect::<Result<_>>()? }, Device::default_device()?)
         })
     }
 
     pub(super) fn is_dynamic(&self) -> bool {
         let varies = |axes: &Vec<Extent>| axes.iter().any(|axis| !matches!(axis, Extent::Fixed(_)));
-        self.0.iter().any(|own| own.axes.as_ref().is_none_or(varies))
+        self.0.iter().any(|declaration| declaration.axes.as_ref().is_none_or(varies))
     }
 
     /// Checks the arguments of a trace that has just started, and tells it what it may assume.
@@ -191,7 +193,8 @@ impl Signature {
     fn confined(&self, arguments: &dyn Argument) -> Result<Vec<(Size, Progression)>> {
         let mut items = Vec::new();
         walk_with_paths(arguments, &mut |item, path| {
-            let tensor = if let Item::Tensor(own) | Item::Constant(own, _) = item { Some(own.clone()) } else { None };
+            let tensor =
+                if let Item::Tensor(tensor) | Item::Constant(tensor, _) = item { Some(tensor.clone()) } else { None };
             items.push((path.to_owned(), tensor));
         });
         let mut checker = Checker::default();
@@ -200,7 +203,7 @@ impl Signature {
                 |path: &str| path.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
             let mut found = items.iter().filter(|(path, _)| is_under(path)).peekable();
             let tensors =
-                || Vec::from_iter(items.iter().filter(|(_, own)| own.is_some()).map(|(path, _)| path).take(8));
+                || Vec::from_iter(items.iter().filter(|(_, tensor)| tensor.is_some()).map(|(path, _)| path).take(8));
             ensure!(found.peek().is_some(), Value, "the signature names `{name}`, but the tensors are {:?}", tensors());
             for (path, tensor) in found.filter_map(|(path, tensor)| Some((path, tensor.as_ref()?))) {
                 checker.check(declaration, path, &*tensor.ty()?)?;
@@ -240,7 +243,7 @@ impl<'a> Checker<'a> {
             _ => return Ok(None),
         };
         self.confined.push((size.clone(), symbol.sizes()?));
-        match self.named.iter().find(|(own, ..)| *own == &**name) {
+        match self.named.iter().find(|(text, ..)| *text == &**name) {
             Some((_, first, path, axis)) if !equal(size, first) => {
                 return Ok(Some(format!("it must equal `{name}`, which is {first} on axis {axis} of `{path}`")));
             }

@@ -13,7 +13,8 @@ pub(super) fn split_off(joint: &mut Graph, boundary: usize, gradients: &[Value],
     let mut backward = joint.extract(gradients, &mut saved, &|node| inside(node) && !is_input(joint, node));
     // The forward graph's inputs and the seeds keep their numbers.
     let mut numbers = first_saved..;
-    let number = |value: &Value| if let Op::Input(own) = joint.node(*value).op { Some(own) } else { numbers.next() };
+    let number =
+        |value: &Value| if let Op::Input(input) = joint.node(*value).op { Some(input) } else { numbers.next() };
     let numbers: Vec<_> = saved.iter().filter_map(number).collect();
     for node in &mut backward.nodes {
         if let Op::Input(input) = &mut node.op {
@@ -37,20 +38,23 @@ pub(super) fn without_seeds(backward: &Graph, seeds: Range<usize>, absent: &dyn 
     // For each node: nothing if it depends on no seed, else whether it depends on one that is there.
     let mut present: Vec<Option<bool>> = Vec::with_capacity(graph.nodes.len());
     for node in &mut graph.nodes {
-        let own = match node.op {
+        let is_present = match node.op {
             Op::Input(input) => seeds.contains(&input).then(|| !absent(input)),
             _ => node.operands.iter().filter_map(|operand| present[operand.node]).max(),
         };
-        if own == Some(false) && matches!(node.op, Op::Input(_)) {
+        if is_present == Some(false) && matches!(node.op, Op::Input(_)) {
             node.op = Op::Fill(Number::Int(0).cast(node.types[0].dtype), node.types[0].clone());
         }
         // Paths from different seeds meet where gradients are added up. Branches and loops take the zeros.
         let is_sum = node.op == Op::Binary(Binary::Add);
-        if is_sum && own == Some(true) && node.operands.iter().any(|operand| present[operand.node] == Some(false)) {
+        if is_sum
+            && is_present == Some(true)
+            && node.operands.iter().any(|operand| present[operand.node] == Some(false))
+        {
             node.operands.retain(|operand| present[operand.node] == Some(true));
             node.op = Op::StopGradient;
         }
-        present.push(own);
+        present.push(is_present);
     }
     for (index, &output) in
         backward.outputs.iter().enumerate().filter(|(_, output)| present[output.node] == Some(false))

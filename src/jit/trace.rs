@@ -61,7 +61,7 @@ impl<T> BySeeds<T> {
 
     fn get(&self, present: &[bool], make: impl FnOnce() -> Result<T>) -> Result<Arc<T>> {
         let mut made = self.0.lock();
-        if let Some((_, known)) = made.iter().find(|(own, _)| own == present) {
+        if let Some((_, known)) = made.iter().find(|(seeds, _)| seeds == present) {
             return Ok(known.clone());
         }
         let new = Arc::new(make()?);
@@ -118,7 +118,8 @@ impl Trace {
 
     /// The values that earlier segments have kept, as it takes them.
     pub fn arranged(&self, mut kept: Vec<Tensor>) -> Vec<Tensor> {
-        for (tensor, order) in kept.iter_mut().zip(&self.orders).filter_map(|(own, order)| Some((own, order.as_ref()?)))
+        for (tensor, order) in
+            kept.iter_mut().zip(&self.orders).filter_map(|(tensor, order)| Some((tensor, order.as_ref()?)))
         {
             *tensor = tensor.array().and_then(|array| permuted(array, order)).into();
         }
@@ -132,9 +133,12 @@ impl Trace {
 
     /// The same with [`is_read`](Self::is_read) worked out.
     pub fn with_reads(mut self) -> Self {
-        let backward = self.backward.iter().flat_map(|own| own.graph.live_nodes()).map(|own| (own, self.inputs()));
+        let backward =
+            self.backward.iter().flat_map(|backward| backward.graph.live_nodes()).map(|entry| (entry, self.inputs()));
         let mut is_read = vec![false; self.roles.len()];
-        for ((_, node), inputs) in self.forward.live_nodes().map(|own| (own, self.roles.len())).chain(backward) {
+        for ((_, node), inputs) in
+            self.forward.live_nodes().map(|live_node| (live_node, self.roles.len())).chain(backward)
+        {
             if let Op::Input(input) = node.op
                 && input < inputs
             {

@@ -32,11 +32,11 @@ impl Turns {
     pub fn take(&self, key: &Key) -> Box<Turn> {
         static MODELS: [ReentrantMutex<()>; 256] = [const { ReentrantMutex::new(()) }; 256];
         let parameters = || key.inputs.iter().filter_map(|input| input.parameter.as_ref());
-        let mut generators = Vec::from_iter(parameters().filter(|own| own.is_random_state()));
-        generators.sort_unstable_by_key(|own| own.identity());
+        let mut generators = Vec::from_iter(parameters().filter(|parameter| parameter.is_random_state()));
+        generators.sort_unstable_by_key(|generator| generator.identity());
         let _generators =
-            generators.into_iter().filter_map(|own| self.wait(|time| Drawing::start(own, time))).collect();
-        let identity = parameters().next().map_or(std::ptr::from_ref(self).addr(), |own| own.identity());
+            generators.into_iter().filter_map(|generator| self.wait(|time| Drawing::start(generator, time))).collect();
+        let identity = parameters().next().map_or(std::ptr::from_ref(self).addr(), |parameter| parameter.identity());
         let model = &MODELS[rustc_hash::FxBuildHasher.hash_one(identity) as usize % MODELS.len()];
         Box::new(Turn { _generators, _model: self.wait(|time| model.try_lock_for(time)) })
     }

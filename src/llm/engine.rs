@@ -154,7 +154,7 @@ impl<M: Construct<Batch>> Engine<M> {
 
     /// Ends a request, if it has not ended, and frees its pages.
     pub fn cancel(&mut self, RequestId(sequence): RequestId) {
-        self.requests.retain(|(own, _)| *own != sequence);
+        self.requests.retain(|(other, _)| *other != sequence);
         self.cache.leave(sequence);
     }
 
@@ -176,7 +176,7 @@ impl<M: Construct<Batch>> Engine<M> {
                 }
             }
         }
-        progress.iter().filter(|own| own.finish.is_some()).for_each(|own| self.cancel(own.request));
+        progress.iter().filter(|progress| progress.finish.is_some()).for_each(|progress| self.cancel(progress.request));
         progress
     }
 

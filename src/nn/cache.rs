@@ -119,9 +119,9 @@ impl KvCache {
 #[track_caller]
 fn appended(old: &Tensor, new: &Tensor) -> Tensor {
     operation("KvCache::append", &[old, new], || {
-        let (own, given) = (old.shape(), new.shape());
-        let fits = given.len() == 4 && given == [own[1], own[2], given[2], own[3]];
-        ensure!(fits, Shape, "the cache takes [{}, {}, positions, {}], not {given}", own[1], own[2], own[3]);
+        let (shape, given) = (old.shape(), new.shape());
+        let fits = given.len() == 4 && given == [shape[1], shape[2], given[2], shape[3]];
+        ensure!(fits, Shape, "the cache takes [{}, {}, positions, {}], not {given}", shape[1], shape[2], shape[3]);
         apply(Op::Append, &[old, &new.cast(old.dtype()).permute([2, 0, 1, 3])])
     })
 }

@@ -103,7 +103,8 @@ impl Construct<(Tensor, AttentionContext)> for GroupedQueryAttention {
             let (positions, divisors) =
                 (context.positions().unsqueeze(-1), self.rotary_divisors.as_ref().map(Parameter::value));
             let turned = |x: &Tensor| {
-                self.rotary.map_or_else(|| Ok(x.clone()), |own| own.turn(x, || positions.clone(), divisors.as_ref()))
+                self.rotary
+                    .map_or_else(|| Ok(x.clone()), |rotary| rotary.turn(x, || positions.clone(), divisors.as_ref()))
             };
             let options = self.window.into_iter().fold(AttentionOptions::new(), AttentionOptions::window);
             let options = self.scale.into_iter().fold(options, AttentionOptions::scale);

@@ -51,11 +51,12 @@ pub(super) fn surround<In: ?Sized + 'static, Out: Output>(
     construct: impl FnOnce(&In) -> Out,
 ) -> Out {
     let occasion = |hook: &'_ Arc<Hook>| {
-        let own = hook.occasion.downcast_ref::<Occasion<In>>().filter(|own| own.output == typeid::of::<Out>())?;
-        Some((own.moment, own.take_apart, own.put_together))
+        let occasion =
+            hook.occasion.downcast_ref::<Occasion<In>>().filter(|item| item.output == typeid::of::<Out>())?;
+        Some((occasion.moment, occasion.take_apart, occasion.put_together))
     };
     let Some((_, take_apart, put_together)) = hooks.0.iter().find_map(occasion) else { return construct(input) };
-    let at = |moment: Moment| hooks.0.iter().filter(move |hook| occasion(hook).is_some_and(|own| own.0 == moment));
+    let at = |moment: Moment| hooks.0.iter().filter(move |hook| occasion(hook).is_some_and(|entry| entry.0 == moment));
     let with_gradient_hooks = |parts: Parts, moment| {
         let hooks = Vec::from_iter(at(moment).cloned());
         if hooks.is_empty() || !tape::is_listening() {
@@ -65,8 +66,8 @@ pub(super) fn surround<In: ?Sized + 'static, Out: Output>(
     };
     let input = with_gradient_hooks(at(Moment::BeforeForward).fold(take_apart(input), pass), Moment::AfterBackward);
     let output = Parts::of(&construct(&put_together(input.clone())));
-    let output =
-        at(Moment::AfterForward).fold(output, |own, hook| hook.run(input.clone().and(own.clone())).unwrap_or(own));
+    let output = at(Moment::AfterForward)
+        .fold(output, |parts, hook| hook.run(input.clone().and(parts.clone())).unwrap_or(parts));
     with_gradient_hooks(output, Moment::BeforeBackward).build()
 }
 

@@ -91,10 +91,10 @@ impl Init {
     fn check(self, shape: &[usize]) -> Result<u64> {
         let (setting, ranks, draws) = match self {
             Self::Constant(_) => (0.0, 0..=usize::MAX, 0),
-            Self::Uniform(own) | Self::TruncatedNormal(own) => (own, 0..=usize::MAX, 1),
-            Self::Normal(own) => (own, 0..=usize::MAX, 2),
-            Self::XavierUniform(own) | Self::VarianceScaling(own, _) => (own, 2..=usize::MAX, 1),
-            Self::XavierNormal(own) | Self::Orthogonal(own) => (own, 2..=usize::MAX, 2),
+            Self::Uniform(number) | Self::TruncatedNormal(number) => (number, 0..=usize::MAX, 1),
+            Self::Normal(float) => (float, 0..=usize::MAX, 2),
+            Self::XavierUniform(number) | Self::VarianceScaling(number, _) => (number, 2..=usize::MAX, 1),
+            Self::XavierNormal(number) | Self::Orthogonal(number) => (number, 2..=usize::MAX, 2),
             Self::HeUniform(_) => (0.0, 2..=usize::MAX, 1),
             Self::HeNormal(_) => (0.0, 2..=usize::MAX, 2),
             Self::Identity => (0.0, 2..=usize::MAX, 0),
@@ -131,9 +131,9 @@ impl Init {
             Self::TruncatedNormal(sigma) => truncated() * sigma,
             Self::XavierUniform(gain) => uniform(gain * (3.0 / fan(Fan::Average)).sqrt()),
             Self::XavierNormal(gain) => normal() * (gain / fan(Fan::Average).sqrt()),
-            Self::HeUniform(own) => uniform((6.0 / fan(own)).sqrt()),
-            Self::HeNormal(own) => normal() * (2.0 / fan(own)).sqrt(),
-            Self::VarianceScaling(scale, own) => truncated() * ((scale / fan(own)).sqrt() / TRUNCATED_DEVIATION),
+            Self::HeUniform(mode) => uniform((6.0 / fan(mode)).sqrt()),
+            Self::HeNormal(mode) => normal() * (2.0 / fan(mode)).sqrt(),
+            Self::VarianceScaling(scale, mode) => truncated() * ((scale / fan(mode)).sqrt() / TRUNCATED_DEVIATION),
             // The elements of the others depend on one another, or on their places.
             _ if part.is_some() => part.into_iter().fold(self.make(shape, None), |whole, part| whole.shard_of(part)),
             Self::Orthogonal(gain) => {
@@ -169,12 +169,12 @@ fn orthonormal(matrix: &Tensor) -> Result<Tensor> {
     let mut rest = &mut elements[..];
     while let Some((row, later)) = rest.split_at_mut_checked(len) {
         let norm = dot(row, row).sqrt();
-        row.iter_mut().for_each(|own| *own /= norm);
+        row.iter_mut().for_each(|number| *number /= norm);
         for other in later.chunks_mut(len) {
             let share = dot(row, other);
-            other.iter_mut().zip(&*row).for_each(|(own, unit)| *own -= share * unit);
+            other.iter_mut().zip(&*row).for_each(|(number, unit)| *number -= share * unit);
         }
         rest = later;
     }
-    Ok(Tensor::from_vec(elements.into_iter().map(|own| own as f32).collect(), matrix.shape()))
+    Ok(Tensor::from_vec(elements.into_iter().map(|element| element as f32).collect(), matrix.shape()))
 }

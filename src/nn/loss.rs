@@ -109,7 +109,7 @@ macro_rules! losses {
         impl Loss for $name {
             fn loss(&self, prediction: &Tensor, target: &Tensor) -> Tensor {
                 let prediction = &*prediction.autocast(Operations::Loss);
-                operation(stringify!($name), &[prediction, target], || prediction.in_full_precision(|own| self.compute(own, target)))
+                operation(stringify!($name), &[prediction, target], || prediction.in_full_precision(|tensor| self.compute(tensor, target)))
             }
 
             fn divisor(&self, target: &Tensor) -> Option<Tensor> {
@@ -208,7 +208,7 @@ impl BCEWithLogitsLoss {
 
     fn compute(&self, logits: &Tensor, target: &Tensor) -> Result<Tensor> {
         let weighted = |x: Tensor, weight: &Option<Tensor>| {
-            weight.iter().try_fold(x, |x, own| like(logits, own).map(|own| x * own))
+            weight.iter().try_fold(x, |x, tensor| like(logits, tensor).map(|operand| x * operand))
         };
         let target = like(logits, target)?;
         let positive = weighted(target.clone(), &self.pos_weight)?.chain((-logits).softplus());
@@ -271,7 +271,7 @@ impl CrossEntropyLoss {
         let (spread, classes) = (self.label_smoothing, logits.dim(-1));
         ensure!((0.0..=1.0).contains(&spread), Value, "the label smoothing must be from 0 to 1, not {spread}");
         let weights =
-            self.weight.as_ref().map_or_else(|| logits.zeros_shaped(classes) + 1, |own| own.cast(logits.dtype()));
+            self.weight.as_ref().map_or_else(|| logits.zeros_shaped(classes) + 1, |tensor| tensor.cast(logits.dtype()));
         weights.ty()?;
         ensure!(
             weights.shape() == [classes],

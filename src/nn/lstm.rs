@@ -7,7 +7,7 @@ use crate::ops;
 use crate::ops::heavy::{elements, gradient_kernel, sizeless};
 use crate::shape::AxisList;
 use crate::shape::guards::{all_equal, equal};
-use crate::tensor::heavy::{Batch, Definition, Gradients, Step, heavy};
+use crate::tensor::heavy::{Batch, Definition, GradientStep, Gradients, heavy};
 use crate::tensor::{Tensor, tape};
 use crate::transform::scan;
 use smallvec::smallvec;
@@ -91,7 +91,7 @@ impl Definition for LstmSteps {
         Ok(Some(vec![hidden, cells]))
     }
 
-    fn gradient(&self, step: &Step) -> Result<Option<Gradients>> {
+    fn gradient(&self, step: &GradientStep) -> Result<Option<Gradients>> {
         if !step.can_use_kernels() {
             return Ok(None);
         }

@@ -10,7 +10,7 @@ use crate::tensor::{Tensor, operation_with};
 use crate::{Argument, Cell, CellSettings, Parameter, Walk, scan};
 
 /// More are a mistake, and their parameters' handles alone could fill the memory.
-const MOST_LAYERS: usize = 1 << 10;
+const MAX_LAYERS: usize = 1 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Hash)]
 enum Kind {
@@ -44,13 +44,13 @@ impl Stack {
         let Plan { kind, inputs, hidden, layers, directions, has_bias } = plan;
         let gates = hidden.saturating_mul([1, 1, 3, 4][kind as usize]);
         let mut parameters = Vec::new();
-        for sweep in 0..layers.min(MOST_LAYERS) * directions {
+        for sweep in 0..layers.min(MAX_LAYERS) * directions {
             let inputs = if sweep < directions { inputs } else { hidden.saturating_mul(directions) };
-            let (shapes, mut own) = ([&[gates, inputs][..], &[gates, hidden], &[gates], &[gates]], Vec::new());
+            let (shapes, mut of_layer) = ([&[gates, inputs][..], &[gates, hidden], &[gates], &[gates]], Vec::new());
             for shape in &shapes[..if has_bias { 4 } else { 2 }] {
-                own.push(parameter("recurrent layer", *shape, by_fan_in(hidden)));
+                of_layer.push(parameter("recurrent layer", *shape, by_fan_in(hidden)));
             }
-            parameters.push(own);
+            parameters.push(of_layer);
         }
         Self { plan, parameters, dropout }
     }
@@ -71,11 +71,7 @@ impl Stack {
 
     fn layers(&self, x: &Tensor, state: Option<&[Tensor]>, lengths: Option<&Tensor>) -> Result<(Tensor, Vec<Tensor>)> {
         let (Plan { kind, inputs, hidden, layers, directions, .. }, shape) = (self.plan, x.shape());
-        ensure!(
-            (1..=MOST_LAYERS).contains(&layers),
-            Value,
-            "the number of layers must be from 1 to 1024, not {layers}"
-        );
+        ensure!((1..=MAX_LAYERS).contains(&layers), Value, "the number of layers must be from 1 to 1024, not {layers}");
         ensure!(
             shape.len() == 3 && shape[2] == inputs,
             Shape,
@@ -83,9 +79,15 @@ impl Stack {
         );
         let zeros = self.parameters[0][0].value().zeros_shaped((layers * directions, shape[0], hidden));
         let first = state.map_or_else(|| vec![zeros.clone(); 1 + usize::from(kind == Kind::Lstm)], <[_]>::to_vec);
-        for own in &first {
+        for tensor in &first {
             zeros.ty()?;
-            ensure!(own.shape() == zeros.shape(), Shape, "the state must be {}, not {}", zeros.shape(), own.shape());
+            ensure!(
+                tensor.shape() == zeros.shape(),
+                Shape,
+                "the state must be {}, not {}",
+                zeros.shape(),
+                tensor.shape()
+            );
         }
         let is_live = lengths.map(|lengths| live_positions(x, lengths)).transpose()?;
         let (mut x, mut lasts) = (x.transpose(0, 1), Vec::new());
@@ -96,7 +98,7 @@ impl Stack {
             for direction in 0..directions {
                 let (sweep, ordered) =
                     (layer * directions + direction, |x: &Tensor| if direction == 1 { x.flip(0) } else { x.clone() });
-                let state = first.iter().map(|own| own.select(0, sweep)).collect();
+                let state = first.iter().map(|x| x.select(0, sweep)).collect();
                 let (last, output) = self.sweep(sweep, &ordered(&input), state, is_live.as_ref().map(ordered))?;
                 outputs.push(ordered(&output));
                 lasts.push(last);
@@ -120,15 +122,15 @@ impl Stack {
         let may_fuse = self.plan.kind == Kind::Lstm && is_live.is_none();
         // An LSTM's gates take the sum of both biases.
         let (bias, own_bias) = match weights.get(2..4) {
-            Some([bias, own]) if self.plan.kind == Kind::Lstm => (Some(bias + own), None),
+            Some([bias, tensor]) if self.plan.kind == Kind::Lstm => (Some(bias + tensor), None),
             _ => (weights.get(2).cloned(), weights.get(3)),
         };
         let input = affine(x, &weights[0], bias.as_ref());
         if may_fuse && LstmSteps::is_fused(&input, &weights[1], &state) {
-            let first = Vec::from_iter(state.iter().map(|own| own.unsqueeze(0)));
+            let first = Vec::from_iter(state.iter().map(|tensor| tensor.unsqueeze(0)));
             let steps = LstmSteps { output_gate_second: false };
             let (last, outputs) = steps.run(&input.unsqueeze(1), &weights[1].unsqueeze(0), &first)?;
-            return Ok((last.iter().map(|own| own.squeeze(0)).collect(), outputs.squeeze(1)));
+            return Ok((last.iter().map(|tensor| tensor.squeeze(0)).collect(), outputs.squeeze(1)));
         }
         Ok(scan(state, &(input, is_live), |state, (input, is_live)| {
             let next = self.step(&input, &affine(&state[0], &weights[1], own_bias), &state);
@@ -141,14 +143,14 @@ impl Stack {
     }
 
     /// The next state, from what the input and the hidden state give the gates.
-    fn step(&self, input: &Tensor, own: &Tensor, state: &[Tensor]) -> Vec<Tensor> {
+    fn step(&self, input: &Tensor, tensor: &Tensor, state: &[Tensor]) -> Vec<Tensor> {
         let part = |gates: &Tensor, gate: usize| gates.narrow(-1, gate * self.plan.hidden, self.plan.hidden);
-        let sum = |gate: usize| part(input, gate) + part(own, gate);
+        let sum = |gate: usize| part(input, gate) + part(tensor, gate);
         match self.plan.kind {
             Kind::Tanh => vec![sum(0).tanh()],
             Kind::Relu => vec![sum(0).relu()],
             Kind::Gru => {
-                let new = (part(input, 2) + sum(0).sigmoid() * part(own, 2)).tanh();
+                let new = (part(input, 2) + sum(0).sigmoid() * part(tensor, 2)).tanh();
                 vec![sum(1).sigmoid() * (&state[0] - &new) + new]
             }
             Kind::Lstm => {

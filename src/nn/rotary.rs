@@ -149,7 +149,7 @@ impl Rotary {
             frequencies = scaling.apply(frequencies, self.base, pairs)?;
         }
         let angles = positions.cast(dtype).unsqueeze(-1)
-            * divisors.into_iter().fold(frequencies, |own, by| own / by.cast(dtype));
+            * divisors.into_iter().fold(frequencies, |tensor, by| tensor / by.cast(dtype));
         let [cos, sin] = [angles.cos(), angles.sin()].map(|factors| match self.scaling {
             Some(RotaryScaling::Yarn { attention_factor, .. }) => factors * attention_factor,
             _ => factors,

@@ -79,8 +79,8 @@ impl AttentionOptions {
 #[doc(alias = "scaled_dot_product_attention")]
 #[track_caller]
 pub fn attention(query: &Tensor, key: &Tensor, value: &Tensor, options: &AttentionOptions) -> Tensor {
-    let cast = [query, key, value].map(|own| own.autocast(Operations::Attention));
-    let [query, key, value] = cast.each_ref().map(|own| &**own);
+    let cast = [query, key, value].map(|tensor| tensor.autocast(Operations::Attention));
+    let [query, key, value] = cast.each_ref().map(|tensor| &**tensor);
     let operands: Vec<_> = [query, key, value].into_iter().chain(&options.mask).collect();
     operation("attention", &operands, || {
         if options.has_grouped_keys {
@@ -152,8 +152,8 @@ fn attend(
         let x = expand(&beside(x, [query, key, value])?.accumulable(dtype), &batched(matrix.clone()))?;
         x.reshaped([product(items), heads.clone()].into_iter().chain(matrix))
     };
-    let own = |x: &Tensor| with_four_axes(x, [x.axis(-2)?.1, x.axis(-1)?.1]);
-    let mut operands = vec![own(query)?, own(key)?, own(value)?];
+    let with_heads = |x: &Tensor| with_four_axes(x, [x.axis(-2)?.1, x.axis(-1)?.1]);
+    let mut operands = vec![with_heads(query)?, with_heads(key)?, with_heads(value)?];
     if let Some(mask) = &options.mask {
         ensure!(
             !mask.dtype().is_integer(),

@@ -69,8 +69,12 @@ pub fn where_(condition: &Tensor, if_true: impl Operand, if_false: impl Operand)
 #[track_caller]
 fn choose(name: &'static str, sides: [Side; 3], dtype: Option<DType>) -> Tensor {
     operation(name, &tensors(&sides), || {
-        let own = result_type(&sides[..1], true)?;
-        ensure!(own == DType::Bool, DType, "the condition must be bool, not {own}; compare it first, as in `ne(0)`");
+        let element_type = result_type(&sides[..1], true)?;
+        ensure!(
+            element_type == DType::Bool,
+            DType,
+            "the condition must be bool, not {element_type}; compare it first, as in `ne(0)`"
+        );
         let (dtype, (shape, device)) = (dtype.map_or_else(|| result_type(&sides[1..], false), Ok)?, extent(&sides)?);
         let shared = [None, shared_side(&sides, 1)?, shared_side(&sides, 2)?];
         let side =

@@ -25,7 +25,7 @@ pub(crate) struct Buckets {
 impl Buckets {
     /// For tensors like these. Unless it `overlaps`, nothing begins before [`finish`](Self::finish).
     pub fn new(group: ProcessGroup, samples: &[Tensor], bytes: Option<usize>, overlaps: bool) -> Result<Self> {
-        let size = |own: &Tensor| own.ty().map(|ty| example(&ty.len()) as usize * ty.dtype.size());
+        let size = |tensor: &Tensor| tensor.ty().map(|ty| example(&ty.len()) as usize * ty.dtype.size());
         let sizes = samples.iter().map(size).collect::<Result<Vec<_>>>()?;
         let most = bytes.unwrap_or_else(|| (sizes.iter().sum::<usize>() / BUCKETS).clamp(SIZES[0], SIZES[1]));
         let kind = |position: usize| (samples[position].dtype(), samples[position].device());
@@ -49,10 +49,10 @@ impl Buckets {
 
     /// They begin in their own order, whatever that of the offers is on this rank.
     fn begin_full(&mut self) -> Result<()> {
-        while let Some(members) = self.members.get(self.begun.len()).map(|own| &self.offered[own.clone()])
+        while let Some(members) = self.members.get(self.begun.len()).map(|range| &self.offered[range.clone()])
             && members.iter().all(Option::is_some)
         {
-            let flat = Vec::from_iter(members.iter().flatten().map(|own| own.reshape([own.numel()])));
+            let flat = Vec::from_iter(members.iter().flatten().map(|member| member.reshape([member.numel()])));
             self.begun.push(self.group.exchange(Exchange::Begin(self.begun.len()), PURPOSE, &concat(&flat, 0))?);
         }
         Ok(())
@@ -63,9 +63,10 @@ impl Buckets {
         self.begin_full()?;
         for (bucket, (members, begun)) in self.members.into_iter().zip(self.begun).enumerate() {
             let (sum, mut start) = (self.group.exchange(Exchange::End(bucket), PURPOSE, &begun)?, Size::ZERO);
-            for own in self.offered[members].iter_mut().flatten() {
-                let ty = own.ty()?.into_owned();
-                (*own, start) = (sum.part(0, start.clone(), ty.len())?.reshaped(ty.shape.clone())?, &start + &ty.len());
+            for tensor in self.offered[members].iter_mut().flatten() {
+                let ty = tensor.ty()?.into_owned();
+                (*tensor, start) =
+                    (sum.part(0, start.clone(), ty.len())?.reshaped(ty.shape.clone())?, &start + &ty.len());
             }
         }
         Ok(self.offered.into_iter().flatten().collect())

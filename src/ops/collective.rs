@@ -36,8 +36,8 @@ impl ProcessGroup {
             return Ok(vec![bytes.to_vec()]);
         }
         trace::depend_on_call("it waits for the other ranks; do that outside the function");
-        let own = Array::from_bytes(Device::CPU, Type::new(DType::U8, &[bytes.len().into()]), bytes)?;
-        let all = self.stack(purpose, &Tensor::stored(own))?.to_vec::<u8>()?;
+        let array = Array::from_bytes(Device::CPU, Type::new(DType::U8, &[bytes.len().into()]), bytes)?;
+        let all = self.stack(purpose, &Tensor::stored(array))?.to_vec::<u8>()?;
         Ok(all.chunks(bytes.len()).map(<[u8]>::to_vec).collect())
     }
 
@@ -46,7 +46,7 @@ impl ProcessGroup {
         Ok(self
             .gather_alike(purpose, &number.to_ne_bytes())?
             .iter()
-            .map(|own| bytemuck::pod_read_unaligned(own))
+            .map(|bytes| bytemuck::pod_read_unaligned(bytes))
             .collect())
     }
 
@@ -57,7 +57,7 @@ impl ProcessGroup {
     {
         let mut text = serde_json::to_vec(value).map_err(crate::Error::other)?;
         text.resize(self.gather_number(purpose, text.len() as u64)?.into_iter().max().unwrap_or(0) as usize, b' ');
-        let parsed = |own: &Vec<u8>| serde_json::from_slice(own).map_err(crate::Error::other);
+        let parsed = |bytes: &Vec<u8>| serde_json::from_slice(bytes).map_err(crate::Error::other);
         self.gather_alike(purpose, &text)?.iter().map(parsed).collect()
     }
 }
@@ -71,7 +71,7 @@ impl Tensor {
 
 /// This rank's part of a tensor that is split along an axis, whose whole size is `len`.
 pub(crate) struct Part<'a> {
-    pub own: &'a Tensor,
+    pub tensor: &'a Tensor,
     pub axis: usize,
     pub len: usize,
 }
@@ -79,17 +79,17 @@ pub(crate) struct Part<'a> {
 /// The whole tensors, in one collective. They have one type and one device.
 pub(crate) fn join_parts(group: ProcessGroup, purpose: &'static str, parts: &[Part]) -> Result<Vec<Tensor>> {
     let ranks = group.size();
-    let padded = |Part { own, axis, len }: &Part| {
-        let own = own.transpose(0, *axis);
-        own.padded(
+    let padded = |Part { tensor, axis, len }: &Part| {
+        let tensor = tensor.transpose(0, *axis);
+        tensor.padded(
             0,
             &Size::ZERO,
-            &(&Size::from(len.div_ceil(ranks)) - &own.ty()?.shape[0]),
+            &(&Size::from(len.div_ceil(ranks)) - &tensor.ty()?.shape[0]),
             &super::Operand::side(&false),
         )
     };
     let padded = parts.iter().map(padded).collect::<Result<Vec<_>>>()?;
-    let all = group.stack(purpose, &concat(&Vec::from_iter(padded.iter().map(|own| own.flatten(0, -1))), 0))?;
+    let all = group.stack(purpose, &concat(&Vec::from_iter(padded.iter().map(|tensor| tensor.flatten(0, -1))), 0))?;
     let mut start = Size::ZERO;
     let whole = |(Part { axis, len, .. }, padded): (&Part, &Tensor)| {
         let ty = padded.ty()?;

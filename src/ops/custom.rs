@@ -6,7 +6,7 @@ use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::ir::{Attributes, Heavy, Op, Precision, Signature, Type, Types, sized};
 use crate::shape::{AxisList, IntoShape, Shape};
-use crate::tensor::heavy::{Batch, Definition, Gradients, Step};
+use crate::tensor::heavy::{Batch, Definition, GradientStep, Gradients};
 use crate::tensor::{Tensor, apply_all, operation_with};
 use std::any::Any;
 use std::sync::Arc;
@@ -195,7 +195,7 @@ impl<O: Operation> Definition for Custom<O> {
         self.fitted("decompose", results, &types).map(Some)
     }
 
-    fn gradient(&self, step: &Step) -> Result<Option<Gradients>> {
+    fn gradient(&self, step: &GradientStep) -> Result<Option<Gradients>> {
         let incoming = Vec::from_iter((0..step.results.len()).map(|result| step.gradient(result)));
         let Some(mut given) = self.operation.gradient(step.operands, step.results, &incoming) else { return Ok(None) };
         let ignored = given.iter_mut().zip(step.operands).filter(|(_, operand)| !operand.dtype().is_float());

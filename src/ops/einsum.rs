@@ -32,7 +32,7 @@ pub fn einsum(equation: &str, operands: &[impl Borrow<Tensor>]) -> Tensor {
     let operands: Vec<&Tensor> = operands.iter().map(Borrow::borrow).collect();
     operation("einsum", &operands, || {
         let (terms, result) = parse(&equation.replace(' ', ""), &operands)?;
-        let dtype = operands.iter().try_fold(operands[0].dtype(), |dtype, own| promote(dtype, own.dtype()))?;
+        let dtype = operands.iter().try_fold(operands[0].dtype(), |dtype, tensor| promote(dtype, tensor.dtype()))?;
         let is_needed = |label: &Label, from: usize| {
             result.contains(label) || terms[from..].iter().any(|term| term.labels.contains(label))
         };
@@ -87,7 +87,7 @@ fn labels(name: &str, unnamed: usize) -> Result<Vec<Label>> {
 
 impl Term {
     fn arranged(&self, labels: &[Label]) -> Tensor {
-        let axis = |label: &Label| self.labels.iter().position(|own| own == label);
+        let axis = |label: &Label| self.labels.iter().position(|number| number == label);
         self.tensor.permute(Vec::from_iter(labels.iter().filter_map(axis)))
     }
 
@@ -95,13 +95,13 @@ impl Term {
         let shape = &self.tensor.ty()?.shape;
         Ok(labels
             .iter()
-            .filter_map(|label| Some(shape[self.labels.iter().position(|own| own == label)?].clone()))
+            .filter_map(|label| Some(shape[self.labels.iter().position(|number| number == label)?].clone()))
             .collect())
     }
 
     fn without_diagonals(&self) -> Result<Self> {
         let Self { tensor: x, labels } = self;
-        let earlier = |axis: usize| Some((labels[..axis].iter().position(|own| *own == labels[axis])?, axis));
+        let earlier = |axis: usize| Some((labels[..axis].iter().position(|number| *number == labels[axis])?, axis));
         let Some((first, second)) = (0..labels.len()).find_map(earlier) else { return Ok(self.clone()) };
         let (a, b) = (x.axis(first)?.1, x.axis(second)?.1);
         ensure!(equal(&a, &b), Shape, "a letter names axes of sizes {a} and {b} in one operand");

@@ -16,7 +16,7 @@ use std::sync::Arc;
 /// The most that a kernel size, a stride, a dilation, a padding or a number of groups can be.
 pub(super) const MOST: usize = 1 << 20;
 /// The most elements in a window. The types without a kernel take a view for each.
-const MOST_TAPS: usize = 1 << 22;
+const MAX_TAPS: usize = 1 << 22;
 
 /// One number for both the height and the width, or a tuple or array with one for each.
 pub trait Pair {
@@ -125,12 +125,12 @@ impl Conv2dOptions {
         );
         for (name, pair) in [("kernel size", kernel), ("stride", self.stride), ("dilation", self.dilation)] {
             ensure!(
-                pair.iter().all(|own| (1..=MOST).contains(own)),
+                pair.iter().all(|number| (1..=MOST).contains(number)),
                 Value,
                 "the {name} must be from 1 to 2^20, not {pair:?}"
             );
         }
-        ensure!(kernel[0] * kernel[1] <= MOST_TAPS, Value, "a window has at most 2^22 elements, not {kernel:?}");
+        ensure!(kernel[0] * kernel[1] <= MAX_TAPS, Value, "a window has at most 2^22 elements, not {kernel:?}");
         let none = [Size::ZERO, Size::ZERO];
         let mut window =
             Window { kernel, stride: self.stride, dilation: self.dilation, before: none.clone(), after: none };
@@ -151,7 +151,7 @@ impl Conv2dOptions {
                 }
                 Padding::Pad(pixels) => {
                     ensure!(
-                        pixels.iter().all(|&own| own <= MOST),
+                        pixels.iter().all(|&pixel| pixel <= MOST),
                         Value,
                         "padding must be at most 2^20, not {pixels:?}"
                     );

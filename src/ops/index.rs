@@ -24,12 +24,12 @@ fn spliced(x: &Tensor, axis: usize, indices: &Tensor) -> Result<Sizes> {
 
 /// Cuts `x` down to the shape of the indices on every axis but `spared`.
 fn cut_to(x: &Tensor, indices: &Tensor, spared: Option<usize>) -> Result<Tensor> {
-    let (own, wanted) = (&x.ty()?.shape, &indices.ty()?.shape);
-    let mut axes = (0..own.len()).filter(|&axis| Some(axis) != spared);
-    let fits = own.len() == wanted.len() && axes.clone().all(|axis| at_most(&wanted[axis], &own[axis]));
-    ensure!(fits, Shape, "the indices {} must have the rank of {} and be no larger", show(wanted), show(own));
+    let (shape, wanted) = (&x.ty()?.shape, &indices.ty()?.shape);
+    let mut axes = (0..shape.len()).filter(|&axis| Some(axis) != spared);
+    let fits = shape.len() == wanted.len() && axes.clone().all(|axis| at_most(&wanted[axis], &shape[axis]));
+    ensure!(fits, Shape, "the indices {} must have the rank of {} and be no larger", show(wanted), show(shape));
     axes.try_fold(x.clone(), |x, axis| {
-        if own[axis] == wanted[axis] { Ok(x) } else { x.part(axis, Size::ZERO, wanted[axis].clone()) }
+        if shape[axis] == wanted[axis] { Ok(x) } else { x.part(axis, Size::ZERO, wanted[axis].clone()) }
     })
 }
 
@@ -104,13 +104,13 @@ impl Tensor {
     pub fn index_add(&self, axis: impl Axis, indices: &Tensor, updates: &Tensor) -> Tensor {
         operation("index_add", &[self, indices, updates], || {
             let ((axis, _), dtype) = (self.axis(axis)?, promote(self.dtype(), updates.dtype())?);
-            let (own, wanted) = (&updates.ty()?.shape, spliced(self, axis, indices)?);
+            let (shape, wanted) = (&updates.ty()?.shape, spliced(self, axis, indices)?);
             ensure!(
-                all_equal(own, &wanted),
+                all_equal(shape, &wanted),
                 Shape,
                 "the updates must have the shape {}, not {}",
                 show(&wanted),
-                show(own)
+                show(shape)
             );
             let indices = positions(indices)?.flatten(0, -1);
             apply(
@@ -154,14 +154,14 @@ impl Tensor {
             let ((axis, size), dtype) = (self.axis(axis)?, promote(self.dtype(), updates.dtype())?);
             let (base, updates) = (self.cast(dtype), cut_to(updates, indices, None)?.cast(dtype));
             let reached = cut_to(&base, indices, Some(axis))?;
-            let (own, wanted) = (&base.ty()?.shape, &indices.ty()?.resized(axis, size).shape);
-            if all_equal(own, wanted) {
+            let (shape, wanted) = (&base.ty()?.shape, &indices.ty()?.resized(axis, size).shape);
+            if all_equal(shape, wanted) {
                 return apply(Op::ScatterAdd(axis), &[&base, &positions(indices)?, &updates]);
             }
             let sums = apply(Op::ScatterAdd(axis), &[&reached.uniform_like(0.0), &positions(indices)?, &updates])?;
             let widen =
-                |sums: Tensor, axis: usize| sums.padded(axis, &Size::ZERO, &(&own[axis] - &wanted[axis]), &0.side());
-            Ok(&base + (0..own.len()).try_fold(sums, widen)?)
+                |sums: Tensor, axis: usize| sums.padded(axis, &Size::ZERO, &(&shape[axis] - &wanted[axis]), &0.side());
+            Ok(&base + (0..shape.len()).try_fold(sums, widen)?)
         })
     }
 }

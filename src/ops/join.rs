@@ -42,8 +42,8 @@ pub fn stack(parts: &[impl Borrow<Tensor>], axis: impl Axis) -> Tensor {
     operation("stack", &parts, || {
         let shape = &first(&parts)?.ty()?.shape;
         for part in &parts {
-            let own = &part.ty()?.shape;
-            ensure!(all_equal(own, shape), Shape, "the shapes {} and {} must be equal", show(shape), show(own));
+            let sizes = &part.ty()?.shape;
+            ensure!(all_equal(sizes, shape), Shape, "the shapes {} and {} must be equal", show(shape), show(sizes));
         }
         Ok(concat(&parts.iter().map(|part| part.unsqueeze(axis)).collect::<Vec<_>>(), axis))
     })

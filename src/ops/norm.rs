@@ -47,10 +47,10 @@ fn check_epsilon(epsilon: f64) -> Result<()> {
 
 /// Applies `normalize` to the last axes of `x`, those that `gamma` has, merged into one, and scales by `gamma`.
 fn scaled(x: &Tensor, gamma: &Tensor, normalize: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
-    let (shape, own) = (&x.ty()?.shape, &gamma.ty()?.shape);
-    let first = shape.len().saturating_sub(own.len());
-    let fits = !own.is_empty() && all_equal(&shape[first..], own);
-    ensure!(fits, Shape, "the shape {} must end in gamma's, {}", show(shape), show(own));
+    let (shape, sizes) = (&x.ty()?.shape, &gamma.ty()?.shape);
+    let first = shape.len().saturating_sub(sizes.len());
+    let fits = !sizes.is_empty() && all_equal(&shape[first..], sizes);
+    ensure!(fits, Shape, "the shape {} must end in gamma's, {}", show(shape), show(sizes));
     let normal = normalize(&x.flatten(first, -1))?.reshaped(shape.clone())?;
     Ok(&normal * gamma.cast(normal.dtype()))
 }
@@ -85,7 +85,7 @@ pub fn batch_norm(x: &Tensor, mean: &Tensor, variance: &Tensor, gamma: &Tensor, 
         check_epsilon(epsilon)?;
         check_channels(x, &[mean, variance, gamma, beta])?;
         x.in_full_precision(|x| {
-            let spread = |own: &Tensor| own.by_channel(x);
+            let spread = |tensor: &Tensor| tensor.by_channel(x);
             Ok((x - spread(mean)) * (spread(gamma) * (spread(variance) + epsilon).rsqrt()) + spread(beta))
         })
     })
@@ -126,10 +126,10 @@ pub fn group_norm(x: &Tensor, groups: usize, gamma: &Tensor, beta: &Tensor, epsi
 
 fn check_channels(x: &Tensor, vectors: &[&Tensor]) -> Result<()> {
     let channels = [x.axis(1)?.1];
-    vectors.iter().try_for_each(|own| {
-        let own = &own.ty()?.shape;
-        let (fits, own) = (all_equal(own, &channels), show(own));
-        ensure!(fits, Shape, "the input has {} channels, but the statistics or weights are {own}", channels[0]);
+    vectors.iter().try_for_each(|vector| {
+        let shape = &vector.ty()?.shape;
+        let (fits, text) = (all_equal(shape, &channels), show(shape));
+        ensure!(fits, Shape, "the input has {} channels, but the statistics or weights are {text}", channels[0]);
         Ok(())
     })
 }

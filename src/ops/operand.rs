@@ -84,7 +84,7 @@ impl Side<'_> {
         match self {
             Self::Number(number @ Number::Int(_)) => dtype.is_integer() && number.cast(dtype) != *number,
             Self::Size(_) => dtype.is_integer() && dtype.size() < 8,
-            Self::Live([own, _]) => own.dtype().is_integer() && dtype.is_integer() && dtype.size() < 8,
+            Self::Live([tensor, _]) => tensor.dtype().is_integer() && dtype.is_integer() && dtype.size() < 8,
             _ => false,
         }
     }
@@ -120,7 +120,7 @@ pub(super) fn shortcut(op: &Op, sides: [&Side; 2]) -> Option<Tensor> {
     Array::small_pointwise(op, [a?, b?]).map(Tensor::stored)
 }
 
-/// The elements, if nothing needs to hear of what is computed from them.
+/// The elements, if nothing needs to record what is computed from them.
 #[inline]
 pub(super) fn unwatched(x: &Tensor) -> Option<&Array> {
     (is_unobserved() && x.is_unmarked()).then(|| x.array().ok())?
@@ -193,14 +193,14 @@ fn repeats(from: &Size, to: &Size) -> bool {
 
 /// A view of `x` with a shape that it broadcasts to.
 pub(crate) fn expand(x: &Tensor, shape: &[Size]) -> Result<Tensor> {
-    let own = &x.ty()?.shape;
-    let added = shape.len().checked_sub(own.len());
+    let sizes = &x.ty()?.shape;
+    let added = shape.len().checked_sub(sizes.len());
     let added = added
-        .ok_or_else(|| error!(Shape, "cannot broadcast {} to {}, which has fewer axes", show(own), show(shape)))?;
-    let kept = own.iter().zip(&shape[added..]).map(|(from, to)| {
+        .ok_or_else(|| error!(Shape, "cannot broadcast {} to {}, which has fewer axes", show(sizes), show(shape)))?;
+    let kept = sizes.iter().zip(&shape[added..]).map(|(from, to)| {
         if repeats(from, to) || !equal(from, to) && equal(from, &Size::ONE) { Size::ONE } else { from.clone() }
     });
     let aligned: Sizes = std::iter::repeat_n(Size::ONE, added).chain(kept).collect();
-    let x = if aligned == *own { x.clone() } else { apply(Op::Reshape(aligned.clone()), &[x])? };
+    let x = if aligned == *sizes { x.clone() } else { apply(Op::Reshape(aligned.clone()), &[x])? };
     if aligned[..] == *shape { Ok(x) } else { apply(Op::Broadcast(shape.into()), &[&x]) }
 }

@@ -66,15 +66,15 @@ impl Tensor {
     #[track_caller]
     pub fn quantize(&self, dtype: DType) -> Tensor {
         operation("quantize", &[self], || {
-            let own = self.ty()?.dtype;
-            if own == dtype && dtype.is_quantized() {
+            let element_type = self.ty()?.dtype;
+            if element_type == dtype && dtype.is_quantized() {
                 return Ok(self.clone());
             }
             check_quantizable(dtype)?;
             ensure!(
-                own.is_float(),
+                element_type.is_float(),
                 DType,
-                "only floats are quantised, not {own}; give integers their scales with `quantize_with`"
+                "only floats are quantised, not {element_type}; give integers their scales with `quantize_with`"
             );
             encode(self, dtype, |numbers, row, column| {
                 let cause = "is not finite, or too large for its scale";

@@ -72,9 +72,9 @@ pub(crate) fn suggest_seed(seed: u64) {
 pub(crate) fn advance(draws: u64) -> [u64; 2] {
     let mut generator = GENERATOR.get();
     // A graph takes one state for all its draws, so another thread's seed waits until the trace is over.
-    if let Some(own) = generator.epoch.filter(|_| !trace::has_drawn()) {
+    if let Some(seen_epoch) = generator.epoch.filter(|_| !trace::has_drawn()) {
         let (seed, epoch, threads) = &mut *SHARED.lock();
-        if own != *epoch {
+        if seen_epoch != *epoch {
             *threads += 1;
             generator = Generator { seed: *seed, offset: *threads << OFFSET_BITS_PER_THREAD, epoch: Some(*epoch) };
         }

@@ -7,7 +7,7 @@ use crate::shape::Dim;
 use crate::tensor::{Tensor, operation};
 
 /// Up to so many draws are each compared with every class, and more are sorted in among the classes.
-const MOST_COMPARED: i64 = 16;
+const MAX_COMPARED: i64 = 16;
 
 impl Tensor {
     /// Draws `samples` `i64` classes for each row of weights, whose last axis is that of the classes. They need not add
@@ -48,7 +48,7 @@ fn with_replacement(weights: &Tensor, samples: Dim) -> Result<Tensor> {
     let (totals, classes) = (weights.cumsum(-1), weights.dim(-1));
     let total = totals.narrow(-1, -1, 1);
     let draws = total.zeros_shaped([&total.shape()[..total.rank() - 1], &[samples]].concat()).rand_like() * total;
-    if samples.size()?.constant().is_some_and(|samples| samples <= MOST_COMPARED) {
+    if samples.size()?.constant().is_some_and(|samples| samples <= MAX_COMPARED) {
         return Ok(totals.unsqueeze(-2).le(draws.unsqueeze(-1)).sum(-1).minimum(classes - 1));
     }
     let order = concat(&[totals, draws], -1).argsort(-1, Order::Ascending);

@@ -8,9 +8,9 @@ use crate::tensor::{Tensor, apply, operation, operation_with};
 use std::ops::{Range, RangeFrom, RangeFull, RangeInclusive, RangeTo, RangeToInclusive};
 
 /// More parts than this are a mistake, and their handles alone could fill the memory.
-const MOST_PARTS: usize = 1 << 22;
+const MAX_PARTS: usize = 1 << 22;
 /// No axis is longer, so a longer step gives the same elements.
-const LONGEST_STEP: i64 = 1 << 36;
+const MAX_STEP: i64 = 1 << 36;
 
 /// `a..b`, `a..=b`, `a..`, `..b`, `..=b` or `..`, of integers or of [`Dim`]s.
 pub trait SliceRange {
@@ -127,13 +127,13 @@ impl Tensor {
             let bound = |bound: Option<Dim>, is_end: bool| -> Result<(Size, bool)> {
                 let Some(bound) = bound else { return Ok((Size::ZERO, is_end)) };
                 let bound = bound.size()?;
-                let bound = bound.constant().map_or(bound, |bound| bound.clamp(-LONGEST_STEP, LONGEST_STEP).into());
+                let bound = bound.constant().map_or(bound, |bound| bound.clamp(-MAX_STEP, MAX_STEP).into());
                 Ok((bound.clone(), !at_most(&Size::ZERO, &bound)))
             };
             let clamped = |(bound, from_end): &(Size, bool)| {
                 if *from_end { (bound + &size).larger(&Size::ZERO) } else { bound.smaller(&size) }
             };
-            let (start, end, step) = (bound(start, false)?, bound(end, true)?, step.clamp(-LONGEST_STEP, LONGEST_STEP));
+            let (start, end, step) = (bound(start, false)?, bound(end, true)?, step.clamp(-MAX_STEP, MAX_STEP));
             // A formula that names the axis's size twice would double in length with each slice of a slice.
             let covered = match (&start, &end) {
                 ((start, false), (end, true)) => &(&size + end) - start,
@@ -150,15 +150,13 @@ impl Tensor {
     #[cfg(any(feature = "mindspore", feature = "onnx"))]
     pub(crate) fn python_slice(&self, axis: usize, start: Option<Dim>, end: Option<Dim>, step: i64) -> Result<Tensor> {
         let near = |bound: Dim| {
-            bound.size().map(|own| own.constant().map_or(bound, |own| own.clamp(-LONGEST_STEP, LONGEST_STEP).into()))
+            bound.size().map(|size| size.constant().map_or(bound, |number| number.clamp(-MAX_STEP, MAX_STEP).into()))
         };
         let (start, end, len) = (start.map(near).transpose()?, end.map(near).transpose()?, self.dim(axis));
         // Without an end, the formula for the length stays short.
         if step >= 0 {
-            let (start, end) = (
-                start.unwrap_or(0.into()),
-                end.filter(|end| end.size().is_ok_and(|end| end != Size::Const(LONGEST_STEP))),
-            );
+            let (start, end) =
+                (start.unwrap_or(0.into()), end.filter(|end| end.size().is_ok_and(|end| end != Size::Const(MAX_STEP))));
             return Ok(
                 end.map_or_else(|| self.slice_step(axis, start.., step), |end| self.slice_step(axis, start..end, step))
             );
@@ -193,11 +191,7 @@ impl Tensor {
     #[track_caller]
     pub fn chunk(&self, axis: impl Axis, count: usize) -> Vec<Tensor> {
         self.parts("chunk", count, || {
-            ensure!(
-                (1..=MOST_PARTS).contains(&count),
-                Value,
-                "the number of parts must be from 1 to 2^22, not {count}"
-            );
+            ensure!((1..=MAX_PARTS).contains(&count), Value, "the number of parts must be from 1 to 2^22, not {count}");
             let (axis, size) = self.axis(axis)?;
             let len = size.ceil_div(count as i64);
             let edge = |index: i64| if index < 2 { &len * index } else { (&len * index).smaller(&size) };
@@ -211,14 +205,14 @@ impl Tensor {
     pub fn unbind(&self, axis: impl Axis) -> Vec<Tensor> {
         self.parts("unbind", 1, || {
             let count = pin(&self.axis(axis)?.1);
-            ensure!(count <= MOST_PARTS as i64, Value, "the number of parts must be at most 2^22, not {count}");
+            ensure!(count <= MAX_PARTS as i64, Value, "the number of parts must be at most 2^22, not {count}");
             Ok((0..count).map(|index| self.select(axis, index)).collect())
         })
     }
 
     #[track_caller]
     fn parts(&self, name: &'static str, count: usize, cut: impl FnOnce() -> Result<Vec<Tensor>>) -> Vec<Tensor> {
-        let count = if (1..=MOST_PARTS).contains(&count) { count } else { 1 };
+        let count = if (1..=MAX_PARTS).contains(&count) { count } else { 1 };
         operation_with(name, &[self], cut).unwrap_or_else(|error| vec![Tensor::failed(error); count])
     }
 }

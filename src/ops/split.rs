@@ -39,16 +39,17 @@ pub(crate) fn sum_parts(group: ProcessGroup, x: &Tensor) -> Result<Tensor> {
 
 /// The whole of a tensor whose `axis` is split as that of `shard` is, from which all ranks go on alike.
 pub(crate) fn gather_parts(x: &Tensor, axis: usize, shard: &Shard) -> Result<Tensor> {
-    let (len, own) = (shard.shape[shard.axis], shard.clone());
-    let forward = |own: &Tensor| Ok(join_parts(shard.group, JOINING_OF_PARTS, &[Part { own, axis, len }])?.remove(0));
-    with_rule(shard.group, x, forward, move |gradient| take_part(gradient, axis, &own))
+    let (len, layout) = (shard.shape[shard.axis], shard.clone());
+    let forward =
+        |tensor: &Tensor| Ok(join_parts(shard.group, JOINING_OF_PARTS, &[Part { tensor, axis, len }])?.remove(0));
+    with_rule(shard.group, x, forward, move |gradient| take_part(gradient, axis, &layout))
 }
 
 /// The inverse of [`gather_parts`].
 pub(crate) fn take_part(x: &Tensor, axis: usize, shard: &Shard) -> Result<Tensor> {
-    let (Shard { range, group, .. }, own) = (shard, shard.clone());
+    let (Shard { range, group, .. }, layout) = (shard, shard.clone());
     let forward = |x: &Tensor| Ok(x.narrow(axis, range.start, range.len()).marked_split(Some(*group)));
-    with_rule(*group, x, forward, move |gradient| gather_parts(gradient, axis, &own))
+    with_rule(*group, x, forward, move |gradient| gather_parts(gradient, axis, &layout))
 }
 
 /// An operand beside these others, [shared](share) if it is whole and one of them is a part. Otherwise it would learn from

@@ -50,9 +50,9 @@ impl Sweep {
 
     /// The transposed convolution that gives this shape.
     pub fn spread(&self, images: &Tensor, weight: &Tensor, shape: &[Dim]) -> Result<Tensor> {
-        let (result, own) = (weight.zeros_shaped(shape), weight.ty()?);
+        let (result, given_type) = (weight.zeros_shaped(shape), weight.ty()?);
         let (ty, conv) = (result.ty()?, self.conv(&*result.ty()?, weight)?);
-        let wanted = conv.infer(&[&ty, &own], Precision::of(ty.dtype))?;
+        let wanted = conv.infer(&[&ty, &given_type], Precision::of(ty.dtype))?;
         ensure!(
             all_equal(&wanted[0].shape, &images.ty()?.shape),
             Shape,

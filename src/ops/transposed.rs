@@ -26,16 +26,16 @@ pub fn conv_transpose2d(
     operation("conv_transpose2d", &[images, weight], || {
         let (mut ty, extra) = (images.ty()?.into_owned(), output_padding.pair());
         let (conv, is_same) = (options.conv(&ty, weight)?, options.padding == Padding::Same);
-        let (own, window, groups) = (&weight.ty()?.shape, &conv.window, conv.groups);
+        let (shape, window, groups) = (&weight.ty()?.shape, &conv.window, conv.groups);
         ensure!(
-            equal(&ty.shape[1], &own[0]),
+            equal(&ty.shape[1], &shape[0]),
             Shape,
             "the images have {} channels but the weights expect {}",
             ty.shape[1],
-            own[0]
+            shape[0]
         );
-        ensure!(weight.dim(0) % groups == 0, Shape, "{} channels do not divide into {groups} groups", own[0]);
-        ty.shape[1] = &own[1] * &groups.into();
+        ensure!(weight.dim(0) % groups == 0, Shape, "{} channels do not divide into {groups} groups", shape[0]);
+        ty.shape[1] = &shape[1] * &groups.into();
         for (side, size) in ty.shape[2..].iter_mut().enumerate() {
             let (stride, most) = (window.stride[side] as i64, if is_same { 0 } else { window.stride[side] - 1 });
             ensure!(extra[side] <= most, Value, "the output padding must be at most {most} here, not {}", extra[side]);

@@ -111,7 +111,7 @@ impl Tensor {
     pub(crate) fn in_full_precision(&self, work: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Tensor> {
         match self.ty()?.dtype {
             DType::F32 | DType::F64 => work(self),
-            own => Ok(work(&self.cast(DType::F32))?.cast(if own.is_half() { own } else { DType::F32 })),
+            dtype => Ok(work(&self.cast(DType::F32))?.cast(if dtype.is_half() { dtype } else { DType::F32 })),
         }
     }
 
@@ -131,13 +131,13 @@ impl Tensor {
     pub fn cast(&self, dtype: DType) -> Tensor {
         let is_refused = dtype.is_quantized() && crate::error::Operation::current_line().is_none();
         operation("cast", &[self], || {
-            let own = self.ty()?.dtype;
+            let element_type = self.ty()?.dtype;
             crate::error::ensure!(
-                !is_refused || own == dtype,
+                !is_refused || element_type == dtype,
                 DType,
                 "a cast cannot give {dtype} elements; use `quantize`"
             );
-            if own == dtype || !own.is_quantized() && own == dtype.dequantized() {
+            if element_type == dtype || !element_type.is_quantized() && element_type == dtype.dequantized() {
                 Ok(self.clone())
             } else {
                 apply(Op::Cast(dtype), &[self])

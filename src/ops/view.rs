@@ -55,7 +55,7 @@ impl Tensor {
     pub fn unflatten(&self, axis: impl Axis, sizes: impl IntoShape) -> Tensor {
         let sizes = sizes.into_shape();
         operation("unflatten", &[self], || {
-            let ((axis, len), own) = (self.axis(axis)?, &self.ty()?.shape);
+            let ((axis, len), shape) = (self.axis(axis)?, &self.ty()?.shape);
             let sizes = fill_in(sizes.sizes()?, &len)?;
             ensure!(
                 equal(&product(&sizes), &len),
@@ -63,7 +63,7 @@ impl Tensor {
                 "cannot arrange the {len} elements of axis {axis} as {}",
                 show(&sizes)
             );
-            self.reshaped(own[..axis].iter().chain(&sizes).chain(&own[axis + 1..]).cloned())
+            self.reshaped(shape[..axis].iter().chain(&sizes).chain(&shape[axis + 1..]).cloned())
         })
     }
 
@@ -121,10 +121,10 @@ impl Tensor {
         let shape = shape.into_shape();
         operation("broadcast_to", &[self], || {
             let mut shape = shape.sizes()?;
-            for (size, own) in
+            for (size, len) in
                 shape.iter_mut().rev().zip(self.ty()?.shape.iter().rev()).filter(|(size, _)| is_open(size))
             {
-                *size = own.clone();
+                *size = len.clone();
             }
             expand(self, &shape)
         })

@@ -144,7 +144,7 @@ impl Core {
 
     pub fn join(&mut self, group: &Group) {
         for member in &group.parameters {
-            let Some(index) = self.parameters.iter().position(|own| own == member) else {
+            let Some(index) = self.parameters.iter().position(|parameter| parameter == member) else {
                 self.has_unknown_member |= member.requires_grad();
                 continue;
             };
@@ -258,12 +258,12 @@ impl Core {
         let gradient =
             rows.map(|rows| rows.values()).or_else(|| gradients.get(parameter)).expect("the parameter has one");
         gradient.ty()?;
-        let (own, given) = (parameter.value().shape(), rows.map_or_else(|| gradient.shape(), |rows| rows.shape()));
-        own.sizes()?;
+        let (shape, given) = (parameter.value().shape(), rows.map_or_else(|| gradient.shape(), |rows| rows.shape()));
+        shape.sizes()?;
         ensure!(
-            own == given,
+            shape == given,
             Shape,
-            "`{}` has the shape {own}, but its gradient has {given}",
+            "`{}` has the shape {shape}, but its gradient has {given}",
             self.parameters.names()[index]
         );
         let part = self.own_part(index);
@@ -275,7 +275,7 @@ impl Core {
         );
         let reach = match rows {
             Some(rows) => Reach::Rows(where_(&gradient.any(1), rows.indices(), -1)),
-            None if parameter.has_sparse_grad() && own.len() == 2 => Reach::Masked(gradient.any_keepdim(1)),
+            None if parameter.has_sparse_grad() && shape.len() == 2 => Reach::Masked(gradient.any_keepdim(1)),
             None => gradients.condition(parameter).cloned().map_or(Reach::Whole, Reach::Masked),
         };
         let read =
@@ -292,8 +292,9 @@ impl Core {
 fn assign_joined(mut parts: Vec<(&Parameter, &Shard, Tensor)>) -> Result<()> {
     parts.iter_mut().for_each(|(parameter, _, new)| *new = new.cast(parameter.value().dtype()));
     for alike in parts.chunk_by(|(.., a), (.., b)| (a.dtype(), a.device()) == (b.dtype(), b.device())) {
-        let own = alike.iter().map(|(_, shard, own)| Part { own, axis: shard.axis, len: shard.shape[shard.axis] });
-        let wholes = join_parts(alike[0].1.group, "the step of a sharded optimizer", &Vec::from_iter(own))?;
+        let parts =
+            alike.iter().map(|(_, shard, tensor)| Part { tensor, axis: shard.axis, len: shard.shape[shard.axis] });
+        let wholes = join_parts(alike[0].1.group, "the step of a sharded optimizer", &Vec::from_iter(parts))?;
         alike.iter().zip(wholes).try_for_each(|((parameter, ..), whole)| parameter.assign(&whole))?;
     }
     Ok(())

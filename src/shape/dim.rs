@@ -41,7 +41,7 @@ enum Repr {
 
 /// A `Copy` type cannot own an error, so the latest few are kept here, after a count of those dropped.
 static FAILURES: Mutex<(u64, VecDeque<Error>)> = Mutex::new((0, VecDeque::new()));
-const MOST_FAILURES: usize = 256;
+const MAX_FAILURES: usize = 256;
 
 impl Dim {
     pub(crate) fn new(size: Result<Size>) -> Self {
@@ -52,7 +52,7 @@ impl Dim {
             (Ok(size), _) => Repr::Const(guards::example(&size)),
             (Err(error), _) => {
                 let (dropped, errors) = &mut *FAILURES.lock();
-                if errors.len() == MOST_FAILURES {
+                if errors.len() == MAX_FAILURES {
                     errors.pop_front();
                     *dropped += 1;
                 }

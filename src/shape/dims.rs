@@ -1,6 +1,6 @@
 //! The shape that users hold, and the ways in which they can write one.
 
-use super::{Dim, MOST_AXES, Size, Sizes};
+use super::{Dim, MAX_AXES, Size, Sizes};
 use crate::error::{Error, Operation, Result};
 use smallvec::SmallVec;
 use std::fmt;
@@ -20,7 +20,7 @@ impl Shape {
         match sizes {
             Ok(sizes) => sizes.iter().map(|size| Dim::new(Ok(size.clone()))).collect(),
             Err(error) => {
-                Self { dims: SmallVec::from_elem(Dim::new(Err(error.clone())), MOST_AXES), error: Some(error) }
+                Self { dims: SmallVec::from_elem(Dim::new(Err(error.clone())), MAX_AXES), error: Some(error) }
             }
         }
     }

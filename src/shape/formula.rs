@@ -22,8 +22,8 @@ impl Formula {
         let of = |part: &Self| part.evaluate(symbol);
         match self {
             Self::Number(number) => (*number).into(),
-            Self::Symbol(own) => {
-                symbol(*own).unwrap_or_else(|| Dim::new(Err(error!(Format, "the symbol {own} has no value"))))
+            Self::Symbol(number) => {
+                symbol(*number).unwrap_or_else(|| Dim::new(Err(error!(Format, "the symbol {number} has no value"))))
             }
             Self::Sum(parts) => parts.iter().fold(0.into(), |sum, part| sum + of(part)),
             Self::Product(parts) => parts.iter().fold(1.into(), |product, part| product * of(part)),

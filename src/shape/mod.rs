@@ -23,4 +23,4 @@ pub(crate) use open::{fill_in, is_open};
 pub use shard::Shard;
 pub(crate) use size::{Size, Sizes, product};
 
-pub(crate) const MOST_AXES: usize = 32;
+pub(crate) const MAX_AXES: usize = 32;

@@ -60,7 +60,8 @@ impl Shard {
 
     /// The row-major positions in the whole of the part's elements.
     pub(crate) fn runs(&self) -> impl Iterator<Item = Range<usize>> {
-        let [outer, inner] = [&self.shape[..self.axis], &self.shape[self.axis + 1..]].map(|own| own.iter().product());
+        let [outer, inner] =
+            [&self.shape[..self.axis], &self.shape[self.axis + 1..]].map(|numbers| numbers.iter().product());
         let edge = move |row: usize, position: usize| (row * self.shape[self.axis] + position) * inner;
         (0..outer).map(move |row| edge(row, self.range.start)..edge(row, self.range.end))
     }

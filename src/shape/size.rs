@@ -42,8 +42,8 @@ enum Function {
 }
 
 /// Past these, an expression is too costly to carry and its arithmetic could saturate.
-const MOST_FACTORS: usize = 256;
-const LARGEST_COEFFICIENT: u64 = 1 << 40;
+const MAX_FACTORS: usize = 256;
+const MAX_COEFFICIENT: u64 = 1 << 40;
 
 #[inline]
 pub(crate) fn product<'a>(sizes: impl IntoIterator<Item = &'a Size>) -> Size {
@@ -176,7 +176,7 @@ impl Size {
             _ => return None,
         };
         match &term.factors[..] {
-            [Factor::Apply(own, number @ Self::Const(_), a)] if *own == function && term.coefficient == 1 => {
+            [Factor::Apply(applied, number @ Self::Const(_), a)] if *applied == function && term.coefficient == 1 => {
                 Some((a + shift, number + shift))
             }
             _ => None,
@@ -274,11 +274,11 @@ impl Size {
 
     /// Whether the expression has grown so far that a trace should settle for its value.
     pub fn is_unwieldy(&self) -> bool {
-        self.constant().is_none() && self.weight() > MOST_FACTORS
+        self.constant().is_none() && self.weight() > MAX_FACTORS
     }
 
     fn weight(&self) -> usize {
-        let of_number = |number: i64| if number.unsigned_abs() > LARGEST_COEFFICIENT { 2 * MOST_FACTORS } else { 0 };
+        let of_number = |number: i64| if number.unsigned_abs() > MAX_COEFFICIENT { 2 * MAX_FACTORS } else { 0 };
         let of_factor = |factor: &Factor| match factor {
             Factor::Symbol(_) => 1,
             Factor::Apply(_, a, b) => 1 + a.weight() + b.weight(),
@@ -352,7 +352,7 @@ impl Term {
     fn without(&self, divisor: &[Factor]) -> Option<SmallVec<[Factor; 2]>> {
         let mut left = self.factors.clone();
         for factor in divisor {
-            left.remove(left.iter().position(|own| own == factor)?);
+            left.remove(left.iter().position(|other| other == factor)?);
         }
         Some(left)
     }

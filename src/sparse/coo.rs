@@ -123,12 +123,12 @@ impl COOTensor {
     #[track_caller]
     pub fn matmul(&self, dense: &Tensor) -> Tensor {
         operation("sparse matmul", &[&self.values, dense], || {
-            let (own, other) = (self.shape(), dense.shape());
-            let fits = (1..=2).contains(&other.len()) && other[0] == own[1];
-            ensure!(fits, Shape, "a sparse matrix {own} cannot multiply {other}, which must have {} rows", own[1]);
+            let (shape, other) = (self.shape(), dense.shape());
+            let fits = (1..=2).contains(&other.len()) && other[0] == shape[1];
+            ensure!(fits, Shape, "a sparse matrix {shape} cannot multiply {other}, which must have {} rows", shape[1]);
             let factors = if other.len() == 2 { self.values.unsqueeze(1) } else { self.values.clone() };
             let terms = dense.index_select(0, &self.columns) * factors;
-            Ok(terms.zeros_shaped([&own[..1], &other[1..]].concat()).index_add(0, &self.rows, &terms))
+            Ok(terms.zeros_shaped([&shape[..1], &other[1..]].concat()).index_add(0, &self.rows, &terms))
         })
     }
 
@@ -136,7 +136,8 @@ impl COOTensor {
     fn sorted(&self) -> Self {
         let by_column = self.columns.argsort(0, Order::Ascending);
         let order = by_column.index_select(0, &self.rows.index_select(0, &by_column).argsort(0, Order::Ascending));
-        let [rows, columns, values] = [&self.rows, &self.columns, &self.values].map(|own| own.index_select(0, &order));
+        let [rows, columns, values] =
+            [&self.rows, &self.columns, &self.values].map(|tensor| tensor.index_select(0, &order));
         Self { rows, columns, values, sizes: self.sizes.clone() }
     }
 

@@ -24,10 +24,10 @@ impl RowTensor {
     pub fn new(indices: &Tensor, values: &Tensor, shape: impl IntoShape) -> Result<Self> {
         let shape = shape.into_shape();
         operation_with("RowTensor::new", &[indices, values], || {
-            let own = values.shape();
-            let fits = !shape.sizes()?.is_empty() && own.len() == shape.len() && own[1..] == shape[1..];
-            ensure!(fits, Shape, "the values {own} are not rows of the shape {shape}");
-            let indices = checked_indices("rows", indices, values, own[0], shape[0])?;
+            let given = values.shape();
+            let fits = !shape.sizes()?.is_empty() && given.len() == shape.len() && given[1..] == shape[1..];
+            ensure!(fits, Shape, "the values {given} are not rows of the shape {shape}");
+            let indices = checked_indices("rows", indices, values, given[0], shape[0])?;
             Ok(Self { indices, values: values.clone(), len: carrier(shape[0], values)? })
         })
     }

@@ -8,7 +8,7 @@ use crate::ir::{Op, Type};
 use crate::shape::guards::current_trace;
 use smallvec::SmallVec;
 
-/// Whether no trace and no watcher needs to hear of this thread's operations.
+/// Whether no trace and no watcher needs to record this thread's operations.
 #[inline]
 pub(crate) fn is_unobserved() -> bool {
     current_trace().is_none() && !watch::is_on()
@@ -51,7 +51,7 @@ pub(crate) fn apply_all(mut op: Op, operands: &[&Tensor], device: Device) -> Res
         trace::generalise(span, operands[0])?;
     }
     let mut results = match &op {
-        Op::Heavy(own) => heavy::compute(&op, own, operands, device)?,
+        Op::Heavy(heavy) => heavy::compute(&op, heavy, operands, device)?,
         op if is_traced => trace::record(op, operands, device)?,
         op => run(op, operands, device)?,
     };

@@ -178,7 +178,7 @@ impl Steps {
         let taken = carries.iter().map(|first| inputs.carry(first)).collect::<Result<Vec<_>>>()?;
         let rows = scanned.iter().map(|scanned| inputs.row(scanned)).collect::<Result<Vec<_>>>()?;
         let mut outputs = step(&number, &taken, &rows)?;
-        for stacked in outputs.iter_mut().skip(carries.len()).filter(|own| own.is_quantized()) {
+        for stacked in outputs.iter_mut().skip(carries.len()).filter(|tensor| tensor.is_quantized()) {
             *stacked = stacked.cast(DType::F32);
         }
         let labels = labels(&outputs);
@@ -197,8 +197,8 @@ impl Steps {
     /// Gives the last carries and the stacks.
     pub fn apply(self, trips: Trips) -> Result<Vec<Tensor>> {
         let (carries, stacked) = (self.carries, self.labels.len().max(1));
-        let own = Loop { body: self.body, trips, carries, scanned: self.operands.len() - carries, stacked };
-        self.inputs.apply(Op::Loop(own.into()), &self.operands, self.device, &self.labels)
+        let iteration = Loop { body: self.body, trips, carries, scanned: self.operands.len() - carries, stacked };
+        self.inputs.apply(Op::Loop(iteration.into()), &self.operands, self.device, &self.labels)
     }
 }
 

@@ -21,14 +21,14 @@ pub(crate) trait Definition: Signature {
     fn decompose(&self, operands: &[Tensor]) -> Result<Option<Vec<Tensor>>>;
 
     /// The gradients of the operands, or `None` to differentiate the decomposition.
-    fn gradient(&self, step: &Step) -> Result<Option<Gradients>>;
+    fn gradient(&self, step: &GradientStep) -> Result<Option<Gradients>>;
 
     /// The stacked results for a whole batch, or `None` to loop over it.
     fn batch(&self, batch: &Batch) -> Result<Option<Vec<Tensor>>>;
 }
 
 /// One recorded primitive, and the gradients of its results.
-pub(crate) struct Step<'a> {
+pub(crate) struct GradientStep<'a> {
     pub operands: &'a [Tensor],
     pub results: &'a [Tensor],
     /// `None` is zero.
@@ -42,7 +42,7 @@ pub(crate) struct Step<'a> {
 /// One for each operand; `None` is zero.
 pub(crate) type Gradients = Vec<Option<Tensor>>;
 
-impl Step<'_> {
+impl GradientStep<'_> {
     pub fn gradient(&self, result: usize) -> Tensor {
         self.incoming[result].clone().unwrap_or_else(|| self.results[result].uniform_like(0.0))
     }

@@ -260,7 +260,8 @@ impl Tensor {
                 Some(_) => trace::relabel(self, device)?,
                 None => Self::stored(self.array()?.to(device)?),
             };
-            let back = move |gradients: &[Option<Tensor>]| Ok(vec![gradients[0].as_ref().map(|own| own.to(from))]);
+            let back =
+                move |gradients: &[Option<Tensor>]| Ok(vec![gradients[0].as_ref().map(|tensor| tensor.to(from))]);
             tape::record(|| tape::Rule::Custom(Arc::new(back)), &[self], std::slice::from_ref(&moved))?;
             Ok(moved.marked_split(self.split_among()))
         })

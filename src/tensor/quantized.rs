@@ -1,6 +1,6 @@
 //! The one conversion through which operations read a quantised tensor, and what lets a product find the blocks behind a transpose.
 
-use super::heavy::{Batch, Definition, Gradients, Step, heavy};
+use super::heavy::{Batch, Definition, GradientStep, Gradients, heavy};
 use super::{Body, Tensor, apply, watch};
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
@@ -60,7 +60,7 @@ impl Definition for Dequantize {
         Ok(None)
     }
 
-    fn gradient(&self, step: &Step) -> Result<Option<Gradients>> {
+    fn gradient(&self, step: &GradientStep) -> Result<Option<Gradients>> {
         let g = step.gradient(0);
         let spread = |indices| apply(Op::IndexAdd(0), &[&step.operands[0].uniform_like(0.0), indices, &g]);
         step.each(|_| step.operands.get(1).map_or_else(|| Ok(g.clone()), spread)).map(Some)

@@ -60,8 +60,8 @@ impl Tensor {
     #[track_caller]
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         operation_with("to_vec", &[self], || {
-            let (own, asked) = (self.ty()?.dtype, T::DTYPE);
-            ensure!(own == asked, DType, "the elements are {own}, not {asked}; ask for {own}, or `cast` first");
+            let (dtype, asked) = (self.ty()?.dtype, T::DTYPE);
+            ensure!(dtype == asked, DType, "the elements are {dtype}, not {asked}; ask for {dtype}, or `cast` first");
             self.elements()?.to_vec()
         })
     }

@@ -64,7 +64,7 @@ impl Replay {
                 let inputs = Vec::from_iter(operands[1..].iter().copied().cloned());
                 Ok(self.body(branch, &inputs, cond.results)?.iter().map(opaque).collect())
             }
-            Op::Loop(own) => self.repeat(own, operands, &node.types[own.carries..]),
+            Op::Loop(iteration) => self.repeat(iteration, operands, &node.types[iteration.carries..]),
             Op::Bind(symbol) => {
                 self.bind(*symbol, operands[0].array()?.to_size()?);
                 Ok([operands[0].clone()].into())
@@ -85,21 +85,21 @@ impl Replay {
         Ok(outputs)
     }
 
-    fn repeat(&mut self, own: &Loop, operands: &[&Tensor], stacks: &[Type]) -> Result<Tensors> {
-        let (carries, rest) = operands.split_at(own.carries);
-        let (scanned, shared) = rest.split_at(own.scanned);
+    fn repeat(&mut self, iteration: &Loop, operands: &[&Tensor], stacks: &[Type]) -> Result<Tensors> {
+        let (carries, rest) = operands.split_at(iteration.carries);
+        let (scanned, shared) = rest.split_at(iteration.scanned);
         let scanned = scanned.iter().map(|scanned| rows(scanned)).collect::<Result<Vec<_>>>()?;
-        let count = if let Trips::Count(size) = &own.trips { Some(self.size(size)) } else { None };
+        let count = if let Trips::Count(size) = &iteration.trips { Some(self.size(size)) } else { None };
         let (mut step, mut state) = (0, Vec::from_iter(carries.iter().copied().cloned()));
         let mut stacked = vec![Vec::new(); stacks.len()];
         while count.map_or_else(|| state[0].item::<bool>(), |count| Ok(step < count))? {
             state.insert(0, make(Op::Fill(Number::Int(step.into()), Type::new(DType::I64, &[])), self.device)?);
             state.extend(scanned.iter().map(|rows| &rows[step as usize]).chain(shared.iter().copied()).cloned());
-            state = self.body(&own.body, &state, own.carries + own.stacked)?;
-            stacked.iter_mut().zip(state.drain(own.carries..)).for_each(|(rows, row)| rows.push(row));
+            state = self.body(&iteration.body, &state, iteration.carries + iteration.stacked)?;
+            stacked.iter_mut().zip(state.drain(iteration.carries..)).for_each(|(rows, row)| rows.push(row));
             step += 1;
         }
-        if let Trips::While(symbol) = own.trips {
+        if let Trips::While(symbol) = iteration.trips {
             self.bind(symbol, step);
         }
         for (ty, rows) in stacks.iter().zip(stacked) {

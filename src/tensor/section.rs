@@ -66,12 +66,12 @@ impl Section {
         let Self { suspension, own_trace, open } = self;
         let (first_node, is_eager) = (open.first_node, own_trace.is_some());
         let (graph, taken) = open.extract(outputs, is_eager)?;
-        let device = outputs.iter().chain(&taken).map(Tensor::device).find(|&own| own != Device::CPU);
+        let device = outputs.iter().chain(&taken).map(Tensor::device).find(|&device| device != Device::CPU);
         let (device, last_node) =
-            (device.unwrap_or(Device::CPU), trace::with(|own| Ok(own.recorded.graph.nodes.len()))?);
+            (device.unwrap_or(Device::CPU), trace::with(|recorder| Ok(recorder.recorded.graph.nodes.len()))?);
         drop(open);
         let _attempt = own_trace.map(|(_, attempt)| attempt).inspect(Attempt::again);
-        let moved = || Vec::from_iter(taken.iter().map(|own| own.to(device)));
+        let moved = || Vec::from_iter(taken.iter().map(|tensor| tensor.to(device)));
         // New handles, which bear no tape's mark.
         let computed: Vec<_> = if is_eager {
             let computed = Replay::new(Vec::new(), device).body(&graph, &moved(), outputs.len())?;

@@ -48,8 +48,8 @@ impl History {
     /// The name and the value of each figure that the last epoch measured, the loss first.
     pub(super) fn latest(&self) -> impl Iterator<Item = (&str, f32)> {
         let (loss, rest): (Vec<_>, Vec<_>) =
-            self.iter().filter_map(|(name, values)| Some((name, *values.last()?))).partition(|own| own.0 == "loss");
-        loss.into_iter().chain(rest.into_iter().filter(|own| !own.1.is_nan()))
+            self.iter().filter_map(|(name, values)| Some((name, *values.last()?))).partition(|entry| entry.0 == "loss");
+        loss.into_iter().chain(rest.into_iter().filter(|entry| !entry.1.is_nan()))
     }
 
     pub(super) fn push(&mut self, figures: impl Iterator<Item = (String, f64)>) {

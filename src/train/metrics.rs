@@ -19,14 +19,14 @@ pub trait Metric: Send + Sync {
 
 /// Scores `[items, classes]`, and the `i64` class of each item. One score is a logit for class 1 of two.
 fn scored(prediction: &Tensor, target: &Tensor) -> Result<(Tensor, Tensor)> {
-    let (own, given) = (prediction.shape(), target.shape());
-    let is_alike = own == given;
+    let (shape, given) = (prediction.shape(), target.shape());
+    let is_alike = shape == given;
     ensure!(
-        !own.is_empty() && (is_alike || given == &own[..own.len() - 1]),
+        !shape.is_empty() && (is_alike || given == &shape[..shape.len() - 1]),
         Shape,
-        "the targets {given} do not fit the predictions {own}"
+        "the targets {given} do not fit the predictions {shape}"
     );
-    if is_alike && own.len() == 1 || prediction.dim(-1) == 1 {
+    if is_alike && shape.len() == 1 || prediction.dim(-1) == 1 {
         let (logits, target) = (prediction.flatten(0, -1), target.flatten(0, -1));
         return Ok((ops::stack(&[logits.zeros_like(), logits], 1), ops::where_(&target.lt(0), -1, target.gt(0.5))));
     }

@@ -225,7 +225,7 @@ impl<N: Cell, O: Optimizer> Model<N, O> {
                 .contains(&1))
         };
         let mut train = || {
-            let mut stops = tell(self, |own, context| own.on_train_begin(context))?;
+            let mut stops = tell(self, |callback, context| callback.on_train_begin(context))?;
             while !stops && self.run.epoch < last_epoch {
                 self.steps.net.set_train(true);
                 let (mut latest, is_data_parallel) = (None, self.steps.is_data_parallel);
@@ -244,17 +244,18 @@ impl<N: Cell, O: Optimizer> Model<N, O> {
                     let weights = is_data_parallel.then(|| items.map(|items| Tensor::full([], items)));
                     run.totals = train_step(&self.steps, input, target, &run.totals, &weights)?;
                     (run.step, run.global_step, run.items) = (run.step + 1, run.global_step + 1, run.items + items[1]);
-                    if tell(self, |own, context| own.on_step_end(context))? {
-                        return tell(self, |own, context| own.on_train_end(context));
+                    if tell(self, |callback, context| callback.on_step_end(context))? {
+                        return tell(self, |callback, context| callback.on_train_end(context));
                     }
                 }
                 origin.run(|| check_items(self.run.items).and_then(|()| self.steps.optimizer.flush()))?;
                 let (loss, figures) = (self.run.mean_loss()?, valid.map(|valid| self.eval(valid)).transpose()?);
                 let figures = figures.into_iter().flatten().map(|(name, value)| (format!("eval_{name}"), value));
                 self.run.end_epoch(figures.chain([("loss".into(), loss)]));
-                stops = tell(self, |own, context| own.on_epoch_end(context))?;
+                stops = tell(self, |callback, context| callback.on_epoch_end(context))?;
             }
-            tell(self, |own, context| own.on_train_end(context)).inspect(|_| self.run.first_epoch = self.run.epoch)
+            tell(self, |callback, context| callback.on_train_end(context))
+                .inspect(|_| self.run.first_epoch = self.run.epoch)
         };
         let mut outcome = train().map(drop);
         self.steps.net.set_train(false);
@@ -271,11 +272,11 @@ fn add(sums: &mut Vec<f64>, terms: impl ExactSizeIterator<Item = f64>) {
     sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
 }
 
-fn added_over_ranks(own: &[Vec<f64>]) -> Result<Vec<Vec<f64>>> {
-    let bits = Vec::from_iter(own.iter().map(|sums| Vec::from_iter(sums.iter().map(|sum| sum.to_bits()))));
-    let mut totals = vec![Vec::new(); own.len()];
+fn added_over_ranks(local: &[Vec<f64>]) -> Result<Vec<Vec<f64>>> {
+    let bits = Vec::from_iter(local.iter().map(|sums| Vec::from_iter(sums.iter().map(|sum| sum.to_bits()))));
+    let mut totals = vec![Vec::new(); local.len()];
     for rank in ProcessGroup::all()?.gather_value("the end of an evaluation", &bits)? {
-        ensure!(rank.len() == own.len(), Distributed, "the ranks have different metrics");
+        ensure!(rank.len() == local.len(), Distributed, "the ranks have different metrics");
         totals.iter_mut().zip(rank).for_each(|(sums, bits)| add(sums, bits.into_iter().map(f64::from_bits)));
     }
     Ok(totals)

@@ -63,7 +63,7 @@ impl Run {
     /// Fails unless every rank has come as far, and is going to the same epoch.
     pub fn check_ranks(&self, last_epoch: usize) -> Result<()> {
         let all = ProcessGroup::all()?.gather_value("the start of training", &(self.position(), last_epoch))?;
-        let Some(rank) = all.iter().position(|own| *own != all[0]) else { return Ok(()) };
+        let Some(rank) = all.iter().position(|entry| *entry != all[0]) else { return Ok(()) };
         let [first, other] = [0, rank].map(|rank| format!("from step {} to epoch {}", all[rank].0[4], all[rank].1));
         Err(error!(
             Distributed,
@@ -74,8 +74,8 @@ impl Run {
     #[track_caller]
     pub fn save(&self, cell: &dyn Cell, path: &Path, is_joint: bool) -> Result<()> {
         operation_with("save_checkpoint", &[], || {
-            let position = self.position().map(|own| own as i64);
-            let own = [
+            let position = self.position().map(|number| number as i64);
+            let progress_tensors = [
                 (POSITION, Tensor::from_slice(&position, 5)),
                 (TOTAL, self.totals.0.clone()),
                 (WEIGHT, self.totals.1.clone()),
@@ -88,7 +88,7 @@ impl Run {
                 .map(|(name, values)| (format!("{HISTORY}{name}"), Tensor::from_slice(values, values.len())));
             io::save_with_extras(
                 cell,
-                own.map(|(name, tensor)| (name.into(), tensor)).into_iter().chain(history),
+                progress_tensors.map(|(name, tensor)| (name.into(), tensor)).into_iter().chain(history),
                 path,
                 is_joint,
             )
@@ -108,9 +108,9 @@ impl Run {
             let position = get(POSITION)?
                 .to_vec::<i64>()?
                 .into_iter()
-                .map(|own| usize::try_from(own).ok())
+                .map(|number| usize::try_from(number).ok())
                 .collect::<Option<Vec<_>>>();
-            let position = position.and_then(|own| <[usize; 5]>::try_from(own).ok());
+            let position = position.and_then(|numbers| <[usize; 5]>::try_from(numbers).ok());
             let [first_epoch, epoch, step, items, global_step] =
                 position.ok_or_else(|| error!(Format, "`{POSITION}` in {shown} is damaged"))?;
             let columns = tensors.iter().filter_map(|(name, values)| Some((name.strip_prefix(HISTORY)?, values)));

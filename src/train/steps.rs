@@ -54,20 +54,18 @@ pub(super) fn train_step<N: Construct<X>, O: Optimizer, X: Argument + 'static>(
     let forward = || loss_and_divisor(&*steps.loss, &steps.forward(input), target);
     // The optimizer may train what is outside the net, such as a parameter of the loss.
     let (trained, mut divisor) = ((net, optimizer.parameters()), None);
-    let mut conclude = |(loss, own): (Tensor, Option<Tensor>)| {
+    let mut conclude = |(loss, tensor): (Tensor, Option<Tensor>)| {
         let factor;
-        (factor, divisor) = items.as_ref().map_or((None, own.clone()), |items| among_ranks(own.as_ref(), items));
+        (factor, divisor) = items.as_ref().map_or((None, tensor.clone()), |items| among_ranks(tensor.as_ref(), items));
         factor.map_or(loss.clone(), |factor| factor.to(loss.device()) * loss)
     };
     let (loss, gradients) = match (items, scaler) {
-        (Some([own, _]), _) => {
-            DataParallel::scaling(scaler.clone()).value_and_grad_of(&trained, own, forward, conclude)?
-        }
+        (Some([x, _]), _) => DataParallel::scaling(scaler.clone()).value_and_grad_of(&trained, x, forward, conclude)?,
         (None, Some(scaler)) => scaler.value_and_grad(&trained, || conclude(forward()))?,
         (None, None) => value_and_grad(&trained, || conclude(forward()))?,
     };
     let gradients = gradients.with_batch_weight(divisor.clone().map_or(BatchWeight::Sum, BatchWeight::Mean));
-    let gradients = max_norm.iter().fold(gradients, |own, max_norm| own.clip_by_global_norm(max_norm));
+    let gradients = max_norm.iter().fold(gradients, |gradients, max_norm| gradients.clip_by_global_norm(max_norm));
     let count = items.as_ref().map_or_else(|| Tensor::from(target.dim(0)), |[_, all]| all.clone());
     let (sum, weight) = added(totals, &loss, divisor, count);
     let Some(scaler) = scaler else { return optimizer.step(&gradients).map(|()| (sum, weight)) };
@@ -78,11 +76,11 @@ pub(super) fn train_step<N: Construct<X>, O: Optimizer, X: Argument + 'static>(
 }
 
 /// What makes the mean of the ranks' losses by their items the loss of all items together, and the divisor of that loss.
-fn among_ranks(divisor: Option<&Tensor>, [own, all]: &[Tensor; 2]) -> (Option<Tensor>, Option<Tensor>) {
-    let [own, all] = [own, all].map(|items| items.cast(DType::F32));
-    let factor = all / own.maximum(1);
+fn among_ranks(divisor: Option<&Tensor>, [tensor, all]: &[Tensor; 2]) -> (Option<Tensor>, Option<Tensor>) {
+    let [x, all] = [tensor, all].map(|items| items.cast(DType::F32));
+    let factor = all / x.maximum(1);
     let Some(divisor) = divisor else { return (Some(factor), None) };
-    let divisor = where_(&own.gt(0), divisor.to(own.device()), 0);
+    let divisor = where_(&x.gt(0), divisor.to(x.device()), 0);
     let total = all_reduce(&divisor, ReduceOp::Sum);
     (Some(where_(&divisor.eq(0), 0, &divisor / &total) * factor), Some(total))
 }

@@ -60,8 +60,8 @@ impl Batch<'_> {
             (Op::Reshape(shape), _) => Op::Reshape(self.shape(shape)),
             (Op::Broadcast(shape), _) => Op::Broadcast(self.shape(shape)),
             (Op::Permute(axes), _) => Op::Permute([0].into_iter().chain(shifted(axes)).collect()),
-            (Op::Slice(own), _) => Op::Slice(span(own)),
-            (Op::Unslice(own), _) => Op::Unslice(span(own)),
+            (Op::Slice(old), _) => Op::Slice(span(old)),
+            (Op::Unslice(old), _) => Op::Unslice(span(old)),
             (Op::Concat(axis), _) => Op::Concat(axis + 1),
             (Op::Reduce(reduction, axes, dtype), _) => Op::Reduce(*reduction, shifted(axes), *dtype),
             (Op::ArgReduce(extreme, axis), _) => Op::ArgReduce(*extreme, axis + 1),
@@ -74,7 +74,7 @@ impl Batch<'_> {
             }
             (op, _) if prints(op) || !op.bodies().iter().all(is_possible) => return self.by_rows(node, operands),
             (Op::Cond(cond), [Shared(condition), rest @ ..]) => return self.branch(cond, condition, rest),
-            (Op::Loop(own), _) => return self.repeat(own, operands),
+            (Op::Loop(iteration), _) => return self.repeat(iteration, operands),
             _ => return self.by_rows(node, operands),
         };
         self.apply(op, &self.stacks(operands)?)
@@ -85,7 +85,7 @@ impl Batch<'_> {
         let stacks = operands.iter().filter(|operand| matches!(operand, Each(_))).map(|stack| stack.tensor().clone());
         let steps = Steps::record(&[], &Vec::from_iter(stacks), self.device, |_, _, rows| {
             let mut rows = rows.iter();
-            let operand = |own: &&Row| if let Shared(one) = own { Some(one.clone()) } else { rows.next().cloned() };
+            let operand = |row: &&Row| if let Shared(one) = row { Some(one.clone()) } else { rows.next().cloned() };
             self.apply(node.op.clone(), &Vec::from_iter(operands.iter().filter_map(operand)))
         })?;
         steps.apply(Trips::Count(self.len.clone()))
@@ -123,9 +123,9 @@ impl Batch<'_> {
     }
 
     /// The steps stay the outer axis of what is scanned and stacked, with the batch inside.
-    fn repeat(&self, own: &Loop, operands: &[&Row]) -> Result<Vec<Tensor>> {
-        let (carries, rest) = operands.split_at(own.carries);
-        let (scanned, shared) = rest.split_at(own.scanned);
+    fn repeat(&self, iteration: &Loop, operands: &[&Row]) -> Result<Vec<Tensor>> {
+        let (carries, rest) = operands.split_at(iteration.carries);
+        let (scanned, shared) = rest.split_at(iteration.scanned);
         let by_step = |row: &&Row| if let Each(stack) = row { stack.transpose(0, 1) } else { row.tensor().clone() };
         let stacks = Vec::from_iter(scanned.iter().map(by_step));
         let steps = Steps::record(&self.stacks(carries)?, &stacks, self.device, |number, carries, rows| {
@@ -134,10 +134,10 @@ impl Batch<'_> {
             };
             let taken = carries.iter().cloned().map(Each).chain(rows.iter().zip(scanned).map(like));
             let inputs = [Shared(number.clone())].into_iter().chain(taken).chain(shared.iter().copied().cloned());
-            run(&own.body, &Vec::from_iter(inputs), own.carries + own.stacked, self.len, self.device)
+            run(&iteration.body, &Vec::from_iter(inputs), iteration.carries + iteration.stacked, self.len, self.device)
         })?;
-        let mut results = steps.apply(own.trips.clone())?;
-        results[own.carries..].iter_mut().for_each(|stack| *stack = stack.transpose(0, 1));
+        let mut results = steps.apply(iteration.trips.clone())?;
+        results[iteration.carries..].iter_mut().for_each(|stack| *stack = stack.transpose(0, 1));
         Ok(results)
     }
 }

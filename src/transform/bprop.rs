@@ -49,15 +49,15 @@ type Backward = dyn Fn([Parts; 3]) -> Result<Parts> + Send + Sync;
 /// The same tensors, whose gradients pass through `change`.
 pub(crate) fn intercept(parts: Parts, change: impl Fn(Parts) -> Parts + Send + Sync + 'static) -> Parts {
     let (same, backward) =
-        (parts.with(parts.tensors().map(Tensor::stop_gradient)), move |[_, _, own]: [Parts; 3]| Ok(change(own)));
+        (parts.with(parts.tensors().map(Tensor::stop_gradient)), move |[_, _, parts]: [Parts; 3]| Ok(change(parts)));
     attach(&parts, &same, Box::new(backward))
-        .map_or_else(|error| Parts { failure: Some(error), ..same }, |own| parts.with(own))
+        .map_or_else(|error| Parts { failure: Some(error), ..same }, |tensors| parts.with(tensors))
 }
 
 fn attach(inputs: &Parts, outputs: &Parts, backward: Box<Backward>) -> Result<Vec<Tensor>> {
     let Some(device) = outputs.tensors().next().map(Tensor::device) else { return Ok(Vec::new()) };
     // The rule lives as long as the graph, and must not keep this call's tensors.
-    let [x, y] = [inputs, outputs].map(|own| own.with(std::iter::repeat(Tensor::failed(error!(Gradient, "")))));
+    let [x, y] = [inputs, outputs].map(|parts| parts.with(std::iter::repeat(Tensor::failed(error!(Gradient, "")))));
     let rule = move |inputs: &[Tensor], outputs: &[Tensor], gradients: &[Tensor]| {
         ensure!(!trace::defers_rule(), Compile, "`backward` runs only when the gradient is asked for");
         let given = backward([x.with(inputs), y.with(outputs), y.with(gradients)])?.to_tensors();
@@ -69,11 +69,11 @@ fn attach(inputs: &Parts, outputs: &Parts, backward: Box<Backward>) -> Result<Ve
             inputs.len()
         );
         let fitted = |(gradient, input): (&Tensor, &Tensor)| {
-            let (own, wanted) = (gradient.ty()?, input.ty()?);
+            let (ty, wanted) = (gradient.ty()?, input.ty()?);
             ensure!(
-                all_equal(&own.shape, &wanted.shape),
+                all_equal(&ty.shape, &wanted.shape),
                 Gradient,
-                "`backward` gives {own} for an input that is {wanted}"
+                "`backward` gives {ty} for an input that is {wanted}"
             );
             Ok(gradient.cast(wanted.dtype))
         };

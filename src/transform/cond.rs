@@ -60,7 +60,7 @@ fn record(origin: &Origin, condition: &Tensor, branch: &dyn Fn(bool) -> Option<P
         let branches = Branches::record(condition.device(), |taken| {
             let ([parts], values) = recording.body(&[], || Some([padded(branch(taken)?)]))?;
             // The first branch's own tensors cannot be asked once it has ended.
-            let types = parts.tensors().map(|own| Ok((own.ty()?.into_owned(), own.device())));
+            let types = parts.tensors().map(|tensor| Ok((tensor.ty()?.into_owned(), tensor.device())));
             let types = types.collect::<crate::Result<Vec<_>>>()?;
             let (first, first_types) = first.get_or_insert((parts.clone(), types.clone()));
             if can_pad(first) {

@@ -39,26 +39,26 @@ pub fn vjp<X: Output, R: Return>(
     function: impl FnOnce(&X) -> R,
 ) -> Result<(R::Value, Pullback<X, R::Value>), R::Error> {
     let (origin, x) = (Origin::of("vjp"), Parts::of(x));
-    let x = x.with(origin.run(|| x.tensors().map(|own| variable("vjp", own)).collect::<Result<Vec<_>>>())?);
+    let x = x.with(origin.run(|| x.tensors().map(|tensor| variable("vjp", tensor)).collect::<Result<Vec<_>>>())?);
     // The pullback may be differentiated or batched, which a compiled one cannot be. Under two tapes none is made.
     let _second = Recording::start(Vec::new());
     let recording = Recording::start(x.to_tensors());
     let result = function(&x.clone().build()).into_result()?;
     let (tape, y) = (recording.finish(), Parts::of(&result));
-    origin.run(|| y.tensors().try_for_each(|own| tape.check_seen(own)))?;
+    origin.run(|| y.tensors().try_for_each(|tensor| tape.check_seen(tensor)))?;
     Ok((result, Pullback { tape, x, y, types: PhantomData }))
 }
 
 /// Pairs each tensor with the one given for it, in its type.
-fn paired(own: &Parts, given: &Parts, what: &str) -> Result<Vec<(Tensor, Tensor)>> {
-    let (count, wanted) = (given.tensors().count(), own.tensors().count());
+fn paired(primals: &Parts, given: &Parts, what: &str) -> Result<Vec<(Tensor, Tensor)>> {
+    let (count, wanted) = (given.tensors().count(), primals.tensors().count());
     ensure!(count == wanted, Gradient, "there are {count} {what}s for {wanted} tensors");
-    let pair = |(own, given): (&Tensor, &Tensor)| {
-        let (wanted, ty) = (own.ty()?, given.ty()?);
+    let pair = |(tensor, given): (&Tensor, &Tensor)| {
+        let (wanted, ty) = (tensor.ty()?, given.ty()?);
         ensure!(all_equal(&ty.shape, &wanted.shape), Shape, "the {what} is {ty} for a tensor that is {wanted}");
-        Ok((own.clone(), given.cast(wanted.dtype)))
+        Ok((tensor.clone(), given.cast(wanted.dtype)))
     };
-    own.tensors().zip(given.tensors()).map(pair).collect()
+    primals.tensors().zip(given.tensors()).map(pair).collect()
 }
 
 fn in_types_of(parts: &Parts, gradients: Vec<Tensor>) -> Parts {

@@ -123,9 +123,9 @@ pub(crate) fn length(origin: &Origin, xs: &Parts) -> Result<(Size, Device)> {
             x.ty()?.shape.first().cloned().ok_or_else(|| error!(Shape, "a tensor has no axis to go along"))
         };
         let wanted = len(first)?;
-        for own in xs.tensors().map(len) {
-            let own = own?;
-            ensure!(equal(&own, &wanted), Shape, "the first axes must be equal, but one is {wanted} and another {own}");
+        for size in xs.tensors().map(len) {
+            let len = size?;
+            ensure!(equal(&len, &wanted), Shape, "the first axes must be equal, but one is {wanted} and another {len}");
         }
         Ok((wanted, first.device()))
     })
@@ -221,7 +221,7 @@ impl Recorded {
                 let _forked = origin.resume(|| fork.enter_recorded(number));
                 let (taken, values) = (carry.with(carries), &carries[carry.tensors().count()..]);
                 let ([next, y], values) =
-                    recording.body(values, || step(taken.clone(), xs.with(rows)).map(|own| own.map(padded)))?;
+                    recording.body(values, || step(taken.clone(), xs.with(rows)).map(|partss| partss.map(padded)))?;
                 if can_pad(&taken) {
                     return Err(Obstacle(LEARNT));
                 }

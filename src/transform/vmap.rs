@@ -48,8 +48,8 @@ fn map(origin: &Origin, xs: &Parts, step: Step) -> Option<Parts> {
         }
         let stacks = origin.run(|| {
             let rows = [make(Op::Iota(len.clone()), device)?].into_iter().chain(xs.to_tensors());
-            let shared = recorded.steps.captured().iter().map(|own| Row::Shared(own.to(device)));
-            let inputs: Vec<_> = rows.map(|own| Row::Each(own.to(device))).chain(shared).collect();
+            let shared = recorded.steps.captured().iter().map(|tensor| Row::Shared(tensor.to(device)));
+            let inputs: Vec<_> = rows.map(|row| Row::Each(row.to(device))).chain(shared).collect();
             let stacks = batch::run(&recorded.steps.body, &inputs, y.tensors().count(), &len, device)?;
             Ok(Vec::<Tensor>::from_iter(stacks.iter().zip(y.tensors()).map(|(stack, y)| stack.to(y.device()))))
         });

@@ -79,7 +79,7 @@ pub fn unit(name: &str) -> Result<Option<Unit>> {
                 .lock()
                 .expect("one thread")
                 .iter()
-                .map(|(name, own)| (name.clone(), own.as_detached_tensor()))
+                .map(|(name, variable)| (name.clone(), variable.as_detached_tensor()))
                 .collect();
             let (net, x) = (mlp(TINY, &VarBuilder::from_tensors(frozen, DType::F32, CPU))?, normal(&[1, TINY[0]])?);
             return Ok(Some(Box::new(move || drop(std::hint::black_box(net.forward(&x).expect("the shapes fit"))))));

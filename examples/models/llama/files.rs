@@ -145,16 +145,16 @@ impl Llama {
 
 /// Transformers 5 has `rope_parameters`, and earlier ones `rope_scaling` beside `rope_theta`.
 fn rotary(config: &Value, context: usize) -> Result<nn::Rotary> {
-    let own = if config["rope_scaling"].is_object() { &config["rope_scaling"] } else { &config["rope_parameters"] };
-    let number = |name| own[name].as_f64().or(config[name].as_f64()).ok_or_else(|| missing(name));
+    let rope = if config["rope_scaling"].is_object() { &config["rope_scaling"] } else { &config["rope_parameters"] };
+    let number = |name| rope[name].as_f64().or(config[name].as_f64()).ok_or_else(|| missing(name));
     if number("partial_rotary_factor").is_ok_and(|share| share != 1.0)
         || number("mscale").is_ok()
-        || own["truncate"] == false
+        || rope["truncate"] == false
     {
-        return Err(unsupported(format_args!("its rotary settings are {own}")));
+        return Err(unsupported(format_args!("its rotary settings are {rope}")));
     }
     let original_length = number("original_max_position_embeddings").map_or(context, |length| length as usize);
-    let scaling = match own["rope_type"].as_str().or(own["type"].as_str()).unwrap_or("default") {
+    let scaling = match rope["rope_type"].as_str().or(rope["type"].as_str()).unwrap_or("default") {
         "default" => None,
         "linear" => Some(nn::RotaryScaling::Linear { factor: number("factor")? }),
         "llama3" => Some(nn::RotaryScaling::Llama3 {

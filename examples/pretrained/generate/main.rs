@@ -67,7 +67,8 @@ fn main() -> Result<()> {
         print!("{}", text.step(token).map_err(Error::other)?.unwrap_or_default());
         std::io::stdout().flush().map_err(Error::other)?;
     }
-    let (first, traces) = (first.unwrap_or_default(), jit::report().function("step").map_or(0, |own| own.traces));
+    let (first, traces) =
+        (first.unwrap_or_default(), jit::report().function("step").map_or(0, |function| function.traces));
     let rate = count.saturating_sub(1) as f64 / (start.elapsed() - first).as_secs_f64();
     println!("\n\n{count} tokens: the first after {first:.2?}, then {rate:.1} a second; traces: {traces}");
     Ok(())

@@ -60,7 +60,7 @@ fn main() -> Result<()> {
         let (prompt, mut answer) = (text.prompt(&[question.to_string()])?, text.encode(answer)?);
         let tokens = [&prompt[..], &answer].concat();
         answer.extend(text.stop_tokens.first());
-        let [tokens, answer] = [tokens, answer].map(|own| Tensor::from_slice(&own, [own.len()]).cast(DType::I64));
+        let [tokens, answer] = [tokens, answer].map(|ids| Tensor::from_slice(&ids, [ids.len()]).cast(DType::I64));
         let loss = train_step(&model, &adapters, &opt, &tokens.unsqueeze(0), &answer)?;
         println!("step {step}: loss {:.3}", loss.item::<f32>()?);
     }

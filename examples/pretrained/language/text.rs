@@ -54,7 +54,7 @@ impl Text {
             }
         };
         let [tokens, merges] = ["tokens", "merges"]
-            .map(|name| Vec::from_iter(list(name).iter().map(|own| own.as_str().unwrap_or_default())));
+            .map(|name| Vec::from_iter(list(name).iter().map(|entry| entry.as_str().unwrap_or_default())));
         // Of GGUF's types of token, 3 is a control token and 4 one that was added.
         let added = tokens.iter().zip(list("token_type")).enumerate().filter_map(|(id, (token, kind))| {
             let is_control = kind.as_usize().filter(|kind| [3, 4].contains(kind))? == 3;

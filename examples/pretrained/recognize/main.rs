@@ -41,7 +41,8 @@ fn main() -> Result<()> {
     };
     let labels = labels.map(read).transpose()?.unwrap_or_default();
 
-    let [mean, deviation] = [[0.485f32, 0.456, 0.406], [0.229, 0.224, 0.225]].map(|own| Tensor::from_slice(&own, [3]));
+    let [mean, deviation] =
+        [[0.485f32, 0.456, 0.406], [0.229, 0.224, 0.225]].map(|numbers| Tensor::from_slice(&numbers, [3]));
     let x = (Tensor::from_vec(pixels, [1, 224, 224, 3]) / 255.0 - mean) / deviation;
     let (chances, classes) = classifier::pretrained(&model)?.call(&x.permute([0, 3, 1, 2])).softmax(-1).topk(-1, 5);
     for (chance, class) in chances.to_vec::<f32>()?.into_iter().zip(classes.to_vec::<i64>()?) {

@@ -7,8 +7,8 @@ use syn::{BinOp, Block, Expr, ExprWhile, Ident, Lifetime, Pat};
 /// The whole variables on the left of an assignment.
 pub fn targets(left: &Expr) -> Vec<Ident> {
     match left {
-        Expr::Path(own) => own.path.get_ident().filter(|name| *name != "self").cloned().into_iter().collect(),
-        Expr::Paren(own) => targets(&own.expr),
+        Expr::Path(syntax) => syntax.path.get_ident().filter(|name| *name != "self").cloned().into_iter().collect(),
+        Expr::Paren(syntax) => targets(&syntax.expr),
         Expr::Tuple(syn::ExprTuple { elems, .. }) | Expr::Array(syn::ExprArray { elems, .. }) => {
             elems.iter().flat_map(targets).collect()
         }
@@ -19,7 +19,7 @@ pub fn targets(left: &Expr) -> Vec<Ident> {
 pub fn bound_by(pattern: &Pat) -> Vec<Ident> {
     let mut effects = Effects::default();
     effects.visit_pat(pattern);
-    effects.own
+    effects.declared
 }
 
 /// What a block does to the code around it.
@@ -29,7 +29,7 @@ pub struct Effects {
     pub leaves: bool,
     pub tries: bool,
     /// The variables of its own that are in scope, and its loops and labels around the present place.
-    own: Vec<Ident>,
+    declared: Vec<Ident>,
     loops: usize,
     labels: Vec<Lifetime>,
 }
@@ -45,37 +45,37 @@ impl Effects {
     pub fn of_blocks(expression: &Expr) -> Self {
         let mut effects = Self::default();
         match expression {
-            Expr::If(own) => {
-                effects.visit_block(&own.then_branch);
-                own.else_branch.iter().for_each(|(_, other)| effects.visit_expr(other));
+            Expr::If(syntax) => {
+                effects.visit_block(&syntax.then_branch);
+                syntax.else_branch.iter().for_each(|(_, other)| effects.visit_expr(other));
             }
-            Expr::While(own) => {
-                effects.visit_expr(&own.cond);
-                effects.visit_block(&own.body);
+            Expr::While(syntax) => {
+                effects.visit_expr(&syntax.cond);
+                effects.visit_block(&syntax.body);
             }
-            Expr::ForLoop(own) => {
-                effects.visit_pat(&own.pat);
-                effects.visit_block(&own.body);
+            Expr::ForLoop(syntax) => {
+                effects.visit_pat(&syntax.pat);
+                effects.visit_block(&syntax.body);
             }
-            Expr::Loop(own) => effects.visit_block(&own.body),
+            Expr::Loop(syntax) => effects.visit_block(&syntax.body),
             _ => {}
         }
         effects
     }
 
     fn scoped(&mut self, label: Option<&syn::Label>, is_loop: bool, visit: impl FnOnce(&mut Self)) {
-        let before = (self.own.len(), self.loops, self.labels.len());
+        let before = (self.declared.len(), self.loops, self.labels.len());
         self.loops += usize::from(is_loop);
         self.labels.extend(label.map(|label| label.name.clone()));
         visit(self);
-        self.own.truncate(before.0);
+        self.declared.truncate(before.0);
         self.loops = before.1;
         self.labels.truncate(before.2);
     }
 
     fn assign(&mut self, left: &Expr) {
         for name in targets(left) {
-            if !self.own.contains(&name) && !self.assigned.contains(&name) {
+            if !self.declared.contains(&name) && !self.assigned.contains(&name) {
                 self.assigned.push(name);
             }
         }
@@ -86,7 +86,7 @@ impl Visit<'_> for Effects {
     fn visit_item(&mut self, _: &syn::Item) {}
 
     fn visit_pat_ident(&mut self, pattern: &syn::PatIdent) {
-        self.own.push(pattern.ident.clone());
+        self.declared.push(pattern.ident.clone());
         visit::visit_pat_ident(self, pattern);
     }
 
@@ -119,19 +119,19 @@ impl Visit<'_> for Effects {
             | Expr::Loop(syn::ExprLoop { label, .. }) => {
                 return self.scoped(label.as_ref(), true, inside);
             }
-            Expr::Block(own) => return self.scoped(own.label.as_ref(), false, inside),
+            Expr::Block(syntax) => return self.scoped(syntax.label.as_ref(), false, inside),
             Expr::If(_) => return self.scoped(None, false, inside),
             Expr::Break(syn::ExprBreak { label, .. }) | Expr::Continue(syn::ExprContinue { label, .. }) => {
                 self.leaves |= label.as_ref().map_or(self.loops == 0, |label| !self.labels.contains(label));
             }
             Expr::Return(_) | Expr::Await(_) => self.leaves = true,
             Expr::Try(_) => self.tries = true,
-            Expr::Assign(own) => self.assign(&own.left),
-            Expr::Binary(own) => {
+            Expr::Assign(syntax) => self.assign(&syntax.left),
+            Expr::Binary(syntax) => {
                 if let AddAssign(_) | SubAssign(_) | MulAssign(_) | DivAssign(_) | RemAssign(_) | BitXorAssign(_)
-                | BitAndAssign(_) | BitOrAssign(_) | ShlAssign(_) | ShrAssign(_) = own.op
+                | BitAndAssign(_) | BitOrAssign(_) | ShlAssign(_) | ShrAssign(_) = syntax.op
                 {
-                    self.assign(&own.left);
+                    self.assign(&syntax.left);
                 }
             }
             _ => {}
@@ -139,7 +139,7 @@ impl Visit<'_> for Effects {
         inside(self);
     }
 
-    fn visit_macro(&mut self, own: &syn::Macro) {
+    fn visit_macro(&mut self, syntax: &syn::Macro) {
         fn holds(tokens: TokenStream, wanted: &dyn Fn(&str) -> bool) -> bool {
             tokens.into_iter().any(|token| match token {
                 proc_macro2::TokenTree::Group(group) => holds(group.stream(), wanted),
@@ -147,8 +147,8 @@ impl Visit<'_> for Effects {
             })
         }
         // Those of `anyhow` and its kin return. Inside a closure they would do the same, but only if its result fits.
-        let returns = own.path.segments.last().is_some_and(|last| last.ident == "bail" || last.ident == "ensure");
-        self.tries |= returns || holds(own.tokens.clone(), &|token| token == "?");
-        self.leaves |= holds(own.tokens.clone(), &|token| ["return", "break", "continue"].contains(&token));
+        let returns = syntax.path.segments.last().is_some_and(|last| last.ident == "bail" || last.ident == "ensure");
+        self.tries |= returns || holds(syntax.tokens.clone(), &|token| token == "?");
+        self.leaves |= holds(syntax.tokens.clone(), &|token| ["return", "break", "continue"].contains(&token));
     }
 }

@@ -38,9 +38,9 @@ impl Visit<'_> for Search {
 
     fn visit_expr(&mut self, expression: &Expr) {
         let is_open = match expression {
-            Expr::If(own) => !is_plain(&own.cond),
-            Expr::While(own) => !is_plain(&own.cond),
-            Expr::ForLoop(own) => !is_plain_source(&own.expr),
+            Expr::If(syntax) => !is_plain(&syntax.cond),
+            Expr::While(syntax) => !is_plain(&syntax.cond),
+            Expr::ForLoop(syntax) => !is_plain_source(&syntax.expr),
             Expr::Closure(_) => return,
             _ => false,
         };
@@ -75,11 +75,11 @@ fn mentions(tokens: TokenStream, names: &[Ident]) -> bool {
 fn holds_value(matched: &Expr, has_bindings: bool) -> bool {
     match matched {
         Expr::Path(_) | Expr::Lit(_) => has_bindings,
-        Expr::Field(own) => holds_value(&own.base, has_bindings),
+        Expr::Field(syntax) => holds_value(&syntax.base, has_bindings),
         Expr::Paren(syn::ExprParen { expr, .. }) | Expr::Unary(syn::ExprUnary { expr, .. }) => {
             holds_value(expr, has_bindings)
         }
-        Expr::Reference(own) => holds_value(&own.expr, false),
+        Expr::Reference(syntax) => holds_value(&syntax.expr, false),
         _ => true,
     }
 }
@@ -87,8 +87,8 @@ fn holds_value(matched: &Expr, has_bindings: bool) -> bool {
 /// The same for the `let`s in a condition.
 fn holds_value_in(condition: &Expr) -> bool {
     match condition {
-        Expr::Let(own) => holds_value(&own.expr, !bound_by(&own.pat).is_empty()),
-        Expr::Binary(own) => holds_value_in(&own.left) || holds_value_in(&own.right),
+        Expr::Let(syntax) => holds_value(&syntax.expr, !bound_by(&syntax.pat).is_empty()),
+        Expr::Binary(syntax) => holds_value_in(&syntax.left) || holds_value_in(&syntax.right),
         _ => false,
     }
 }
@@ -96,8 +96,8 @@ fn holds_value_in(condition: &Expr) -> bool {
 /// The names that the `let`s in a condition bind.
 fn bound_in(condition: &Expr) -> Vec<Ident> {
     match condition {
-        Expr::Let(own) => bound_by(&own.pat),
-        Expr::Binary(own) => [bound_in(&own.left), bound_in(&own.right)].concat(),
+        Expr::Let(syntax) => bound_by(&syntax.pat),
+        Expr::Binary(syntax) => [bound_in(&syntax.left), bound_in(&syntax.right)].concat(),
         _ => Vec::new(),
     }
 }
@@ -105,23 +105,23 @@ fn bound_in(condition: &Expr) -> Vec<Ident> {
 /// Makes an expression use clones of the variables that it would move, which a loop still needs.
 fn clone_moved(expression: &mut Expr) {
     match expression {
-        Expr::Path(own)
-            if own.path.get_ident().is_some_and(|name| !name.to_string().starts_with(char::is_uppercase)) =>
+        Expr::Path(syntax)
+            if syntax.path.get_ident().is_some_and(|name| !name.to_string().starts_with(char::is_uppercase)) =>
         {
-            *expression = parse_quote!(::core::clone::Clone::clone(&#own));
+            *expression = parse_quote!(::core::clone::Clone::clone(&#syntax));
         }
         Expr::Paren(syn::ExprParen { expr, .. }) | Expr::Unary(syn::ExprUnary { expr, .. }) => clone_moved(expr),
-        Expr::Binary(own) => [&mut own.left, &mut own.right].into_iter().for_each(|side| clone_moved(side)),
+        Expr::Binary(syntax) => [&mut syntax.left, &mut syntax.right].into_iter().for_each(|side| clone_moved(side)),
         Expr::Tuple(syn::ExprTuple { elems: all, .. })
         | Expr::Array(syn::ExprArray { elems: all, .. })
         | Expr::Call(syn::ExprCall { args: all, .. }) => all.iter_mut().for_each(clone_moved),
-        Expr::MethodCall(own) => {
-            own.args.iter_mut().for_each(clone_moved);
-            if !matches!(*own.receiver, Expr::Path(_)) {
-                clone_moved(&mut own.receiver);
+        Expr::MethodCall(syntax) => {
+            syntax.args.iter_mut().for_each(clone_moved);
+            if !matches!(*syntax.receiver, Expr::Path(_)) {
+                clone_moved(&mut syntax.receiver);
             }
         }
-        Expr::Struct(own) => own.fields.iter_mut().for_each(|field| {
+        Expr::Struct(syntax) => syntax.fields.iter_mut().for_each(|field| {
             field.colon_token = Some(Default::default());
             clone_moved(&mut field.expr);
         }),
@@ -164,7 +164,7 @@ impl Place<'_> {
 
     /// The value for a `break` or a `continue`.
     fn jump(&self, label: Option<&Lifetime>, method: TokenStream) -> Option<TokenStream> {
-        let depth = self.loops.iter().rposition(|(own, _)| label.is_none() || own.as_ref() == label)?;
+        let depth = self.loops.iter().rposition(|(other, _)| label.is_none() || other.as_ref() == label)?;
         let (exit, state) = (Self::exit(depth), self.state(depth, &self.loops[depth].1));
         Some(self.escape(depth + 1, quote!((#exit.#method(), #state))))
     }
@@ -205,7 +205,7 @@ impl Converter {
     fn block(&mut self, statements: &[Stmt], next: Option<&TokenStream>, place: &Place) -> Option<TokenStream> {
         // Items are in scope in the whole of their block.
         let (items, others): (Vec<_>, Vec<_>) =
-            statements.iter().cloned().partition(|own| matches!(own, Stmt::Item(_)));
+            statements.iter().cloned().partition(|syntax| matches!(syntax, Stmt::Item(_)));
         let statements = &[items, others].concat();
         let first = statements.iter().position(leaves).unwrap_or(statements.len());
         let mut plain = statements[..first].to_vec();
@@ -213,8 +213,9 @@ impl Converter {
         let Some(jumping) = statements.get(first) else {
             return Some(next.map_or_else(|| quote!({ #(#plain)* }), |next| quote!({ { #(#plain)* }; #next })));
         };
-        let bound =
-            plain.iter().flat_map(|own| if let Stmt::Local(local) = own { bound_by(&local.pat) } else { Vec::new() });
+        let bound = plain
+            .iter()
+            .flat_map(|syntax| if let Stmt::Local(local) = syntax { bound_by(&local.pat) } else { Vec::new() });
         let (Stmt::Expr(expression, semicolon), true) = (jumping, self.unset.is_empty()) else { return None };
         (!place.is_hidden_by(&Vec::from_iter(bound), next)).then_some(())?;
         let rest = match &statements[first + 1..] {
@@ -223,7 +224,7 @@ impl Converter {
             rest => Some(self.clone().block(rest, next, place)?),
         };
         let last = self.jumping(expression, rest.as_ref(), place)?;
-        let declares = plain.iter().any(|own| matches!(own, Stmt::Local(_) | Stmt::Item(_)));
+        let declares = plain.iter().any(|syntax| matches!(syntax, Stmt::Local(_) | Stmt::Item(_)));
         (!(declares && place.is_moved_into(&last, next))).then_some(())?;
         Some(quote!({ #(#plain)* #last })).filter(|block| block.to_string().len() <= MAX_BYTES)
     }
@@ -234,7 +235,7 @@ impl Converter {
     }
 
     fn converted(&mut self, expression: &Expr) -> Option<Expr> {
-        let mut expression = Some(expression.clone()).filter(|own| !Effects::of(own).leaves)?;
+        let mut expression = Some(expression.clone()).filter(|syntax| !Effects::of(syntax).leaves)?;
         self.visit_expr_mut(&mut expression);
         Some(expression)
     }
@@ -242,8 +243,8 @@ impl Converter {
     /// The same for one that may jump.
     fn jumping(&mut self, expression: &Expr, next: Option<&TokenStream>, place: &Place) -> Option<TokenStream> {
         match expression {
-            Expr::Return(own) => {
-                let (result, mut value) = (place.result?, self.converted(own.expr.as_ref()?)?);
+            Expr::Return(syntax) => {
+                let (result, mut value) = (place.result?, self.converted(syntax.expr.as_ref()?)?);
                 if place.loops.is_empty() {
                     return Some(value.into_token_stream());
                 }
@@ -251,20 +252,22 @@ impl Converter {
                 let question = self.error.as_ref().map(|_| quote!(?));
                 Some(self.succeed(place.escape(0, quote!({ let __result: #result = #value; __result #question }))))
             }
-            Expr::Break(own) if own.expr.is_none() => Some(self.succeed(place.jump(own.label.as_ref(), quote!(stop))?)),
-            Expr::Continue(own) => Some(self.succeed(place.jump(own.label.as_ref(), quote!(next))?)),
-            Expr::Block(own) if own.label.is_none() => self.block(&own.block.stmts, next, place),
-            Expr::If(own) => self.choice(own, next, place),
-            Expr::Match(own) => {
-                let value = self.converted(&own.expr)?;
+            Expr::Break(syntax) if syntax.expr.is_none() => {
+                Some(self.succeed(place.jump(syntax.label.as_ref(), quote!(stop))?))
+            }
+            Expr::Continue(syntax) => Some(self.succeed(place.jump(syntax.label.as_ref(), quote!(next))?)),
+            Expr::Block(syntax) if syntax.label.is_none() => self.block(&syntax.block.stmts, next, place),
+            Expr::If(syntax) => self.choice(syntax, next, place),
+            Expr::Match(syntax) => {
+                let value = self.converted(&syntax.expr)?;
                 let arm = |syn::Arm { attrs, pat, guard, body, .. }: &syn::Arm| {
                     let guard = guard.as_ref().map(|(word, guard)| quote!(#word #guard));
                     let body = self.arm(body, next, place).filter(|_| !place.is_hidden_by(&bound_by(pat), next))?;
-                    let holds = holds_value(&own.expr, !bound_by(pat).is_empty());
+                    let holds = holds_value(&syntax.expr, !bound_by(pat).is_empty());
                     (!(holds && place.is_moved_into(&body, next))).then_some(())?;
                     Some(quote!(#(#attrs)* #pat #guard => #body,))
                 };
-                let arms = own.arms.iter().map(arm).collect::<Option<Vec<_>>>()?;
+                let arms = syntax.arms.iter().map(arm).collect::<Option<Vec<_>>>()?;
                 Some(quote!(match #value { #(#arms)* }))
             }
             Expr::Loop(_) | Expr::While(_) | Expr::ForLoop(_) => {
@@ -294,23 +297,24 @@ impl Converter {
         }
     }
 
-    fn choice(&mut self, own: &ExprIf, next: Option<&TokenStream>, place: &Place) -> Option<TokenStream> {
+    fn choice(&mut self, syntax: &ExprIf, next: Option<&TokenStream>, place: &Place) -> Option<TokenStream> {
         let condition =
-            self.converted(&own.cond).filter(|condition| !place.is_hidden_by(&bound_in(condition), next))?;
-        let taken = self.clone().block(&own.then_branch.stmts, next, place)?;
-        (!(holds_value_in(&own.cond) && place.is_moved_into(&taken, next))).then_some(())?;
-        let other = match &own.else_branch {
+            self.converted(&syntax.cond).filter(|condition| !place.is_hidden_by(&bound_in(condition), next))?;
+        let taken = self.clone().block(&syntax.then_branch.stmts, next, place)?;
+        (!(holds_value_in(&syntax.cond) && place.is_moved_into(&taken, next))).then_some(())?;
+        let other = match &syntax.else_branch {
             Some((_, other)) => self.arm(other, next, place)?,
             None => self.clone().block(&[], next, place)?,
         };
-        if is_plain(&own.cond) {
+        if is_plain(&syntax.cond) {
             return Some(quote!(if #condition #taken else #other));
         }
         let native = quote!(if __taken #taken else #other);
         let (takes, result) = (takes(&native), self.annotation(place));
         let note = (!place.loops.is_empty())
             .then(|| quote!(::sporecast::jit::convert::Condition::note(&__condition, &__kind);));
-        let call = quote_spanned!(own.if_token.span=> ::sporecast::jit::convert::Branch::branch(__condition, __block));
+        let call =
+            quote_spanned!(syntax.if_token.span=> ::sporecast::jit::convert::Branch::branch(__condition, __block));
         Some(quote!({
             let __condition = #condition;
             #note
@@ -324,9 +328,9 @@ impl Converter {
     fn run_loop(&mut self, expression: &Expr, place: &Place, escaping: TokenStream) -> Option<TokenStream> {
         let variables = self.threaded(&Effects::of_blocks(expression), &self.unset)?;
         let (label, body, span) = match expression {
-            Expr::Loop(own) => (&own.label, own.body.clone(), own.loop_token.span),
-            Expr::ForLoop(own) if !place.is_hidden_by(&bound_by(&own.pat), None) => {
-                (&own.label, own.body.clone(), own.for_token.span)
+            Expr::Loop(syntax) => (&syntax.label, syntax.body.clone(), syntax.loop_token.span),
+            Expr::ForLoop(syntax) if !place.is_hidden_by(&bound_by(&syntax.pat), None) => {
+                (&syntax.label, syntax.body.clone(), syntax.for_token.span)
             }
             Expr::While(syn::ExprWhile { label, cond, body, while_token, .. }) => {
                 let word = syn::Token![if](while_token.span);
@@ -334,8 +338,11 @@ impl Converter {
             }
             _ => return None,
         };
-        let source =
-            if let Expr::ForLoop(own) = expression { Some((&own.pat, self.converted(&own.expr)?)) } else { None };
+        let source = if let Expr::ForLoop(syntax) = expression {
+            Some((&syntax.pat, self.converted(&syntax.expr)?))
+        } else {
+            None
+        };
         let (mut inner, exit, given) = (place.clone(), Place::exit(place.loops.len()), state(&variables));
         inner.loops.push((label.as_ref().map(|label| label.name.clone()), variables.clone()));
         let end_of_step = self.succeed(inner.jump(None, quote!(next))?);

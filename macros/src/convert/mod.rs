@@ -13,7 +13,7 @@ use syn::{BinOp, Block, Expr, ExprForLoop, ExprIf, ExprWhile, Ident, Type, UnOp,
 
 pub fn convert(block: &mut Block, result: &Type) {
     let is_result =
-        matches!(result, Type::Path(own) if own.path.segments.last().is_some_and(|last| last.ident == "Result"));
+        matches!(result, Type::Path(syntax) if syntax.path.segments.last().is_some_and(|last| last.ident == "Result"));
     let error = is_result.then(|| quote!(<#result as ::sporecast::jit::Return>::Error));
     let mut converter = Converter { error, unset: Vec::new(), in_closure: None };
     match converter.clone().function(block, result) {
@@ -36,9 +36,9 @@ struct Converter {
 fn is_plain(condition: &Expr) -> bool {
     use BinOp::*;
     match condition {
-        Expr::Binary(own) => matches!(own.op, And(_) | Or(_) | Eq(_) | Ne(_) | Lt(_) | Le(_) | Gt(_) | Ge(_)),
-        Expr::Unary(own) => matches!(own.op, UnOp::Not(_)) && is_plain(&own.expr),
-        Expr::Paren(own) => is_plain(&own.expr),
+        Expr::Binary(syntax) => matches!(syntax.op, And(_) | Or(_) | Eq(_) | Ne(_) | Lt(_) | Le(_) | Gt(_) | Ge(_)),
+        Expr::Unary(syntax) => matches!(syntax.op, UnOp::Not(_)) && is_plain(&syntax.expr),
+        Expr::Paren(syntax) => is_plain(&syntax.expr),
         other => matches!(other, Expr::Let(_) | Expr::Lit(_)),
     }
 }
@@ -60,12 +60,13 @@ fn is_plain_source(source: &Expr) -> bool {
         "values",
     ];
     match source {
-        Expr::Range(own) => {
-            own.start.is_none() || own.end.as_deref().is_none_or(|end| matches!(end, Expr::Lit(_) | Expr::Cast(_)))
+        Expr::Range(syntax) => {
+            syntax.start.is_none()
+                || syntax.end.as_deref().is_none_or(|end| matches!(end, Expr::Lit(_) | Expr::Cast(_)))
         }
-        Expr::MethodCall(own) => ADAPTERS.iter().any(|name| own.method == name),
-        Expr::Reference(own) => own.mutability.is_some() || is_plain_source(&own.expr),
-        Expr::Paren(own) => is_plain_source(&own.expr),
+        Expr::MethodCall(syntax) => ADAPTERS.iter().any(|name| syntax.method == name),
+        Expr::Reference(syntax) => syntax.mutability.is_some() || is_plain_source(&syntax.expr),
+        Expr::Paren(syntax) => is_plain_source(&syntax.expr),
         other => matches!(other, Expr::Array(_) | Expr::Repeat(_) | Expr::Macro(_)),
     }
 }
@@ -108,15 +109,15 @@ impl VisitMut for Converter {
         visit_mut::visit_local_mut(self, local);
         let names = bound_by(&local.pat);
         self.unset.retain(|name| !names.contains(name));
-        self.in_closure.iter_mut().for_each(|own| own.extend(names.clone()));
+        self.in_closure.iter_mut().for_each(|declared| declared.extend(names.clone()));
         self.unset.extend(names.into_iter().filter(|_| local.init.is_none()));
     }
 
-    fn visit_expr_if_mut(&mut self, own: &mut ExprIf) {
-        self.visit_expr_mut(&mut own.cond);
+    fn visit_expr_if_mut(&mut self, syntax: &mut ExprIf) {
+        self.visit_expr_mut(&mut syntax.cond);
         let before = self.unset.clone();
-        self.visit_block_mut(&mut own.then_branch);
-        if let Some((_, other)) = &mut own.else_branch {
+        self.visit_block_mut(&mut syntax.then_branch);
+        if let Some((_, other)) = &mut syntax.else_branch {
             self.unset = before;
             self.visit_expr_mut(other);
             // Only a block or another `if` may follow `else`.
@@ -130,21 +131,21 @@ impl VisitMut for Converter {
         if let Some(converted) = self.clone().loop_with_jumps(expression) {
             return *expression = converted;
         }
-        if let Expr::ForLoop(own) = expression
-            && !is_plain_source(&own.expr)
+        if let Expr::ForLoop(syntax) = expression
+            && !is_plain_source(&syntax.expr)
         {
             let (effects, unset) = (Effects::of_blocks(expression), self.unset.clone());
             let assigned = self.threaded(&effects, &unset).filter(|_| !effects.leaves);
             visit_mut::visit_expr_mut(self, expression);
-            if let (Expr::ForLoop(own), Some(assigned)) = (&*expression, assigned) {
-                *expression = self.each(own, &assigned);
+            if let (Expr::ForLoop(syntax), Some(assigned)) = (&*expression, assigned) {
+                *expression = self.each(syntax, &assigned);
             }
             return;
         }
         let (Expr::If(ExprIf { cond, .. }) | Expr::While(ExprWhile { cond, .. })) = &*expression else {
             visit_mut::visit_expr_mut(self, expression);
-            if let Expr::Assign(own) = expression {
-                self.unset.retain(|name| !targets(&own.left).contains(name));
+            if let Expr::Assign(syntax) = expression {
+                self.unset.retain(|name| !targets(&syntax.left).contains(name));
             }
             return;
         };
@@ -158,10 +159,10 @@ impl VisitMut for Converter {
             {
                 **cond = plain(cond);
             }
-            Expr::If(own) => *expression = self.branch(own, &effects.assigned, &unset),
-            Expr::While(own) => {
+            Expr::If(syntax) => *expression = self.branch(syntax, &effects.assigned, &unset),
+            Expr::While(syntax) => {
                 effects.assigned.retain(|name| !unset.contains(name));
-                *expression = self.repeat(own, &effects.assigned);
+                *expression = self.repeat(syntax, &effects.assigned);
             }
             _ => {}
         }
@@ -171,7 +172,8 @@ impl VisitMut for Converter {
 impl Converter {
     /// The variables that a loop's closure takes and gives back, if it can be one.
     fn threaded(&self, effects: &Effects, unset: &[Ident]) -> Option<Vec<Ident>> {
-        let is_own = |name| self.in_closure.as_ref().is_none_or(|own| own.contains(name)) && !unset.contains(name);
+        let is_own =
+            |name| self.in_closure.as_ref().is_none_or(|declared| declared.contains(name)) && !unset.contains(name);
         (effects.assigned.iter().all(is_own) && !(effects.tries && self.error.is_none()))
             .then(|| effects.assigned.clone())
     }
@@ -184,10 +186,10 @@ impl Converter {
         }
     }
 
-    fn each(&self, own: &ExprForLoop, assigned: &[Ident]) -> Expr {
-        let (pattern, body, given, taken) = (&own.pat, &own.body, state(assigned), taken(assigned));
-        let ((error, question), items, traits) = (self.failure(), items(&own.expr), traits());
-        let each = quote_spanned!(own.for_token.span=> each);
+    fn each(&self, syntax: &ExprForLoop, assigned: &[Ident]) -> Expr {
+        let (pattern, body, given, taken) = (&syntax.pat, &syntax.body, state(assigned), taken(assigned));
+        let ((error, question), items, traits) = (self.failure(), items(&syntax.expr), traits());
+        let each = quote_spanned!(syntax.for_token.span=> each);
         parse_quote!({
             #traits
             #[allow(unused_mut, unused_assignments, unreachable_code, clippy::all)]
@@ -200,9 +202,9 @@ impl Converter {
         })
     }
 
-    fn branch(&self, own: &ExprIf, assigned: &[Ident], unset: &[Ident]) -> Expr {
-        let (condition, span) = (&own.cond, own.if_token.span);
-        let native = ExprIf { attrs: Vec::new(), cond: parse_quote!(__taken), ..own.clone() };
+    fn branch(&self, syntax: &ExprIf, assigned: &[Ident], unset: &[Ident]) -> Expr {
+        let (condition, span) = (&syntax.cond, syntax.if_token.span);
+        let native = ExprIf { attrs: Vec::new(), cond: parse_quote!(__taken), ..syntax.clone() };
         let take =
             |name: &Ident| if unset.contains(name) { quote!(let mut #name;) } else { quote!(let mut #name = #name;) };
         let (taken, given) = (assigned.iter().map(take), state(assigned));
@@ -225,11 +227,10 @@ impl Converter {
         })
     }
 
-    fn repeat(&self, own: &ExprWhile, assigned: &[Ident]) -> Expr {
-        let (condition, body, given) = (&own.cond, &own.body, state(assigned));
+    fn repeat(&self, syntax: &ExprWhile, assigned: &[Ident]) -> Expr {
+        let (condition, body, given) = (&syntax.cond, &syntax.body, state(assigned));
         let (taken, (error, question)) = (taken(assigned), self.failure());
-        let call =
-            quote_spanned!(own.while_token.span=> ::sporecast::jit::convert::Repeat::repeat(__first, __state, __block));
+        let call = quote_spanned!(syntax.while_token.span=> ::sporecast::jit::convert::Repeat::repeat(__first, __state, __block));
         parse_quote!({
             let __first = #condition;
             let __state = #given;

@@ -100,14 +100,17 @@ pub(super) struct PutRows {
 }
 
 pub(super) fn put_rows(level: Level, inputs: &[Operand], output: Operand) -> PutRows {
-    let [from, to] =
-        [inputs[2], output].map(|own| Operand { shape: &own.shape[1..], strides: &own.strides[1..], ..own });
+    let [from, to] = [inputs[2], output].map(|operand| Operand {
+        shape: &operand.shape[1..],
+        strides: &operand.strides[1..],
+        ..operand
+    });
     PutRows {
         base: copy::prepare(level, inputs[0], output),
         row: copy::prepare(level, from, to),
         len: output.shape[0],
         count: inputs[1].len(),
-        steps: [inputs[1], inputs[2], output].map(|own| own.strides[0] * own.dtype.size() as isize),
+        steps: [inputs[1], inputs[2], output].map(|operand| operand.strides[0] * operand.dtype.size() as isize),
     }
 }
 

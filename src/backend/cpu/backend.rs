@@ -75,7 +75,7 @@ impl Backend for Host {
         conv::preferred_order(Level::chosen(), images, weights, groups)
     }
 
-    fn most_region_buffers(&self) -> Option<usize> {
+    fn max_region_buffers(&self) -> Option<usize> {
         None
     }
 

@@ -2,7 +2,7 @@
 //! bring an operand into the layout and type that their loops expect.
 
 use super::kernel::{Address, Kernel, Operand};
-use super::loops::{self, Loop, Source};
+use super::loops::{self, Loop, LoopInput};
 use super::memory::Block;
 use super::simd::Level;
 use super::{copy, threads};
@@ -112,8 +112,8 @@ impl Kernel for Map {
         threads::run(tasks, &|task| {
             let part = threads::share(self.len, task, tasks);
             let skip = |address: Address, dtype: DType| address.offset((part.start * dtype.size()) as isize);
-            let constant = Source::scalar(Address::of(&self.constant));
-            let sources = [Source::array(skip(inputs[0], self.from)), constant, Source::UNUSED];
+            let constant = LoopInput::scalar(Address::of(&self.constant));
+            let sources = [LoopInput::array(skip(inputs[0], self.from)), constant, LoopInput::UNUSED];
             // SAFETY: the part is within both arrays, and no other task has it.
             unsafe { (self.run)(self.level, skip(outputs[0], self.to), &sources, part.len()) };
         });

@@ -28,7 +28,7 @@ impl Kernel for Exchange {
     unsafe fn run(&self, inputs: &[Address], outputs: &[Address]) -> Result<()> {
         let [sent, wanted] = &self.types;
         let len = sent.len().constant().unwrap_or(0) as usize * sent.dtype.size();
-        let own = match self.collective.exchange {
+        let array = match self.collective.exchange {
             // The operand, which is the result of the bucket's beginning, only puts the two in order.
             ir::Exchange::End(_) => Array::filled(Device::CPU, Number::Int(0), sent.clone())?,
             // The exchange may outlast this step, so it gets memory of its own.
@@ -39,7 +39,7 @@ impl Kernel for Exchange {
                 Array::from_bytes(Device::CPU, sent.clone(), bytes)?
             },
         };
-        let result = world::communicate(self.collective, &own)?;
+        let result = world::communicate(self.collective, &array)?;
         ensure!(result.ty() == wanted, Distributed, "a collective gave {} where {wanted} belongs", result.ty());
         if let ir::Exchange::Begin(_) = self.collective.exchange {
             return Ok(());

@@ -2,7 +2,7 @@
 
 use super::gemm::{self, Matrix};
 use super::kernel::Address;
-use super::loops::Source;
+use super::loops::LoopInput;
 use super::prepare::{Geometry, prepare};
 use super::simd::Level;
 use super::storage::Storage;
@@ -17,7 +17,7 @@ use smallvec::{SmallVec, smallvec};
 use std::sync::Arc;
 
 /// Up to here, one call of a loop is quicker than planning tiles and threads.
-const MOST_DIRECT: usize = 1 << 14;
+const MAX_DIRECT: usize = 1 << 14;
 
 fn number(size: &Size) -> i64 {
     size.constant().unwrap_or(0)
@@ -34,12 +34,12 @@ fn allocate(ty: Type, layout: Layout) -> Result<Array> {
 pub(super) unsafe fn run(op: &Op, operands: &[&Array], mut types: Types) -> Result<Arrays> {
     let flat = |array: &&Array| array.is_row_major() || array.layout.is_uniform();
     match op {
-        op if op.is_pointwise() && operands[0].len() <= MOST_DIRECT && operands.iter().all(flat) => {
+        op if op.is_pointwise() && operands[0].len() <= MAX_DIRECT && operands.iter().all(flat) => {
             Ok(smallvec![run_flat(op, operands, types.remove(0))?])
         }
         op if op.is_pointwise() || op.is_rowwise() => {
-            let own: SmallVec<[_; 3]> = operands.iter().map(|array| &array.ty).collect();
-            run_kernel(&Op::Region(Arc::new(Region::of(op, &own, &types))), operands, types)
+            let tys: SmallVec<[_; 3]> = operands.iter().map(|array| &array.ty).collect();
+            run_kernel(&Op::Region(Arc::new(Region::of(op, &tys, &types))), operands, types)
         }
         Op::Reduce(reduction, axes, _) if axes[0] + axes.len() == operands[0].ty.rank() => {
             let small = operands[0].small_reduction(*reduction, axes.len(), true);
@@ -74,7 +74,7 @@ impl Array {
         self.ty.dtype == DType::F32
             && self.is_row_major()
             && self.device() == Device::CPU
-            && (1..=MOST_DIRECT).contains(&self.len())
+            && (1..=MAX_DIRECT).contains(&self.len())
     }
 
     /// A unary or binary operation that `f32` accepts, if the arrays among the operands are small and of one shape.
@@ -88,8 +88,8 @@ impl Array {
         };
         let result = first.is_small().then(|| allocate(first.ty.clone(), Layout::ROW_MAJOR))?.ok()?;
         let [a, b] = operands.each_ref().map(|operand| match operand {
-            Small::Array(array) => Source::array(array.address()),
-            Small::Number(number) => Source::scalar(Address::of(number)),
+            Small::Array(array) => LoopInput::array(array.address()),
+            Small::Number(number) => LoopInput::scalar(Address::of(number)),
         });
         // SAFETY: each source is one element or as long as the result, which is new.
         unsafe { region::pointwise_loop(op, DType::F32)(Level::chosen(), result.address(), &[a, b, b], first.len()) };
@@ -114,15 +114,15 @@ impl Array {
         let ([rows, depth], [inner, columns]) = (&self.ty.shape[..], &other.ty.shape[..]) else { return None };
         let is_plain = other.ty.dtype == DType::F32 && other.device() == Device::CPU && inner == depth;
         let [rows, depth, columns] = [rows, depth, columns].map(|size| number(size) as usize);
-        (is_plain && self.is_small() && (1..=MOST_DIRECT).contains(&(self.len() * columns))).then_some(())?;
+        (is_plain && self.is_small() && (1..=MAX_DIRECT).contains(&(self.len() * columns))).then_some(())?;
         let strides =
-            other.layout.explicit_strides().map_or([columns as i64, 1], |own| [number(&own[0]), number(&own[1])]);
+            other.layout.explicit_strides().map_or([columns as i64, 1], |shape| [number(&shape[0]), number(&shape[1])]);
         let result = allocate(Type::new(DType::F32, &[rows.into(), columns.into()]), Layout::ROW_MAJOR).ok()?;
-        let [a, out] =
-            [(self, depth), (&result, columns)].map(|(own, len)| Matrix::<f32>::new(own.address(), [len as isize, 1]));
+        let [a, out] = [(self, depth), (&result, columns)]
+            .map(|(array, len)| Matrix::<f32>::new(array.address(), [len as isize, 1]));
         let b = Matrix::<f32>::new(
             other.address(),
-            if columns == 1 { [strides[0] as isize, 1] } else { strides.map(|own| own as isize) },
+            if columns == 1 { [strides[0] as isize, 1] } else { strides.map(|stride| stride as isize) },
         );
         let (level, sizes) = (Level::chosen(), gemm::Sizes { rows, depth, columns });
         let scratch = gemm::Scratch::new(gemm::scratch_len(level)).ok()?;
@@ -138,7 +138,7 @@ fn run_flat(op: &Op, operands: &[&Array], ty: Type) -> Result<Array> {
     let result = allocate(ty, Layout::ROW_MAJOR)?;
     let sources = std::array::from_fn(|index| {
         let array = operands[index.min(operands.len() - 1)];
-        Source { address: array.address(), scalar: !array.is_row_major() }
+        LoopInput { address: array.address(), scalar: !array.is_row_major() }
     });
     let pointwise = region::pointwise_loop(op, operands[operands.len() - 1].ty.dtype);
     let len = result.len();

@@ -93,9 +93,9 @@ impl Call<'_> {
 }
 
 pub(super) fn has_kernel(heavy: &Heavy, types: &[DType]) -> bool {
-    let own = || types.iter().copied();
-    KERNELS.find(heavy, own()).is_some()
-        || ROW_LOOPS.find(heavy, own()).is_some()
+    let each_type = || types.iter().copied();
+    KERNELS.find(heavy, each_type()).is_some()
+        || ROW_LOOPS.find(heavy, each_type()).is_some()
         || Kernels::find::<HostKernel>(heavy, types).is_some()
 }
 

@@ -4,7 +4,7 @@
 use super::chain::Chain;
 use super::gemm::{AnyMatrix, Factor, Matrix, Pair, Scratch, blocks, copy_panel, pairs_are_faster, sum_lanes};
 use super::kernel::{Address, Kernel, Operand};
-use super::simd::{Level, MOST_LANES, Vector, prefetch, registers, with_float, with_token};
+use super::simd::{Level, MAX_LANES, Vector, prefetch, registers, with_float, with_token};
 use super::threads;
 use crate::dtype::DType;
 use crate::error::Result;
@@ -57,7 +57,7 @@ impl Linear {
     pub fn new(level: Level, inputs: &[Operand]) -> Self {
         let (x, weight) = (inputs[0], inputs[1]);
         let (depth, [down, across]) = (x.shape[1], [weight.strides[0], weight.strides[1]]);
-        let are_whole = depth.is_multiple_of(2 * MOST_LANES) && down % 2 == 0 && across == 1;
+        let are_whole = depth.is_multiple_of(2 * MAX_LANES) && down % 2 == 0 && across == 1;
         let in_pairs = [x.dtype, weight.dtype] == [DType::BF16; 2] && are_whole && pairs_are_faster(level);
         let dense = Chain::dense(level, x, if in_pairs { DType::BF16 } else { DType::F32 });
         let (dtype, terms, down) =
@@ -81,7 +81,7 @@ impl Linear {
     /// # Safety
     /// The matrices are valid for the part, and `x` has contiguous rows.
     unsafe fn by_blocks(&self, whole: Part) -> Result<()> {
-        let pitch = self.terms.min(CHUNK).next_multiple_of(MOST_LANES);
+        let pitch = self.terms.min(CHUNK).next_multiple_of(MAX_LANES);
         let is_copied = self.strides[1] != 1 || self.dtype.is_half();
         let scratch = is_copied.then(|| Scratch::new(whole.columns * pitch)).transpose()?;
         for terms in blocks(self.terms, CHUNK) {
@@ -204,7 +204,7 @@ unsafe fn store<S: Simd, const ROWS: usize>(
 ) {
     let (lanes, mut totals) = (S::F32_LANES, [[0.0; COLUMNS]; 8]);
     for turn in 0..(ROWS * COLUMNS).div_ceil(lanes) {
-        let mut vectors = [sums[0][0].constant(0.0); MOST_LANES];
+        let mut vectors = [sums[0][0].constant(0.0); MAX_LANES];
         for (lane, vector) in vectors.iter_mut().enumerate() {
             if lane < lanes && turn * lanes + lane < ROWS * COLUMNS {
                 *vector = sums[(turn * lanes + lane) / COLUMNS][lane % COLUMNS];

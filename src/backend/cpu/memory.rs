@@ -10,7 +10,7 @@ use std::alloc::{Layout, alloc, dealloc};
 /// The alignment of every block: one cache line.
 pub(crate) const ALIGN: usize = 64;
 /// Smaller blocks are left to the allocator, which serves them quickly.
-const SMALLEST_KEPT: usize = 16 << 10;
+const MIN_KEPT: usize = 16 << 10;
 const MAX_BYTES_KEPT: usize = 256 << 20;
 const MAX_BLOCKS_KEPT: usize = 1024;
 
@@ -96,7 +96,7 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
-        let kept = SMALLEST_KEPT..=MAX_BYTES_KEPT / 2;
+        let kept = MIN_KEPT..=MAX_BYTES_KEPT / 2;
         let Some(allocation) =
             self.0.take_if(|allocation| allocation.is_reusable && kept.contains(&allocation.capacity))
         else {
@@ -113,7 +113,7 @@ impl Drop for Block {
 
 /// A spare allocation for so many bytes, or else the capacity to ask for.
 fn take_spare(bytes: usize) -> std::result::Result<Allocation, usize> {
-    if bytes < SMALLEST_KEPT {
+    if bytes < MIN_KEPT {
         return Err(bytes);
     }
     let (spare, kept) = &mut *SPARE.lock();

@@ -30,10 +30,10 @@ struct Chunk {
 /// Memory that starts at a cache line.
 pub(super) struct Piece {
     pub start: Address,
-    source: Source,
+    source: Provenance,
 }
 
-enum Source {
+enum Provenance {
     Own {
         _mapping: Mapping,
     },
@@ -80,7 +80,7 @@ impl Piece {
     /// They are small if it `is_sparse`: if only its start may ever be.
     pub fn alone(bytes: usize, is_sparse: bool) -> Option<Self> {
         let mapping = Mapping::new(bytes.checked_add(MAX_SKEW)?, is_sparse)?;
-        Some(Self { start: skewed(mapping.start), source: Source::Own { _mapping: mapping } })
+        Some(Self { start: skewed(mapping.start), source: Provenance::Own { _mapping: mapping } })
     }
 
     pub fn new(bytes: usize) -> Option<Self> {
@@ -94,13 +94,13 @@ impl Piece {
             chunks.last_mut().and_then(take)
         })?;
         let start = chunk.offset((bits.trailing_zeros() as usize * UNIT) as isize);
-        Some(Self { start: skewed(start), source: Source::Shared(chunk, bits) })
+        Some(Self { start: skewed(start), source: Provenance::Shared(chunk, bits) })
     }
 }
 
 impl Drop for Piece {
     fn drop(&mut self) {
-        if let Source::Shared(start, bits) = self.source {
+        if let Provenance::Shared(start, bits) = self.source {
             CHUNKS.lock().retain_mut(|chunk| {
                 chunk.taken &= if chunk.mapping.start.0 == start.0 { !bits } else { u128::MAX };
                 chunk.taken != 0
@@ -122,7 +122,9 @@ mod tests {
             let start = piece.start.0.addr();
             assert_eq!(start % super::super::memory::ALIGN, 0);
             assert!(
-                alive.iter().all(|(own, len)| own.start.0.addr() + len <= start || start + bytes <= own.start.0.addr())
+                alive
+                    .iter()
+                    .all(|(piece, len)| piece.start.0.addr() + len <= start || start + bytes <= piece.start.0.addr())
             );
             // SAFETY: this is the piece's last byte.
             unsafe { piece.start.0.add(bytes - 1).write(1) };

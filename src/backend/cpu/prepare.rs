@@ -26,7 +26,7 @@ impl Geometry {
         let shape: SmallVec<[usize; 4]> = ty.shape.iter().map(|size| value(size) as usize).collect();
         let mut strides = SmallVec::<[isize; 4]>::from_elem(1, shape.len());
         match layout.explicit_strides() {
-            Some(own) => strides.iter_mut().zip(own).for_each(|(stride, own)| *stride = value(own) as isize),
+            Some(sizes) => strides.iter_mut().zip(sizes).for_each(|(stride, size)| *stride = value(size) as isize),
             None => (1..shape.len())
                 .rev()
                 .for_each(|axis| strides[axis - 1] = strides[axis].wrapping_mul(shape[axis] as isize)),
@@ -152,7 +152,7 @@ pub(super) fn prepare(
         // There may still be billions of rows.
         Op::Region(_) if outputs.iter().all(|output| output.len() == 0) => plain(assemble::Count { first: 0, len: 0 }),
         Op::Region(program) => plain(region::prepare(level, program, inputs, &outputs)),
-        Op::Collective(own) => plain(collective::prepare(level, *own, inputs[0], output)),
+        Op::Collective(collective) => plain(collective::prepare(level, *collective, inputs[0], output)),
         Op::Copy | Op::Append => plain(copy::prepare(level, inputs[0], output)),
         Op::SizeValue(size) => plain(assemble::Count { first: value(size), len: 1 }),
         Op::Iota(_) => plain(assemble::Count { first: 0, len: output.len() }),
@@ -171,7 +171,7 @@ pub(super) fn prepare(
         Op::IndexAdd(axis) => plain(index::add(level, *axis, inputs, output)),
         Op::Gather(axis) => plain(index::gather(level, *axis, inputs, output)),
         Op::ScatterAdd(axis) => plain(index::scatter_add(level, *axis, inputs, output)),
-        Op::Heavy(own) => heavy::prepare(level, own, [inputs, &outputs], value)?,
+        Op::Heavy(heavy) => heavy::prepare(level, heavy, [inputs, &outputs], value)?,
         op => return Err(error!(Compile, "{op:?} is not a kernel")),
     })
 }

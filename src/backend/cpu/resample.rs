@@ -85,16 +85,16 @@ impl Resample {
                 let sum = |taps: &[Tap], from: *mut f32| {
                     taps[..count].iter().fold(0.0, |sum, &(offset, weight)| sum + term(weight, *from.offset(offset)))
                 };
-                let own = &taps[new as usize * count..];
+                let line_taps = &taps[new as usize * count..];
                 match (self.line.strides[2], step) {
                     (0, 1) if count <= 4 => {
                         // A copy that the stores cannot alias, so that the loop is vectorised.
                         let mut held = [(0, 0.0); 4];
-                        held[..count].copy_from_slice(&own[..count]);
+                        held[..count].copy_from_slice(&line_taps[..count]);
                         (0..len).for_each(|at| to.add(at).write(sum(&held, from.add(at))))
                     }
-                    (0, _) => (0..len).for_each(|at| to.add(at).write(sum(own, from.offset(at as isize * step)))),
-                    _ => (0..len).for_each(|at| to.add(at).write(sum(&own[at * count..], from))),
+                    (0, _) => (0..len).for_each(|at| to.add(at).write(sum(line_taps, from.offset(at as isize * step)))),
+                    _ => (0..len).for_each(|at| to.add(at).write(sum(&line_taps[at * count..], from))),
                 }
             }
             walk.advance();

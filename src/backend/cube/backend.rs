@@ -104,8 +104,8 @@ impl Backend for Runtime {
     }
 
     /// One binding is kept for the record of faults.
-    fn most_region_buffers(&self) -> Option<usize> {
-        Some(self.capabilities.most_bindings.saturating_sub(1))
+    fn max_region_buffers(&self) -> Option<usize> {
+        Some(self.capabilities.max_bindings.saturating_sub(1))
     }
 
     unsafe fn run(&'static self, op: &Op, operands: &[&Array], types: Types) -> Result<Arrays> {

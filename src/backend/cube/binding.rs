@@ -8,7 +8,7 @@ use super::kernels::{
     self,
     transfer::{self, Move},
 };
-use super::launch::{self, Judge, Launches, Schedule, Step};
+use super::launch::{self, Judge, Launches, Schedule, StepContext};
 use super::runtime::Sites;
 use super::view::View;
 use crate::backend::sizes::Sizes;
@@ -18,7 +18,7 @@ use crate::ir::{Literal, Op, Type};
 use std::sync::Arc;
 
 /// What a buffer of the table is.
-pub(super) enum Source {
+pub(super) enum BufferKind {
     Record,
     /// The input of this number, which follows the record in the table.
     Input(usize),
@@ -35,7 +35,7 @@ pub(super) enum Source {
     },
 }
 
-impl Source {
+impl BufferKind {
     /// Whether it is memory that this run gives to the caller.
     pub fn is_kept(&self) -> bool {
         matches!(self, Self::Result(_) | Self::Appended { .. })
@@ -50,7 +50,7 @@ pub(super) struct StepEnd {
 }
 
 pub(super) struct Binding {
-    pub sources: Vec<Source>,
+    pub sources: Vec<BufferKind>,
     pub launches: Launches,
     /// The same in fewer launches, for a run that need not stop between steps.
     pub batched: Launches,
@@ -68,32 +68,32 @@ impl Binding {
     pub fn new(device: &Capabilities, judge: &dyn Judge, plan: &Plan, symbols: &[i64]) -> Result<Self> {
         let sizes = Sizes::new(symbols);
         let bytes = |ty: &Type| device.bytes(ty.dtype, sizes.bytes(ty)? / ty.dtype.size());
-        let mut sources = vec![Source::Record];
-        sources.extend((0..plan.roles.len()).map(Source::Input));
+        let mut sources = vec![BufferKind::Record];
+        sources.extend((0..plan.roles.len()).map(BufferKind::Input));
         let (first_slot, mut inputs) = (sources.len(), vec![None; plan.roles.len()]);
-        sources.extend((0..plan.slots).map(|_| Source::Temporary(0)));
+        sources.extend((0..plan.slots).map(|_| BufferKind::Temporary(0)));
         let mut buffers = Vec::with_capacity(plan.buffers.len());
         for (index, buffer) in plan.buffers.iter().enumerate() {
             let writer = || plan.steps.iter().find(|step| step.results.iter().any(|place| place.buffer == index));
             let bytes = bytes(&buffer.ty)
-                .map_err(|error| writer().into_iter().fold(error, |own, step| sizes.blame(own, step)))?;
+                .map_err(|error| writer().into_iter().fold(error, |error, step| sizes.blame(error, step)))?;
             buffers.push(match &buffer.home {
                 Home::Input(input) | Home::Result { over: Some(input) } => {
                     inputs[*input] = Some(bytes);
                     1 + input
                 }
                 Home::Slot(slot) => {
-                    if let Source::Temporary(size) = &mut sources[first_slot + slot] {
+                    if let BufferKind::Temporary(size) = &mut sources[first_slot + slot] {
                         *size = bytes.max(*size);
                     }
                     first_slot + slot
                 }
                 Home::Appended { input, old_len } => {
                     let (ty, old_len) = (sizes.ty(&buffer.ty)?, sizes.value(old_len));
-                    push(&mut sources, Source::Appended { bytes, ty, input: *input, old_len })
+                    push(&mut sources, BufferKind::Appended { bytes, ty, input: *input, old_len })
                 }
-                Home::Constant(literal) => push(&mut sources, Source::Constant(literal.clone())),
-                Home::Result { over: None } => push(&mut sources, Source::Temporary(bytes)),
+                Home::Constant(literal) => push(&mut sources, BufferKind::Constant(literal.clone())),
+                Home::Result { over: None } => push(&mut sources, BufferKind::Temporary(bytes)),
             });
         }
 
@@ -109,7 +109,7 @@ impl Binding {
             let (mut from, bytes) = (buffers[place.buffer], bytes(&place.ty)?);
             // What lies in a parameter's memory must leave it before anything else can be copied there.
             if is_updated(from) && parameters != [from] {
-                let to = push(&mut sources, Source::Temporary(bytes));
+                let to = push(&mut sources, BufferKind::Temporary(bytes));
                 rescues.push(Move { from: std::mem::replace(&mut from, to), to, bytes });
             }
             for &to in parameters.iter().filter(|&&to| to != from) {
@@ -117,7 +117,7 @@ impl Binding {
                 commits.push(Move { from, to, bytes });
             }
             if parameters.is_empty() && from >= first_slot && !sources[from].is_kept() {
-                sources[from] = Source::Result(bytes);
+                sources[from] = BufferKind::Result(bytes);
             }
             outputs.push((parameters.first().copied().unwrap_or(from), sizes.ty(&place.ty)?));
         }
@@ -141,7 +141,7 @@ impl Binding {
                 sizes.check()?;
                 let can_fail = kernels::can_fail(device, &step.op, &results);
                 let site = if can_fail { sites.add(step.origin.clone(), sizes.operands(step)) } else { 0 };
-                schedule.step = Step {
+                schedule.step = StepContext {
                     site,
                     can_fail,
                     is_gated: results.iter().any(|view| is_updated(view.buffer)),
@@ -154,10 +154,10 @@ impl Binding {
             step_ends.push(StepEnd { launches: schedule.launches.len(), on_host: None });
         }
         for (moves, is_gated) in [(rescues, false), (commits, true)] {
-            schedule.step = Step { is_gated, ..Step::default() };
+            schedule.step = StepContext { is_gated, ..StepContext::default() };
             transfer::add(&mut schedule, &moves)?;
         }
-        sources.extend(schedule.scratch.into_iter().map(Source::Temporary));
+        sources.extend(schedule.scratch.into_iter().map(BufferKind::Temporary));
         let is_never_replayed = plan.is_never_replayed || step_ends.iter().any(|end| end.on_host.is_some());
         let (launches, roles) = (schedule.launches, plan.roles.clone());
         let batched = launch::batched(device, &launches);
@@ -183,7 +183,7 @@ fn runs_on_host(device: &Capabilities, step: &compiler::Step) -> bool {
     }
 }
 
-fn push(sources: &mut Vec<Source>, source: Source) -> usize {
+fn push(sources: &mut Vec<BufferKind>, source: BufferKind) -> usize {
     sources.push(source);
     sources.len() - 1
 }

@@ -10,10 +10,10 @@ use cubecl::prelude::{AddressType, DeviceProperties, Scalar};
 pub(super) struct Capabilities {
     /// The types that buffers can hold.
     pub types: Vec<DType>,
-    pub most_bindings: usize,
-    pub most_bytes: u64,
+    pub max_bindings: usize,
+    pub max_bytes: u64,
     /// The loop iterations that one unit may run. Mesa's software driver ends its loops there, and says nothing.
-    pub most_iterations: usize,
+    pub max_iterations: usize,
     /// If kernels can count in 64 bits, the number of elements from which they must.
     pub wide_from: Option<usize>,
     pub units: Units,
@@ -81,9 +81,9 @@ impl Capabilities {
         };
         Self {
             types: DType::ALL.iter().copied().filter(holds).collect(),
-            most_bindings: hardware.max_bindings.min(64) as usize,
-            most_bytes: properties.memory.max_page_size,
-            most_iterations: if is_software && hardware.num_cpu_cores.is_none() { 65_000 } else { usize::MAX },
+            max_bindings: hardware.max_bindings.min(64) as usize,
+            max_bytes: properties.memory.max_page_size,
+            max_iterations: if is_software && hardware.num_cpu_cores.is_none() { 65_000 } else { usize::MAX },
             wide_from: properties.supports_address(AddressType::U64).then_some(1 << 31),
             units: match hardware.num_cpu_cores {
                 Some(cores) => Units::Threads(cores),
@@ -130,7 +130,7 @@ impl Capabilities {
         // In 32 bits, kernels count the bytes of blocks and the elements of all else.
         let narrow = if dtype.is_quantized() { 1 << 32 } else { size << 31 };
         let reach = self.wide_from.map_or(narrow, |_| u64::MAX);
-        let (bytes, most) = ((len as u64).saturating_mul(size), self.most_bytes.min(reach) - 16);
+        let (bytes, most) = ((len as u64).saturating_mul(size), self.max_bytes.min(reach) - 16);
         if bytes > most {
             return Err(error!(
                 Memory,

@@ -22,8 +22,8 @@ fn number(size: &Size) -> i64 {
 pub(super) unsafe fn run(runtime: &'static Runtime, op: &Op, operands: &[&Array], types: Types) -> Result<Arrays> {
     match op {
         op if op.is_pointwise() || op.is_rowwise() => {
-            let own: SmallVec<[_; 3]> = operands.iter().map(|array| &array.ty).collect();
-            run_kernel(runtime, &Op::Region(Arc::new(Region::of(op, &own, &types))), operands, types)
+            let tys: SmallVec<[_; 3]> = operands.iter().map(|array| &array.ty).collect();
+            run_kernel(runtime, &Op::Region(Arc::new(Region::of(op, &tys, &types))), operands, types)
         }
         op => run_kernel(runtime, op, operands, types),
     }

@@ -1,6 +1,6 @@
 //! Runs a bound plan: finds the memory for its table, and queues its launches or replays them.
 
-use super::binding::{Binding, Source};
+use super::binding::{Binding, BufferKind};
 use super::runtime::{Buffer, Fault, Heat, Queue, Runtime, encode};
 use super::{launch, replay};
 use crate::backend::array::Memory;
@@ -33,23 +33,23 @@ impl contract::Executable for Executable {
         let Self { runtime, binding: binding @ Binding { sources, sites, outputs, .. }, .. } = self;
         let inputs = (0..self.inputs.len()).map(|index| self.prepare(index, given[index], expendable));
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
-        let claim = |source: &Source| {
-            let Source::Appended { ty, input: old, old_len, .. } = source else { return Ok(None) };
+        let claim = |source: &BufferKind| {
+            let BufferKind::Appended { ty, input: old, old_len, .. } = source else { return Ok(None) };
             Ok(Some(Claim::for_plan(runtime.device(), old.map(|old| given[old]), *old_len, ty)?.array(ty.clone())))
         };
         let appended = sources.iter().map(claim).collect::<Result<Vec<_>>>()?;
-        let used = inputs.iter().zip(&binding.inputs).filter(|(_, used)| used.is_some()).map(|(own, _)| &**own);
+        let used = inputs.iter().zip(&binding.inputs).filter(|(_, used)| used.is_some()).map(|(array, _)| &**array);
 
         let mut queue = runtime.queue();
         let fault = Fault::following(&mut queue, used, sites.as_ref())?;
         let mut table = self.table.clone();
         for ((handle, source), appended) in table.iter_mut().zip(sources).zip(&appended) {
             match (source, &fault, appended) {
-                (Source::Record, Some(fault), _) => *handle = fault.record.clone(),
-                (Source::Input(index), ..) if binding.inputs[*index].is_some() => {
+                (BufferKind::Record, Some(fault), _) => *handle = fault.record.clone(),
+                (BufferKind::Input(index), ..) if binding.inputs[*index].is_some() => {
                     *handle = Buffer::of(&inputs[*index]).handle.clone();
                 }
-                (Source::Result(bytes), ..) => *handle = queue.allocate(*bytes)?,
+                (BufferKind::Result(bytes), ..) => *handle = queue.allocate(*bytes)?,
                 (.., Some(array)) => *handle = Buffer::of(array).handle.clone(),
                 _ => {}
             }
@@ -68,18 +68,21 @@ impl contract::Executable for Executable {
         let mut result = |buffer: usize| {
             let new = || {
                 let contents = Buffer { runtime, handle: table[buffer].clone(), fault: fault.clone() }.into_contents();
-                Arc::new(Memory { contents, room: appended[buffer].as_ref().and_then(|own| own.storage.room.clone()) })
+                Arc::new(Memory {
+                    contents,
+                    room: appended[buffer].as_ref().and_then(|array| array.storage.room.clone()),
+                })
             };
             results[buffer].get_or_insert_with(new).clone()
         };
-        // With no result to carry it, a fault would never be heard of.
+        // With no result to carry it, a fault would never be reported.
         let has_carrier = outputs.iter().any(|(buffer, _)| sources[*buffer].is_kept());
         if let Some(fault) = fault.as_ref().filter(|_| !has_carrier) {
             fault.wait(runtime)?;
         }
         for (buffer, ty) in outputs {
             emit(match sources[*buffer] {
-                Source::Input(index) => Array { ty: ty.clone(), ..Array::clone(&inputs[index]) },
+                BufferKind::Input(index) => Array { ty: ty.clone(), ..Array::clone(&inputs[index]) },
                 _ => Array { storage: result(*buffer), layout: Layout::ROW_MAJOR, ty: ty.clone() },
             });
         }
@@ -92,8 +95,8 @@ impl Executable {
         let binding = Binding::new(&runtime.capabilities, &runtime, plan, symbols)?;
         #[cfg(feature = "cuda")]
         super::ptx::export_plan(plan, symbols)?;
-        let handle = |source: &Source| match source {
-            Source::Constant(literal) => {
+        let handle = |source: &BufferKind| match source {
+            BufferKind::Constant(literal) => {
                 encode(runtime, literal.ty.dtype, &literal.bytes, |size, stored| runtime.queue().constant(size, stored))
             }
             _ => Ok(runtime.no_fault.clone()),
@@ -139,12 +142,12 @@ impl Executable {
     ) -> Result<()> {
         let (Binding { sources, launches, step_ends, roles, .. }, client) = (&self.binding, queue.client);
         for (handle, source) in table.iter_mut().zip(sources) {
-            if let Source::Temporary(bytes) = source {
+            if let BufferKind::Temporary(bytes) = source {
                 *handle = queue.allocate(*bytes)?;
             }
         }
         // CubeCL would take the parameters and the old rows for lost if a launch that writes them met a buffer that is not there.
-        let is_appended = |source: &Source| matches!(source, Source::Appended { .. });
+        let is_appended = |source: &BufferKind| matches!(source, BufferKind::Appended { .. });
         if roles.iter().any(|role| matches!(role, Role::Updated(_))) || sources.iter().any(is_appended) {
             queue.confirm(&*table)?;
         }

@@ -20,15 +20,15 @@ use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 static FOLDER: LazyLock<Option<PathBuf>> =
-    LazyLock::new(|| std::env::var_os("SPORECAST_PTX_DIR").filter(|own| !own.is_empty()).map(PathBuf::from));
+    LazyLock::new(|| std::env::var_os("SPORECAST_PTX_DIR").filter(|text| !text.is_empty()).map(PathBuf::from));
 
 /// An H100 under the driver of CUDA 12.8, with generated kernels in place of the library's.
 fn gpu() -> Capabilities {
     Capabilities {
         types: DType::ALL.to_vec(),
-        most_bindings: 64,
-        most_bytes: 20 << 30,
-        most_iterations: usize::MAX,
+        max_bindings: 64,
+        max_bytes: 20 << 30,
+        max_iterations: usize::MAX,
         wide_from: Some(1 << 31),
         units: Units::Cubes(256),
         has_quick_barriers: true,
@@ -91,11 +91,12 @@ fn compile(Generated { kernel, .. }: &Generated) -> Result<Vec<u8>> {
         grid_constants: true,
         ..Default::default()
     };
-    let compiled =
-        define_kernel(kernel).and_then(|own| PlironCompiler { target: LlvmTarget::Nvptx }.compile(own, &options));
+    let compiled = define_kernel(kernel).and_then(|kernel_definition| {
+        PlironCompiler { target: LlvmTarget::Nvptx }.compile(kernel_definition, &options)
+    });
     match compiled {
         Ok(PlironArtifact::NvptxCode(module)) => {
-            Ok(module.ptx.iter().map(|&own| own as u8).take_while(|&own| own != 0).collect())
+            Ok(module.ptx.iter().map(|&byte| byte as u8).take_while(|&byte| byte != 0).collect())
         }
         Ok(_) => Err(error!(Compile, "CubeCL made no PTX of {}", kernel.name())),
         Err(cause) => Err(error!(Compile, "cannot compile {} to PTX: {cause}", kernel.name())),

@@ -3,7 +3,7 @@
 //! A captured graph is tied to its buffers. Parameters stay where they are, so it uses theirs. It has its own for all
 //! else: arguments are copied in and results out, so no later replay touches what the caller holds.
 
-use super::binding::{Binding, Source};
+use super::binding::{Binding, BufferKind};
 use super::code::record::RECORD_BYTES;
 use super::kernels::generate;
 use super::launch::{self, Schedule};
@@ -18,20 +18,22 @@ use std::borrow::Cow;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
-const MOST_GRAPHS: usize = 16;
+const MAX_GRAPHS: usize = 16;
 /// With fewer launches, the copies in and out cost as much as a replay saves.
-const FEWEST_LAUNCHES: usize = 8;
+const MIN_LAUNCHES: usize = 8;
 /// The run that is first captured. Each later try, for other parameters, comes after twice as many.
 const FIRST_CAPTURE: u64 = 4;
 
 impl Binding {
     /// The size of a graph's own copy of a buffer, if it has one.
-    fn private_bytes(&self, source: &Source) -> Option<u64> {
+    fn private_bytes(&self, source: &BufferKind) -> Option<u64> {
         match *source {
-            Source::Record => Some(RECORD_BYTES),
-            Source::Input(index) => self.inputs[index].filter(|_| self.roles[index] == Role::Argument),
-            Source::Constant(_) => None,
-            Source::Result(bytes) | Source::Temporary(bytes) | Source::Appended { bytes, .. } => Some(bytes),
+            BufferKind::Record => Some(RECORD_BYTES),
+            BufferKind::Input(index) => self.inputs[index].filter(|_| self.roles[index] == Role::Argument),
+            BufferKind::Constant(_) => None,
+            BufferKind::Result(bytes) | BufferKind::Temporary(bytes) | BufferKind::Appended { bytes, .. } => {
+                Some(bytes)
+            }
         }
     }
 
@@ -42,11 +44,13 @@ impl Binding {
         [call, private]: [&[Handle]; 2],
         work: impl FnOnce(&mut Queue) -> Result<()>,
     ) -> Result<()> {
-        let copies = || self.sources.iter().enumerate().filter(|(_, own)| self.private_bytes(own).is_some());
-        let inward = copies()
-            .filter(|(_, source)| matches!(source, Source::Record | Source::Input(_) | Source::Appended { .. }));
+        let copies = || self.sources.iter().enumerate().filter(|(_, source)| self.private_bytes(source).is_some());
+        let inward = copies().filter(|(_, source)| {
+            matches!(source, BufferKind::Record | BufferKind::Input(_) | BufferKind::Appended { .. })
+        });
         let can_fail = self.sites.is_some();
-        let outward = copies().filter(|(_, own)| own.is_kept() || can_fail && matches!(own, Source::Record));
+        let outward =
+            copies().filter(|(_, source)| source.is_kept() || can_fail && matches!(source, BufferKind::Record));
         // SAFETY: the graph's buffers are its own, and the caller promises the same of the results and the record.
         unsafe {
             queue.transfer(inward.map(|(at, _)| [&call[at], &private[at]]))?;
@@ -68,18 +72,18 @@ pub(super) unsafe fn run(
 ) -> Result<bool> {
     let replays = &mut queue.state.replays;
     replays.age();
-    if replays.is_unsupported || binding.is_never_replayed || binding.launches.len() < FEWEST_LAUNCHES {
+    if replays.is_unsupported || binding.is_never_replayed || binding.launches.len() < MIN_LAUNCHES {
         return Ok(false);
     }
     let is_parameter = |&index: &usize| binding.roles[index] != Role::Argument && binding.inputs[index].is_some();
     let parameters = || (0..inputs.len()).filter(is_parameter).map(|index| &inputs[index]);
     let (calls, memories) = (replays.calls, || parameters().map(|array| Arc::as_ptr(&array.storage)));
-    let fits = |own: &&mut Replay| {
-        own.owner.as_ptr() == Arc::as_ptr(heat) && own.parameters.iter().map(Weak::as_ptr).eq(memories())
+    let fits = |item: &&mut Replay| {
+        item.owner.as_ptr() == Arc::as_ptr(heat) && item.parameters.iter().map(Weak::as_ptr).eq(memories())
     };
-    let found = replays.graphs.iter_mut().find(fits).map(|own| {
-        own.last_call = calls;
-        (own.graph.clone(), own.table.clone())
+    let found = replays.graphs.iter_mut().find(fits).map(|replay| {
+        replay.last_call = calls;
+        (replay.graph.clone(), replay.table.clone())
     });
     if let Some((graph, private)) = found {
         #[cfg(test)]
@@ -94,8 +98,8 @@ pub(super) unsafe fn run(
 
     let misses = heat.0.fetch_add(1, Ordering::Relaxed) + 1;
     let bytes: u64 = binding.sources.iter().filter_map(|source| binding.private_bytes(source)).sum();
-    let held: u64 = replays.graphs.iter().map(|own| own.bytes).sum();
-    let has_room = replays.graphs.len() < MOST_GRAPHS && held + bytes <= queue.runtime.capabilities.most_bytes;
+    let held: u64 = replays.graphs.iter().map(|graph| graph.bytes).sum();
+    let has_room = replays.graphs.len() < MAX_GRAPHS && held + bytes <= queue.runtime.capabilities.max_bytes;
     let is_steady = parameters().all(|array| matches!(array, Cow::Borrowed(_)));
     if misses < FIRST_CAPTURE || !misses.is_power_of_two() || !has_room || !is_steady {
         return Ok(false);

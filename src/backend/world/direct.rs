@@ -30,7 +30,9 @@ pub(in crate::backend) trait Communicator: Send {
 }
 
 /// By their members. One that has failed its trial is `None`.
-static GROUPS: Mutex<BTreeMap<Vec<usize>, Option<Box<dyn Communicator>>>> = Mutex::new(BTreeMap::new());
+type Groups = BTreeMap<Vec<usize>, Option<Box<dyn Communicator>>>;
+
+static GROUPS: Mutex<Groups> = Mutex::new(BTreeMap::new());
 
 /// The result, unless the collective has to go through the host. `sent` gives the operand in a type that can be exchanged.
 pub(super) fn exchange(

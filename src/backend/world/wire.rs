@@ -40,7 +40,10 @@ pub(super) struct Header([u8; HEADER_BYTES]);
 impl Header {
     fn new(words: &str, exchange: Option<(Exchange, ProcessGroup)>) -> Self {
         let (mut bytes, checksum) = ([b' '; HEADER_BYTES], crc32fast::hash(format!("{words}{exchange:?}").as_bytes()));
-        bytes.iter_mut().zip(checksum.to_le_bytes().into_iter().chain(words.bytes())).for_each(|(own, new)| *own = new);
+        bytes
+            .iter_mut()
+            .zip(checksum.to_le_bytes().into_iter().chain(words.bytes()))
+            .for_each(|(byte, new)| *byte = new);
         Self(bytes)
     }
 
@@ -76,27 +79,27 @@ impl Wire {
         cpu::limit_threads(super::cores::share(&machine));
         let (has_network, mut all_have) = (u8::from(NETWORK.is_some_and(|network| network.is_installed())), 0);
         all.all_reduce_into(&has_network, &mut all_have, SystemOperation::min());
-        let [rank, size, local_rank] = [all.rank(), all.size(), machine.rank()].map(|own| own as usize);
+        let [rank, size, local_rank] = [all.rank(), all.size(), machine.rank()].map(|number| number as usize);
         let wire = Self { all: Channel(ManuallyDrop::new(all)), groups: HashMap::new() };
         (wire, World { rank, size, local_rank, seed: Some(seed), all_have_network: all_have == 1 })
     }
 
     /// Headers go from rank to rank in order, whatever group they are for. So two ranks that wait for each other in
     /// different groups find that out too, and whoever finds a difference tells every rank.
-    pub fn agree(&self, peers: &[usize], Header(own): &Header) -> Result<()> {
+    pub fn agree(&self, peers: &[usize], Header(bytes): &Header) -> Result<()> {
         let (all, mut others) = (&*self.all.0, vec![vec![0; HEADER_BYTES]; peers.len()]);
-        self.swap(peers, &vec![&own[..]; peers.len()], &mut others);
-        let Some((rank, other)) = peers.iter().zip(&others).find(|(_, other)| *other != own) else { return Ok(()) };
+        self.swap(peers, &vec![&bytes[..]; peers.len()], &mut others);
+        let Some((rank, other)) = peers.iter().zip(&others).find(|(_, other)| *other != bytes) else { return Ok(()) };
         let Header(failure) = Header::new("has lost step with the others", None);
         (0..all.size())
             .filter(|&rank| rank != all.rank())
             .for_each(|rank| all.process_at_rank(rank).send(&failure[..]));
-        let [own, other] =
-            [&own[..], other].map(|header| String::from_utf8_lossy(header[CHECKSUM_BYTES..].trim_ascii_end()));
-        let group = if own == other { " in another group" } else { "" };
+        let [text, other] =
+            [&bytes[..], other].map(|header| String::from_utf8_lossy(header[CHECKSUM_BYTES..].trim_ascii_end()));
+        let group = if text == other { " in another group" } else { "" };
         Err(error!(
             Distributed,
-            "rank {} {own}, but rank {rank} {other}{group}; every rank must come to the same collectives, in the same order \
+            "rank {} {text}, but rank {rank} {other}{group}; every rank must come to the same collectives, in the same order \
              and with the same types",
             all.rank()
         ))
@@ -121,7 +124,7 @@ impl Wire {
         let lens = Vec::from_iter(letters.iter().map(|letter| (letter.len() as u64).to_ne_bytes()));
         let mut received = vec![vec![0; size_of::<u64>()]; peers.len()];
         self.swap(peers, &Vec::from_iter(lens.iter().map(|len| &len[..])), &mut received);
-        received.iter_mut().for_each(|own| *own = vec![0; bytemuck::pod_read_unaligned::<u64>(own) as usize]);
+        received.iter_mut().for_each(|item| *item = vec![0; bytemuck::pod_read_unaligned::<u64>(item) as usize]);
         self.swap(peers, &Vec::from_iter(letters.iter().map(Vec::as_slice)), &mut received);
         received
     }

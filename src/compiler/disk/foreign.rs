@@ -88,28 +88,32 @@ impl Serialize for Origin {
             std::ptr::from_ref(self.location).addr(),
             self.cell.as_ref().map_or(0, |cell| Arc::as_ptr(cell).addr()),
         );
-        number::<_, _, S>(|own| &mut own.origins, key, self.clone())?.serialize(serializer)
+        number::<_, _, S>(|tables| &mut tables.origins, key, self.clone())?.serialize(serializer)
     }
 }
 
 impl<'a> Deserialize<'a> for Origin {
     fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
-        find::<_, _, D>(|own| &mut own.origins, usize::deserialize(deserializer)?)
+        find::<_, _, D>(|tables| &mut tables.origins, usize::deserialize(deserializer)?)
     }
 }
 
 impl Serialize for Heavy {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         self.is_built_in().then_some(()).ok_or_else(|| S::Error::custom("it is the user's"))?;
-        let add = |own: Arc<dyn Signature>| {
-            number::<_, _, S>(|own| &mut own.heavy, (own.name(), own.attributes()), (own, self.rules))
+        let add = |signature: Arc<dyn Signature>| {
+            number::<_, _, S>(
+                |tables| &mut tables.heavy,
+                (signature.name(), signature.attributes()),
+                (signature, self.rules),
+            )
         };
-        let own = (add(self.signature.clone())?, self.precision, self.epilogue);
+        let entry = (add(self.signature.clone())?, self.precision, self.epilogue);
         if TABLES.with_borrow(|tables| tables.is_closed) {
-            return own.serialize(serializer);
+            return entry.serialize(serializer);
         }
         self.signature.first_result_only().map(add).transpose()?;
-        (own, self.name(), &self.attributes().0[..], self.decomposition.as_deref()).serialize(serializer)
+        (entry, self.name(), &self.attributes().0[..], self.decomposition.as_deref()).serialize(serializer)
     }
 }
 
@@ -117,14 +121,14 @@ impl Serialize for Heavy {
 impl<'a> Deserialize<'a> for Heavy {
     fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
         let (number, precision, epilogue) = Deserialize::deserialize(deserializer)?;
-        let (signature, rules) = find::<_, _, D>(|own| &mut own.heavy, number)?;
+        let (signature, rules) = find::<_, _, D>(|tables| &mut tables.heavy, number)?;
         Ok(Self { signature, rules, precision, epilogue, decomposition: None })
     }
 }
 
 impl Serialize for Collective {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        (self.exchange, self.group, number::<_, _, S>(|own| &mut own.purposes, self.purpose, self.purpose)?)
+        (self.exchange, self.group, number::<_, _, S>(|tables| &mut tables.purposes, self.purpose, self.purpose)?)
             .serialize(serializer)
     }
 }
@@ -132,7 +136,7 @@ impl Serialize for Collective {
 impl<'a> Deserialize<'a> for Collective {
     fn deserialize<D: Deserializer<'a>>(deserializer: D) -> Result<Self, D::Error> {
         let (exchange, group, purpose) = Deserialize::deserialize(deserializer)?;
-        Ok(Self { exchange, group, purpose: find::<_, _, D>(|own| &mut own.purposes, purpose)? })
+        Ok(Self { exchange, group, purpose: find::<_, _, D>(|tables| &mut tables.purposes, purpose)? })
     }
 }
 
@@ -141,20 +145,21 @@ pub(crate) mod shared {
     use super::*;
 
     pub fn serialize<S: Serializer>(shared: &Shared, serializer: S) -> Result<S::Ok, S::Error> {
-        number::<_, _, S>(|own| &mut own.shared, Arc::as_ptr(shared).addr(), shared.clone())?.serialize(serializer)
+        number::<_, _, S>(|tables| &mut tables.shared, Arc::as_ptr(shared).addr(), shared.clone())?
+            .serialize(serializer)
     }
 
     pub fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Shared, D::Error> {
-        find::<_, _, D>(|own| &mut own.shared, usize::deserialize(deserializer)?)
+        find::<_, _, D>(|tables| &mut tables.shared, usize::deserialize(deserializer)?)
     }
 }
 
 /// Writes a type as another, which serde knows.
 macro_rules! through {
-    ($($ty:ty as $other:ty: |$own:ident| $to:expr, $from:expr;)*) => {$(
+    ($($ty:ty as $other:ty: |$wrapped:ident| $to:expr, $from:expr;)*) => {$(
         impl Serialize for $ty {
             fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-                let $own = self;
+                let $wrapped = self;
                 $to.serialize(serializer)
             }
         }
@@ -186,10 +191,10 @@ fn dtypes() -> impl Iterator<Item = DType> {
 }
 
 through! {
-    Unique<Cond> as Arc<Cond>: |own| own.0, Unique;
-    Unique<Loop> as Arc<Loop>: |own| own.0, Unique;
-    Unique<String> as Arc<String>: |own| own.0, Unique;
-    Unique<dyn Any + Send + Sync> as Opaque: |own| Opaque(own.0.clone()), |own| Unique(own.0);
-    Number as WrappedNumber: |own| WrappedNumber(*own), |own| own.0;
-    DType as usize: |own| dtypes().position(|other| other == *own).unwrap_or(0), |own| dtypes().nth(own).unwrap_or(DType::F32);
+    Unique<Cond> as Arc<Cond>: |wrapped| wrapped.0, Unique;
+    Unique<Loop> as Arc<Loop>: |wrapped| wrapped.0, Unique;
+    Unique<String> as Arc<String>: |wrapped| wrapped.0, Unique;
+    Unique<dyn Any + Send + Sync> as Opaque: |wrapped| Opaque(wrapped.0.clone()), |wrapped| Unique(wrapped.0);
+    Number as WrappedNumber: |wrapped| WrappedNumber(*wrapped), |wrapped| wrapped.0;
+    DType as usize: |wrapped| dtypes().position(|other| other == *wrapped).unwrap_or(0), |wrapped| dtypes().nth(wrapped).unwrap_or(DType::F32);
 }

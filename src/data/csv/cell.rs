@@ -65,11 +65,11 @@ pub(in crate::data) struct Notation {
     /// Whether `0.5` is a number despite the decimal comma, which only other columns suggest.
     allows_point: bool,
     /// Whether `1.234` could be either number.
-    doubts_point: bool,
+    is_point_ambiguous: bool,
 }
 
 impl Notation {
-    const POINT: Self = Self { decimal_comma: false, has_groups: true, allows_point: false, doubts_point: false };
+    const POINT: Self = Self { decimal_comma: false, has_groups: true, allows_point: false, is_point_ambiguous: false };
     const COMMA: Self = Self { decimal_comma: true, ..Self::POINT };
 
     /// One for each column. Its own cells count for more than those of others, which may be lists, dates or versions.
@@ -83,14 +83,14 @@ impl Notation {
             None if file.comma && !suggests_point && (delimiter != b',' || column.comma || file.point_groups) => Self {
                 has_groups: file.point_groups,
                 allows_point: !column.comma,
-                doubts_point: delimiter == b';' && !file.point_groups,
+                is_point_ambiguous: delimiter == b';' && !file.point_groups,
                 ..Self::COMMA
             },
             None => {
                 let others_show_groups = !file.comma && (file.comma_groups || file.point && delimiter == b',');
                 Self {
                     has_groups: column.point && !column.comma || others_show_groups,
-                    doubts_point: delimiter == b';' && !column.point && (file.comma || !file.point),
+                    is_point_ambiguous: delimiter == b';' && !column.point && (file.comma || !file.point),
                     ..Self::POINT
                 }
             }
@@ -100,8 +100,8 @@ impl Notation {
 
     /// Whether the cell is refused because its point could be decimal or separate thousands.
     #[inline]
-    pub fn doubts(self, cell: &str) -> bool {
-        self.doubts_point && cell.contains('.') && !cell.contains(',') && Self::COMMA.parse::<f64>(cell).is_some()
+    pub fn is_ambiguous(self, cell: &str) -> bool {
+        self.is_point_ambiguous && cell.contains('.') && !cell.contains(',') && Self::COMMA.parse::<f64>(cell).is_some()
     }
 
     /// The finite number that the cell is with either decimal mark.
@@ -111,7 +111,7 @@ impl Notation {
 
     #[inline]
     pub fn parse<T: FromStr>(self, cell: &str) -> Option<T> {
-        if self.doubts(cell) {
+        if self.is_ambiguous(cell) {
             return None;
         }
         if !self.decimal_comma

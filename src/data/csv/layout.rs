@@ -3,7 +3,7 @@
 use super::cell::{Marks, Notation, is_missing};
 use super::header::{FirstRow, classify};
 use super::records::{Records, filled_len};
-use super::{CsvOptions, Source};
+use super::{CsvOptions, CsvSource};
 use crate::error::{Result, ensure, error};
 use csv::StringRecord;
 use std::io::Read;
@@ -34,7 +34,7 @@ struct Sample {
 }
 
 impl Sample {
-    fn read(source: &Source, delimiter: u8, skip_lines: usize, max_rows: usize) -> Result<Self> {
+    fn read(source: &CsvSource, delimiter: u8, skip_lines: usize, max_rows: usize) -> Result<Self> {
         source.read(false, |text| {
             let (mut records, mut cells) = (Records::new(source, text, delimiter, skip_lines)?, StringRecord::new());
             let (mut lines, mut rows, mut bytes) = (Vec::new(), Vec::new(), 0);
@@ -69,7 +69,7 @@ impl Sample {
     }
 
     /// With the delimiter that the file has, from the row at which its table starts.
-    fn of_table(source: &Source, options: &CsvOptions) -> Result<Self> {
+    fn of_table(source: &CsvSource, options: &CsvOptions) -> Result<Self> {
         let declared = declared_delimiter(source)?;
         let (given, skip_lines) = (options.delimiter.or(declared), options.skip_lines.max(declared.is_some().into()));
         let read = |delimiter: u8, rows: usize| Self::read(source, delimiter, skip_lines, rows);
@@ -99,7 +99,7 @@ impl Sample {
 }
 
 /// That of a first line such as Excel's `sep=;`.
-fn declared_delimiter(source: &Source) -> Result<Option<u8>> {
+fn declared_delimiter(source: &CsvSource) -> Result<Option<u8>> {
     let mut start = Vec::new();
     source.read(false, |text| text.take(6).read_to_end(&mut start).map_err(|cause| source.unreadable(cause)))?;
     Ok(match start[..] {
@@ -110,7 +110,7 @@ fn declared_delimiter(source: &Source) -> Result<Option<u8>> {
 
 impl Layout {
     /// With the names of the columns, if the file has any.
-    pub fn detect(source: &Source, options: &CsvOptions) -> Result<(Self, Vec<String>)> {
+    pub fn detect(source: &CsvSource, options: &CsvOptions) -> Result<(Self, Vec<String>)> {
         let Sample { delimiter, lines, rows } = Sample::of_table(source, options)?;
         let (first, first_line) = (&rows[0], lines[0]);
         let mut layout = Self {
@@ -146,7 +146,7 @@ impl Layout {
 
     fn find_notations(
         &self,
-        source: &Source,
+        source: &CsvSource,
         sample: &[StringRecord],
         decimal_comma: Option<bool>,
     ) -> Result<Vec<Notation>> {
@@ -165,7 +165,7 @@ impl Layout {
         Ok(Notation::detect(&marks, self.delimiter, decimal_comma))
     }
 
-    fn max_filled_len(&self, source: &Source) -> Result<usize> {
+    fn max_filled_len(&self, source: &CsvSource) -> Result<usize> {
         source.read(true, |text| {
             let mut records = Records::new(source, text, self.delimiter, self.first_line - 1)?;
             let (mut cells, mut len) = (StringRecord::new(), 0);
@@ -176,7 +176,7 @@ impl Layout {
         })
     }
 
-    fn check_width(&self, source: &Source, line: usize, cells: &StringRecord) -> Result<()> {
+    fn check_width(&self, source: &CsvSource, line: usize, cells: &StringRecord) -> Result<()> {
         let (width, first_line, len) = (self.width, self.first_line, cells.len());
         ensure!(
             len == width || len > width && filled_len(cells) <= width,
@@ -192,7 +192,7 @@ impl Layout {
     /// Shows `visit` each row of data with its line. It has at least `width` cells, with the spaces around them.
     pub fn for_each_row(
         &self,
-        source: &Source,
+        source: &CsvSource,
         mut visit: impl FnMut(usize, &StringRecord) -> Result<()>,
     ) -> Result<()> {
         source.read(true, |text| {

@@ -8,7 +8,7 @@ mod source;
 
 pub(super) use cell::is_missing;
 pub(super) use layout::Layout;
-pub(super) use source::Source;
+pub(super) use source::CsvSource;
 
 /// How [`Table::read`](super::Table::read) takes what a file leaves open.
 #[derive(Clone, Debug, Default)]

@@ -1,6 +1,6 @@
 //! The records of a text one at a time, each with its line.
 
-use super::Source;
+use super::CsvSource;
 use crate::error::{Result, ensure, error};
 use csv::{ErrorKind, Reader, ReaderBuilder, StringRecord};
 use std::io::{self, BufRead, Read};
@@ -68,12 +68,12 @@ impl Read for Lines<'_> {
 }
 
 pub(super) struct Records<'a> {
-    source: &'a Source,
+    source: &'a CsvSource,
     reader: Reader<Lines<'a>>,
 }
 
 impl<'a> Records<'a> {
-    pub fn new(source: &'a Source, text: &'a mut dyn BufRead, delimiter: u8, skip_lines: usize) -> Result<Self> {
+    pub fn new(source: &'a CsvSource, text: &'a mut dyn BufRead, delimiter: u8, skip_lines: usize) -> Result<Self> {
         let mut lines = Lines { text, line: 1, carriage_returns: 0, record_start: None, reads_past_end: 0 };
         lines.skip(skip_lines).map_err(|cause| source.unreadable(cause))?;
         let reader = ReaderBuilder::new().delimiter(delimiter).has_headers(false).flexible(true).from_reader(lines);

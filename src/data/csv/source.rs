@@ -13,7 +13,7 @@ use std::sync::OnceLock;
 const MAX_BYTES_IN_MEMORY: u64 = 4 << 20;
 const BUFFER_BYTES: usize = 64 << 10;
 
-pub(in crate::data) struct Source {
+pub(in crate::data) struct CsvSource {
     /// What errors call it.
     pub name: String,
     text: Text,
@@ -37,7 +37,7 @@ fn decoded(bytes: impl Read) -> impl BufRead {
     )
 }
 
-impl Source {
+impl CsvSource {
     pub fn open(path: &Path) -> Result<Self> {
         let text = || {
             let (mut file, mut bytes) = (File::open(path)?, Vec::new());

@@ -25,7 +25,7 @@ fn common_divisor(a: usize, b: usize) -> usize {
 
 pub(super) fn cuts(graph: &Graph, node: &Node) -> Vec<Cut> {
     let (result, operands) =
-        (shape(&node.types[0]), Vec::from_iter(node.operands.iter().map(|&own| shape(graph.ty(own)))));
+        (shape(&node.types[0]), Vec::from_iter(node.operands.iter().map(|&operand| shape(graph.ty(operand)))));
     let cut = |of_operands: &[Option<usize>], axis: Option<usize>| {
         let first = || of_operands.iter().zip(&operands).find_map(|(axis, shape)| Some(shape[(*axis)?]));
         Cut {

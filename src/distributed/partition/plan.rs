@@ -93,7 +93,7 @@ impl Plan {
             let is_parameter = traced.parameter(index).is_some();
             // Every rank is given all of an input.
             let is_given = matches!(node.op, crate::ir::Op::Input(_)) && !is_parameter;
-            let own = if is_parameter || is_live[index] && !is_given { cuts(graph, node) } else { Vec::new() };
+            let possible = if is_parameter || is_live[index] && !is_given { cuts(graph, node) } else { Vec::new() };
             let tied = |cut: Cut| {
                 let operands = node.operands.iter().zip(&cut.operands);
                 let operands = operands.filter_map(|(operand, axis)| dimensions[operand.node].get((*axis)?).copied());
@@ -106,7 +106,7 @@ impl Plan {
                 }
                 Some((cut, first))
             };
-            all.push(Vec::from_iter(own.into_iter().filter_map(tied)));
+            all.push(Vec::from_iter(possible.into_iter().filter_map(tied)));
         }
         let members = dimensions.iter_mut().flatten().chain(all.iter_mut().flatten().map(|(_, dimension)| dimension));
         members.for_each(|member| *member = root(&mut parents, *member));
@@ -127,10 +127,10 @@ impl Plan {
                 (0..cuts.len()).find(|&at| is_wanted(&cuts[at]) && cuts[at].0.len.is_multiple_of(parts(at)))
             };
             let pins = || pins.iter().filter(|pin| pin.along == along && ranks > 1 && !cuts.is_empty());
-            let own =
+            let number =
                 pins().filter(|pin| pin.node == node).find_map(|pin| find(&|(cut, _)| cut.result == Some(pin.axis)));
             let spread = |pin: &Pin| find(&|(_, dimension)| *dimension == self.dimensions[pin.node][pin.axis]);
-            let choice = own.or_else(|| pins().filter(|pin| pin.propagates).find_map(spread));
+            let choice = number.or_else(|| pins().filter(|pin| pin.propagates).find_map(spread));
             taken.push(choice);
         }
         self.choices[node] = taken;

@@ -95,7 +95,8 @@ impl Values<'_> {
 
 pub(super) fn run(plan: &Plan, rank: usize, inputs: &[Tensor], parameters: &[Parameter]) -> Result<Vec<Tensor>> {
     let Traced { graph, device, others, draws, updated, .. } = &plan.traced;
-    let is_used = |along: &usize| (0..graph.nodes.len()).any(|node| plan.taken(node).any(|(own, _)| own == *along));
+    let is_used =
+        |along: &usize| (0..graph.nodes.len()).any(|node| plan.taken(node).any(|(number, _)| number == *along));
     for along in (0..plan.mesh.axes().len()).filter(is_used) {
         check_same_inputs(plan.mesh.group_at(along), inputs)?;
     }
@@ -138,8 +139,8 @@ fn check_same_inputs(group: ProcessGroup, inputs: &[Tensor]) -> Result<()> {
         Ok(flat.index_select(0, &places).cast(DType::F32).to(inputs[0].device()))
     };
     let samples = inputs.iter().map(sample).collect::<Result<Vec<_>>>()?;
-    let Some(own) = (!samples.is_empty()).then(|| concat(&samples, 0)) else { return Ok(()) };
-    let all = group.stack("the start of a sharded call", &own)?;
+    let Some(tensor) = (!samples.is_empty()).then(|| concat(&samples, 0)) else { return Ok(()) };
+    let all = group.stack("the start of a sharded call", &tensor)?;
     let first = all.narrow(0, 0, 1);
     let differs = (&all - &first).abs().gt((first.abs() + 1) * 1e-2);
     require(&!differs, "every rank must give a sharded cell the same whole batch; its strategy splits that")

@@ -10,7 +10,7 @@ use crate::nn::Construct;
 use crate::ops::precision::SCOPE;
 use crate::shape::Axis;
 use crate::shape::guards::pin;
-use crate::tensor::trace::{self, Source, Tracing};
+use crate::tensor::trace::{self, InputKind, Tracing};
 use crate::tensor::{Tensor, operation};
 use crate::thread::{Name, Part, isolated};
 use std::cell::RefCell;
@@ -85,8 +85,9 @@ impl Traced {
         let (parameters, policy) = (cell.get_parameters(), SCOPE.get());
         parameters.check_names()?;
         ensure!(!parameters.has_shards(), Value, "the cell has split parameters already; give it whole");
-        let values =
-            Vec::from_iter(given.iter().cloned().chain(parameters.iter().map(|own| own.slot().read().clone())));
+        let values = Vec::from_iter(
+            given.iter().cloned().chain(parameters.iter().map(|parameter| parameter.slot().read().clone())),
+        );
         let mut types = given.iter().map(pinned).collect::<Result<Vec<_>>>()?;
         let default_device = Device::default_device();
         isolated(|| {
@@ -116,7 +117,7 @@ impl Traced {
             recorded
                 .broken
                 .map_or(Ok(()), |broken| Err(error!(Compile, "a sharded cell must be one graph, but {broken}")))?;
-            let position = |(written, _): &(_, _)| parameters.iter().position(|own| own == written);
+            let position = |(written, _): &(_, _)| parameters.iter().position(|parameter| parameter == written);
             let updated = writes.iter().map(position).collect::<Option<_>>().filter(|_| pins.parameters.is_empty());
             let updated =
                 updated.ok_or_else(|| error!(Compile, "a sharded cell uses a parameter that is not its own"))?;
@@ -127,8 +128,9 @@ impl Traced {
                 Compile,
                 "a sharded cell cannot have a cache, a `while_loop` or a size that depends on data"
             );
-            let other =
-                |(tensor, source): (&Tensor, &Source)| (!matches!(source, Source::Random)).then(|| tensor.clone());
+            let other = |(tensor, source): (&Tensor, &InputKind)| {
+                (!matches!(source, InputKind::Random)).then(|| tensor.clone())
+            };
             let others = recorded.inputs[blanks.len()..].iter().zip(&recorded.sources).map(other).collect();
             let result = result.with(std::iter::repeat(Tensor::failed(error!(Compile, "the cell has not run"))));
             let (draws, hints) = (recorded.draws, HINTS.take().unwrap_or_default());

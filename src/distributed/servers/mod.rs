@@ -210,9 +210,12 @@ impl Argument for ParameterServers {
         walk.own_cell(self);
         for (name, table) in &self.tables {
             let all = table.rows.optimizer.get_parameters();
-            let kept =
-                all.names().iter().zip(&all).filter(|(_, own)| self.is_server() || !table.rows.state.contains(own));
-            kept.for_each(|(own, parameter)| walk.field(format_args!("{name}.{own}"), parameter));
+            let kept = all
+                .names()
+                .iter()
+                .zip(&all)
+                .filter(|(_, parameter)| self.is_server() || !table.rows.state.contains(parameter));
+            kept.for_each(|(text, parameter)| walk.field(format_args!("{name}.{text}"), parameter));
         }
     }
 }

@@ -32,8 +32,11 @@ fn put_rows(state: &Vec<Parameter>, at: &Tensor, rows: &Vec<Tensor>) -> Result<(
 
 impl Rows {
     pub fn new(table: Parameter, optimizer: Box<dyn Optimizer>) -> Self {
-        let state =
-            optimizer.get_parameters().into_iter().filter(|own| own.value().shape() == table.value().shape()).collect();
+        let state = optimizer
+            .get_parameters()
+            .into_iter()
+            .filter(|get_parameter| get_parameter.value().shape() == table.value().shape())
+            .collect();
         Self { table, optimizer, state }
     }
 
@@ -46,7 +49,7 @@ impl Rows {
     }
 
     pub fn state(&self, at: &Tensor) -> Vec<Tensor> {
-        self.state.iter().map(|own| own.value().index_select(0, &self.here(at))).collect()
+        self.state.iter().map(|parameter| parameter.value().index_select(0, &self.here(at))).collect()
     }
 
     pub fn write(&self, at: &Tensor, state: &[Tensor]) -> Result<()> {
@@ -101,22 +104,22 @@ impl Table {
         let (value, first) = (whole.value(), roles.workers.size());
         let share = |rank| {
             Shard::new(value.shape().to_vec(), 0, roles.servers, rank)
-                .map(|own| own.range.start as i64..own.range.end as i64)
+                .map(|shard| shard.range.start as i64..shard.range.end as i64)
         };
         let shares = (first..first + roles.servers.size()).map(share).collect::<Result<_>>()?;
         let capacity = capacity.min(value.dim(0).try_get()?);
-        let own = match roles.is_server() {
+        let parameter = match roles.is_server() {
             true => whole.shard_among(roles.servers, 0),
             false => {
                 Parameter::new(Tensor::zeros((capacity.max(1), value.dim(1))).cast(value.dtype()).to(value.device()))
             }
         };
-        own.value().check()?;
+        parameter.value().check()?;
         Ok(Self {
             roles,
             number,
             shares,
-            rows: rows(own),
+            rows: rows(parameter),
             worker: Mutex::new(Worker { cache: Cache::new(capacity), pulled: None }),
         })
     }
@@ -175,16 +178,16 @@ impl ServedTable {
             if let Some(id) = asked.iter().find(|&id| !(0..len).contains(id)) {
                 return Err(error!(Index, "index {id} is out of range for a table of {len} rows"));
             }
-            let (own, worker, mut all) = (ascending(asked.clone()), &mut *worker.lock(), Vec::new());
+            let (numbers, worker, mut all) = (ascending(asked.clone()), &mut *worker.lock(), Vec::new());
             if worker.cache.capacity() > 0 {
                 let letters =
-                    (0..roles.workers.size()).map(|rank| (rank, vec![indices(own.iter().copied())])).collect();
+                    (0..roles.workers.size()).map(|rank| (rank, vec![indices(numbers.iter().copied())])).collect();
                 all = ascending(concat(&messages::swap("the ids of a pull", letters)?.concat(), 0).to_vec()?);
             }
             let changes = worker.cache.admit(&all);
             let (cached, slots): (Vec<_>, Vec<_>) =
                 all.iter().filter_map(|&id| Some((id, worker.cache.slot(id)?))).unzip();
-            let others = Vec::from_iter(own.into_iter().filter(|&id| worker.cache.slot(id).is_none()));
+            let others = Vec::from_iter(numbers.into_iter().filter(|&id| worker.cache.slot(id).is_none()));
             let fetched = self.0.trade(changes, &others)?;
             let position = |id| {
                 cached.binary_search(id).unwrap_or_else(|_| cached.len() + others.partition_point(|other| other < id))

@@ -61,7 +61,7 @@ macro_rules! values {
             /// A whole number of any type, if it is not negative.
             pub fn as_usize(&self) -> Option<usize> {
                 match *self {
-                    $(Self::$variant(number) => num_traits::cast(number).filter(|_| self.as_f64().is_some_and(|own| own.fract() == 0.0)),)*
+                    $(Self::$variant(number) => num_traits::cast(number).filter(|_| self.as_f64().is_some_and(|number| number.fract() == 0.0)),)*
                     _ => None,
                 }
             }

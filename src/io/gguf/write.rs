@@ -72,7 +72,7 @@ fn completed(
     if weights().any(DType::is_quantized) {
         metadata.insert("general.quantization_version".into(), 2u32.into());
     }
-    let file_type = FILE_TYPES.iter().find(|(dtype, _)| weights().all(|own| own == *dtype));
+    let file_type = FILE_TYPES.iter().find(|(dtype, _)| weights().all(|weight| weight == *dtype));
     if let Some((value, (_, code))) = metadata.get_mut("general.file_type").zip(file_type) {
         *value = (*code).into();
     }

@@ -23,7 +23,7 @@ use crate::tensor::trace::{self, Tracing};
 pub(in crate::io) struct Captured {
     pub graph: Graph,
     pub inputs: Vec<GraphInput>,
-    pub sources: Vec<Source>,
+    pub sources: Vec<HeldValue>,
     pub outputs: Vec<String>,
     pub updated: Vec<usize>,
     pub guards: Vec<Guard>,
@@ -39,9 +39,11 @@ impl Captured {
             Format,
             "{format} cannot hold a cell that assigns its parameters; export it in evaluation mode"
         );
-        let (mut names, weights) =
-            (rustc_hash::FxHashSet::default(), self.sources.iter().filter_map(|own| Some(&own.parameter.as_ref()?.0)));
-        for name in self.inputs.iter().map(|own| &own.name).chain(&self.outputs).chain(weights) {
+        let (mut names, weights) = (
+            rustc_hash::FxHashSet::default(),
+            self.sources.iter().filter_map(|source| Some(&source.parameter.as_ref()?.0)),
+        );
+        for name in self.inputs.iter().map(|input| &input.name).chain(&self.outputs).chain(weights) {
             ensure!(
                 names.insert(name) && !name.starts_with('#'),
                 Value,
@@ -53,19 +55,19 @@ impl Captured {
 }
 
 /// A parameter with its name and whether it is trained, or else a tensor that the cell holds.
-pub(in crate::io) struct Source {
+pub(in crate::io) struct HeldValue {
     pub parameter: Option<(String, bool)>,
     pub value: Tensor,
 }
 
-fn named(what: &str, given: Option<&Vec<String>>, own: Vec<String>) -> Result<Vec<String>> {
-    let Some(given) = given else { return Ok(own) };
+fn named(what: &str, given: Option<&Vec<String>>, defaults: Vec<String>) -> Result<Vec<String>> {
+    let Some(given) = given else { return Ok(defaults) };
     let are_distinct = given.iter().enumerate().all(|(at, name)| !name.is_empty() && !given[..at].contains(name));
     ensure!(
-        given.len() == own.len() && are_distinct,
+        given.len() == defaults.len() && are_distinct,
         Value,
         "the {what} has {} tensors, which need as many different names, not {given:?}",
-        own.len()
+        defaults.len()
     );
     Ok(given.clone())
 }
@@ -114,7 +116,8 @@ fn capture_call(
         tensors.push(secret.clone());
     }
     let snapshot = Snapshot::of(cell, &parameters, &values);
-    let given = tensors.iter().map(|own| (own, true)).chain(values.iter().chain(&held).map(|own| (own, false)));
+    let given =
+        tensors.iter().map(|tensor| (tensor, true)).chain(values.iter().chain(&held).map(|tensor| (tensor, false)));
     let start = || {
         ensure!(current_trace().is_none(), Compile, "a cell cannot be exported inside #[jit]");
         parameters.check_names()?;
@@ -154,7 +157,7 @@ fn capture_call(
         let outputs = results
             .iter()
             .chain(writes.iter().map(|(_, value)| value))
-            .map(|own| trace::with(|recorder| recorder.value(own)));
+            .map(|tensor| trace::with(|recorder| recorder.value(tensor)));
         let outputs = outputs.collect::<Result<Vec<_>>>()?;
         let (recorded, symbols) = tracing.finish();
         drop(suspension);
@@ -174,12 +177,13 @@ fn capture_call(
         }
         symbol_names.extend((1..=symbols.examples.len() - symbol_names.len()).map(|number| format!("found{number}")));
         let source = |(at, value): (usize, &Tensor)| {
-            let parameter = parameters.get(at).map(|own| (parameters.names()[at].clone(), own.requires_grad()));
-            Source { parameter, value: value.clone() }
+            let parameter =
+                parameters.get(at).map(|parameter| (parameters.names()[at].clone(), parameter.requires_grad()));
+            HeldValue { parameter, value: value.clone() }
         };
         let own_names =
             (0..results.len()).map(|at| if results.len() == 1 { "output".into() } else { format!("output.{at}") });
-        let position = |(written, _): &(_, _)| parameters.iter().position(|own| own == written);
+        let position = |(written, _): &(_, _)| parameters.iter().position(|parameter| parameter == written);
         Ok(Captured {
             graph: legalized(graph, &target),
             inputs,

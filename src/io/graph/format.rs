@@ -179,7 +179,7 @@ macro_rules! elementwise {
     ($($family:ident: $($name:literal $variant:ident),*;)*) => {
         pub(super) fn elementwise_name(op: &Op) -> Option<&'static str> {
             match op {
-                $(Op::$family(own) => Some(match own { $($family::$variant => $name,)* }),)*
+                $(Op::$family(item) => Some(match item { $($family::$variant => $name,)* }),)*
                 Op::Select => Some("where"),
                 _ => None,
             }
@@ -209,7 +209,7 @@ pub(super) fn dtype(name: &str) -> Result<DType> {
     DType::ALL
         .iter()
         .copied()
-        .find(|own| own.to_string() == name)
+        .find(|dtype| dtype.to_string() == name)
         .ok_or_else(|| error!(Format, "`{name}` is not an element type"))
 }
 

@@ -128,7 +128,8 @@ impl GraphCell {
     }
 
     fn run_in_declared_types(&self, inputs: &[Tensor]) -> Result<Vec<Tensor>> {
-        let recast = self.parameters.iter().zip(&self.dtypes).filter(|(own, dtype)| own.value().dtype() != **dtype);
+        let recast =
+            self.parameters.iter().zip(&self.dtypes).filter(|(parameter, dtype)| parameter.value().dtype() != **dtype);
         let values = recast.map(|(parameter, &dtype)| (parameter, parameter.value().cast(dtype)));
         with_values(values, || self.program.run(&self.parameters, inputs))
     }
@@ -156,7 +157,7 @@ impl GraphInput {
         ensure!(ty.dtype == *dtype, DType, "`{name}` must have {dtype} elements, not {}; cast it first", ty.dtype);
         let Some(shape) = &self.shape else { return Ok(()) };
         let fits = shape.len() == given.len()
-            && shape.iter().zip(given.iter()).all(|(own, size)| own.is_none_or(|own| *size == own));
+            && shape.iter().zip(given.iter()).all(|(number, size)| number.is_none_or(|index| *size == index));
         let shown =
             Vec::from_iter(shape.iter().map(|size| size.map_or("_".into(), |size| size.to_string()))).join(", ");
         ensure!(fits, Shape, "`{name}` must have the shape [{shown}], not {given}");

@@ -48,15 +48,15 @@ pub(in crate::io) fn write_nodes<F: Broadcasting>(
                 operands.iter().take(node.types.len()).copied().cloned().collect()
             }
             op => {
-                let types = Vec::from_iter(node.operands.iter().map(|&own| graph.ty(own)));
-                let name = |own: &&Value| if op.is_pointwise() { Ok(own.name.clone()) } else { whole(file, own) };
+                let types = Vec::from_iter(node.operands.iter().map(|&operand| graph.ty(operand)));
+                let name = |value: &&Value| if op.is_pointwise() { Ok(value.name.clone()) } else { whole(file, value) };
                 let names = operands.iter().map(name).collect::<Result<Vec<_>>>()?;
-                let is_repeated = op.is_pointwise() && operands.iter().all(|own| own.repeated_to.is_some());
+                let is_repeated = op.is_pointwise() && operands.iter().all(|operand| operand.repeated_to.is_some());
                 let results = write(file, node, names, &types)?;
                 results.into_iter().map(|name| if is_repeated { repeated(name) } else { name.into() }).collect()
             }
         };
         Ok(results.into_iter().collect())
     })?;
-    outputs[..count].iter().map(|own| whole(file, own)).collect()
+    outputs[..count].iter().map(|value| whole(file, value)).collect()
 }

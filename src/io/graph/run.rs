@@ -34,8 +34,8 @@ pub(super) fn load(contents: Contents<Unread>) -> Result<GraphCell> {
         parameter.set_requires_grad(weight.trainable);
         parameters.push((weight.name.clone(), parameter));
     }
-    let input = |own: &format::Input| {
-        Ok(GraphInput { name: own.name.clone(), dtype: format::dtype(&own.dtype)?, shape: Some(own.shape.clone()) })
+    let input = |item: &format::Input| {
+        Ok(GraphInput { name: item.name.clone(), dtype: format::dtype(&item.dtype)?, shape: Some(item.shape.clone()) })
     };
     let (inputs, outputs) = (model.inputs.iter().map(input).collect::<Result<_>>()?, model.outputs.clone());
     let constants = tensors.into_iter().map(|(name, tensor)| Ok((name, tensor.read()?))).collect::<Result<_>>()?;
@@ -46,11 +46,11 @@ impl Program for Loaded {
     fn run(&self, parameters: &[Parameter], inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let Model { outputs, updated, body, rank, .. } = &self.model;
         if let Some([rank, size]) = *rank {
-            let World { rank: own, size: all, .. } = World::get()?;
+            let World { rank: number, size: all, .. } = World::get()?;
             ensure!(
-                [rank, size] == [own, all],
+                [rank, size] == [number, all],
                 Distributed,
-                "it is the part of rank {rank} of {size}, but this is rank {own} of {all}"
+                "it is the part of rank {rank} of {size}, but this is rank {number} of {all}"
             );
         }
         let symbols = (0..).zip(inputs.iter().flat_map(Tensor::shape)).collect();
@@ -58,7 +58,7 @@ impl Program for Loaded {
         let scope = Scope {
             loaded: self,
             symbols,
-            device: values.first().map_or_else(Device::default_device, |own| Ok(own.device()))?,
+            device: values.first().map_or_else(Device::default_device, |tensor| Ok(tensor.device()))?,
         };
         scope.check(None)?;
         let mut results = scope.body(body, values, outputs.len() + updated.len())?;
@@ -103,7 +103,7 @@ impl Scope<'_> {
 
     /// Checks the constraints that wait for this symbol.
     fn check(&self, after: Option<usize>) -> Result<()> {
-        for constraint in self.loaded.model.constraints.iter().filter(|own| own.after == after) {
+        for constraint in self.loaded.model.constraints.iter().filter(|constraint| constraint.after == after) {
             let size = self.dim(&constraint.size);
             let holds = size.size().map(|_| match constraint.is {
                 Relation::Zero => size == 0,
@@ -198,7 +198,7 @@ impl Scope<'_> {
     }
 
     fn sweep(&self, Window { stride, dilation, groups, before, after, .. }: &Window) -> Sweep {
-        let [before, after] = [before, after].map(|pixels| pixels.each_ref().map(|own| self.dim(own)));
+        let [before, after] = [before, after].map(|pixels| pixels.each_ref().map(|pixel| self.dim(pixel)));
         Sweep { stride: *stride, dilation: *dilation, groups: *groups, before, after }
     }
 

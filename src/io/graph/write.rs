@@ -23,10 +23,10 @@ pub(super) fn encode(captured: &Captured, rank: Option<[usize; 2]>) -> Result<Co
             None => steps.push((writer.constant(Unwritten::of(&source.value)?), Vec::new())),
         }
     }
-    let input = |own: &super::GraphInput| Input {
-        name: own.name.clone(),
-        dtype: own.dtype.to_string(),
-        shape: own.shape.clone().unwrap_or_default(),
+    let input = |item: &super::GraphInput| Input {
+        name: item.name.clone(),
+        dtype: item.dtype.to_string(),
+        shape: item.shape.clone().unwrap_or_default(),
     };
     let constraints = guards.iter().map(|guard| Constraint {
         size: guard.size.formula(),
@@ -64,8 +64,8 @@ fn number(number: Number) -> String {
     }
 }
 
-fn window(own: &ir::Window<Size>, groups: usize) -> Window {
-    let ir::Window { kernel, stride, dilation, before, after } = own.map(Size::formula);
+fn window(symbolic: &ir::Window<Size>, groups: usize) -> Window {
+    let ir::Window { kernel, stride, dilation, before, after } = symbolic.map(Size::formula);
     Window { kernel, stride, dilation, groups, before, after }
 }
 
@@ -152,17 +152,18 @@ impl Writer {
                     if_false: self.body(if_false, operands - 1)?,
                 }
             }
-            Op::Loop(own) => {
-                let (&ir::Loop { carries, scanned, stacked, .. }, body) = (&**own, self.body(&own.body, operands + 1)?);
-                match &own.trips {
+            Op::Loop(iteration) => {
+                let (&ir::Loop { carries, scanned, stacked, .. }, body) =
+                    (&**iteration, self.body(&iteration.body, operands + 1)?);
+                match &iteration.trips {
                     Trips::Count(len) => O::Scan { len: len.formula(), carries, scanned, stacked, body },
                     Trips::While(symbol) => O::While { symbol: *symbol, carries, stacked, body },
                 }
             }
-            Op::Collective(Collective { exchange: own @ (Exchange::Sum | Exchange::Gather(_)), group, .. })
-                if self.1 =>
-            {
-                O::Collective { sums: *own == Exchange::Sum, stride: group.stride as usize, ranks: group.size() }
+            Op::Collective(Collective {
+                exchange: exchange @ (Exchange::Sum | Exchange::Gather(_)), group, ..
+            }) if self.1 => {
+                O::Collective { sums: *exchange == Exchange::Sum, stride: group.stride as usize, ranks: group.size() }
             }
             Op::Input(_) | Op::Observe(_) | Op::Region(_) | Op::Heavy(_) | Op::Collective(_) => return Err(unwritten()),
         })

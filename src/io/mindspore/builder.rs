@@ -42,7 +42,7 @@ impl Given<'_> {
             Self::Flag(flag) => Attribute { kind: 9, i: Some(flag.into()), ..empty },
             Self::Name(text) | Self::Text(text) => Attribute { kind: 8, s: text.to_owned().into(), ..empty },
             Self::Integers(items) => {
-                let item = |&own: &i64| encode(&Attribute { kind: 7, ints: vec![own], ..Default::default() });
+                let item = |&number: &i64| encode(&Attribute { kind: 7, ints: vec![number], ..Default::default() });
                 Attribute { kind: 20, values: items.iter().map(item).collect(), ..empty }
             }
         }
@@ -102,7 +102,7 @@ impl Builder {
     ) -> String {
         let primitive = schema::Primitive {
             op_type: op.into(),
-            attributes: attributes.into_iter().flatten().map(|(name, own)| encode(&own.attribute(name))).collect(),
+            attributes: attributes.into_iter().flatten().map(|(name, given)| encode(&given.attribute(name))).collect(),
             kind: if attributes.is_some() { 1 } else { 2 },
             ..Default::default()
         };
@@ -145,7 +145,7 @@ impl Builder {
     fn formula(&mut self, formula: &Formula) -> String {
         let (op, parts) = match formula {
             Formula::Number(number) => return self.name_of(Given::Integer(*number)),
-            Formula::Symbol(own) => return self.symbols[*own].clone(),
+            Formula::Symbol(number) => return self.symbols[*number].clone(),
             Formula::Sum(parts) => ("ScalarAdd", &parts[..]),
             Formula::Product(parts) => ("ScalarMul", &parts[..]),
             Formula::FloorDiv(parts) => ("ScalarFloorDiv", &parts[..]),

@@ -4,7 +4,7 @@ use super::model::Literal;
 use super::run::Value;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
-use crate::io::protobuf::MOST_ENTRIES;
+use crate::io::protobuf::MAX_ENTRIES;
 use crate::ops::{Operand, Padding, Pool2dOptions, Side};
 use crate::shape::Dim;
 use crate::tensor::Tensor;
@@ -34,7 +34,7 @@ const TYPE_CODES: [(i64, DType); 13] = {
 };
 
 pub(super) fn type_code(dtype: DType) -> i64 {
-    TYPE_CODES.iter().find(|(_, own)| *own == dtype).map_or(0, |(code, _)| *code)
+    TYPE_CODES.iter().find(|(_, element_type)| *element_type == dtype).map_or(0, |(code, _)| *code)
 }
 
 pub(super) struct Call<'a> {
@@ -52,9 +52,9 @@ pub(super) enum Term {
 impl Operand for Term {
     fn side(&self) -> Side<'_> {
         match self {
-            Self::Tensor(own) => own.side(),
-            Self::Integer(own) => own.side(),
-            Self::Float(own) => own.side(),
+            Self::Tensor(tensor) => tensor.side(),
+            Self::Integer(dim) => dim.side(),
+            Self::Float(number) => number.side(),
         }
     }
 }
@@ -62,8 +62,8 @@ impl Operand for Term {
 impl Call<'_> {
     /// The operand at this position, or else the attribute of this name.
     pub fn get(&self, at: usize, name: &str) -> Result<Value> {
-        let attribute = || self.attributes.get(name).map(|own| Value::of(own, &Value::Nothing));
-        let operand = self.operands.get(at).filter(|own| !matches!(own, Value::Token(_))).cloned();
+        let attribute = || self.attributes.get(name).map(|literal| Value::of(literal, &Value::Nothing));
+        let operand = self.operands.get(at).filter(|value| !matches!(value, Value::Token(_))).cloned();
         operand.map(Ok).or_else(attribute).unwrap_or(Ok(Value::Nothing))
     }
 
@@ -73,8 +73,8 @@ impl Call<'_> {
 
     pub fn term(&self, at: usize) -> Result<Term> {
         Ok(match self.get(at, "")? {
-            Value::Integer(own) => Term::Integer(own),
-            Value::Float(own) => Term::Float(own),
+            Value::Integer(dim) => Term::Integer(dim),
+            Value::Float(number) => Term::Float(number),
             other => Term::Tensor(other.tensor()?),
         })
     }
@@ -82,25 +82,25 @@ impl Call<'_> {
     pub fn dims(&self, at: usize, name: &str) -> Result<Vec<Dim>> {
         let mut dims = Vec::new();
         for item in self.get(at, name)?.items() {
-            if let Value::Integer(own) = item {
-                dims.push(*own);
+            if let Value::Integer(dim) = item {
+                dims.push(*dim);
                 continue;
             }
             if let Value::Tuple(pair, 1) = item {
                 dims.extend(
-                    pair.iter().filter_map(|own| if let Value::Integer(own) = own { Some(*own) } else { None }),
+                    pair.iter().filter_map(|value| if let Value::Integer(dim) = value { Some(*dim) } else { None }),
                 );
                 continue;
             }
             let tensor = item.tensor()?;
-            ensure!(tensor.numel() + dims.len() <= MOST_ENTRIES, Format, "its `{name}` has more than 2^20 entries");
+            ensure!(tensor.numel() + dims.len() <= MAX_ENTRIES, Format, "its `{name}` has more than 2^20 entries");
             dims.extend(tensor.cast(DType::I64).to_vec::<i64>()?.into_iter().map(Dim::from));
         }
         Ok(dims)
     }
 
     pub fn integers(&self, at: usize, name: &str) -> Result<Vec<i64>> {
-        self.dims(at, name)?.into_iter().map(|own| own.size().map(|own| crate::shape::guards::pin(&own))).collect()
+        self.dims(at, name)?.into_iter().map(|dim| dim.size().map(|size| crate::shape::guards::pin(&size))).collect()
     }
 
     pub fn integer(&self, at: usize, name: &str) -> Result<i64> {
@@ -113,11 +113,15 @@ impl Call<'_> {
     }
 
     pub fn flag(&self, at: usize, name: &str) -> Result<bool> {
-        Ok(self.integers(at, name)?.first().is_some_and(|own| *own != 0))
+        Ok(self.integers(at, name)?.first().is_some_and(|number| *number != 0))
     }
 
     pub fn float(&self, at: usize, name: &str) -> Result<f64> {
-        if let Value::Float(own) = self.get(at, name)? { Ok(own) } else { self.integer(at, name).map(|own| own as f64) }
+        if let Value::Float(number) = self.get(at, name)? {
+            Ok(number)
+        } else {
+            self.integer(at, name).map(|number| number as f64)
+        }
     }
 
     /// The position of a setting among these words, which is also its code.
@@ -184,7 +188,7 @@ impl Call<'_> {
 
     pub fn dtype(&self, at: usize, name: &str) -> Result<Option<DType>> {
         let known = |&code: &i64| {
-            let found = TYPE_CODES.iter().find(|(own, _)| *own == code).map(|(_, dtype)| *dtype);
+            let found = TYPE_CODES.iter().find(|(number, _)| *number == code).map(|(_, dtype)| *dtype);
             found.ok_or_else(|| error!(Format, "tensors cannot hold the type with the code {code}"))
         };
         self.integers(at, name)?.first().map(known).transpose()

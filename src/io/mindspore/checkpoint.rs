@@ -9,7 +9,7 @@ use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::io::Options;
 use crate::io::extent::{Extent, Sink};
-use crate::io::protobuf::{MOST_ENTRIES, damaged, delimited_head};
+use crate::io::protobuf::{MAX_ENTRIES, damaged, delimited_head};
 use crate::io::stored::{Contents, Elements, Unread, Unwritten};
 use crc32fast::Hasher;
 use prost::encoding::{WireType, decode_varint};
@@ -207,7 +207,7 @@ fn without_trailer(file: Extent) -> Result<Extent> {
 fn read_entries(message: &Extent) -> Result<Vec<Entry>> {
     let (mut rest, mut entries, mut additions) = (message.clone(), Vec::new(), Additions::default());
     while let Some(field) = take_field(&mut rest)? {
-        ensure!(entries.len() < MOST_ENTRIES, Format, "it has a list of more entries than the limit of 2^20");
+        ensure!(entries.len() < MAX_ENTRIES, Format, "it has a list of more entries than the limit of 2^20");
         // The schema has no other field, so skipping one would drop an entry whose first byte is damaged.
         let (ENTRY, Field::Delimited(entry)) = field else { return Err(damaged("it has a field that is no entry")) };
         entries.push(read_entry(entry, &mut additions)?);

@@ -5,7 +5,7 @@ use crate::io::cipher::gcm::{Key, Message};
 use crate::io::cipher::{self, rejected, with_aes};
 use crate::io::extent::{Extent, Sink};
 use crate::io::files::{CBC_BLOCK, GCM_BLOCK};
-use crate::io::protobuf::MOST_ENTRIES;
+use crate::io::protobuf::MAX_ENTRIES;
 use cbc::cipher::block_padding::{NoPadding, Pkcs7};
 use cbc::cipher::{BlockDecryptMut, BlockEncryptMut, KeyIvInit};
 use std::sync::Arc;
@@ -51,7 +51,7 @@ pub(in crate::io) fn decrypt(mut file: Extent, key: &[u8]) -> Result<Extent> {
     let (gcm_key, cbc_key) = (Key::new(key)?, Arc::<[u8]>::from(key));
     let (kind, mut blocks) = (take::<4>(&mut file.clone())?, Vec::new());
     while file.len() > 0 {
-        ensure!(blocks.len() < MOST_ENTRIES, Format, "it has more encrypted blocks than the limit of 2^20");
+        ensure!(blocks.len() < MAX_ENTRIES, Format, "it has more encrypted blocks than the limit of 2^20");
         // All blocks are of one kind, or one without a tag could be slipped in.
         if take(&mut file)? != kind {
             return Err(rejected());

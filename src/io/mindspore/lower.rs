@@ -14,7 +14,7 @@ fn unwritten(op: &Op) -> Error {
 }
 
 fn numbers(values: &[usize]) -> Vec<i64> {
-    values.iter().map(|&own| own as i64).collect()
+    values.iter().map(|&value| value as i64).collect()
 }
 
 fn apply<const N: usize>(f: &mut Builder, op: &str, operands: [&String; N]) -> String {
@@ -55,13 +55,13 @@ fn primitive(
     Ok(match (op, operands) {
         (Op::Constant(literal), []) => f.constant(
             t,
-            &Vec::from_iter(literal.ty.shape.iter().map(|own| own.constant().unwrap_or(0) as usize)),
+            &Vec::from_iter(literal.ty.shape.iter().map(|size| size.constant().unwrap_or(0) as usize)),
             &literal.bytes,
         ),
         (Op::SizeValue(size), []) => size_tensor(f, size),
         (Op::Iota(len), []) => counting(f, len),
-        (Op::Unary(own), [x]) => unary(f, *own, x, t).ok_or_else(|| unwritten(op))?,
-        (Op::Binary(own), [a, b]) => binary(f, *own, a, b, t).ok_or_else(|| unwritten(op))?,
+        (Op::Unary(function), [x]) => unary(f, *function, x, t).ok_or_else(|| unwritten(op))?,
+        (Op::Binary(operation), [a, b]) => binary(f, *operation, a, b, t).ok_or_else(|| unwritten(op))?,
         (Op::Compare(Compare::Eq), [a, b]) => apply(f, "Equal", [a, b]),
         (Op::Compare(Compare::Ne), [a, b]) => apply(f, "NotEqual", [a, b]),
         (Op::Compare(Compare::Lt), [a, b]) => apply(f, "Less", [a, b]),
@@ -101,7 +101,7 @@ fn primitive(
             let indices = checked_indices(f, indices);
             f.node("GatherD", &[x.into(), Integer(*axis as i64), Name(&indices)])
         }
-        (Op::Heavy(own), _) => heavy(f, own, operands, types, result).ok_or_else(|| unwritten(op))?,
+        (Op::Heavy(operation), _) => heavy(f, operation, operands, types, result).ok_or_else(|| unwritten(op))?,
         _ => return Err(unwritten(op)),
     })
 }
@@ -118,7 +118,7 @@ fn unary(f: &mut Builder, unary: Unary, x: &String, t: DType) -> Option<String> 
         Round => f.node("Round", &[x.into(), Integer(0)]),
         Not if t == DType::Bool => apply(f, "LogicalNot", [x]),
         Gelu => {
-            let [scale, half] = [std::f64::consts::FRAC_1_SQRT_2, 0.5].map(|own| f.number(own, t));
+            let [scale, half] = [std::f64::consts::FRAC_1_SQRT_2, 0.5].map(|number| f.number(number, t));
             let (scaled, half) = (apply(f, "Mul", [x, &scale]), apply(f, "Mul", [x, &half]));
             let step = apply(f, "Erf", [&scaled]);
             let change = apply(f, "Mul", [&half, &step]);
@@ -166,7 +166,7 @@ fn counting(f: &mut Builder, len: &Size) -> String {
 
 /// MindSpore counts a negative index from the end. It is an error with us, so it becomes one that no axis has.
 fn checked_indices(f: &mut Builder, indices: &String) -> String {
-    let [zero, beyond] = [0, i32::MAX].map(|own| f.number(own.into(), DType::I64));
+    let [zero, beyond] = [0, i32::MAX].map(|number| f.number(number.into(), DType::I64));
     let is_negative = apply(f, "Less", [indices, &zero]);
     apply(f, "Select", [&is_negative, &beyond, indices])
 }
@@ -179,7 +179,7 @@ fn slice(f: &mut Builder, x: &String, span: &Span, shape: &[Size]) -> String {
         let positions = apply(f, "Add", [&offsets, &start]);
         return f.node("Gather", &[x.into(), Name(&positions), Integer(span.axis as i64), Integer(0)]);
     }
-    let mut on_axis = |others: i64, own: Size| f.sizes(&[vec![others.into(); span.axis], vec![own]].concat());
+    let mut on_axis = |others: i64, size: Size| f.sizes(&[vec![others.into(); span.axis], vec![size]].concat());
     let end = &span.start + &(&span.len * span.step);
     let bounds = [on_axis(0, span.start.clone()), on_axis(0, end), on_axis(1, span.step.into())];
     let (open, none) = (Integer((1 << span.axis) - 1), Integer(0));
@@ -232,7 +232,7 @@ fn convolution(
 ) -> String {
     let settings = heavy.attributes();
     let (window, groups) = (settings.window("window"), Integer(settings.count("groups") as i64));
-    let [stride, dilation] = [window.stride, window.dilation].map(|own| numbers(&[1, 1, own[0], own[1]]));
+    let [stride, dilation] = [window.stride, window.dilation].map(|pair| numbers(&[1, 1, pair[0], pair[1]]));
     let attributes = [
         ("kernel_size", Integers(&numbers(&window.kernel))),
         ("stride", Integers(&stride)),
@@ -260,10 +260,10 @@ fn heavy(f: &mut Builder, heavy: &Heavy, operands: &[String], types: &[&Type], r
         }
         "matmul" => {
             let [a, b] = [0, 1].map(|side| {
-                let (own, matrix) = types[side].shape.split_at(types[side].rank() - 2);
+                let (shape, matrix) = types[side].shape.split_at(types[side].rank() - 2);
                 let batch = &result.shape[..result.rank() - 2];
                 let whole = Type::new(types[side].dtype, &[batch, matrix].concat());
-                if own == batch { Ok(operands[side].clone()) } else { f.repeat(&operands[side], &whole) }
+                if shape == batch { Ok(operands[side].clone()) } else { f.repeat(&operands[side], &whole) }
             });
             f.node("BatchMatMul", &[Name(&a.ok()?), Name(&b.ok()?), Flag(false), Flag(false)])
         }
@@ -301,7 +301,7 @@ fn heavy(f: &mut Builder, heavy: &Heavy, operands: &[String], types: &[&Type], r
         "max_pool" => {
             let window = settings.window("window");
             let x = padded(f, x, types[0], window, f64::NEG_INFINITY);
-            let [kernel, stride] = [window.kernel, window.stride].map(|own| numbers(&[1, 1, own[0], own[1]]));
+            let [kernel, stride] = [window.kernel, window.stride].map(|pair| numbers(&[1, 1, pair[0], pair[1]]));
             let attributes = [
                 ("kernel_size", Integers(&kernel)),
                 ("strides", Integers(&stride)),
@@ -313,7 +313,7 @@ fn heavy(f: &mut Builder, heavy: &Heavy, operands: &[String], types: &[&Type], r
         "sum_pool" => {
             let (window, valid, channels_first) = (settings.window("window"), Integer(2), Integer(0));
             let (x, [kernel, stride]) =
-                (padded(f, x, types[0], window, 0.0), [window.kernel, window.stride].map(|own| numbers(&own)));
+                (padded(f, x, types[0], window, 0.0), [window.kernel, window.stride].map(|pair| numbers(&pair)));
             let means = f.node("AvgPool", &[Name(&x), Integers(&kernel), Integers(&stride), valid, channels_first]);
             let area = f.number((kernel[0] * kernel[1]) as f64, result.dtype);
             apply(f, "Mul", [&means, &area])

@@ -8,7 +8,7 @@ use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::io::Options;
 use crate::io::graph::{GraphCell, GraphInput};
-use crate::io::protobuf::{self, MOST_DEPTH, Neighbours, decode, each};
+use crate::io::protobuf::{self, MAX_DEPTH, Neighbours, decode, each};
 use crate::io::stored::Stored;
 use bytes::Bytes;
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -84,8 +84,10 @@ fn dtype(code: i32) -> Result<DType> {
 fn stored(tensor: &TensorProto, neighbours: &mut Neighbours) -> Result<Stored> {
     ensure!(tensor.compression == 0, Format, "`{}` is compressed, which is not supported", tensor.name);
     ensure!(tensor.quantization.is_empty(), Format, "`{}` is quantized, which is not supported", tensor.name);
-    let external =
-        tensor.external_data.as_ref().map(|own| neighbours.read(&own.location, own.offset, Some(own.length)));
+    let external = tensor
+        .external_data
+        .as_ref()
+        .map(|external| neighbours.read(&external.location, external.offset, Some(external.length)));
     Stored::new(
         &tensor.name,
         dtype(tensor.data_type)?,
@@ -94,15 +96,15 @@ fn stored(tensor: &TensorProto, neighbours: &mut Neighbours) -> Result<Stored> {
     )
 }
 
-fn literal(own: &Attribute, neighbours: &mut Neighbours, depth: usize) -> Result<Literal> {
-    ensure!(depth <= MOST_DEPTH, Format, "its tuples nest more than {MOST_DEPTH} deep");
+fn literal(attribute: &Attribute, neighbours: &mut Neighbours, depth: usize) -> Result<Literal> {
+    ensure!(depth <= MAX_DEPTH, Format, "its tuples nest more than {MAX_DEPTH} deep");
     // Inside a tuple, a scalar is in the field for several.
-    Ok(match own.kind {
-        1 | 10 | 16 => Literal::Float(own.floats.first().copied().unwrap_or(own.f).into()),
-        11 => Literal::Float(own.doubles.first().copied().unwrap_or(own.d)),
-        2..=7 | 9 | 12 | 13 => Literal::Integer(own.ints.first().copied().or(own.i).unwrap_or(0)),
-        8 => Literal::Text(String::from_utf8_lossy(own.strings.first().unwrap_or(&own.s)).into()),
-        19 => match own.tensors.first().map(decode::<TensorProto>).transpose()? {
+    Ok(match attribute.kind {
+        1 | 10 | 16 => Literal::Float(attribute.floats.first().copied().unwrap_or(attribute.f).into()),
+        11 => Literal::Float(attribute.doubles.first().copied().unwrap_or(attribute.d)),
+        2..=7 | 9 | 12 | 13 => Literal::Integer(attribute.ints.first().copied().or(attribute.i).unwrap_or(0)),
+        8 => Literal::Text(String::from_utf8_lossy(attribute.strings.first().unwrap_or(&attribute.s)).into()),
+        19 => match attribute.tensors.first().map(decode::<TensorProto>).transpose()? {
             Some(tensor)
                 if !tensor.raw_data.is_empty() || tensor.external_data.is_some() || tensor.dims.contains(&0) =>
             {
@@ -113,7 +115,7 @@ fn literal(own: &Attribute, neighbours: &mut Neighbours, depth: usize) -> Result
             None => Literal::Nothing,
         },
         20 | 21 => Literal::Tuple(
-            each(&own.values).map(|value| literal(&value?, neighbours, depth + 1)).collect::<Result<_>>()?,
+            each(&attribute.values).map(|value| literal(&value?, neighbours, depth + 1)).collect::<Result<_>>()?,
         ),
         23 | 24 => Literal::Token,
         _ => Literal::Nothing,
@@ -122,8 +124,12 @@ fn literal(own: &Attribute, neighbours: &mut Neighbours, depth: usize) -> Result
 
 /// The number of tensors in a result of this type.
 fn leaves(ty: &Attribute, depth: usize) -> Result<usize> {
-    ensure!(depth <= MOST_DEPTH, Format, "its tuples nest more than {MOST_DEPTH} deep");
-    if matches!(ty.kind, 20 | 21) { each(&ty.values).map(|own| leaves(&own?, depth + 1)).sum() } else { Ok(1) }
+    ensure!(depth <= MAX_DEPTH, Format, "its tuples nest more than {MAX_DEPTH} deep");
+    if matches!(ty.kind, 20 | 21) {
+        each(&ty.values).map(|attribute| leaves(&attribute?, depth + 1)).sum()
+    } else {
+        Ok(1)
+    }
 }
 
 struct Reader<'a> {
@@ -135,7 +141,7 @@ struct Reader<'a> {
 impl Reader<'_> {
     /// Also gives the number of its outputs.
     fn graph(&mut self, graph: &schema::Graph) -> Result<(Graph, usize)> {
-        let names = |list| each::<ValueInfo>(list).map(|own| Ok(own?.name)).collect::<Result<Vec<_>>>();
+        let names = |list| each::<ValueInfo>(list).map(|info| Ok(info?.name)).collect::<Result<Vec<_>>>();
         let output =
             names(&graph.outputs)?.pop().ok_or_else(|| error!(Format, "the graph `{}` has no output", graph.name))?;
         let (mut nodes, mut outputs) = (Vec::new(), 1);
@@ -144,14 +150,14 @@ impl Reader<'_> {
             let name = names.pop().ok_or_else(|| error!(Format, "a node of `{}` has no name", graph.name))?;
             let attribute = |wanted| {
                 each::<Attribute>(&attributes)
-                    .find(|own| own.as_ref().map_or(true, |own| own.name == wanted))
+                    .find(|attribute| attribute.as_ref().map_or(true, |item| item.name == wanted))
                     .transpose()
             };
             let work = match (op_type.strip_prefix("REF::"), attribute("value")?) {
                 (Some(called), _) => self
                     .primitives
                     .get(called)
-                    .map_or_else(|| Work::Call(called.into()), |own| Work::Primitive(own.clone())),
+                    .map_or_else(|| Work::Call(called.into()), |primitive| Work::Primitive(primitive.clone())),
                 (None, Some(value)) if op_type == "Constant" => {
                     self.constants.insert(name.clone(), literal(&value, &mut self.neighbours, 0)?);
                     Work::Constant
@@ -165,8 +171,11 @@ impl Reader<'_> {
             };
             if name == output {
                 // Our own files declare no types, and their tuples do not nest.
-                let untyped =
-                    if matches!(&work, Work::Primitive(own) if own.name == "MakeTuple") { operands.len() } else { 1 };
+                let untyped = if matches!(&work, Work::Primitive(primitive) if primitive.name == "MakeTuple") {
+                    operands.len()
+                } else {
+                    1
+                };
                 outputs = attribute("shape")?.or(attribute("value")?).map_or(Ok(untyped), |ty| leaves(&ty, 0))?;
             }
             nodes.push(Node { name, work, operands });
@@ -190,8 +199,8 @@ pub(in crate::io) fn load(bytes: Bytes, path: &Path, options: &Options) -> Resul
     );
     for primitive in each::<schema::Primitive>(&file.primitives) {
         let schema::Primitive { name: key, op_type: name, attributes, .. } = primitive?;
-        let attribute = |own: Result<Attribute>| {
-            own.and_then(|own| Ok((own.name.clone(), literal(&own, &mut reader.neighbours, 0)?)))
+        let attribute = |item: Result<Attribute>| {
+            item.and_then(|attribute| Ok((attribute.name.clone(), literal(&attribute, &mut reader.neighbours, 0)?)))
         };
         let (attributes, operator) = (each(&attributes).map(attribute).collect::<Result<_>>()?, operators::find(&name));
         missing.extend((operator.is_none() && !STRUCTURE.contains(&&*name)).then(|| name.clone()));
@@ -199,10 +208,11 @@ pub(in crate::io) fn load(bytes: Bytes, path: &Path, options: &Options) -> Resul
     }
     protobuf::check_supported(missing)?;
 
-    let function = |own: Result<schema::Graph>| own.and_then(|own| Ok((own.name.clone(), reader.graph(&own)?.0)));
+    let function =
+        |item: Result<schema::Graph>| item.and_then(|graph| Ok((graph.name.clone(), reader.graph(&graph)?.0)));
     let functions = each(&file.functions).map(function).collect::<Result<_>>()?;
     let (graph, outputs) = reader.graph(&entry)?;
-    let assigns = reader.primitives.values().any(|own| own.name.starts_with("Assign"));
+    let assigns = reader.primitives.values().any(|value| value.name.starts_with("Assign"));
     let looping = looping(&functions);
     let mut model = Model {
         entry: graph,
@@ -226,12 +236,12 @@ pub(in crate::io) fn load(bytes: Bytes, path: &Path, options: &Options) -> Resul
     }
     check_names(&model)?;
 
-    let input = |own: Result<ValueInfo>| {
-        let own = own?;
+    let input = |info: Result<ValueInfo>| {
+        let info = info?;
         let ty: TensorProto =
-            decode(own.tensors.first().ok_or_else(|| error!(Format, "the input `{}` is not a tensor", own.name))?)?;
+            decode(info.tensors.first().ok_or_else(|| error!(Format, "the input `{}` is not a tensor", info.name))?)?;
         let shape = (ty.dims != [-2]).then(|| ty.dims.iter().map(|&size| size.try_into().ok()).collect());
-        Ok(GraphInput { name: short(&own.name), dtype: dtype(ty.data_type)?, shape })
+        Ok(GraphInput { name: short(&info.name), dtype: dtype(ty.data_type)?, shape })
     };
     let output = short(&model.entry.output).trim_start_matches('#').to_owned();
     let outputs = (0..outputs).map(|at| if outputs == 1 { output.clone() } else { format!("{output}.{at}") }).collect();
@@ -243,8 +253,9 @@ fn looping(functions: &FxHashMap<String, Graph>) -> FxHashSet<String> {
     let (mut callers, mut counts) = (FxHashMap::<&String, Vec<&String>>::default(), FxHashMap::default());
     for (name, graph) in functions {
         let named = graph.nodes.iter().flat_map(|node| node.operands.iter().chain(node.called()));
-        let called =
-            named.filter(|own| functions.contains_key(*own)).inspect(|own| callers.entry(own).or_default().push(name));
+        let called = named
+            .filter(|text| functions.contains_key(*text))
+            .inspect(|text| callers.entry(text).or_default().push(name));
         counts.insert(name, called.count());
     }
     let mut ended = Vec::from_iter(counts.iter().filter(|(_, count)| **count == 0).map(|(name, _)| *name));
@@ -261,7 +272,7 @@ fn looping(functions: &FxHashMap<String, Graph>) -> FxHashSet<String> {
 /// The weights that are state, and not to be trained: the statistics of batch norms, and whatever is assigned.
 fn statistics(model: &Model) -> FxHashSet<String> {
     let nodes = || model.functions.values().chain([&model.entry]).flat_map(|graph| &graph.nodes);
-    let is = |node: &Node, start: &str| matches!(&node.work, Work::Primitive(own) if own.name.starts_with(start));
+    let is = |node: &Node, start: &str| matches!(&node.work, Work::Primitive(primitive) if primitive.name.starts_with(start));
     let loads: FxHashMap<_, _> =
         nodes().filter(|node| is(node, "Load")).filter_map(|node| Some((&node.name, node.operands.first()?))).collect();
     let state = nodes().filter_map(|node| {

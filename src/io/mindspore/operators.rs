@@ -222,7 +222,7 @@ fn squeeze(c: &Call) -> Result<Tensor> {
 
 fn split(c: &Call) -> Result<Value> {
     let (x, axis, count) = (c.x(0)?, c.integer(1, "axis")?, c.count(2, "output_num")?);
-    ensure!(count <= crate::io::protobuf::MOST_ENTRIES, Format, "it has more than 2^20 results");
+    ensure!(count <= crate::io::protobuf::MAX_ENTRIES, Format, "it has more than 2^20 results");
     tensors(x.split(axis, vec![x.dim(axis) / count; count]))
 }
 

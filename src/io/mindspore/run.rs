@@ -6,7 +6,7 @@ use crate::cell::Parameter;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::io::graph::Program;
-use crate::io::protobuf::{MOST_DEPTH, MOST_ENTRIES};
+use crate::io::protobuf::{MAX_DEPTH, MAX_ENTRIES};
 use crate::shape::Dim;
 use crate::tensor::Tensor;
 use crate::transform::cond;
@@ -58,7 +58,7 @@ impl Value {
     pub fn tuple(items: impl IntoIterator<Item = Value>) -> Result<Self> {
         let items: Rc<[Value]> = items.into_iter().collect();
         let depth = 1 + items.iter().map(Self::depth).max().unwrap_or(0);
-        ensure!(depth <= MOST_DEPTH, Format, "its tuples nest more than {MOST_DEPTH} deep");
+        ensure!(depth <= MAX_DEPTH, Format, "its tuples nest more than {MAX_DEPTH} deep");
         Ok(Self::Tuple(items, depth))
     }
 
@@ -154,7 +154,7 @@ fn misfit() -> crate::Error {
 impl Run<'_> {
     fn count(&self, work: usize) -> Result<()> {
         self.work.set(self.work.get() + work);
-        ensure!(self.work.get() <= 4 * MOST_ENTRIES * STEP, Format, "it takes more than 2^22 steps");
+        ensure!(self.work.get() <= 4 * MAX_ENTRIES * STEP, Format, "it takes more than 2^22 steps");
         Ok(())
     }
 
@@ -193,18 +193,18 @@ impl Run<'_> {
     }
 
     fn find(&self, name: &str, frame: &Frame) -> Result<Value> {
-        let own =
+        let value =
             std::iter::successors(Some(frame), |frame| frame.outer).find_map(|frame| frame.values.get(name).cloned());
         let weight = || self.model.weights.get(name).map(|&at| Value::Weight(at, self.parameters[at].clone()));
         let function =
             || self.model.functions.contains_key(name).then(|| Value::Function(name.into(), Value::Nothing.into()));
-        let found = own.or_else(weight).or_else(function).map(Ok).or_else(|| self.constant(name));
+        let found = value.or_else(weight).or_else(function).map(Ok).or_else(|| self.constant(name));
         found.ok_or_else(|| error!(Format, "nothing gives `{name}` before it is used"))?
     }
 
     fn graph(&self, name: &str, graph: &Graph, arguments: Vec<Value>, outer: Option<&Frame>) -> Result<Value> {
         let depth = outer.map_or(0, |outer| outer.depth + 1);
-        ensure!(depth <= MOST_DEPTH, Format, "its calls nest more than {MOST_DEPTH} deep");
+        ensure!(depth <= MAX_DEPTH, Format, "its calls nest more than {MAX_DEPTH} deep");
         ensure!(
             arguments.len() == graph.inputs.len(),
             Format,
@@ -218,8 +218,7 @@ impl Run<'_> {
         let recursion =
             || error!(Format, "the graph `{name}` is recursive in another way than a loop is, which is not supported");
         for node in &graph.nodes {
-            let only_orders =
-                matches!(&node.work, Work::Primitive(own) if matches!(&*own.name, "Depend" | "UpdateState"));
+            let only_orders = matches!(&node.work, Work::Primitive(primitive) if matches!(&*primitive.name, "Depend" | "UpdateState"));
             if goes_again && !only_orders && !matches!(node.work, Work::Constant) {
                 return Err(recursion());
             }
@@ -249,9 +248,9 @@ impl Run<'_> {
         match work {
             Work::Constant => self.constant(name).ok_or_else(misfit)?,
             Work::Call(called) => self.call(&self.find(called, frame)?, &operands, frame),
-            Work::Primitive(own) => self
-                .primitive(own, &operands)
-                .map_err(|error| error.prefixed(&format_args!("node `{name}` ({})", own.name))),
+            Work::Primitive(primitive) => self
+                .primitive(primitive, &operands)
+                .map_err(|error| error.prefixed(&format_args!("node `{name}` ({})", primitive.name))),
         }
     }
 
@@ -287,7 +286,7 @@ impl Run<'_> {
     fn primitive(&self, primitive: &Primitive, operands: &[Value]) -> Result<Value> {
         if let Some(operator) = primitive.operator {
             let result = operator(&Call { attributes: &primitive.attributes, operands })?;
-            let check = |own: &Value| if let Value::Tensor(tensor) = own { tensor.ty().map(drop) } else { Ok(()) };
+            let check = |value: &Value| if let Value::Tensor(tensor) = value { tensor.ty().map(drop) } else { Ok(()) };
             return result.items().iter().try_for_each(check).map(|()| result);
         }
         Ok(match (&*primitive.name, operands) {
@@ -307,7 +306,7 @@ impl Run<'_> {
             }
             ("MakeTuple" | "RealMakeTuple" | "MakeList" | "make_list", _) => Value::tuple(operands.iter().cloned())?,
             ("Partial", [Value::Function(name, first), rest @ ..]) => {
-                ensure!(first.items().len() + rest.len() <= MOST_ENTRIES, Format, "it has more than 2^20 arguments");
+                ensure!(first.items().len() + rest.len() <= MAX_ENTRIES, Format, "it has more than 2^20 arguments");
                 self.count(first.items().len())?;
                 Value::Function(name.clone(), Value::tuple([first.items(), rest].concat())?.into())
             }

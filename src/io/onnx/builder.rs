@@ -36,7 +36,12 @@ pub(super) fn int(name: &str, value: impl TryInto<i64>) -> Attribute {
 }
 
 pub(super) fn ints(name: &str, values: &[usize]) -> Attribute {
-    Attribute { name: name.into(), kind: 7, ints: values.iter().map(|&own| own as i64).collect(), ..Default::default() }
+    Attribute {
+        name: name.into(),
+        kind: 7,
+        ints: values.iter().map(|&value| value as i64).collect(),
+        ..Default::default()
+    }
 }
 
 pub(super) fn float(name: &str, value: f64) -> Attribute {
@@ -68,7 +73,7 @@ impl Builder {
 
     pub fn push(&mut self, name: &str, op_type: &str, inputs: &[&str], outputs: &[String], attributes: &[Attribute]) {
         let (inputs, attributes) =
-            (inputs.iter().map(|&own| own.into()).collect(), attributes.iter().map(encode).collect());
+            (inputs.iter().map(|&input| input.into()).collect(), attributes.iter().map(encode).collect());
         let node = schema::Node {
             overload: String::new(),
             name: name.into(),
@@ -146,8 +151,8 @@ impl Builder {
         let (op_type, parts) =
             match formula {
                 Formula::Number(number) => return Ok(self.integer(*number)),
-                Formula::Symbol(own) => {
-                    return self.symbols.get(own).cloned().ok_or_else(|| {
+                Formula::Symbol(number) => {
+                    return self.symbols.get(number).cloned().ok_or_else(|| {
                         error!(Format, "ONNX cannot use a size outside the branch or loop that finds it")
                     });
                 }
@@ -177,7 +182,7 @@ impl Builder {
         let front = self.integers(&[0]);
         let parts = sizes
             .iter()
-            .map(|size| self.size(size).map(|own| self.node("Unsqueeze", &[&own, &front])))
+            .map(|size| self.size(size).map(|text| self.node("Unsqueeze", &[&text, &front])))
             .collect::<Result<Vec<_>>>()?;
         Ok(self.with("Concat", &Vec::from_iter(parts.iter().map(String::as_str)), &[int("axis", 0)]))
     }

@@ -6,11 +6,11 @@ use super::ratio::Ratio;
 use crate::backend::Device;
 use crate::dtype::{DType, Number};
 use crate::error::{Result, ensure, error};
-use crate::io::protobuf::{self, MOST_ENTRIES};
+use crate::io::protobuf::{self, MAX_ENTRIES};
 use crate::io::stored::Stored;
 use crate::ir::Type;
 use crate::ops::filled;
-use crate::shape::{Dim, MOST_AXES, guards};
+use crate::shape::{Dim, MAX_AXES, guards};
 use crate::tensor::Tensor;
 
 pub(super) type Operator = fn(&Call) -> Result<Vec<Value>>;
@@ -75,10 +75,11 @@ pub(super) fn only_float(stored: &Stored) -> Option<f64> {
 
 impl Value {
     pub fn of(stored: &Stored, device: Device) -> Result<Self> {
-        if stored.ty.dtype == DType::F32 && matches!(stored.shape()[..], [len] if len <= 2 * MOST_AXES) {
+        if stored.ty.dtype == DType::F32 && matches!(stored.shape()[..], [len] if len <= 2 * MAX_AXES) {
             return Ok(Self::Floats(bytemuck::pod_collect_to_vec(&stored.bytes)));
         }
-        let float = only_float(stored).filter(|_| stored.ty.rank() == 0).map(|own| Self::Float(own, stored.ty.dtype));
+        let float =
+            only_float(stored).filter(|_| stored.ty.rank() == 0).map(|number| Self::Float(number, stored.ty.dtype));
         float.or_else(|| Known::of(stored).map(Self::Known)).map_or_else(|| Ok(stored.tensor()?.to(device).into()), Ok)
     }
 
@@ -134,7 +135,7 @@ impl<'a> Call<'a> {
     }
 
     pub fn optional(&self, at: usize) -> Result<Option<Tensor>> {
-        self.value(at).map(|own| own.tensor(self.device)).transpose()
+        self.value(at).map(|value| value.tensor(self.device)).transpose()
     }
 
     pub fn x(&self, at: usize) -> Result<Tensor> {
@@ -181,7 +182,7 @@ impl<'a> Call<'a> {
             Some(Value::Known(known)) => Some(known.items.clone()),
             Some(other) => {
                 let tensor = other.tensor(self.device)?;
-                ensure!(tensor.numel() <= MOST_ENTRIES, Format, "its input {at} has more than 2^20 entries");
+                ensure!(tensor.numel() <= MAX_ENTRIES, Format, "its input {at} has more than 2^20 entries");
                 Some(dims(&tensor.cast(DType::I64).to_vec()?))
             }
             None => self.list(name).map(dims),
@@ -195,7 +196,7 @@ impl<'a> Call<'a> {
     /// As [`needed_dims`](Self::needed_dims), for integers that cannot be negative. Those need not be read: the graph binds them.
     pub fn sizes(&self, at: usize, name: &str) -> Result<Vec<Dim>> {
         match self.value(at) {
-            Some(Value::Tensor(tensor)) if tensor.dtype().is_integer() && tensor.numel() <= MOST_AXES => {
+            Some(Value::Tensor(tensor)) if tensor.dtype().is_integer() && tensor.numel() <= MAX_AXES => {
                 let sizes = Vec::from_iter(tensor.flatten(0, -1).unbind(0).iter().map(Tensor::to_dim));
                 sizes.iter().try_for_each(|size| size.size().map(drop)).map(|()| sizes)
             }
@@ -227,23 +228,23 @@ impl<'a> Call<'a> {
     }
 
     pub fn integers(&self, at: usize, name: &str) -> Result<Option<Vec<i64>>> {
-        self.dims(at, name)?.map(|dims| dims.into_iter().map(|own| Ok(guards::pin(&own.size()?))).collect()).transpose()
+        self.dims(at, name)?.map(|dims| dims.into_iter().map(|dim| Ok(guards::pin(&dim.size()?))).collect()).transpose()
     }
 
     pub fn number(&self, at: usize) -> Result<Option<f64>> {
         match self.value(at) {
             Some(Value::Float(float, _)) => Ok(Some(*float)),
             Some(Value::Known(_)) => Ok(Some(guards::pin(&self.dim(at, "number")?.size()?) as f64)),
-            _ => self.optional(at)?.map(|own| own.to(Device::CPU).cast(DType::F64).item()).transpose(),
+            _ => self.optional(at)?.map(|tensor| tensor.to(Device::CPU).cast(DType::F64).item()).transpose(),
         }
     }
 
     pub fn list(&self, name: &str) -> Option<&[i64]> {
-        if let Some(Setting::Integers(own)) = self.node.settings.get(name) { Some(own) } else { None }
+        if let Some(Setting::Integers(integers)) = self.node.settings.get(name) { Some(integers) } else { None }
     }
 
     pub fn int(&self, name: &str, default: i64) -> i64 {
-        self.list(name).and_then(<[_]>::first).map_or(default, |own| *own)
+        self.list(name).and_then(<[_]>::first).map_or(default, |number| *number)
     }
 
     pub fn flag(&self, name: &str) -> bool {
@@ -298,7 +299,7 @@ impl<'a> Call<'a> {
 
     /// One of these words. The first is the default.
     pub fn choice(&self, name: &str, words: &[&'static str]) -> Result<&'static str> {
-        let given = self.text(name).filter(|own| !own.is_empty()).unwrap_or(words[0]);
+        let given = self.text(name).filter(|text| !text.is_empty()).unwrap_or(words[0]);
         words
             .iter()
             .copied()
@@ -328,13 +329,14 @@ impl<'a> Call<'a> {
     /// The shape that a `Reshape`, `Squeeze` or `Unsqueeze` makes of this one. It may have a -1.
     pub fn new_shape(&self, shape: &[Dim]) -> Result<Vec<Dim>> {
         if self.node.op_type == "Reshape" {
-            let own = |at: usize| {
+            let old_size = |at: usize| {
                 shape
                     .get(at)
                     .copied()
                     .ok_or_else(|| error!(Shape, "the 0 at place {at} of the shape has no size to copy"))
             };
-            let size = |(at, size): (usize, Dim)| if !self.flag("allowzero") && size == 0 { own(at) } else { Ok(size) };
+            let size =
+                |(at, size): (usize, Dim)| if !self.flag("allowzero") && size == 0 { old_size(at) } else { Ok(size) };
             return self.needed_dims(1, "shape")?.into_iter().enumerate().map(size).collect();
         }
         let (axes, is_squeeze) = (self.integers(1, "axes")?, self.node.op_type == "Squeeze");

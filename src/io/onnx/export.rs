@@ -109,7 +109,7 @@ impl Writer<'_> {
             let sizes = shape
                 .iter()
                 .zip(&symbol_names[first..])
-                .map(|(size, name)| size.map(|own| own as i64).ok_or_else(|| Some(name.clone())));
+                .map(|(size, name)| size.map(|number| number as i64).ok_or_else(|| Some(name.clone())));
             declarations.push(value_info(&input.name, input.dtype, sizes));
             for axis in 0..shape.len() {
                 let (shape, at) = (file.node("Shape", &[&input.name]), file.integer(axis as i64));
@@ -126,14 +126,17 @@ impl Writer<'_> {
         for source in sources {
             values.push(match &source.parameter {
                 Some((name, _)) => name.clone(),
-                None => Stored::of(&source.value).map(|own| file.constant(own.ty.dtype, &own.shape(), &own.bytes))?,
+                None => Stored::of(&source.value)
+                    .map(|stored| file.constant(stored.ty.dtype, &stored.shape(), &stored.bytes))?,
             });
         }
         let results = self.body(file, graph, &values, outputs.len())?;
         let output = |((name, result), ty): ((&String, &String), &Type)| {
             file.push("", "Identity", &[result], std::slice::from_ref(name), &[]);
             let symbol = |size: &Size| {
-                (0..symbol_names.len()).find(|&own| Size::symbol(own) == *size).map(|own| symbol_names[own].clone())
+                (0..symbol_names.len())
+                    .find(|&number| Size::symbol(number) == *size)
+                    .map(|number| symbol_names[number].clone())
             };
             value_info(name, ty.dtype, ty.shape.iter().map(|size| size.constant().ok_or_else(|| symbol(size))))
         };
@@ -144,7 +147,7 @@ impl Writer<'_> {
     /// beyond the end of a vector, under the name of the constraint.
     fn check(&self, file: &mut Builder, after: Option<usize>) -> Result<String> {
         let (mut zero, vector) = (file.integer(0), file.integers(&[0]));
-        for guard in self.0.guards.iter().filter(|own| own.waits_for == after) {
+        for guard in self.0.guards.iter().filter(|guard| guard.waits_for == after) {
             let size = file.size(&guard.size)?;
             let test =
                 file.node(if matches!(guard.sign, Sign::NotNegative) { "Less" } else { "Equal" }, &[&size, &zero]);
@@ -175,7 +178,7 @@ impl Writer<'_> {
     fn body(&self, file: &mut Builder, graph: &Graph, inputs: &[String], count: usize) -> Result<Vec<String>> {
         write_nodes(file, graph, inputs, count, &|file, node, names, types| match &node.op {
             Op::Cond(cond) => self.cond(file, cond, &names),
-            Op::Loop(own) => self.repeat(file, own, &names, &node.types),
+            Op::Loop(iteration) => self.repeat(file, iteration, &names, &node.types),
             Op::Bind(symbol) => self.bind(file, *symbol, &names[0]).map(|()| names),
             op => Ok(vec![node.origin.run(|| lower::operation(file, op, &names, types, &node.types[0]))?]),
         })
@@ -197,22 +200,22 @@ impl Writer<'_> {
     }
 
     /// Its first carry in the file counts the steps.
-    fn repeat(&self, file: &mut Builder, own: &Loop, operands: &[String], types: &[Type]) -> Result<Vec<String>> {
-        let (first, rest) = operands.split_at(own.carries);
+    fn repeat(&self, file: &mut Builder, iteration: &Loop, operands: &[String], types: &[Type]) -> Result<Vec<String>> {
+        let (first, rest) = operands.split_at(iteration.carries);
         let ((rows, shared), [count, truth]) =
-            (rest.split_at(own.scanned), [DType::I64, DType::Bool].map(|dtype| Type::new(dtype, &[])));
+            (rest.split_at(iteration.scanned), [DType::I64, DType::Bool].map(|dtype| Type::new(dtype, &[])));
         let body = file.graph(|file| {
-            let taken = Vec::from_iter((0..3 + own.carries).map(|_| file.name()));
+            let taken = Vec::from_iter((0..3 + iteration.carries).map(|_| file.name()));
             let rows = Vec::from_iter(rows.iter().map(|rows| file.node("Gather", &[rows, &taken[0]])));
             let results = self.body(
                 file,
-                &own.body,
+                &iteration.body,
                 &[&taken[..1], &taken[3..], &rows, shared].concat(),
-                own.carries + own.stacked,
+                iteration.carries + iteration.stacked,
             )?;
             let one = file.integer(1);
             let (goes_on, steps) = (
-                if let Trips::While(_) = own.trips { &results[0] } else { &taken[1] },
+                if let Trips::While(_) = iteration.trips { &results[0] } else { &taken[1] },
                 file.node("Add", &[&taken[2], &one]),
             );
             let inputs = taken
@@ -222,16 +225,17 @@ impl Writer<'_> {
             let outputs = [goes_on, &steps]
                 .into_iter()
                 .chain(&results)
-                .zip([&truth, &count].into_iter().chain(own.body.output_types()));
+                .zip([&truth, &count].into_iter().chain(iteration.body.output_types()));
             Ok([inputs.collect(), outputs.map(|(name, ty)| inner_output(file, name, ty)).collect()])
         })?;
-        let limits = match &own.trips {
+        let limits = match &iteration.trips {
             Trips::Count(len) => [file.size(len)?, file.constant(DType::Bool, &[], &[1]), file.integer(0)],
             Trips::While(_) => [String::new(), first[0].clone(), file.integer(0)],
         };
         let inputs = Vec::from_iter(limits.iter().chain(first).map(String::as_str));
-        let results = file.several("Loop", &inputs, 1 + own.carries + own.stacked, &[attribute("body", &body)]);
-        if let Trips::While(symbol) = own.trips {
+        let results =
+            file.several("Loop", &inputs, 1 + iteration.carries + iteration.stacked, &[attribute("body", &body)]);
+        if let Trips::While(symbol) = iteration.trips {
             self.bind(file, symbol, &results[0])?;
         }
         // A stack of no steps does not know its other sizes.

@@ -30,7 +30,7 @@ impl Known {
             .shape()
             .iter()
             .try_fold(1usize, |count, &size| count.checked_mul(size.max(1)))
-            .is_some_and(|own| own <= MAX_ITEMS);
+            .is_some_and(|number| number <= MAX_ITEMS);
         matches!(stored.ty.dtype, DType::I64 | DType::I32 | DType::Bool) && is_small
     }
 
@@ -54,19 +54,19 @@ impl Known {
 
     pub fn tensor(&self, device: Device) -> Result<Tensor> {
         let numbers: Option<Vec<i64>> = self.items.iter().copied().map(constant).collect();
-        let flat = match numbers.filter(|own| own.len() != 1) {
+        let flat = match numbers.filter(|number| number.len() != 1) {
             Some(numbers) => Tensor::from_slice(&numbers, [numbers.len()]).to(device),
-            None => ops::stack(&Vec::from_iter(self.items.iter().map(|&own| Tensor::from(own).to(device))), 0),
+            None => ops::stack(&Vec::from_iter(self.items.iter().map(|&item| Tensor::from(item).to(device))), 0),
         };
         flat.reshape(&self.shape[..]).cast(self.dtype).into_checked()
     }
 
     /// Nothing if an item has failed or its type cannot hold it.
     fn valid(self) -> Option<Self> {
-        let fits = |&own: &Dim| match self.dtype {
-            DType::I64 => own.size().is_ok(),
-            DType::I32 => own.max(-own) <= i32::MAX,
-            DType::Bool => own == 0 || own == 1,
+        let fits = |&dim: &Dim| match self.dtype {
+            DType::I64 => dim.size().is_ok(),
+            DType::I32 => dim.max(-dim) <= i32::MAX,
+            DType::Bool => dim == 0 || dim == 1,
             _ => false,
         };
         let count = |least| self.shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(least)));
@@ -86,8 +86,8 @@ impl Known {
     fn slice(&self, call: &Call) -> Option<Self> {
         let [(0, start, end, step @ (..=-1 | 1..))] = call.ranges(self.shape.len()).ok()?[..] else { return None };
         let len = self.shape[0] as i64;
-        let bound = |own, low: i64, high: i64| {
-            constant(own).map(|own| (if own < 0 { own + len } else { own }).max(low).min(high))
+        let bound = |dim, low: i64, high: i64| {
+            constant(dim).map(|number| (if number < 0 { number + len } else { number }).max(low).min(high))
         };
         let (start, end) = if step > 0 {
             (bound(start, 0, len)?, bound(end, 0, len)?)
@@ -101,11 +101,11 @@ impl Known {
 
     fn split(&self, call: &Call) -> Option<Vec<Value>> {
         let (&[len], count) = (&self.shape[..], call.node.outputs.len()) else { return None };
-        if call.axis(0, 1).is_err() || call.value(1).is_some_and(|own| !matches!(own, Value::Known(_))) {
+        if call.axis(0, 1).is_err() || call.value(1).is_some_and(|value| !matches!(value, Value::Known(_))) {
             return None;
         }
         let sizes = match call.dims(1, "split").ok()? {
-            Some(sizes) => sizes.into_iter().map(|own| constant(own)?.try_into().ok()).collect::<Option<_>>()?,
+            Some(sizes) => sizes.into_iter().map(|size| constant(size)?.try_into().ok()).collect::<Option<_>>()?,
             None => vec![len.checked_div(count)?; count],
         };
         let mut rest = &self.items[..];
@@ -126,19 +126,21 @@ impl Known {
     fn reshaped(&self, call: &Call) -> Option<Self> {
         let sizes = call.new_shape(&Vec::from_iter(self.shape.iter().copied().map(Dim::from))).ok()?;
         let sizes: Vec<i64> = sizes.into_iter().map(constant).collect::<Option<_>>()?;
-        let rest = sizes.iter().filter(|own| **own != -1).try_fold(1i64, |rest, own| rest.checked_mul(*own))?;
-        let size =
-            |&own: &i64| if own == -1 { (self.items.len() as i64).checked_div(rest)? } else { own }.try_into().ok();
+        let rest = sizes.iter().filter(|size| **size != -1).try_fold(1i64, |rest, number| rest.checked_mul(*number))?;
+        let size = |&number: &i64| {
+            if number == -1 { (self.items.len() as i64).checked_div(rest)? } else { number }.try_into().ok()
+        };
         Some(Self { shape: sizes.iter().map(size).collect::<Option<_>>()?, ..self.clone() })
     }
 }
 
 /// For operands of one shape, or of one element.
 fn zip(operands: &[&Known], dtype: DType, function: impl Fn(&[Dim]) -> Dim) -> Option<Known> {
-    let widest = operands.iter().max_by_key(|own| (own.items.len() != 1, own.shape.len()))?;
-    let fits =
-        |own: &&Known| own.shape == widest.shape || own.items.len() == 1 && own.shape.len() <= widest.shape.len();
-    let item = |at| function(&Vec::from_iter(operands.iter().map(|own| own.items[at % own.items.len()])));
+    let widest = operands.iter().max_by_key(|known| (known.items.len() != 1, known.shape.len()))?;
+    let fits = |known: &&Known| {
+        known.shape == widest.shape || known.items.len() == 1 && known.shape.len() <= widest.shape.len()
+    };
+    let item = |at| function(&Vec::from_iter(operands.iter().map(|operand| operand.items[at % operand.items.len()])));
     operands.iter().all(fits).then(|| Known {
         dtype,
         shape: widest.shape.clone(),
@@ -158,45 +160,50 @@ pub(super) fn quotient(a: Dim, b: Dim) -> Dim {
 /// The results of a node, if they can be known. Otherwise the node runs on tensors, which also reports its errors.
 pub(super) fn compute(call: &Call) -> Option<Vec<Value>> {
     match call.value(0)? {
-        Value::Known(own) if call.node.op_type == "Split" => own.split(call),
-        _ => one(call).map(Value::Known).or_else(|| super::ratio::compute(call)).map(|own| vec![own]),
+        Value::Known(known) if call.node.op_type == "Split" => known.split(call),
+        _ => one(call).map(Value::Known).or_else(|| super::ratio::compute(call)).map(|value| vec![value]),
     }
 }
 
 fn one(call: &Call) -> Option<Known> {
-    let operands = call.operands.iter().flatten().map(|own| if let Value::Known(own) = own { Some(own) } else { None });
+    let operands = call
+        .operands
+        .iter()
+        .flatten()
+        .map(|operand| if let Value::Known(known) = operand { Some(known) } else { None });
     let operands: Vec<&Known> = operands.collect::<Option<_>>()?;
     let (&first, name) = (operands.first()?, call.node.op_type.as_str());
     let (same, pair) = (|function: fn(&[Dim]) -> Dim| zip(&operands, first.dtype, function), operands.len() == 2);
-    let test = |function: fn(&Dim, &Dim) -> bool| zip(&operands, DType::Bool, |own| truth(function(&own[0], &own[1])));
+    let test =
+        |function: fn(&Dim, &Dim) -> bool| zip(&operands, DType::Bool, |dims| truth(function(&dims[0], &dims[1])));
     let is_along_rows = || call.axis(0, first.shape.len()).is_ok_and(|axis| axis == 0);
     let result = match name {
-        "Add" if pair => same(|own| own[0] + own[1]),
-        "Sub" if pair => same(|own| own[0] - own[1]),
-        "Mul" | "And" if pair => same(|own| own[0] * own[1]),
-        "Div" if pair => same(|own| quotient(own[0], own[1])),
-        "Mod" if pair && !call.flag("fmod") => same(|own| own[0] % own[1]),
-        "Max" | "Or" if pair => same(|own| own[0].max(own[1])),
-        "Min" if pair => same(|own| own[0].min(own[1])),
-        "Neg" => same(|own| -own[0]),
-        "Abs" => same(|own| own[0].max(-own[0])),
-        "Not" => same(|own| 1 - own[0]),
+        "Add" if pair => same(|dims| dims[0] + dims[1]),
+        "Sub" if pair => same(|dims| dims[0] - dims[1]),
+        "Mul" | "And" if pair => same(|dims| dims[0] * dims[1]),
+        "Div" if pair => same(|dims| quotient(dims[0], dims[1])),
+        "Mod" if pair && !call.flag("fmod") => same(|dims| dims[0] % dims[1]),
+        "Max" | "Or" if pair => same(|dims| dims[0].max(dims[1])),
+        "Min" if pair => same(|dims| dims[0].min(dims[1])),
+        "Neg" => same(|dims| -dims[0]),
+        "Abs" => same(|dims| dims[0].max(-dims[0])),
+        "Not" => same(|dims| 1 - dims[0]),
         "Equal" if pair => test(Dim::eq),
         "Less" if pair => test(Dim::lt),
         "LessOrEqual" if pair => test(Dim::le),
         "Greater" if pair => test(Dim::gt),
         "GreaterOrEqual" if pair => test(Dim::ge),
         "Where" if operands.len() == 3 => {
-            zip(&operands, operands[1].dtype, |own| if own[0] != 0 { own[1] } else { own[2] })
+            zip(&operands, operands[1].dtype, |dims| if dims[0] != 0 { dims[1] } else { dims[2] })
         }
         "Cast" => Some(Known { dtype: protobuf::dtype(call.int("to", 0)).ok()?, ..first.clone() }),
         "Reshape" | "Squeeze" | "Unsqueeze" => first.reshaped(call),
         "Slice" => first.slice(call),
         "Gather" if pair && is_along_rows() => first
             .rows(operands[1].items.iter().map(|&at| position(constant(at)?, first.shape[0]).ok()), &operands[1].shape),
-        "Concat" if is_along_rows() && operands.iter().all(|own| own.shape.len() == 1) => Some(Known {
+        "Concat" if is_along_rows() && operands.iter().all(|operand| operand.shape.len() == 1) => Some(Known {
             dtype: first.dtype,
-            ..Known::vector(operands.iter().flat_map(|own| own.items.clone()).collect())
+            ..Known::vector(operands.iter().flat_map(|operand| operand.items.clone()).collect())
         }),
         "Transpose" if call.list("perm").is_none_or(|axes| axes == [1, 0]) => {
             let [rows, columns] = first.shape[..] else { return None };
@@ -210,9 +217,9 @@ fn one(call: &Call) -> Option<Known> {
         "ReduceSum" => first.reduced(call, |a, b| a + b),
         "ReduceMax" => first.reduced(call, Dim::max),
         "ReduceMin" => first.reduced(call, Dim::min),
-        "Clip" if operands.len() == 3 => same(|own| own[0].max(own[1]).min(own[2])),
-        "Clip" if pair && call.value(1).is_some() => same(|own| own[0].max(own[1])),
-        "Clip" if pair => same(|own| own[0].min(own[1])),
+        "Clip" if operands.len() == 3 => same(|dims| dims[0].max(dims[1]).min(dims[2])),
+        "Clip" if pair && call.value(1).is_some() => same(|dims| dims[0].max(dims[1])),
+        "Clip" if pair => same(|dims| dims[0].min(dims[1])),
         "Expand" if pair && first.items.len() == 1 && first.shape.len() <= 1 => {
             let [len] = operands[1].items[..] else { return None };
             let len = usize::try_from(constant(len)?).ok().filter(|len| *len <= MAX_ITEMS)?;

@@ -68,7 +68,8 @@ fn windowed(
     dtype: DType,
 ) -> Result<(String, Vec<Attribute>)> {
     let amounts = [window.before.clone(), window.after.clone()].concat();
-    let fixed: Option<Vec<usize>> = amounts.iter().map(|own| own.constant().map(|own| own as usize)).collect();
+    let fixed: Option<Vec<usize>> =
+        amounts.iter().map(|amount| amount.constant().map(|number| number as usize)).collect();
     let x = if fixed.is_some() { x.into() } else { pad(f, x, &[2, 3], &amounts, outside, dtype)? };
     Ok((
         x,
@@ -235,7 +236,7 @@ fn primitive(
 ) -> Result<String> {
     Ok(match (op, operands) {
         (Op::Constant(literal), []) => {
-            let shape = Vec::from_iter(literal.ty.shape.iter().map(|own| own.constant().unwrap_or(0) as usize));
+            let shape = Vec::from_iter(literal.ty.shape.iter().map(|size| size.constant().unwrap_or(0) as usize));
             f.constant(t, &shape, &literal.bytes)
         }
         (Op::SizeValue(size), []) => f.size(size)?,
@@ -300,7 +301,7 @@ fn primitive(
             let first = f.integers(&[0]);
             nodes!(f t (Squeeze (NonZero mask) first))
         }
-        (Op::Heavy(own), _) => heavy(f, own, operands, types, result)?,
+        (Op::Heavy(operation), _) => heavy(f, operation, operands, types, result)?,
         _ => return Err(unwritten(op)),
     })
 }

@@ -40,7 +40,7 @@ impl Ratio {
         let items = Vec::from_iter(self.above.items.iter().copied().map(function));
         // Rounding a negative number could give -0.
         let fits = (1..EXACT).contains(&below)
-            && items.iter().all(|&own| own.size().is_ok() && (Dim::from(0)..EXACT.into()).contains(&own));
+            && items.iter().all(|&item| item.size().is_ok() && (Dim::from(0)..EXACT.into()).contains(&item));
         let above = Known { dtype: DType::I64, shape: self.above.shape.clone(), items };
         fits.then_some(Self { above, below, dtype: self.dtype })
     }
@@ -49,10 +49,10 @@ impl Ratio {
         let below = Some(self.below).filter(|below| below.count_ones() == 1)?;
         let (top, bottom) = (0..24).find_map(|bits| Some((whole(constant * f64::from(1 << bits))?, 1 << bits)))?;
         match name {
-            "Mul" if top > 0 => self.map(below * bottom, |own| own * top),
-            "Div" => self.map(below * top, |own| own * bottom),
-            "Add" => self.map(below * bottom, |own| own * bottom + top * below),
-            "Sub" => self.map(below * bottom, |own| own * bottom - top * below),
+            "Mul" if top > 0 => self.map(below * bottom, |dim| dim * top),
+            "Div" => self.map(below * top, |dim| dim * bottom),
+            "Add" => self.map(below * bottom, |dim| dim * bottom + top * below),
+            "Sub" => self.map(below * bottom, |dim| dim * bottom - top * below),
             _ => None,
         }
     }
@@ -64,19 +64,22 @@ pub(super) fn compute(call: &Call) -> Option<Value> {
     let ratio = match (name, &call.operands[..]) {
         ("Cast", [Some(Value::Known(known))]) => {
             let dtype = to().filter(|dtype| matches!(dtype, DType::F32 | DType::F64))?;
-            Ratio { above: known.clone(), below: 1, dtype }.map(1, |own| own)
+            Ratio { above: known.clone(), below: 1, dtype }.map(1, |dim| dim)
         }
-        ("Cast", [Some(Value::Ratio(own))]) => {
+        ("Cast", [Some(Value::Ratio(ratio))]) => {
             let dtype = to().filter(|dtype| matches!(dtype, DType::I32 | DType::I64))?;
-            return Some(Value::Known(Known { dtype, ..own.map(1, |size| quotient(size, own.below.into()))?.above }));
+            return Some(Value::Known(Known {
+                dtype,
+                ..ratio.map(1, |size| quotient(size, ratio.below.into()))?.above
+            }));
         }
-        ("Floor", [Some(Value::Ratio(own))]) => own.map(1, |size| size / own.below),
-        ("Ceil", [Some(Value::Ratio(own))]) => own.map(1, |size| (size + (own.below - 1)) / own.below),
-        (_, [Some(Value::Ratio(own)), Some(Value::Float(constant, dtype))])
-        | ("Add" | "Mul", [Some(Value::Float(constant, dtype)), Some(Value::Ratio(own))])
-            if *dtype == own.dtype =>
+        ("Floor", [Some(Value::Ratio(ratio))]) => ratio.map(1, |size| size / ratio.below),
+        ("Ceil", [Some(Value::Ratio(ratio))]) => ratio.map(1, |size| (size + (ratio.below - 1)) / ratio.below),
+        (_, [Some(Value::Ratio(ratio)), Some(Value::Float(constant, dtype))])
+        | ("Add" | "Mul", [Some(Value::Float(constant, dtype)), Some(Value::Ratio(ratio))])
+            if *dtype == ratio.dtype =>
         {
-            own.with_constant(name, *constant)
+            ratio.with_constant(name, *constant)
         }
         _ => None,
     };

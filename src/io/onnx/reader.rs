@@ -9,7 +9,7 @@ use super::schema::{self, Attribute, Function, Opset, TensorProto, ValueInfo};
 use crate::cell::Parameter;
 use crate::error::{Result, ensure, error};
 use crate::io::extent::Extent;
-use crate::io::protobuf::{MOST_DEPTH, MOST_ENTRIES, Neighbours, decode, each};
+use crate::io::protobuf::{MAX_DEPTH, MAX_ENTRIES, Neighbours, decode, each};
 use crate::io::stored::Stored;
 use bytes::Bytes;
 use indexmap::IndexMap;
@@ -182,9 +182,9 @@ impl<'a> Reader<'a> {
     }
 
     fn nodes(&mut self, nodes: &[Bytes], place: Place) -> Result<Vec<Node>> {
-        ensure!(place.depth <= MOST_DEPTH, Format, "its graphs and functions nest more than {MOST_DEPTH} deep");
+        ensure!(place.depth <= MAX_DEPTH, Format, "its graphs and functions nest more than {MAX_DEPTH} deep");
         self.node_count += nodes.len();
-        ensure!(self.node_count <= MOST_ENTRIES, Format, "with its functions written out, it has more than 2^20 nodes");
+        ensure!(self.node_count <= MAX_ENTRIES, Format, "with its functions written out, it has more than 2^20 nodes");
         each(nodes).filter_map(|node| node.and_then(|node| self.node(node, place)).transpose()).collect()
     }
 

@@ -8,7 +8,7 @@ use crate::ir::{Attribute, Attributes, Op, Order, Precision, Signature, Type, Ty
 use crate::ops::where_;
 use crate::shape::guards::equal;
 use crate::shape::{AxisList, Dim, Size};
-use crate::tensor::heavy::{Batch, Definition, Gradients, Step, heavy};
+use crate::tensor::heavy::{Batch, Definition, GradientStep, Gradients, heavy};
 use crate::tensor::{Tensor, apply, make};
 use smallvec::smallvec;
 
@@ -129,7 +129,7 @@ impl Definition for Attention {
         Ok(Some(vec![weights.matmul(&operands[2])]))
     }
 
-    fn gradient(&self, step: &Step) -> Result<Option<Gradients>> {
+    fn gradient(&self, step: &GradientStep) -> Result<Option<Gradients>> {
         // The kernels give nothing for a mask.
         if !step.can_use_kernels() || self.mask(step.wanted) == Some(&true) {
             return Ok(None);

@@ -8,7 +8,7 @@ use crate::ir::{Attribute, Attributes, Fusion, Op, Order, Precision, Signature, 
 use crate::ops::{Operand, stack};
 use crate::shape::guards::equal;
 use crate::shape::{AxisList, Size, Sizes};
-use crate::tensor::heavy::{Batch, Definition, Gradients, Step};
+use crate::tensor::heavy::{Batch, Definition, GradientStep, Gradients};
 use crate::tensor::{Tensor, apply};
 use std::sync::Arc;
 
@@ -94,7 +94,7 @@ impl Definition for Conv {
         Ok(Some(vec![self.convolve(&operands[0], &operands[1])?]))
     }
 
-    fn gradient(&self, step: &Step) -> Result<Option<Gradients>> {
+    fn gradient(&self, step: &GradientStep) -> Result<Option<Gradients>> {
         let (images, weights, g) = (&step.operands[0], &step.operands[1], &step.gradient(0));
         let rule = |side| match side {
             0 => apply_wide(ConvInputGradient(self.clone(), images.ty()?.shape.clone()), &[g, weights]),
@@ -152,7 +152,7 @@ impl Definition for ConvInputGradient {
         Ok(Some(vec![Conv { window, groups: *groups }.convolve(&spaced, &mirrored)?]))
     }
 
-    fn gradient(&self, step: &Step) -> Result<Option<Gradients>> {
+    fn gradient(&self, step: &GradientStep) -> Result<Option<Gradients>> {
         let (pixels, weights, g) = (&step.operands[0], &step.operands[1], &step.gradient(0));
         let rule = |side| match side {
             0 => apply_wide(self.0.clone(), &[g, weights]),

@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::ir::{Attributes, Precision, Signature, Type, Types, alike};
 use crate::shape::AxisList;
 use crate::tensor::Tensor;
-use crate::tensor::heavy::{Batch, Definition, Gradients, Step};
+use crate::tensor::heavy::{Batch, Definition, GradientStep, Gradients};
 
 /// From logits `[n, classes]` and labels `[n]` to losses `[n]`.
 pub(crate) struct CrossEntropy;
@@ -43,7 +43,7 @@ impl Definition for CrossEntropy {
         Ok(Some(vec![-logs.gather(1, &operands[1].unsqueeze(1)).squeeze(1)]))
     }
 
-    fn gradient(&self, step: &Step) -> Result<Option<Gradients>> {
+    fn gradient(&self, step: &GradientStep) -> Result<Option<Gradients>> {
         let kernel = || apply_wide(CrossEntropyGradient, &[&step.gradient(0), &step.operands[0], &step.operands[1]]);
         step.can_use_kernels().then(|| Ok(vec![Some(kernel()?)])).transpose()
     }

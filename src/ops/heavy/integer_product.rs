@@ -7,7 +7,7 @@ use crate::ir::{Attributes, Precision, Signature, Type, Types};
 use crate::shape::AxisList;
 use crate::shape::guards::{all_equal, equal};
 use crate::tensor::Tensor;
-use crate::tensor::heavy::{Batch, Definition, Gradients, Step};
+use crate::tensor::heavy::{Batch, Definition, GradientStep, Gradients};
 
 /// An `f32` holds every sum of so many products of two differences of bytes.
 pub(crate) const MAX_EXACT_TERMS: usize = 256;
@@ -64,7 +64,7 @@ impl Definition for IntegerProduct {
         Ok(Some(vec![exact_product(&(a - of_rows.unsqueeze(1)), &(b - of_columns))]))
     }
 
-    fn gradient(&self, _: &Step) -> Result<Option<Gradients>> {
+    fn gradient(&self, _: &GradientStep) -> Result<Option<Gradients>> {
         Ok(None)
     }
 

@@ -8,7 +8,7 @@ use crate::shape::AxisList;
 use crate::shape::guards::equal;
 use crate::tensor::Tensor;
 use crate::tensor::heavy::Row::{Each, Shared};
-use crate::tensor::heavy::{Batch, Definition, Gradients, Step};
+use crate::tensor::heavy::{Batch, Definition, GradientStep, Gradients};
 
 /// `[rows, inputs]`, of `f32` or the weight's own floats, by the transpose of `[outputs, inputs]`, to `f32`. Beside a quantised weight, each 32 elements of a row are
 /// first rounded to integers from -127 to 127 times a scale.
@@ -69,7 +69,7 @@ impl Definition for Linear {
     }
 
     /// The gradient passes straight through the rounding.
-    fn gradient(&self, step: &Step) -> Result<Option<Gradients>> {
+    fn gradient(&self, step: &GradientStep) -> Result<Option<Gradients>> {
         let (x, weight, g) = (&step.operands[0], &step.operands[1], &step.gradient(0));
         let (operands, transposed) = ([g, weight], g.t());
         step.each(|side| apply(super::Product, DType::F32, &if side == 0 { operands } else { [&transposed, x] }))

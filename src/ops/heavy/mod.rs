@@ -80,7 +80,7 @@ macro_rules! gradient_kernel {
                 Ok(None)
             }
 
-            fn gradient(&self, _: &$crate::tensor::heavy::Step) -> Result<Option<$crate::tensor::heavy::Gradients>> {
+            fn gradient(&self, _: &$crate::tensor::heavy::GradientStep) -> Result<Option<$crate::tensor::heavy::Gradients>> {
                 Ok(None)
             }
 

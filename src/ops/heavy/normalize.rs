@@ -7,7 +7,7 @@ use crate::ir::{Attribute, Attributes, Fusion, Precision, Signature, Type, Types
 use crate::ops::range::Centred;
 use crate::shape::{AxisList, Size};
 use crate::tensor::Tensor;
-use crate::tensor::heavy::{Batch, Definition, Gradients, Step};
+use crate::tensor::heavy::{Batch, Definition, GradientStep, Gradients};
 use smallvec::smallvec;
 
 /// Gives the normal rows, and the reciprocal deviation of each.
@@ -47,7 +47,7 @@ impl Definition for Normalize {
         Ok(Some(vec![&centred.deviations * centred.scale(&centred.variance(&axes, 0), self.epsilon)]))
     }
 
-    fn gradient(&self, step: &Step) -> Result<Option<Gradients>> {
+    fn gradient(&self, step: &GradientStep) -> Result<Option<Gradients>> {
         let kernel = || apply_wide(NormalizeGradient, &[&step.gradient(0), &step.results[0], &step.results[1]]);
         step.can_use_kernels().then(|| Ok(vec![Some(kernel()?)])).transpose()
     }

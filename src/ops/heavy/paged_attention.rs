@@ -7,7 +7,7 @@ use crate::ir::{Attribute, Attributes, Precision, Signature, Type, Types};
 use crate::shape::guards::{all_equal, example};
 use crate::shape::{AxisList, Size};
 use crate::tensor::Tensor;
-use crate::tensor::heavy::{Batch, Definition, Gradients, Step};
+use crate::tensor::heavy::{Batch, Definition, GradientStep, Gradients};
 
 /// It gives the mixed values, in the shape of the queries. Its operands are:
 ///
@@ -79,7 +79,7 @@ impl Definition for PagedAttention {
         Ok(None)
     }
 
-    fn gradient(&self, _: &Step) -> Result<Option<Gradients>> {
+    fn gradient(&self, _: &GradientStep) -> Result<Option<Gradients>> {
         Err(error!(Gradient, "no gradient passes through a paged cache; train on `Batch::new`"))
     }
 

@@ -6,7 +6,7 @@ use crate::error::Result;
 use crate::ir::{Attribute, Attributes, Op, Order, Precision, Signature, Span, Type, Types, Window};
 use crate::ops::{Operand, Side, stack, where_};
 use crate::shape::{AxisList, Size, Sizes};
-use crate::tensor::heavy::{Batch, Definition, Gradients, Step};
+use crate::tensor::heavy::{Batch, Definition, GradientStep, Gradients};
 use crate::tensor::{Tensor, apply};
 use std::sync::Arc;
 
@@ -80,7 +80,7 @@ impl Definition for Pool {
         Ok(Some(Vec::from_iter(taps(&self.window, x, &Side::Number(lowest))?.into_iter().reduce(first_largest))))
     }
 
-    fn gradient(&self, step: &Step) -> Result<Option<Gradients>> {
+    fn gradient(&self, step: &GradientStep) -> Result<Option<Gradients>> {
         if !step.can_use_kernels() || self.is_max && !self.has_taps {
             return Ok(None);
         }

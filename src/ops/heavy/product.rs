@@ -8,7 +8,7 @@ use crate::shape::guards::{all_equal, equal};
 use crate::shape::{AxisList, product};
 use crate::tensor::Tensor;
 use crate::tensor::heavy::Row::{Each, Shared};
-use crate::tensor::heavy::{Batch, Definition, Gradients, Step};
+use crate::tensor::heavy::{Batch, Definition, GradientStep, Gradients};
 
 /// `[batch.., m, k]` by `[batch.., k, n]`, or `[rows.., k]` by `[k, n]`, of floats or of `i64`.
 pub(crate) struct Product;
@@ -57,7 +57,7 @@ impl Definition for Product {
         Ok(None)
     }
 
-    fn gradient(&self, step: &Step) -> Result<Option<Gradients>> {
+    fn gradient(&self, step: &GradientStep) -> Result<Option<Gradients>> {
         let (a, b, g) = (&step.operands[0], &step.operands[1], &step.gradient(0));
         let rows = |x: &Tensor| if b.rank() == 2 { x.unsqueeze(0).flatten(0, -2) } else { x.clone() };
         let rule = |side| match side {

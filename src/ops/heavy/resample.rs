@@ -7,7 +7,7 @@ use crate::ir::{Attribute, Attributes, Order, Precision, Signature, Type, Types}
 use crate::shape::guards::all_equal;
 use crate::shape::{AxisList, Size, Sizes};
 use crate::tensor::Tensor;
-use crate::tensor::heavy::{Batch, Definition, Gradients, Row, Step};
+use crate::tensor::heavy::{Batch, Definition, GradientStep, Gradients, Row};
 use std::sync::Arc;
 
 /// Up to so many taps, adding their terms one by one is cheaper than holding them all.
@@ -60,7 +60,7 @@ impl Definition for Resample {
         }]))
     }
 
-    fn gradient(&self, step: &Step) -> Result<Option<Gradients>> {
+    fn gradient(&self, step: &GradientStep) -> Result<Option<Gradients>> {
         if !step.can_use_kernels() || step.wanted[1] {
             return Ok(None);
         }

@@ -8,7 +8,7 @@ use crate::ops::range::{inverse_root, largest_along, range_factor};
 use crate::shape::guards::all_equal;
 use crate::shape::{AxisList, Size};
 use crate::tensor::Tensor;
-use crate::tensor::heavy::{Batch, Definition, Gradients, Step};
+use crate::tensor::heavy::{Batch, Definition, GradientStep, Gradients};
 use smallvec::smallvec;
 
 /// Gives `x * scale`, and for each row `scale = 1 / sqrt(mean(x * x) + epsilon)`.
@@ -54,7 +54,7 @@ impl Definition for RmsNormalize {
         Ok(Some(vec![&x * inverse_root(&(x.square().sum_keepdim(-1) / x.dim(-1)), &factor, self.epsilon)]))
     }
 
-    fn gradient(&self, step: &Step) -> Result<Option<Gradients>> {
+    fn gradient(&self, step: &GradientStep) -> Result<Option<Gradients>> {
         if !step.can_use_kernels() {
             return Ok(None);
         }

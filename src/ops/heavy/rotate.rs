@@ -7,7 +7,7 @@ use crate::ops::{concat, stack};
 use crate::shape::AxisList;
 use crate::shape::guards::{all_equal, equal};
 use crate::tensor::Tensor;
-use crate::tensor::heavy::{Batch, Definition, Gradients, Step};
+use crate::tensor::heavy::{Batch, Definition, GradientStep, Gradients};
 
 /// Takes `[.., 2 * pairs]`, and a cosine and a sine `[.., pairs]`.
 #[derive(Clone, Copy)]
@@ -52,7 +52,7 @@ impl Definition for Rotate {
         Ok(Some(vec![if self.interleaved { stack(&turned, -1) } else { concat(&turned, -1) }.reshape(x.shape())]))
     }
 
-    fn gradient(&self, step: &Step) -> Result<Option<Gradients>> {
+    fn gradient(&self, step: &GradientStep) -> Result<Option<Gradients>> {
         if step.wanted[1..].contains(&true) {
             return Ok(None);
         }

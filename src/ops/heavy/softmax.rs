@@ -6,7 +6,7 @@ use crate::ir::{Attributes, Fusion, Precision, Signature, Type, Types};
 use crate::ops::reduce::shift;
 use crate::shape::AxisList;
 use crate::tensor::Tensor;
-use crate::tensor::heavy::{Batch, Definition, Gradients, Step};
+use crate::tensor::heavy::{Batch, Definition, GradientStep, Gradients};
 
 pub(crate) type Softmax = Exponentials<false>;
 pub(crate) type LogSoftmax = Exponentials<true>;
@@ -46,7 +46,7 @@ impl<const IS_LOG: bool> Definition for Exponentials<IS_LOG> {
         Ok(Some(vec![if IS_LOG { shifted - total.log() } else { powers / total }]))
     }
 
-    fn gradient(&self, step: &Step) -> Result<Option<Gradients>> {
+    fn gradient(&self, step: &GradientStep) -> Result<Option<Gradients>> {
         let (g, y) = (&step.gradient(0).widened(), &step.results[0].widened());
         let gradient =
             if IS_LOG { g - g.sum_keepdim(-1).chain(y.exp()) } else { (g - g.chain(y).sum_keepdim(-1)).chain(y) };

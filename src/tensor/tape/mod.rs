@@ -167,8 +167,8 @@ impl Suspension {
     /// For the making of a graph that those tapes will see later.
     pub fn for_graph() -> Self {
         let suspension = Self::start();
-        let own = if suspension.tapes.is_empty() { Awaited::No } else { Awaited::ByHiddenTapes };
-        AWAITED.set(own.max(suspension.was_awaited));
+        let awaited = if suspension.tapes.is_empty() { Awaited::No } else { Awaited::ByHiddenTapes };
+        AWAITED.set(awaited.max(suspension.was_awaited));
         suspension
     }
 }

@@ -40,8 +40,9 @@ impl Skipped {
 
 /// The number of entries on the thread's innermost tape, those of skipped events included.
 pub(in crate::tensor) fn len() -> usize {
-    let len =
-        |tape: &Tape| tape.entries.len() + tape.skipped.iter().map(|own| own.stretch().entries.len()).sum::<usize>();
+    let len = |tape: &Tape| {
+        tape.entries.len() + tape.skipped.iter().map(|skipped| skipped.stretch().entries.len()).sum::<usize>()
+    };
     TAPES.with_borrow(|tapes| tapes.last().map_or(0, len))
 }
 

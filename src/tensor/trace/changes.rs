@@ -1,7 +1,7 @@
 //! Finds the numbers, data and sizes that differ from those of an earlier path, so that they all become inputs in one trace.
 //! A place is known by the user's line and the number of its turn there.
 
-use super::path::{Kind, Path, Source};
+use super::path::{InputKind, Kind, Path};
 use crate::error::Line;
 use crate::ir::{Op, Type};
 use rustc_hash::FxHashMap;
@@ -39,9 +39,9 @@ impl Changes {
                 (Op::Constant(_), _) => places.extend([(Place::Data, 0), (Place::Input, 0)]),
                 (Op::Slice(_), Kind::Slice(parts)) => places.push((Place::Slice, bits(*parts))),
                 (Op::Slice(_), _) => places.push((Place::Slice, 0)),
-                (_, Kind::Input(Source::Number, _)) => places.push((Place::Number, 1)),
-                (_, Kind::Input(Source::Data, _)) => places.extend([(Place::Data, 1), (Place::Input, axes)]),
-                (_, Kind::Input(Source::Tensor, _)) => places.push((Place::Input, axes)),
+                (_, Kind::Input(InputKind::Number, _)) => places.push((Place::Number, 1)),
+                (_, Kind::Input(InputKind::Data, _)) => places.extend([(Place::Data, 1), (Place::Input, axes)]),
+                (_, Kind::Input(InputKind::Tensor, _)) => places.push((Place::Input, axes)),
                 _ => {}
             }
             for (place, varying) in places {

@@ -2,7 +2,7 @@
 //! nodes are computed one by one, as eager code would. Either way no node of a call is computed twice, unless the code then
 //! asks for what no path has needed.
 
-use super::path::{Cut, Kind, Source};
+use super::path::{Cut, InputKind, Kind};
 use super::recorded::{Cause, Recorded};
 use super::recorder::Recorder;
 use super::{MAX_CUTS, Purpose};
@@ -72,7 +72,7 @@ impl Recorded {
                 }
             }
             let result = |port: usize| {
-                results.as_ref().map_or_else(|error| Tensor::failed(error.clone()), |own| own[port].clone())
+                results.as_ref().map_or_else(|error| Tensor::failed(error.clone()), |tensors| tensors[port].clone())
             };
             values.extend((0..node.types.len()).map(|port| (Value { node: index, port }, result(port))));
         }
@@ -111,13 +111,13 @@ impl Recorded {
         // Only the sizes that depend on data are still of use.
         self.checked = std::mem::take(&mut self.checked)
             .into_iter()
-            .filter(|own| self.node(own.node).op.binds().is_some())
+            .filter(|value| self.node(value.node).op.binds().is_some())
             .collect();
         if !values.is_empty() {
             waiting
                 .iter()
                 .zip(self.compute(&values, 0..0))
-                .for_each(|((tensor, _), own)| tensor.fill(own.array().cloned()));
+                .for_each(|((tensor, _), x)| tensor.fill(x.array().cloned()));
         }
     }
 
@@ -141,7 +141,7 @@ impl Recorder {
         match self.recorded.node(value.node).op {
             Op::Input(input) => {
                 let source = input.checked_sub(self.recorded.inputs.len() - self.recorded.sources.len());
-                source.and_then(|source| self.recorded.sources.get(source)) == Some(&Source::Data)
+                source.and_then(|source| self.recorded.sources.get(source)) == Some(&InputKind::Data)
             }
             ref op => matches!(op, Op::Constant(_)),
         }
@@ -189,7 +189,7 @@ impl Recorder {
             }
             // As eager code would, it computes all that is in use, and so can forget the rest.
             self.handles.retain(|tensor| tensor.handles() > 1 || tensor.traced_value().is_none());
-            let in_use = self.handles.iter().filter_map(Tensor::traced_value).filter(|&own| !self.has_ended(own));
+            let in_use = self.handles.iter().filter_map(Tensor::traced_value).filter(|&value| !self.has_ended(value));
             let wanted = Vec::from_iter([value].into_iter().chain(in_use).chain(self.recorded.checked.iter().copied()));
             let tensor = self.recorded.compute(&wanted, certain).swap_remove(0);
             let wanted = FxHashSet::from_iter(wanted);

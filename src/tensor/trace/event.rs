@@ -1,7 +1,7 @@
 //! A stretch of a path that the library's own code has recorded: a layer, a backward pass or an optimizer's step. That code
 //! does what its key decides, so a call that comes to the same key there takes the stretch whole, and does not run the code.
 
-use super::path::{Kind, Source, is_self_contained};
+use super::path::{InputKind, Kind, is_self_contained};
 use super::recorder::Recorder;
 use super::{RECORDER, with};
 use crate::backend::Device;
@@ -61,8 +61,8 @@ pub(crate) struct Start {
 /// Whether the thread's trace can have an event now.
 #[inline]
 pub(crate) fn is_possible() -> bool {
-    let is_plain = |own: &Recorder| {
-        own.purpose.is_call() && own.bodies.is_empty() && own.sections.is_empty() && !own.is_decomposing
+    let is_plain = |item: &Recorder| {
+        item.purpose.is_call() && item.bodies.is_empty() && item.sections.is_empty() && !item.is_decomposing
     };
     guards::current_trace().is_some()
         && RECORDER.with_borrow(|recorder| recorder.as_deref().is_some_and(is_plain))
@@ -177,7 +177,7 @@ impl Key {
             for node in start.nodes..recorded.len {
                 match recorded.notes[node].kind {
                     Kind::Operation => is_repeatable &= is_self_contained(&recorded.graph.nodes[node].op),
-                    Kind::Input(Source::Random, device) => random = Some((Value::first(node), device)),
+                    Kind::Input(InputKind::Random, device) => random = Some((Value::first(node), device)),
                     _ => is_repeatable = false,
                 }
             }
@@ -221,7 +221,7 @@ pub(crate) fn supply_random(value: Value, state: [u64; 2], words: Tensor) -> Res
     with(|recorder| {
         recorder.random = Some((state, value));
         recorder.recorded.inputs.push(words);
-        recorder.recorded.sources.push(Source::Random);
+        recorder.recorded.sources.push(InputKind::Random);
         Ok(())
     })
 }

@@ -12,7 +12,7 @@ mod recorder;
 
 pub(crate) use compute::has_effects;
 pub(super) use path::is_self_contained;
-pub(crate) use path::{Cut, Kind, Note, Path, Paths, Segment, Source, without_rules};
+pub(crate) use path::{Cut, InputKind, Kind, Note, Path, Paths, Segment, without_rules};
 pub(crate) use recorded::{Cause, Departure, Recorded};
 pub(crate) use recorder::Recorder;
 
@@ -123,7 +123,11 @@ impl Tracing {
                     .zip(&mut symbols)
                     .for_each(|(size, symbol)| *size = Size::symbol(symbol));
                 recorded.graph.push(Node::leaf(Op::Input(number), ty, Origin::current()));
-                recorded.notes.push(Note { trace: None, kind: Kind::Input(Source::Key, tensor.device()), facts: None });
+                recorded.notes.push(Note {
+                    trace: None,
+                    kind: Kind::Input(InputKind::Key, tensor.device()),
+                    facts: None,
+                });
             }
             // A tensor that is also a parameter's value reads the input that no update can replace.
             if is_symbolic {
@@ -237,7 +241,10 @@ pub(crate) fn reads() -> Option<usize> {
 pub(crate) fn may_record(line: Line) -> bool {
     let ask = |Recorder { recorded, bodies, reads_before_body, .. }: &mut Recorder| {
         let mut failures = recorded.paths.iter().flat_map(|paths| &paths.unrolled).chain(&recorded.unrolled);
-        (bodies.is_empty() || recorded.reads == *reads_before_body, failures.find(|own| own.0 == line).map(|own| own.1))
+        (
+            bodies.is_empty() || recorded.reads == *reads_before_body,
+            failures.find(|failure| failure.0 == line).map(|entry| entry.1),
+        )
     };
     let Some((is_worthwhile, failure)) = if_tracing(ask) else { return false };
     failure.inspect(|reason| depend_on_call(reason)).is_none() && is_worthwhile
@@ -327,7 +334,7 @@ pub(crate) fn relabel(tensor: &Tensor, device: Device) -> Result<Tensor> {
 /// Makes the value of a parameter that is not in the key an input, and gives its number.
 pub(crate) fn add_parameter(value: &Tensor) -> Option<usize> {
     let add = |recorder: &mut Recorder| {
-        recorder.stored(value, Source::Parameter).map(|own| recorder.recorded.node(own.node).op.clone())
+        recorder.stored(value, InputKind::Parameter).map(|value| recorder.recorded.node(value.node).op.clone())
     };
     if let Op::Input(input) = if_tracing(add)?.ok()? { Some(input) } else { None }
 }
@@ -368,7 +375,7 @@ pub(crate) fn check<'a>(tensors: impl IntoIterator<Item = &'a Tensor>, since: Op
             if recorder.may_fail(value)
                 && let Err(error) = recorder.elements(value).and_then(|array| array.wait())
             {
-                // The code has heard of it, and what it has assigned since is undone.
+                // The code has been given the error, and what it has assigned since is undone.
                 recorder.recorded.checked.truncate(since);
                 return Err(error);
             }
@@ -380,8 +387,9 @@ pub(crate) fn check<'a>(tensors: impl IntoIterator<Item = &'a Tensor>, since: Op
 /// A late symbol for the element of an `i64` without axes.
 pub(super) fn bind(count: &Tensor) -> Result<Size> {
     // Inside a body there may be many values or none, and no guard is allowed to ask.
-    let known =
-        (!is_in_body()).then(|| with(|own| own.value(count).and_then(|at| own.elements(at)))?.to_size()).transpose()?;
+    let known = (!is_in_body())
+        .then(|| with(|recorder| recorder.value(count).and_then(|at| recorder.elements(at)))?.to_size())
+        .transpose()?;
     let symbol = guards::late_symbol(known.unwrap_or(2));
     if let Some(value) = known {
         if_tracing(|Recorder { recorded, .. }| {
@@ -409,7 +417,7 @@ pub(crate) fn draw(state: [u64; 2], device: Device, upload: impl FnOnce() -> Res
         recorder.recorded.draws += 1;
         let (first, value) = match recorder.random {
             Some((first, value)) if first[0] == state[0] => (first, value),
-            _ => (state, recorder.input(&Tensor::stored(upload()?), Source::Random)?),
+            _ => (state, recorder.input(&Tensor::stored(upload()?), InputKind::Random)?),
         };
         recorder.random = Some((first, value));
         Ok((recorder.tensor(value, device), state[1].wrapping_sub(first[1])))

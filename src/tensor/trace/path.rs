@@ -54,7 +54,7 @@ pub(crate) struct Note {
 #[derive(Clone)]
 pub(crate) enum Kind {
     Operation,
-    Input(Source, Device),
+    Input(InputKind, Device),
     /// Whether the start and the length of a slice are late symbols, which the host binds.
     Slice([bool; 2]),
     /// The host needs the elements of the operand, so a segment ends.
@@ -63,7 +63,7 @@ pub(crate) enum Kind {
 
 /// Where an input comes from.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Source {
+pub(crate) enum InputKind {
     Key,
     /// The value of a parameter that is not in the key.
     Parameter,
@@ -113,14 +113,20 @@ pub(super) fn is_alike(a: &Op, b: &Op) -> bool {
     match (a, b) {
         (Op::Cond(one), Op::Cond(other)) => one.results == other.results && have_alike_bodies(a, b),
         (Op::Loop(one), Op::Loop(other)) => {
-            let [one, other] = [one, other].map(|own| {
-                (own.carries, own.scanned, own.stacked, matches!(own.trips, Trips::While(_)), own.trips.size())
+            let [one, other] = [one, other].map(|iteration| {
+                (
+                    iteration.carries,
+                    iteration.scanned,
+                    iteration.stacked,
+                    matches!(iteration.trips, Trips::While(_)),
+                    iteration.trips.size(),
+                )
             });
             one == other && have_alike_bodies(a, b)
         }
         (Op::Print(a), Op::Print(b)) => a.0 == b.0,
         (Op::Observe(a), Op::Observe(b)) => {
-            let [a, b] = [a, b].map(|own| own.downcast_ref::<Observer>().map(|observer| &observer.identity));
+            let [a, b] = [a, b].map(|item| item.downcast_ref::<Observer>().map(|observer| &observer.identity));
             a == b
         }
         (Op::Custom(a, _), Op::Custom(b, _)) => a == b,

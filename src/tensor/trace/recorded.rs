@@ -4,7 +4,7 @@
 use super::Break;
 use super::changes::Changes;
 use super::event::Event;
-use super::path::{Kind, Note, Path, Paths, Source};
+use super::path::{InputKind, Kind, Note, Path, Paths};
 use crate::backend::Device;
 use crate::error::{Line, Origin};
 use crate::ir::{Graph, Node, Type, Value};
@@ -35,7 +35,7 @@ pub(crate) struct Recorded {
     pub device: Device,
     /// This call's tensor for each input, and where those after the key's come from.
     pub inputs: Vec<Tensor>,
-    pub sources: Vec<Source>,
+    pub sources: Vec<InputKind>,
     /// The value of each symbol, or -1 for a late one that is not bound.
     pub found: Vec<i64>,
     /// How many of those are not late.
@@ -139,8 +139,9 @@ impl Recorded {
     fn switch(&mut self, fits: &dyn Fn(&Path) -> bool) -> bool {
         let Some(paths) = &self.paths else { return false };
         let history = |path: &Path| self.len.checked_sub(1).map(|last| path.notes.get(last).map(|note| note.trace));
-        let own = history(&paths.list[self.path]);
-        let other = paths.list.iter().position(|path| history(path) == own && fits(path) && path.admits(&self.found));
+        let trace_id = history(&paths.list[self.path]);
+        let other =
+            paths.list.iter().position(|path| history(path) == trace_id && fits(path) && path.admits(&self.found));
         other.map(|other| self.path = other).is_some()
     }
 

@@ -1,7 +1,7 @@
 //! From tensors and operations to values and nodes.
 
 use super::changes::{Place, bits};
-use super::path::{Kind, Source, is_alike};
+use super::path::{InputKind, Kind, is_alike};
 use super::recorded::{Cause, Recorded};
 use super::{Break, Purpose};
 use crate::backend::{Array, Device};
@@ -81,17 +81,17 @@ impl Recorder {
                 );
                 Ok(*value)
             }
-            _ => self.stored(tensor, Source::Tensor),
+            _ => self.stored(tensor, InputKind::Tensor),
         }
     }
 
     /// The value of a tensor that has elements, which becomes an input if it is new.
     #[inline]
-    pub(super) fn stored(&mut self, tensor: &Tensor, source: Source) -> Result<Value> {
+    pub(super) fn stored(&mut self, tensor: &Tensor, source: InputKind) -> Result<Value> {
         self.known.get(&tensor.identity()).copied().map_or_else(|| self.unknown(tensor, source), Ok)
     }
 
-    fn unknown(&mut self, tensor: &Tensor, source: Source) -> Result<Value> {
+    fn unknown(&mut self, tensor: &Tensor, source: InputKind) -> Result<Value> {
         for (number, input) in self.recorded.inputs[..std::mem::take(&mut self.unlisted)].iter().enumerate() {
             self.known.entry(input.identity()).or_insert(Value::first(number));
         }
@@ -121,10 +121,10 @@ impl Recorder {
         self.purpose.is_call() && !self.is_decomposing
     }
 
-    pub(super) fn input(&mut self, tensor: &Tensor, source: Source) -> Result<Value> {
+    pub(super) fn input(&mut self, tensor: &Tensor, source: InputKind) -> Result<Value> {
         let (array, number) = (tensor.array()?, self.recorded.inputs.len());
         let (given, device) = (array.ty(), array.device());
-        if matches!(source, Source::Parameter | Source::Tensor) {
+        if matches!(source, InputKind::Parameter | InputKind::Tensor) {
             if !self.purpose.is_call() {
                 self.break_here(
                     "it uses a tensor or parameter that is not among its arguments; pass it in, or make it a field",
@@ -133,11 +133,11 @@ impl Recorder {
                 self.recorded.device = device;
             }
         }
-        let is_same = |kind: &Kind| matches!(kind, Kind::Input(own, place) if (*own, *place) == (source, device));
+        let is_same = |kind: &Kind| matches!(kind, Kind::Input(recorded_kind, place) if (*recorded_kind, *place) == (source, device));
         let fits = |ty: &Type| {
             let mut sizes = ty.shape.iter().zip(&given.shape);
             (ty.dtype, ty.rank()) == (given.dtype, given.rank())
-                && sizes.all(|(own, size)| own == size || own.constant().is_none())
+                && sizes.all(|(len, size)| len == size || len.constant().is_none())
         };
         let (value, varying);
         if self.recorded.expects(|node, kind| is_same(kind) && fits(&node.types[0])) {
@@ -151,11 +151,13 @@ impl Recorder {
             self.recorded.depart(if has_other_shape { Cause::Shape } else { Cause::Operation });
             let origin = Origin::current();
             let differences = |_: &Op, ty: &Type| match (ty.dtype, ty.rank()) == (given.dtype, given.rank()) {
-                true => bits(ty.shape.iter().zip(&given.shape).map(|(own, size)| own != size)),
+                true => bits(ty.shape.iter().zip(&given.shape).map(|(len, size)| len != size)),
                 false => 0,
             };
             varying = match source {
-                Source::Tensor | Source::Data => self.recorded.changes.next(origin.location, Place::Input, differences),
+                InputKind::Tensor | InputKind::Data => {
+                    self.recorded.changes.next(origin.location, Place::Input, differences)
+                }
                 _ => 0,
             };
             // A late symbol of a body could not leave it.
@@ -214,7 +216,7 @@ impl Recorder {
     #[inline]
     pub(super) fn operation(&mut self, op: &Op, operands: &[&Tensor]) -> Result<Value> {
         if let Op::Fill(number, ty) = op
-            && self.has_changed(op, Source::Number)
+            && self.has_changed(op, InputKind::Number)
         {
             return self.number(*number, ty);
         }
@@ -230,13 +232,13 @@ impl Recorder {
     }
 
     /// Whether a `Fill` or a `Constant` is to be an input.
-    fn has_changed(&mut self, op: &Op, source: Source) -> bool {
+    fn has_changed(&mut self, op: &Op, source: InputKind) -> bool {
         if !self.takes_changes() {
             return false;
         }
-        let is_input = |kind: &Kind| matches!(kind, Kind::Input(own, _) if *own == source);
+        let is_input = |kind: &Kind| matches!(kind, Kind::Input(recorded_kind, _) if *recorded_kind == source);
         let differs = |earlier: &Op| match (earlier, op) {
-            (Op::Fill(earlier, ty), Op::Fill(number, own)) => ty.dtype == own.dtype && earlier != number,
+            (Op::Fill(earlier, ty), Op::Fill(number, given_type)) => ty.dtype == given_type.dtype && earlier != number,
             (Op::Constant(earlier), Op::Constant(literal)) => earlier != literal,
             _ => false,
         };
@@ -245,7 +247,7 @@ impl Recorder {
             return recorded.followed().is_some_and(|path| is_input(&path.notes[recorded.len].kind));
         }
         let (place, cause) =
-            if source == Source::Number { (Place::Number, Cause::Number) } else { (Place::Data, Cause::Data) };
+            if source == InputKind::Number { (Place::Number, Cause::Number) } else { (Place::Data, Cause::Data) };
         let is_other_value = recorded.expects(|node, _| differs(&node.op));
         recorded.depart(if is_other_value { cause } else { Cause::Operation });
         recorded.changes.next(Origin::current().location, place, |earlier, _| differs(earlier).into()) != 0
@@ -255,14 +257,14 @@ impl Recorder {
     fn number(&mut self, number: Number, ty: &Type) -> Result<Value> {
         let one = Type { dtype: ty.dtype, shape: ty.shape.iter().map(|_| Size::ONE).collect() };
         let input = Tensor::stored(Array::single(self.recorded.device, number, one)?);
-        self.input(&input, Source::Number)?;
+        self.input(&input, InputKind::Number)?;
         self.operation(&Op::Broadcast(ty.shape.clone()), &[&input])
     }
 
     /// Takes in a stored tensor whose elements the host has just supplied.
     pub(super) fn data(&mut self, tensor: &Tensor, literal: Arc<Literal>) -> Result<()> {
-        if self.has_changed(&Op::Constant(literal.clone()), Source::Data) {
-            return self.input(tensor, Source::Data).map(drop);
+        if self.has_changed(&Op::Constant(literal.clone()), InputKind::Data) {
+            return self.input(tensor, InputKind::Data).map(drop);
         }
         self.recorded.changes.next(Origin::current().location, Place::Input, |_, _| 0);
         self.constant(tensor, literal)
@@ -287,7 +289,7 @@ impl Recorder {
         let compare = |earlier: &Op| {
             let Op::Slice(earlier) = earlier else { return None };
             let part =
-                |earlier: &Size, own: &Size| (earlier == own || own.constant().is_some()).then(|| earlier != own);
+                |earlier: &Size, size: &Size| (earlier == size || size.constant().is_some()).then(|| earlier != size);
             let is_comparable = (earlier.axis, earlier.step) == (span.axis, span.step);
             Some([part(&earlier.start, &span.start)?, part(&earlier.len, &span.len)?]).filter(|_| is_comparable)
         };
@@ -326,13 +328,13 @@ impl Recorder {
 
     /// The traced tensors that have more handles than `counted` knows of. `total` is the sum of its counts.
     pub fn escaped(&self, total: usize, counted: impl FnOnce() -> FxHashMap<usize, usize>) -> Vec<Tensor> {
-        let own =
+        let live =
             || self.handles.iter().filter(|tensor| tensor.traced_value().is_some_and(|value| !self.has_ended(value)));
-        if own().map(|tensor| tensor.handles() - 1).sum::<usize>() == total {
+        if live().map(|tensor| tensor.handles() - 1).sum::<usize>() == total {
             return Vec::new();
         }
         let counted = counted();
-        own()
+        live()
             .filter(|tensor| tensor.handles() - 1 > counted.get(&tensor.identity()).copied().unwrap_or(0))
             .cloned()
             .collect()

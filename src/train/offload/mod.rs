@@ -71,12 +71,14 @@ impl<O: Optimizer> Offloaded<O> {
     #[track_caller]
     pub fn new(net: SequentialCell, optimizer: impl Fn(ParameterTuple) -> O, place: Swap) -> Result<Self> {
         let mut seen = FxHashSet::default();
-        let trained =
-            net.cells().iter().map(|layer| layer.trainable_params().filter(|_, own| seen.insert(own.identity())));
+        let trained = net
+            .cells()
+            .iter()
+            .map(|layer| layer.trainable_params().filter(|_, parameter| seen.insert(parameter.identity())));
         let optimizers = trained
             .enumerate()
-            .filter(|(_, own)| !own.is_empty())
-            .map(|(layer, own)| (layer, optimizer(own)))
+            .filter(|(_, parameters)| !parameters.is_empty())
+            .map(|(layer, parameters)| (layer, optimizer(parameters)))
             .collect();
         let model = Self { net, optimizers, place, max_norm: None, turn: Default::default() };
         operation_with("Offloaded::new", &[], || model.offload(&model.net.get_parameters())).map(|()| model)
@@ -118,7 +120,7 @@ impl<O: Optimizer> Offloaded<O> {
     /// Each layer's number and the present values of its parameters.
     fn layers(&self) -> (Vec<ParameterTuple>, Vec<(usize, Vec<Tensor>)>) {
         let parameters = Vec::from_iter(self.net.cells().iter().map(|layer| layer.get_parameters()));
-        let values = parameters.iter().map(|own| read_together(own)).enumerate().collect();
+        let values = parameters.iter().map(|parameter| read_together(parameter)).enumerate().collect();
         (parameters, values)
     }
 
@@ -185,15 +187,15 @@ impl<O: Optimizer> Offloaded<O> {
         fetching(values, |layer, values| {
             let ((x, random), cell) = (inputs.pop().expect("each layer has had one"), &self.net.cells()[layer]);
             // What the layer assigns has been kept the first time.
-            let ((trained, mut own), _) = using(&parameters[layer], values, || {
+            let ((trained, mut tensors), _) = using(&parameters[layer], values, || {
                 let watched = Vec::from_iter(Some(&x).filter(|x| layer > 0 && x.dtype().is_float()));
                 let call = GradientCall::start("Offloaded::step", cell, &watched)?;
                 let (y, _) = drawing_from(random, || cell.call(call.inputs.first().unwrap_or(&x)));
                 let call = call.suspend()?;
                 Ok((call.parameters.clone(), call.pull_back(&y.into_checked()?, seed.take())?))
             })?;
-            seed = own.split_off(trained.len()).pop();
-            for (parameter, gradient) in trained.iter().zip(own) {
+            seed = tensors.split_off(trained.len()).pop();
+            for (parameter, gradient) in trained.iter().zip(tensors) {
                 // A tied weight has had a gradient from a later layer.
                 let earlier = gradients.remove(&parameter.identity());
                 let gradient = earlier.map_or(gradient.clone(), |earlier| gradient + earlier);
@@ -222,21 +224,22 @@ impl<O: Optimizer> Offloaded<O> {
         for (number, (_, optimizer)) in self.optimizers.iter().enumerate() {
             let (state, stepped) = (
                 optimizer.get_parameters(),
-                optimizer.parameters().filter(|_, own| gradients.contains_key(&own.identity())),
+                optimizer.parameters().filter(|_, parameter| gradients.contains_key(&parameter.identity())),
             );
-            let own = stepped.iter().filter_map(|parameter| gradients.remove(&parameter.identity()));
+            let of_stepped = stepped.iter().filter_map(|parameter| gradients.remove(&parameter.identity()));
             lists.extend(
-                (!stepped.is_empty()).then(|| (number, read_together(&state).into_iter().chain(own).collect())),
+                (!stepped.is_empty()).then(|| (number, read_together(&state).into_iter().chain(of_stepped).collect())),
             );
             members.push((state, stepped));
         }
         fetching(lists, |number, mut values| {
             let (state, stepped) = &members[number];
-            let own = values.split_off(state.len());
+            let tensors = values.split_off(state.len());
             let ((), assigned) = using(state, values, || {
-                let gradients = Gradients::hooked(stepped, own)?;
-                let gradients =
-                    factor.iter().fold(gradients, |own, factor| own.scale(factor.to(stepped[0].value().device())));
+                let gradients = Gradients::hooked(stepped, tensors)?;
+                let gradients = factor
+                    .iter()
+                    .fold(gradients, |gradients, factor| gradients.scale(factor.to(stepped[0].value().device())));
                 update(&self.optimizers[number].1, &gradients)
             })?;
             keep(store, writes, assigned)

@@ -123,8 +123,10 @@ impl<X: Output> Output for Flow<X> {
         parts.pieces.push(Piece::Plain(Arc::new(Mark { has_value: self.value.is_some(), form: self.form.clone() })));
         let Some(value) = self.value.as_ref().map(Parts::of) else { return };
         if current_trace().is_some() && self.form.lock().is_none() {
-            let types =
-                value.tensors().map(|own| Ok((own.ty()?.into_owned(), own.device()))).collect::<Result<Vec<_>>>();
+            let types = value
+                .tensors()
+                .map(|tensor| Ok((tensor.ty()?.into_owned(), tensor.device())))
+                .collect::<Result<Vec<_>>>();
             // The form must not keep the tensors.
             let blank = value.with(std::iter::repeat(Tensor::failed(crate::error::error!(Value, ""))));
             *self.form.lock() = types.ok().map(|types| (blank, types));

@@ -5,12 +5,12 @@ use super::{Attention, KEY_BLOCK, Workspace};
 use crate::backend::cpu::gemm::{Matrix, blocks, copy_panel};
 use crate::backend::cpu::kernel::Address;
 use crate::backend::cpu::random::{Key, fill_run};
-use crate::backend::cpu::simd::{MOST_LANES, Vector};
+use crate::backend::cpu::simd::{MAX_LANES, Vector};
 use pulp::Simd;
 use std::ops::Range;
 
 /// A run of random numbers may spill over by one on either side.
-const RUN: usize = KEY_BLOCK + MOST_LANES;
+const RUN: usize = KEY_BLOCK + MAX_LANES;
 /// The elements of the workspace that each query of a block needs.
 pub(super) const SCRATCH: usize = RUN + KEY_BLOCK;
 

@@ -12,7 +12,7 @@ use pulp::Simd;
 use std::ops::Range;
 
 /// So few queries would leave most lanes of a block idle, and go one by one with the keys along the lanes.
-const MOST_LONE_QUERIES: usize = 2;
+const MAX_LONE_QUERIES: usize = 2;
 /// Where the largest score starts. Being finite, it gives a hidden key the weight 0 even if every key is hidden.
 const LOWEST: f32 = f32::MIN;
 
@@ -26,7 +26,7 @@ impl Kernel for Forward {
     unsafe fn run(&self, inputs: &[Address], outputs: &[Address]) -> Result<()> {
         let attention = &self.attention;
         let Attention { level, queries, query_block, key_features, value_features, .. } = *attention;
-        let are_lone = queries <= MOST_LONE_QUERIES && attention.options.dropout.is_none();
+        let are_lone = queries <= MAX_LONE_QUERIES && attention.options.dropout.is_none();
         let blocks_in_head = queries.div_ceil(query_block);
         let len = (key_features + KEY_BLOCK + 3) * query_block + if are_lone { attention.keys } else { 0 };
         let len =

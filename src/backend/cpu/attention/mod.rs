@@ -14,7 +14,7 @@ use super::gemm::{
 };
 use super::kernel::{Address, Kernel, Operand};
 use super::memory::ALIGN;
-use super::simd::{Level, MOST_LANES, prefetch};
+use super::simd::{Level, MAX_LANES, prefetch};
 use super::threads;
 use crate::dtype::DType;
 use crate::error::Result;
@@ -78,7 +78,7 @@ impl Strides {
 
     /// The elements of workspace that stand in for so much of a matrix, if it has half precision.
     fn room(self, rows: usize, columns: usize) -> usize {
-        if self.1.is_half() { rows * whole_vectors(columns, MOST_LANES) } else { 0 }
+        if self.1.is_half() { rows * whole_vectors(columns, MAX_LANES) } else { 0 }
     }
 }
 
@@ -194,7 +194,7 @@ impl Workspace {
     /// Where sums for `out` are taken: there if it is `f32`, and else in the free part, until they are [stored](Self::store).
     #[inline]
     fn sums_for(&mut self, out: AnyMatrix, rows: usize, columns: usize) -> Matrix {
-        if out.dtype.is_half() { self.take(rows, whole_vectors(columns, MOST_LANES)) } else { out.of() }
+        if out.dtype.is_half() { self.take(rows, whole_vectors(columns, MAX_LANES)) } else { out.of() }
     }
 
     /// # Safety

@@ -3,12 +3,12 @@
 
 use super::{Attention, Head, Workspace};
 use crate::backend::cpu::gemm::{AnyMatrix, Matrix, blocks, copy_panel, whole_vectors};
-use crate::backend::cpu::simd::{MOST_LANES, Vector};
+use crate::backend::cpu::simd::{MAX_LANES, Vector};
 use pulp::Simd;
 use std::ops::Range;
 
 /// A vector read `n` elements before the middle has its first `n` lanes negative.
-static STEP: [[f32; MOST_LANES]; 2] = [[-1.0; MOST_LANES], [1.0; MOST_LANES]];
+static STEP: [[f32; MAX_LANES]; 2] = [[-1.0; MAX_LANES], [1.0; MAX_LANES]];
 
 /// A block of queries, ready to meet keys.
 pub(super) struct Queries<'a> {
@@ -72,7 +72,7 @@ impl<'a> Queries<'a> {
                 let at = scores.at(key - keys.start, 0).wrapping_add(lanes.start);
                 // SAFETY: the block's last query sees the key, so the blind ones lie within the row.
                 unsafe {
-                    let step = Vector::load(simd, STEP.as_ptr().cast::<f32>().add(MOST_LANES - lanes.len()));
+                    let step = Vector::load(simd, STEP.as_ptr().cast::<f32>().add(MAX_LANES - lanes.len()));
                     hidden.when(step.less(zero), Vector::load(simd, at)).store(at);
                 }
             }

@@ -15,7 +15,7 @@ pub(super) const LANEWISE: u8 = 1;
 pub(super) const SHARED: u8 = 2;
 
 /// The most vectors in a row of a product.
-pub(super) fn most_vectors(level: Level) -> usize {
+pub(super) fn max_vectors(level: Level) -> usize {
     fn of<S: Simd>(_: S) -> usize {
         registers::<S>() / 8
     }
@@ -38,7 +38,7 @@ const fn heights<S: Simd>(mode: u8, vectors: usize) -> u32 {
 
 /// The width of the fewest equal blocks of whole vectors that cover `len` elements.
 pub(super) fn block_width(level: Level, len: usize) -> usize {
-    even_part(len.div_ceil(level.lanes()), most_vectors(level)) * level.lanes()
+    even_part(len.div_ceil(level.lanes()), max_vectors(level)) * level.lanes()
 }
 
 /// The size, at most `most` and never zero, of the fewest equal parts that cover `len`.
@@ -95,7 +95,7 @@ pub(super) struct Product {
     pub right: *const f32,
     pub vector_stride: isize,
     pub loops: [Loop; 3],
-    /// The elements in a row of the output: from 1 to what [`most_vectors`] hold.
+    /// The elements in a row of the output: from 1 to what [`max_vectors`] hold.
     pub width: usize,
     pub output: *mut f32,
     pub start: Start,

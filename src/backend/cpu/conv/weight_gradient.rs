@@ -1,7 +1,7 @@
 //! The gradient of the weights: a sum over every pixel of the batch, taken in chunks that stay in cache.
 //! The rows of a product are taps and channels of the padded input. Tasks split the weights, never a sum.
 
-use super::product::{LANEWISE, Loop, Product, Row, SCALAR, SHARED, Start, block_width, even_part, most_vectors};
+use super::product::{LANEWISE, Loop, Product, Row, SCALAR, SHARED, Start, block_width, even_part, max_vectors};
 use super::sweep::Direction;
 use super::{Filters, at, offset, slack, working_order};
 use crate::backend::cpu::chain::Chain;
@@ -19,7 +19,7 @@ use std::ops::Range;
 const BATCH_CHUNK: usize = 64;
 const CHANNELS_CHUNK: usize = 128;
 /// The most rows that pass over a chunk, so that their sums stay in the second cache.
-const MOST_ROWS: usize = 576;
+const MAX_ROWS: usize = 576;
 
 pub(crate) struct WeightGradient {
     level: Level,
@@ -110,11 +110,11 @@ impl WeightGradient {
     /// The addresses are those of the staged inputs and of the output.
     unsafe fn run_over_batch(&self, image: Address, gradient: Address, output: Address) -> Result<()> {
         let (Filters { targets, sources, kernel, .. }, lanes) = (self.filters, self.level.lanes());
-        let block = even_part(targets, most_vectors(self.level));
+        let block = even_part(targets, max_vectors(self.level));
         let lefts: Vec<_> =
             positions([sources, kernel[0], kernel[1]], [self.image.strides[1], self.tap_steps[0], self.tap_steps[1]])
                 .collect();
-        let per_task = lefts.len().min(MOST_ROWS) * block * lanes;
+        let per_task = lefts.len().min(MAX_ROWS) * block * lanes;
         let scratch = Block::new(self.tasks * per_task * 4)?;
         self.for_each_part(targets, block, &|task, part| {
             let sums = at(scratch.address(), (task * per_task) as isize);
@@ -181,7 +181,7 @@ impl WeightGradient {
             while !share.is_empty() {
                 let (column, row) = (share.start / rows, share.start % rows);
                 let (group, first) = (column / blocks, column % blocks * block);
-                let count = even_part(share.len().min(rows - row), MOST_ROWS);
+                let count = even_part(share.len().min(rows - row), MAX_ROWS);
                 let channels = group * len + first..group * len + len.min(first + block);
                 run(task, Part { group, channels, rows: row..row + count });
                 share.start += count;

@@ -24,8 +24,8 @@ const POINTS: usize = PATCH * PATCH;
 const NEAR: f32 = 0.75;
 const FAR: f32 = 1.5;
 /// With fewer channels the transforms cost what the products save; with fewer tiles, reading the larger weights does.
-const FEWEST_CHANNELS: usize = 32;
-const FEWEST_TILES: usize = 12;
+const MIN_CHANNELS: usize = 32;
+const MIN_TILES: usize = 12;
 /// The most tiles that are transformed together, and have to stay in the second cache.
 const BAND: usize = 30;
 
@@ -58,8 +58,8 @@ impl Winograd {
         let dense = (window.kernel, window.stride, window.dilation, filters.groups) == ([3; 2], [1; 2], [1; 2], 1);
         let [source_size, target_size] = [source, target].map(|image| [image.shape[2], image.shape[3]]);
         let grid = target_size.map(|len| len.div_ceil(TILE));
-        let gains = filters.sources.min(filters.targets) >= FEWEST_CHANNELS
-            && target.shape[0] * grid[0] * grid[1] >= FEWEST_TILES
+        let gains = filters.sources.min(filters.targets) >= MIN_CHANNELS
+            && target.shape[0] * grid[0] * grid[1] >= MIN_TILES
             && 2 * (grid[0] * grid[1]) <= target_size[0] * target_size[1] / (POINTS / 9);
         let origin = window.before.map(|before| match direction {
             Direction::Forward => -(before as isize),

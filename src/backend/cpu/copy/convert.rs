@@ -3,7 +3,7 @@
 use super::{CROSSED_SIDE, Plane, StridedCopy};
 use crate::backend::cpu::gemm::blocks;
 use crate::backend::cpu::kernel::Address;
-use crate::backend::cpu::loops::{self, Source};
+use crate::backend::cpu::loops::{self, LoopInput};
 use std::mem::MaybeUninit;
 
 impl StridedCopy {
@@ -55,7 +55,7 @@ impl StridedCopy {
                 let from = from.offset((row * steps[0] + column * steps[1]) * source.size() as isize);
                 let to = to.offset((row * places[0] + column * places[1]) * target.size() as isize);
                 // SAFETY: the run lies within the plane.
-                unsafe { convert(self.level, to, &[Source::array(from); 3], run) };
+                unsafe { convert(self.level, to, &[LoopInput::array(from); 3], run) };
             }
         }
     }

@@ -2,7 +2,7 @@
 //! Interleaving the first half of the vectors with the second, once for each bit of a lane's index, transposes them.
 
 use super::Plane;
-use crate::backend::cpu::simd::{MOST_LANES, Vector};
+use crate::backend::cpu::simd::{MAX_LANES, Vector};
 use pulp::Simd;
 
 /// # Safety
@@ -28,7 +28,7 @@ pub(super) unsafe fn copy<S: Simd>(simd: S, plane: Plane, from: *const f32, to: 
 #[inline(always)]
 unsafe fn copy_square<S: Simd>(simd: S, square: Plane, from: *const f32, to: *mut f32) {
     let ([rows, columns], lanes) = (square.shape, S::F32_LANES);
-    let mut vectors = [Vector::splat(simd, 0.0); MOST_LANES];
+    let mut vectors = [Vector::splat(simd, 0.0); MAX_LANES];
     for (column, vector) in vectors[..lanes].iter_mut().enumerate() {
         if column < columns {
             // SAFETY: the column is in the square.

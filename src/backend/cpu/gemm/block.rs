@@ -52,10 +52,10 @@ impl Product {
             (column < sizes.columns).then_some(Block { product: self, scratch, packed, copies_a, terms, columns })
         };
         let mut current = block(0, 0);
-        while let Some(own @ Block { terms, columns, .. }) = &current {
+        while let Some(this @ Block { terms, columns, .. }) = &current {
             let next = if terms.end < sizes.depth { block(terms.end, columns.start) } else { block(0, columns.end) };
             // SAFETY: the caller's promise, and the block fits the scratch.
-            unsafe { own.run(next.as_ref()) };
+            unsafe { this.run(next.as_ref()) };
             current = next;
         }
     }

@@ -3,7 +3,7 @@
 
 use super::matrix::{Matrix, Sizes, blocks};
 use super::target::Target;
-use crate::backend::cpu::simd::{Float, MOST_LANES, Vector, prefetch};
+use crate::backend::cpu::simd::{Float, MAX_LANES, Vector, prefetch};
 use pulp::Simd;
 use std::ops::Range;
 
@@ -68,7 +68,7 @@ pub(super) unsafe fn by_dots<S: Simd, T: Float>(
 #[inline(always)]
 unsafe fn dots<S: Simd, T: Float>(simd: S, row: *const f32, b: Matrix<T>, depth: usize, columns: usize) -> Vector<S> {
     let lanes = S::F32_LANES;
-    let mut totals = [Vector::splat(simd, 0.0); MOST_LANES];
+    let mut totals = [Vector::splat(simd, 0.0); MAX_LANES];
     // SAFETY: the row and each column have `depth` elements.
     unsafe {
         // With constant sizes, full steps compile to straight code.
@@ -93,7 +93,7 @@ unsafe fn dots<S: Simd, T: Float>(simd: S, row: *const f32, b: Matrix<T>, depth:
 /// Adds so many whole vectors of terms to one group of columns, if the lanes reach that far.
 #[inline(always)]
 unsafe fn add_streams<S: Simd, T: Float, const GROUP: usize>(
-    totals: &mut [Vector<S>; MOST_LANES],
+    totals: &mut [Vector<S>; MAX_LANES],
     row: *const f32,
     b: Matrix<T>,
     vectors: usize,
@@ -111,7 +111,7 @@ unsafe fn add_streams<S: Simd, T: Float, const GROUP: usize>(
 
 /// Lane `i` gets the sum of the lanes of vector `i`, in the same order for every `i`. Each round halves the vectors.
 #[inline(always)]
-pub(crate) fn sum_lanes<S: Simd>(totals: &mut [Vector<S>; MOST_LANES]) -> Vector<S> {
+pub(crate) fn sum_lanes<S: Simd>(totals: &mut [Vector<S>; MAX_LANES]) -> Vector<S> {
     fold::<S, 8>(totals);
     fold::<S, 4>(totals);
     fold::<S, 2>(totals);
@@ -122,7 +122,7 @@ pub(crate) fn sum_lanes<S: Simd>(totals: &mut [Vector<S>; MOST_LANES]) -> Vector
 /// Adds at most a vector's worth of `terms` to the total of each column.
 #[inline(always)]
 unsafe fn add_terms<S: Simd, T: Float>(
-    totals: &mut [Vector<S>; MOST_LANES],
+    totals: &mut [Vector<S>; MAX_LANES],
     row: *const f32,
     b: Matrix<T>,
     terms: usize,
@@ -142,7 +142,7 @@ unsafe fn add_terms<S: Simd, T: Float>(
 }
 
 #[inline(always)]
-fn fold<S: Simd, const HALF: usize>(totals: &mut [Vector<S>; MOST_LANES]) {
+fn fold<S: Simd, const HALF: usize>(totals: &mut [Vector<S>; MAX_LANES]) {
     if HALF < S::F32_LANES {
         for index in 0..HALF {
             let [low, high] = totals[index].interleave(totals[index + HALF]);

@@ -5,7 +5,7 @@ use super::tile::{TILE_ROWS, panel_width};
 use crate::backend::cpu::kernel::{Address, Operand};
 use crate::backend::cpu::memory::Block;
 use crate::backend::cpu::rows::fold::each_span;
-use crate::backend::cpu::simd::{Float, Level, MOST_LANES, Vector, vectorize, with_float};
+use crate::backend::cpu::simd::{Float, Level, MAX_LANES, Vector, vectorize, with_float};
 use crate::backend::cpu::{copy, threads};
 use crate::dtype::DType;
 use crate::error::Result;
@@ -198,7 +198,7 @@ unsafe fn copy_columns<S: Simd, T: Float>(simd: S, from: Matrix<T>, rows: usize,
 #[inline(always)]
 unsafe fn transpose_block<S: Simd, T: Float>(simd: S, from: Matrix<T>, rows: usize, columns: usize, to: Matrix) {
     let lanes = S::F32_LANES;
-    let mut block = [Vector::splat(simd, 0.0); MOST_LANES];
+    let mut block = [Vector::splat(simd, 0.0); MAX_LANES];
     for (column, vector) in block[..lanes].iter_mut().enumerate() {
         if column < columns {
             // SAFETY: the column has `rows` contiguous elements.

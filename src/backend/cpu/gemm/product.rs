@@ -10,7 +10,7 @@ use super::panels::{Packed, copy_panel, store_rounded, whole_vectors};
 use super::rows::{COLUMNS, MIN_PANEL_STREAMS, PANEL_STREAMS, along_panels, along_rows};
 use super::target::Target;
 use super::tile::{Strip, TILE_ROWS, panel_width};
-use crate::backend::cpu::simd::{Float, Level, MOST_LANES, registers, vectorize, with_float};
+use crate::backend::cpu::simd::{Float, Level, MAX_LANES, registers, vectorize, with_float};
 use crate::dtype::DType;
 use pulp::Simd;
 
@@ -129,13 +129,13 @@ impl Product {
 
     /// Scratch for rows of `a`. The gaps keep them from competing for the same cache sets.
     pub(super) fn widened_rows(&self, scratch: *mut f32, depth: usize) -> Matrix {
-        let pitch = (depth.div_ceil(MOST_LANES) | 1) * MOST_LANES;
+        let pitch = (depth.div_ceil(MAX_LANES) | 1) * MAX_LANES;
         Matrix::with_rows(scratch.wrapping_add(scratch_len(self.level) + SUMS_LEN), pitch)
     }
 
     /// Scratch for sums that have yet to be rounded.
     pub(super) fn sums(&self, scratch: *mut f32, columns: usize) -> Matrix {
-        Matrix::with_rows(scratch.wrapping_add(scratch_len(self.level)), whole_vectors(columns, MOST_LANES))
+        Matrix::with_rows(scratch.wrapping_add(scratch_len(self.level)), whole_vectors(columns, MAX_LANES))
     }
 
     /// For a few rows: has `multiply` compute [`COLUMNS`] columns at a time, from the one that it is told, into `f32`.
@@ -181,14 +181,14 @@ impl Product {
     #[inline]
     unsafe fn by_streams<const STREAMS: usize>(&self, packed: &Packed, first: usize) {
         #[inline(always)]
-        unsafe fn run<S: Simd, T: Float, const STREAMS: usize>(simd: S, own: &Product, start: *const T) -> usize {
-            let (operands, Sizes { depth, columns, .. }) = ((own.a.of(), start), own.sizes);
+        unsafe fn run<S: Simd, T: Float, const STREAMS: usize>(simd: S, product: &Product, start: *const T) -> usize {
+            let (operands, Sizes { depth, columns, .. }) = ((product.a.of(), start), product.sizes);
             // SAFETY: the caller's promise.
             unsafe {
                 if const { registers::<S>() >= 32 } {
-                    along_panels::<S, T, 4, STREAMS>(simd, operands, [depth, columns], own.target)
+                    along_panels::<S, T, 4, STREAMS>(simd, operands, [depth, columns], product.target)
                 } else {
-                    along_panels::<S, T, 2, STREAMS>(simd, operands, [depth, columns], own.target)
+                    along_panels::<S, T, 2, STREAMS>(simd, operands, [depth, columns], product.target)
                 }
             }
         }

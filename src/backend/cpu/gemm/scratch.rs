@@ -5,7 +5,7 @@ use crate::backend::cpu::memory::Block;
 use crate::error::Result;
 use std::cell::Cell;
 
-const MOST_BYTES_KEPT: usize = 2 << 20;
+const MAX_BYTES_KEPT: usize = 2 << 20;
 
 thread_local!(static KEPT: Cell<Block> = const { Cell::new(Block::EMPTY) });
 
@@ -25,7 +25,7 @@ impl Scratch {
 
 impl Drop for Scratch {
     fn drop(&mut self) {
-        if self.0.capacity() <= MOST_BYTES_KEPT {
+        if self.0.capacity() <= MAX_BYTES_KEPT {
             // A thread that is ending keeps nothing.
             _ = KEPT.try_with(|kept| kept.set(std::mem::replace(&mut self.0, Block::EMPTY)));
         }

@@ -4,7 +4,7 @@ use super::Target;
 use crate::backend::cpu::axes::{Axes, Axis};
 use crate::backend::cpu::chain::{Chain, row_major};
 use crate::backend::cpu::kernel::{Address, Kernel, Operand};
-use crate::backend::cpu::loops::{self, Source};
+use crate::backend::cpu::loops::{self, LoopInput};
 use crate::backend::cpu::simd::Level;
 use crate::backend::cpu::threads;
 use crate::dtype::DType;
@@ -65,17 +65,17 @@ impl Scatter {
         let (add, size) = (loops::binary(Binary::Add, self.dtype), self.dtype.size() as isize);
         let tasks = threads::tasks_for(self.lines.len() * self.line.len, 1 << 15);
         threads::run(tasks, &|task| {
-            let (own, mut walk) = (threads::share(self.target.len, task, tasks), self.lines.walk(0));
+            let (range, mut walk) = (threads::share(self.target.len, task, tasks), self.lines.walk(0));
             for _ in 0..self.lines.len() {
                 let offsets = walk.offsets();
                 // SAFETY: the line is within all three arrays, and no other task adds at its index.
                 unsafe {
                     let index = *indices.cast::<i64>().offset(offsets[1]);
-                    if own.contains(&(index as usize)) {
+                    if range.contains(&(index as usize)) {
                         let total = totals.offset((offsets[0] + self.target.offset(index)) * size);
                         let update =
-                            Source { address: updates.offset(offsets[2] * size), scalar: self.line.strides[2] == 0 };
-                        add(self.level, total, &[Source::array(total), update, Source::UNUSED], self.line.len);
+                            LoopInput { address: updates.offset(offsets[2] * size), scalar: self.line.strides[2] == 0 };
+                        add(self.level, total, &[LoopInput::array(total), update, LoopInput::UNUSED], self.line.len);
                     }
                 }
                 walk.advance();

@@ -1,7 +1,7 @@
 //! Conversions between element types, as [`Convert`] defines them. The common ones to and from `f32` are vectorised.
 
 use super::drivers::{blocked, plain, vectors};
-use super::{Loop, Source};
+use super::{Loop, LoopInput};
 use crate::backend::cpu::kernel::Address;
 use crate::backend::cpu::rows::fold::each_span;
 use crate::backend::cpu::simd::{Float, Level, Vector, vectorize};
@@ -45,7 +45,7 @@ fn convert<A: Convert, B: Convert>() -> Loop {
     plain!(|x: A, _: (), _: ()| B::from_number(x.to_number()))
 }
 
-unsafe fn floats<A: Float, B: Float>(level: Level, out: Address, &[source, ..]: &[Source; 3], len: usize) -> bool {
+unsafe fn floats<A: Float, B: Float>(level: Level, out: Address, &[source, ..]: &[LoopInput; 3], len: usize) -> bool {
     let (from, to) = (source.address.cast::<A>(), out.cast::<B>());
     // SAFETY: the contract of `Loop`.
     vectorize!(level, |simd| unsafe {

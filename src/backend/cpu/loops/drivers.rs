@@ -1,15 +1,15 @@
 //! The ways to turn a function of elements into a [`Loop`](super::Loop), whose contract they all share:
 //! `plain` is small and compiled once, while the others are compiled for every instruction set.
 
-use super::Source;
+use super::LoopInput;
 use crate::backend::cpu::kernel::Address;
 use crate::backend::cpu::simd::math::Pair;
-use crate::backend::cpu::simd::{MOST_LANES, Vector};
+use crate::backend::cpu::simd::{MAX_LANES, Vector};
 use pulp::Simd;
 use std::mem::MaybeUninit;
 
 /// The elements that `blocked` handles at once.
-const BLOCK: usize = MOST_LANES;
+const BLOCK: usize = MAX_LANES;
 
 /// Space for copies of a scalar.
 #[repr(align(64))]
@@ -32,7 +32,7 @@ impl<T: Copy> Cursor<T> {
     /// # Safety
     /// A scalar source is readable.
     #[inline(always)]
-    unsafe fn new(source: Source, room: &mut Room<T>, copies: usize) -> Self {
+    unsafe fn new(source: LoopInput, room: &mut Room<T>, copies: usize) -> Self {
         if size_of::<T>() == 0 {
             return Self { at: std::ptr::dangling(), step: 0 };
         }
@@ -60,7 +60,7 @@ impl<T: Copy> Cursor<T> {
 #[inline(always)]
 pub(super) unsafe fn run_plain<A: Copy, B: Copy, C: Copy, R: Copy>(
     out: Address,
-    sources: &[Source; 3],
+    sources: &[LoopInput; 3],
     len: usize,
     mut function: impl FnMut(A, B, C) -> R,
 ) {
@@ -81,7 +81,7 @@ pub(super) unsafe fn run_plain<A: Copy, B: Copy, C: Copy, R: Copy>(
 /// The start of each source and the bytes between its elements. Scalars are copied, as the output may replace them.
 /// Keeping this out of line stops the compiler from making several versions of each of the many plain loops.
 #[inline(never)]
-unsafe fn byte_steps(sources: &[Source; 3], sizes: [usize; 3], scalars: &mut [u64; 3]) -> [(*const u8, usize); 3] {
+unsafe fn byte_steps(sources: &[LoopInput; 3], sizes: [usize; 3], scalars: &mut [u64; 3]) -> [(*const u8, usize); 3] {
     let scalars = scalars.as_mut_ptr();
     std::array::from_fn(|index| {
         let (source, size, copy) = (sources[index], sizes[index], scalars.wrapping_add(index).cast::<u8>());
@@ -101,7 +101,7 @@ unsafe fn byte_steps(sources: &[Source; 3], sizes: [usize; 3], scalars: &mut [u6
 #[inline(always)]
 pub(super) unsafe fn run_blocked<A: Copy, B: Copy, C: Copy, R: Copy + Default>(
     out: Address,
-    sources: &[Source; 3],
+    sources: &[LoopInput; 3],
     len: usize,
     function: impl Fn(A, B, C) -> R,
 ) {
@@ -131,7 +131,7 @@ pub(super) unsafe fn run_blocked<A: Copy, B: Copy, C: Copy, R: Copy + Default>(
 pub(super) unsafe fn run_vectors<S: Simd, const ARITY: usize, const UNROLL: usize>(
     simd: S,
     out: Address,
-    sources: &[Source; 3],
+    sources: &[LoopInput; 3],
     len: usize,
     function: impl Fn([Vector<S>; ARITY]) -> Vector<S>,
 ) {
@@ -172,7 +172,7 @@ pub(super) unsafe fn run_vectors<S: Simd, const ARITY: usize, const UNROLL: usiz
 /// other is called through a shim, which the compiler does not inline into the instruction set when it is this long.
 pub(super) struct Tile {
     pub out: Address,
-    pub source: Source,
+    pub source: LoopInput,
     pub len: usize,
 }
 

@@ -1,7 +1,7 @@
 //! Arithmetic on floats. Each operation has a loop for `f32` and one for `f64`; the half types borrow the first.
 
 use super::drivers::{interleaved, plain, vectors};
-use super::{Loop, Source, cast};
+use super::{Loop, LoopInput, cast};
 use crate::backend::cpu::kernel::Address;
 use crate::backend::cpu::simd::{Level, math};
 use crate::dtype::DType;
@@ -41,7 +41,7 @@ unsafe fn through_single(
     half: DType,
     single: Loop,
     out: Address,
-    sources: &[Source],
+    sources: &[LoopInput],
     len: usize,
 ) -> bool {
     const PIECE: usize = 256;
@@ -50,19 +50,19 @@ unsafe fn through_single(
     let mut buffers = Buffers(MaybeUninit::uninit());
     let buffers = buffers.0.as_mut_ptr().cast::<[f32; PIECE]>();
     let (widen, narrow) = (cast(half, DType::F32), cast(DType::F32, half));
-    let mut wide = [Source::UNUSED; 3];
+    let mut wide = [LoopInput::UNUSED; 3];
     for start in (0..len).step_by(PIECE) {
         let (count, skipped) = (PIECE.min(len - start), (start * half.size()) as isize);
         // SAFETY: the piece lies within the arrays, and the buffers hold a piece of the results and of two sources.
         unsafe {
             for (index, source) in sources.iter().enumerate().filter(|(_, source)| start == 0 || !source.scalar) {
-                wide[index] = Source { address: Address::of(buffers.add(index)), ..*source };
-                let piece = [Source::array(source.address.offset(skipped)); 3];
+                wide[index] = LoopInput { address: Address::of(buffers.add(index)), ..*source };
+                let piece = [LoopInput::array(source.address.offset(skipped)); 3];
                 widen(level, wide[index].address, &piece, if source.scalar { 1 } else { count });
             }
             let results = Address::of(buffers.add(2));
             single(level, results, &wide, count);
-            narrow(level, out.offset(skipped), &[Source::array(results); 3], count);
+            narrow(level, out.offset(skipped), &[LoopInput::array(results); 3], count);
         }
     }
     true

@@ -18,13 +18,13 @@ pub(crate) use float::multiply_add;
 
 /// One operand of a [`Loop`].
 #[derive(Clone, Copy)]
-pub(crate) struct Source {
+pub(crate) struct LoopInput {
     pub address: Address,
     /// Whether one element stands for the whole tile.
     pub scalar: bool,
 }
 
-impl Source {
+impl LoopInput {
     /// Fills the places that an operation does not read.
     pub const UNUSED: Self = Self::array(Address(std::ptr::null_mut()));
 
@@ -42,7 +42,7 @@ impl Source {
 /// # Safety
 /// `out` and the sources that the operation reads are aligned and valid for `len` elements, or for one if scalar.
 /// `out` overlaps no source, except that it may be the very address of one with elements of the same size.
-pub(crate) type Loop = unsafe fn(level: Level, out: Address, sources: &[Source; 3], len: usize) -> bool;
+pub(crate) type Loop = unsafe fn(level: Level, out: Address, sources: &[LoopInput; 3], len: usize) -> bool;
 
 /// The loop of an operation that accepts `dtype`.
 pub(crate) fn unary(operation: Unary, dtype: DType) -> Loop {

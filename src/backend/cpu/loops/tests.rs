@@ -15,8 +15,8 @@ fn sample(dtype: DType, source: usize) -> Sample {
     Sample::blank(dtype, &[LEN]).filled(|index| if index < 289 { pick(index) } else { 9.0 * noise(index + source) })
 }
 
-fn call(run: Loop, level: Level, out: &Sample, sources: &[Source], len: usize) -> bool {
-    let sources = std::array::from_fn(|index| sources.get(index).copied().unwrap_or(Source::UNUSED));
+fn call(run: Loop, level: Level, out: &Sample, sources: &[LoopInput], len: usize) -> bool {
+    let sources = std::array::from_fn(|index| sources.get(index).copied().unwrap_or(LoopInput::UNUSED));
     // SAFETY: all samples hold at least `len` elements of the types that the loop was made for.
     unsafe { run(level, out.address(), &sources, len) }
 }
@@ -25,7 +25,7 @@ fn call(run: Loop, level: Level, out: &Sample, sources: &[Source], len: usize) -
 fn check(name: &str, run: Loop, from: &[DType], to: DType, agrees: &dyn Fn(Number, &[Number]) -> bool) {
     let same = |a: Number, b: Number| a == b || a.to_f64().is_nan() && b.to_f64().is_nan();
     let inputs: Vec<_> = from.iter().enumerate().map(|(source, &dtype)| sample(dtype, source)).collect();
-    let arrays: Vec<_> = inputs.iter().map(|input| Source::array(input.address())).collect();
+    let arrays: Vec<_> = inputs.iter().map(|input| LoopInput::array(input.address())).collect();
     for level in Level::available() {
         let (case, out) = (format!("{name} of {from:?} to {to} at {}", level.name()), Sample::blank(to, &[LEN]));
         call(run, level, &out, &arrays, LEN);
@@ -37,14 +37,14 @@ fn check(name: &str, run: Loop, from: &[DType], to: DType, agrees: &dyn Fn(Numbe
             let (mut sources, spread) = (arrays.clone(), Sample::blank(to, &[LEN]));
             if dtype == to {
                 let shared = sample(dtype, source);
-                sources[source] = Source::array(shared.address());
+                sources[source] = LoopInput::array(shared.address());
                 call(run, level, &shared, &sources, LEN);
                 assert!((0..LEN).all(|i| same(shared.number(&[i]), out.number(&[i]))), "{case} in place");
             }
             let repeated = Sample::from_numbers(dtype, &[inputs[source].number(&[296]); LEN]);
-            sources[source] = Source::array(repeated.address());
+            sources[source] = LoopInput::array(repeated.address());
             call(run, level, &spread, &sources, LEN);
-            sources[source] = Source::scalar(inputs[source].address().offset(296 * dtype.size() as isize));
+            sources[source] = LoopInput::scalar(inputs[source].address().offset(296 * dtype.size() as isize));
             for len in [0, 1, 17, 290] {
                 let short = Sample::blank(to, &[LEN]);
                 call(run, level, &short, &sources, len);
@@ -136,7 +136,7 @@ fn floats_divide_rounding_down() {
         let column = |column: usize| Sample::blank(dtype, &[table.len()]).filled(|row| table[row][column]);
         let (a, b, out) = (column(0), column(1), column(0));
         for (operation, expected) in [(Binary::FloorDiv, column(2)), (Binary::Rem, column(3))] {
-            let sources = [Source::array(a.address()), Source::array(b.address())];
+            let sources = [LoopInput::array(a.address()), LoopInput::array(b.address())];
             assert!(call(binary(operation, dtype), Level::chosen(), &out, &sources, table.len()));
             out.assert_close(&expected.values(), 0.0, &format!("{operation:?} of {dtype}"));
         }
@@ -177,7 +177,7 @@ fn integer_loops_wrap() {
             let run = binary(operation, dtype);
             check(&format!("{operation:?}"), run, &[dtype; 2], dtype, &agrees);
             let operands = Sample::blank(dtype, &[3]).filled(|index| [1.0, 0.0, 1.0][index]);
-            let (out, sources) = (Sample::blank(dtype, &[3]), [Source::array(operands.address()); 2]);
+            let (out, sources) = (Sample::blank(dtype, &[3]), [LoopInput::array(operands.address()); 2]);
             assert!(call(run, Level::chosen(), &out, &sources, 1));
             assert_eq!(call(run, Level::chosen(), &out, &sources, 3), !operation.can_fail(dtype));
         }
@@ -229,7 +229,7 @@ fn half_casts_agree_with_the_half_crate_on_every_value_and_tie() {
     let same = |a: f32, b: f32| a.to_bits() == b.to_bits() || a.is_nan() && b.is_nan();
     for (dtype, widen, narrow) in table {
         let (mut wide, mut short) = (vec![0f32; halves.len()], vec![0u16; singles.len()]);
-        let sources = [Address::of(halves.as_ptr()), Address::of(singles.as_ptr())].map(|at| [Source::array(at); 3]);
+        let sources = [Address::of(halves.as_ptr()), Address::of(singles.as_ptr())].map(|at| [LoopInput::array(at); 3]);
         // SAFETY: each output is as long as its source.
         unsafe {
             cast(dtype, DType::F32)(Level::chosen(), Address::of(wide.as_mut_ptr()), &sources[0], wide.len());

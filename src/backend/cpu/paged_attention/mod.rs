@@ -9,7 +9,7 @@ use super::gemm::{AnyMatrix, Matrix, Scratch, Sizes, blocks, copy_panel, whole_v
 use super::kernel::{Address, Kernel, Operand};
 use super::memory::ALIGN;
 use super::simd::math::exp_bounded;
-use super::simd::{Level, MOST_LANES, Vector, prefetch, vectorize};
+use super::simd::{Level, MAX_LANES, Vector, prefetch, vectorize};
 use super::threads;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
@@ -139,9 +139,9 @@ impl PagedAttention {
     unsafe fn attend(&self, inputs: &[Address], out: Address, run: &Run, head: usize) -> Result<()> {
         let (&Self { level, group, features, .. }, count) = (self, run.tokens.len());
         let (first, last) = (self.seen(run.position), self.seen(run.position + count - 1));
-        let (all, rows, width) = (first.start..last.end, count * group, whole_vectors(features, MOST_LANES));
+        let (all, rows, width) = (first.start..last.end, count * group, whole_vectors(features, MAX_LANES));
         // Rows of scores and of transposed keys have room for one more vector.
-        let (pitch, block_pitch) = (whole_vectors(all.len(), MOST_LANES) + MOST_LANES, KEY_BLOCK + MOST_LANES);
+        let (pitch, block_pitch) = (whole_vectors(all.len(), MAX_LANES) + MAX_LANES, KEY_BLOCK + MAX_LANES);
         let scratch = Scratch::new(rows * (2 * width + pitch + 1) + features * block_pitch)?;
         let queries = Matrix::with_rows(scratch.start(), width);
         let sums = queries.skip(rows, 0);

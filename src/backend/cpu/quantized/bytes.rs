@@ -243,9 +243,10 @@ impl ByteProduct {
         // SAFETY: the inputs are dense and have these sizes, and the scratch is cleared before it is borrowed.
         let (given, b, zeros, (a, row_sums)) = unsafe {
             scratch.start().write_bytes(0, rows * (words + 1));
-            let own = from_raw_parts_mut(scratch.start().cast::<u32>(), rows * (words + 1)).split_at_mut(rows * words);
+            let entry =
+                from_raw_parts_mut(scratch.start().cast::<u32>(), rows * (words + 1)).split_at_mut(rows * words);
             let zeros = [elements(dense[2].0, rows), elements(dense[3].0, columns)];
-            (elements::<u8>(dense[0].0, rows * depth), elements(dense[1].0, unpacked), zeros, own)
+            (elements::<u8>(dense[0].0, rows * depth), elements(dense[1].0, unpacked), zeros, entry)
         };
         with_dots!(level, |dots| dots.enter(
             #[inline(always)]
@@ -264,7 +265,7 @@ impl ByteProduct {
             let height = if packed.is_some() { 0 } else { panels.height() };
             let scratch = Scratch::new(height * WIDTH + 1)?;
             // SAFETY: the scratch has room, and is cleared before it is borrowed.
-            let own = unsafe {
+            let filled = unsafe {
                 scratch.start().write_bytes(0, height * WIDTH);
                 from_raw_parts_mut(scratch.start().cast::<[u32; WIDTH]>(), height)
             };
@@ -279,9 +280,9 @@ impl ByteProduct {
                     // SAFETY: the contract of `Kernel`, and tasks have different parts.
                     || unsafe {
                         if packed.is_none() {
-                            panels.fill(dots, b, part[1].clone(), own);
+                            panels.fill(dots, b, part[1].clone(), filled);
                         }
-                        let panel = packed.map_or(&*own, |packed| panels.panel(packed, part[1].start));
+                        let panel = packed.map_or(&*filled, |packed| panels.panel(packed, part[1].start));
                         self.multiply(dots, &operands, part, panel)
                     }
                 ));

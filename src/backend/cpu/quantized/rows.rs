@@ -4,7 +4,7 @@ use super::formats::{Format, PART_LEN, Reader, small_integers, with_format};
 use super::panels::ROWS;
 use crate::backend::cpu::gemm::{Matrix, copy_panel};
 use crate::backend::cpu::kernel::{Address, Kernel, Operand};
-use crate::backend::cpu::simd::{Level, MOST_LANES, vectorize};
+use crate::backend::cpu::simd::{Level, MAX_LANES, vectorize};
 use crate::backend::cpu::threads;
 use crate::dtype::{DType, blocks};
 use crate::error::{Result, ensure};
@@ -14,7 +14,7 @@ use pulp::Simd;
 const GRAIN: usize = 1 << 14;
 
 /// One part of a vector's worth of rows, element by element.
-type Tile = [[f32; MOST_LANES]; PART_LEN];
+type Tile = [[f32; MAX_LANES]; PART_LEN];
 
 pub(in crate::backend::cpu) struct Rows {
     level: Level,
@@ -38,7 +38,7 @@ impl Rows {
     /// # Safety
     /// `matrix` is the first input, and `out` has room.
     unsafe fn write(&self, matrix: Address, row: usize, count: usize, out: *mut f32) {
-        let (lanes, mut tile) = (self.level.lanes(), [[0.0; MOST_LANES]; PART_LEN]);
+        let (lanes, mut tile) = (self.level.lanes(), [[0.0; MAX_LANES]; PART_LEN]);
         let panel = matrix.0.wrapping_add(row / ROWS * ROWS * self.dtype.row_bytes(self.columns));
         for part in 0..self.columns.div_ceil(PART_LEN) {
             let (len, out) = (PART_LEN.min(self.columns - part * PART_LEN), out.wrapping_add(part * PART_LEN));
@@ -48,7 +48,7 @@ impl Rows {
                     decode::<_, F>(simd, panel, row % ROWS / lanes * lanes, part, &mut tile)
                 }));
                 let tile =
-                    Matrix::with_rows(tile.as_mut_ptr().cast::<f32>(), MOST_LANES).transposed().skip(row % lanes, 0);
+                    Matrix::with_rows(tile.as_mut_ptr().cast::<f32>(), MAX_LANES).transposed().skip(row % lanes, 0);
                 if count > 1 && len == PART_LEN {
                     copy_panel(self.level, tile.into(), count, len, Matrix::with_rows(out, self.columns));
                 } else {

@@ -2,7 +2,7 @@
 //! stands for a stretch of the middle axis.
 
 use crate::backend::cpu::kernel::{Address, Kernel};
-use crate::backend::cpu::loops::{self, Source};
+use crate::backend::cpu::loops::{self, LoopInput};
 use crate::backend::cpu::rows::fold::{Fold, Max, Min, Product, Sum, each_span};
 use crate::backend::cpu::simd::{Float, Level, vectorize, with_float};
 use crate::backend::cpu::{rows, threads};
@@ -102,8 +102,13 @@ impl Stage {
         unsafe {
             panel.totals.0.copy_from_nonoverlapping(panel.first.0, panel.columns * self.dtype.size());
             for row in 1..panel.rows {
-                let row = Source::array(self.element(panel.first, row * panel.stride));
-                combine(self.level, panel.totals, &[Source::array(panel.totals), row, Source::UNUSED], panel.columns);
+                let row = LoopInput::array(self.element(panel.first, row * panel.stride));
+                combine(
+                    self.level,
+                    panel.totals,
+                    &[LoopInput::array(panel.totals), row, LoopInput::UNUSED],
+                    panel.columns,
+                );
             }
         }
     }

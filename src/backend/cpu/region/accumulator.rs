@@ -2,7 +2,7 @@
 //! from one operation to the next, so intermediate values are not stored, and waiting for one operand's memory or for
 //! a division overlaps the rest. Each operation rounds as its own loop does, to half precision too.
 
-use super::super::loops::Source;
+use super::super::loops::LoopInput;
 use super::super::simd::{Float, Level, Vector, vectorize, with_float};
 use crate::dtype::DType;
 use crate::ir::{Action, Binary, Instruction, Op, Region, Unary};
@@ -39,7 +39,7 @@ enum Code {
     Min,
 }
 
-pub(super) struct Step {
+pub(super) struct MicroOp {
     code: Code,
     /// That of `a`.
     dtype: DType,
@@ -67,8 +67,8 @@ fn binary(binary: Binary) -> Option<(Code, Option<Code>)> {
 fn unary(unary: Unary) -> Option<Code> {
     [(Unary::Neg, Code::Neg), (Unary::Relu, Code::Relu), (Unary::Sqrt, Code::Sqrt)]
         .into_iter()
-        .find(|own| own.0 == unary)
-        .map(|own| own.1)
+        .find(|entry| entry.0 == unary)
+        .map(|entry| entry.1)
 }
 
 pub(super) fn takes(region: &Region, position: usize) -> bool {
@@ -77,8 +77,8 @@ pub(super) fn takes(region: &Region, position: usize) -> bool {
         && match &instruction.action {
             Action::Apply(Op::Cast(_)) => region.instructions[instruction.operands[0]].dtype.widened() == DType::F32,
             Action::MultiplyAdd => true,
-            Action::Apply(Op::Binary(own)) => binary(*own).is_some(),
-            Action::Apply(Op::Unary(own)) => unary(*own).is_some(),
+            Action::Apply(Op::Binary(function)) => binary(*function).is_some(),
+            Action::Apply(Op::Unary(function)) => unary(*function).is_some(),
             _ => false,
         }
 }
@@ -89,9 +89,9 @@ pub(super) fn translate(
     positions: &[usize],
     last_uses: &[usize],
     is_scalar: &dyn Fn(usize) -> bool,
-) -> Vec<Step> {
-    let plain = |code, a: usize| Step { code, dtype: region.instructions[a].dtype, is_scalar: false, a, b: a };
-    let with = |code, a| Step { is_scalar: is_scalar(a), ..plain(code, a) };
+) -> Vec<MicroOp> {
+    let plain = |code, a: usize| MicroOp { code, dtype: region.instructions[a].dtype, is_scalar: false, a, b: a };
+    let with = |code, a| MicroOp { is_scalar: is_scalar(a), ..plain(code, a) };
     let (mut steps, mut held) = (Vec::new(), None);
     for &position in positions {
         let Instruction { action, operands, dtype, .. } = &region.instructions[position];
@@ -100,21 +100,23 @@ pub(super) fn translate(
         // The operand that has to be in the accumulator, and what is then done to it.
         let (first, rest) = match (action, &operands[..]) {
             (Action::MultiplyAdd, &[a, b, c]) if is_held(c) && is_scalar(b) && !is_scalar(a) => {
-                (c, vec![Step { b, ..plain(Code::AddScaled, a) }])
+                (c, vec![MicroOp { b, ..plain(Code::AddScaled, a) }])
             }
             (Action::MultiplyAdd, &[a, b, c]) if is_held(b) => (b, vec![multiply(b, a), with(Code::Add, c)]),
             (Action::MultiplyAdd, &[a, b, c]) => (a, vec![multiply(a, b), with(Code::Add, c)]),
             (Action::Apply(Op::Binary(Binary::Mul)), &[a, b]) if a == b => (a, vec![multiply(a, b)]),
-            (Action::Apply(Op::Binary(own)), &[a, b]) => match binary(*own) {
+            (Action::Apply(Op::Binary(function)), &[a, b]) => match binary(*function) {
                 Some((_, Some(reversed))) if is_held(b) => (b, vec![with(reversed, a)]),
                 forward => (a, Vec::from_iter(forward.map(|(forward, _)| with(forward, b)))),
             },
-            (Action::Apply(Op::Unary(own)), &[a]) => (a, Vec::from_iter(unary(*own).map(|code| plain(code, a)))),
+            (Action::Apply(Op::Unary(function)), &[a]) => {
+                (a, Vec::from_iter(unary(*function).map(|code| plain(code, a))))
+            }
             (Action::Apply(Op::Cast(_)), &[a]) => (a, Vec::new()),
             _ => unreachable!("the accumulator does not take {action:?}"),
         };
         if let Some(held) = held {
-            let reads = |step: &Step| step.code >= Code::AddScaled && !step.is_scalar && step.a == held;
+            let reads = |step: &MicroOp| step.code >= Code::AddScaled && !step.is_scalar && step.a == held;
             if last_uses[held] > position || region.results.contains(&held) || rest.iter().any(reads) || first != held {
                 steps.push(plain(Code::Store, held));
             }
@@ -130,7 +132,7 @@ pub(super) fn translate(
 
 /// # Safety
 /// Each value that the steps name is valid for `len` elements, or for one if they take it for a scalar.
-pub(super) unsafe fn run(level: Level, steps: &[Step], values: &[Source], len: usize) {
+pub(super) unsafe fn run(level: Level, steps: &[MicroOp], values: &[LoopInput], len: usize) {
     let whole = len - len % (WIDTH * level.lanes());
     // Moving a range into each closure keeps it from being called through a shim, outside the instruction set.
     let (blocks, rest) = (0..whole, whole..len);
@@ -155,8 +157,8 @@ pub(super) unsafe fn run(level: Level, steps: &[Step], values: &[Source], len: u
 #[inline(always)]
 unsafe fn pass<S: Simd, const VECTORS: usize, const HAS_HALVES: bool>(
     simd: S,
-    steps: &[Step],
-    values: &[Source],
+    steps: &[MicroOp],
+    values: &[LoopInput],
     elements: Range<usize>,
 ) {
     let (lanes, zero) = (S::F32_LANES, Vector::splat(simd, 0.0));

@@ -7,7 +7,7 @@ mod stream;
 
 use super::axes::{Axes, Axis};
 use super::kernel::{Address, Kernel, Operand};
-use super::loops::Source;
+use super::loops::LoopInput;
 use super::memory::{ALIGN, Block};
 use super::simd::Level;
 use super::threads;
@@ -22,7 +22,7 @@ use stream::{Access, Stream, Tile};
 
 /// The bytes that the values of one tile should take.
 const TILE_BYTES: usize = 20 << 10;
-const LONGEST_TILE: usize = 2048;
+const MAX_TILE: usize = 2048;
 /// Registers of a region without rows always fit here, so that running one needs no memory and cannot fail for it.
 const STACK_BYTES: usize = 32 << 10;
 /// From this length, a row is worth a tile of its own if that lets an operand be read where it lies.
@@ -79,15 +79,16 @@ pub(super) fn prepare(level: Level, region: &Region, inputs: &[Operand], outputs
     let streams_through = !has_rows && plane.rows == 1 && program.is_one_pass(region);
     let takes_room = |stream: &&Stream| has_rows || !(stream.is_uniform() || streams_through && stream.is_contiguous());
     let room = TILE_BYTES / widest / (streams.iter().filter(takes_room).count() + program.registers).max(1);
-    let tile = choose_tile(plane, room.clamp(1, LONGEST_TILE), has_rows, &streams);
+    let tile = choose_tile(plane, room.clamp(1, MAX_TILE), has_rows, &streams);
     for (index, stream) in streams.iter_mut().enumerate() {
         stream.choose_access(tile, index < inputs.len() && !program.is_read_by_rows(stream.value));
         if stream.access == Access::Staged {
             program.give_register(stream.value);
         }
     }
-    program
-        .join_stretches(region, &|value| streams.iter().any(|own| own.value == value && own.access == Access::Scalar));
+    program.join_stretches(region, &|value| {
+        streams.iter().any(|stream| stream.value == value && stream.access == Access::Scalar)
+    });
     let register_bytes = (tile.rows * tile.columns.max(1) * widest).next_multiple_of(ALIGN);
     let elements = planes.len() * plane.rows * plane.columns;
     let tasks = threads::tasks_for(elements.saturating_mul(program.cost + streams.len()), GRAIN);
@@ -125,11 +126,11 @@ impl RegionKernel {
         let bytes = self.program.registers.saturating_mul(self.register_bytes);
         let heap = (bytes > STACK_BYTES).then(|| Block::new(bytes)).transpose()?;
         let scratch = heap.as_ref().map_or(Address(stack.as_mut_ptr().cast()), Block::address);
-        let register = |&register: &usize| Source {
+        let register = |&register: &usize| LoopInput {
             address: scratch.offset((register * self.register_bytes) as isize),
             scalar: false,
         };
-        let mut values: SmallVec<[Source; 64]> = self.program.register_of.iter().map(register).collect();
+        let mut values: SmallVec<[LoopInput; 64]> = self.program.register_of.iter().map(register).collect();
         let mut staged = SmallVec::<[_; 32]>::from_elem(None, self.streams.len());
 
         let [down, across] = self.grid();
@@ -146,7 +147,7 @@ impl RegionKernel {
                 for (index, (stream, corner)) in corners.clone().enumerate() {
                     let value = &mut values[stream.value];
                     if stream.access != Access::Staged {
-                        *value = Source { address: corner, scalar: stream.access == Access::Scalar };
+                        *value = LoopInput { address: corner, scalar: stream.access == Access::Scalar };
                     } else if index < self.operands && staged[index].replace((corner.0, tile)) != Some((corner.0, tile))
                     {
                         stream.load(self.level, corner, value.address, tile);

@@ -1,10 +1,10 @@
 //! A region's instructions as calls of loops, with a register for each value that lives only within a tile.
 
 use super::super::heavy;
-use super::super::loops::{self, Loop, Source};
+use super::super::loops::{self, Loop, LoopInput};
 use super::super::rows::{self, RowLoop};
 use super::super::simd::Level;
-use super::accumulator::{self, Step};
+use super::accumulator::{self, MicroOp};
 use super::stream::Tile;
 use crate::dtype::DType;
 use crate::ir::{Action, Binary, Instruction, Op, Region, Unary};
@@ -39,7 +39,7 @@ enum Function {
     },
     /// Several pointwise instructions at once. The steps name their own operands and results.
     Stretch {
-        steps: Vec<Step>,
+        steps: Vec<MicroOp>,
         per_row: bool,
     },
 }
@@ -63,8 +63,8 @@ fn function(region: &Region, instruction: &Instruction) -> Option<Function> {
         Action::MultiplyAdd => Function::Pointwise { run: loops::multiply_add(), per_row },
         Action::Expand => rows(rows::expand(dtype)),
         Action::Apply(Op::Reduce(reduction, _, result)) => rows(rows::reduce(*reduction, dtype, *result)),
-        Action::Apply(Op::Heavy(own)) => {
-            let (run, parameter) = heavy::row_loop(own);
+        Action::Apply(Op::Heavy(heavy)) => {
+            let (run, parameter) = heavy::row_loop(heavy);
             Function::Rows { run, parameter }
         }
         Action::Apply(op) => Function::Pointwise { run: pointwise_loop(op, dtype), per_row },
@@ -166,7 +166,7 @@ impl Program {
     /// # Safety
     /// `values` has each value's elements for this tile: those of operands readable, the others writable.
     #[inline]
-    pub unsafe fn run(&self, level: Level, values: &[Source], tile: Tile) -> bool {
+    pub unsafe fn run(&self, level: Level, values: &[LoopInput], tile: Tile) -> bool {
         let len = |per_row: bool| if per_row { tile.rows } else { tile.rows * tile.columns };
         self.calls.iter().all(|call| {
             let (result, sources) = (values[call.result].address, call.operands.map(|operand| values[operand]));

@@ -1,7 +1,7 @@
 //! How an operand or a result meets a tile: where it lies if it can, and through a register if it must.
 
 use super::super::kernel::Address;
-use super::super::loops::{self, Loop, Source};
+use super::super::loops::{self, Loop, LoopInput};
 use super::super::simd::Level;
 use crate::ir::Instruction;
 
@@ -68,12 +68,12 @@ impl Stream {
         !self.per_row && down != 0 && (across == 0 || across == 1 && down != columns as isize)
     }
 
-    fn own(&self, tile: Tile) -> Tile {
+    fn part_of(&self, tile: Tile) -> Tile {
         Tile { columns: if self.per_row { 1 } else { tile.columns }, ..tile }
     }
 
     pub fn choose_access(&mut self, tile: Tile, may_be_scalar: bool) {
-        let (Tile { rows, columns }, [down, across]) = (self.own(tile), self.strides);
+        let (Tile { rows, columns }, [down, across]) = (self.part_of(tile), self.strides);
         self.access = if (columns <= 1 || across == 1) && (rows == 1 || down == columns as isize) {
             Access::Direct
         } else if may_be_scalar && across == 0 && (rows == 1 || down == 0) {
@@ -94,7 +94,7 @@ impl Stream {
     /// # Safety
     /// The tile at `corner` is readable, and the register has room for it.
     pub unsafe fn load(&self, level: Level, corner: Address, register: Address, tile: Tile) {
-        let tile = self.own(tile);
+        let tile = self.part_of(tile);
         // SAFETY: the caller's promise.
         unsafe { self.copy(level, (corner, self.strides), (register, [tile.columns as isize, 1]), tile) }
     }
@@ -102,7 +102,7 @@ impl Stream {
     /// # Safety
     /// The register holds the tile, which is writable at `corner`.
     pub unsafe fn store(&self, level: Level, register: Address, corner: Address, tile: Tile) {
-        let tile = self.own(tile);
+        let tile = self.part_of(tile);
         // SAFETY: the caller's promise.
         unsafe { self.copy(level, (register, [tile.columns as isize, 1]), (corner, self.strides), tile) }
     }
@@ -118,7 +118,7 @@ impl Stream {
                     (self.copy)(
                         level,
                         at(to),
-                        &[Source { address: at(from), scalar: from.1[1] == 0 }; 3],
+                        &[LoopInput { address: at(from), scalar: from.1[1] == 0 }; 3],
                         tile.columns,
                     );
                 }

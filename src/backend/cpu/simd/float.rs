@@ -1,6 +1,6 @@
 //! The types that vectors of `f32` are loaded from and stored to. Half precision is converted in registers.
 
-use super::{MOST_LANES, Vector};
+use super::{MAX_LANES, Vector};
 use crate::dtype::Element;
 use half::{bf16, f16};
 use pulp::Simd;
@@ -31,7 +31,7 @@ pub(crate) trait Float: Element + Default {
 
     #[inline(always)]
     unsafe fn load_first<S: Simd>(simd: S, from: *const Self, len: usize) -> Vector<S> {
-        let mut lanes = [Self::default(); MOST_LANES];
+        let mut lanes = [Self::default(); MAX_LANES];
         // SAFETY: the caller's promise, and the array holds a whole vector.
         unsafe {
             lanes.as_mut_ptr().copy_from_nonoverlapping(from, len);
@@ -41,7 +41,7 @@ pub(crate) trait Float: Element + Default {
 
     #[inline(always)]
     unsafe fn store_first<S: Simd>(vector: Vector<S>, to: *mut Self, len: usize) {
-        let mut lanes = [Self::default(); MOST_LANES];
+        let mut lanes = [Self::default(); MAX_LANES];
         // SAFETY: as in `load_first`.
         unsafe {
             Self::store(vector, lanes.as_mut_ptr());
@@ -196,7 +196,7 @@ impl Float for f16 {
 
     #[inline(always)]
     fn round<S: Simd>(vector: Vector<S>) -> Vector<S> {
-        let mut lanes = [Self::ZERO; MOST_LANES];
+        let mut lanes = [Self::ZERO; MAX_LANES];
         // SAFETY: the array holds a whole vector. The compiler keeps it in a register.
         unsafe {
             Self::store(vector, lanes.as_mut_ptr());
@@ -253,7 +253,7 @@ impl Float for f16 {
 /// The conversions have no branches, so the compiler vectorises this and [`store_lanes`].
 #[inline(always)]
 unsafe fn load_lanes<S: Simd, T: Float>(simd: S, from: *const T) -> Vector<S> {
-    let mut lanes = [0.0; MOST_LANES];
+    let mut lanes = [0.0; MAX_LANES];
     // SAFETY: the caller vouches for a whole vector, which the array holds too.
     unsafe {
         (0..S::F32_LANES).for_each(|lane| lanes[lane] = from.add(lane).read().widen());

@@ -143,7 +143,7 @@ fn token<T: Simd>(simd: impl Simd) -> Option<T> {
 }
 
 /// The number of `f32` in the widest vector of any level.
-pub(crate) const MOST_LANES: usize = 16;
+pub(crate) const MAX_LANES: usize = 16;
 
 /// Asks for the cache line at `address`, which need not be valid, to be brought to the second-level cache.
 #[inline(always)]

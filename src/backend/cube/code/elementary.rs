@@ -191,7 +191,7 @@ impl<'c> Val<'c> {
         let cos = (x * x).series([6, 10], |n| alternating(n) / factorial(2 * n));
         let (is_odd, is_undefined) = (turns.is_odd(), self.is_nan() | self.is_infinite());
         let is_opposite = (turns * 0.5).floor().is_odd();
-        let finish = |own: Self| is_undefined.select(self.like(f64::NAN), is_opposite.select(-own, own));
+        let finish = |value: Self| is_undefined.select(self.like(f64::NAN), is_opposite.select(-value, value));
         (finish(is_odd.select(cos, sin)), finish(is_odd.select(-sin, cos)))
     }
 

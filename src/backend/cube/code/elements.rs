@@ -275,7 +275,7 @@ impl<'c> Val<'c> {
 
     fn integer_power(self, exponent: Self) -> Self {
         let (code, width) = (self.code, self.width.max(exponent.width));
-        let first = [self.like(1), self, exponent.abs().bits()].map(|own| own.spread(width));
+        let first = [self.like(1), self, exponent.abs().bits()].map(|value| value.spread(width));
         let rounds = code.up_to(code.index(8 * self.ty.size() as u32));
         let [power, ..] = code.fold(rounds, first, |_, [power, square, rest]| {
             [(rest & 1).eq(0).select(power, power * square), square * square, rest >> 1]

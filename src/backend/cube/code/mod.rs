@@ -117,9 +117,9 @@ impl<'k> Code<'k> {
 
     /// This cube's place in the launch. It may lie past the last that was asked for.
     pub fn cube(&self) -> Val<'_> {
-        let own =
+        let in_launch =
             || self.builtin(Builtin::CubePosY) * self.builtin(Builtin::CubeCountX) + self.builtin(Builtin::CubePosX);
-        self.cube.map_or_else(own, |cube| self.val(cube, self.header.index_type(), 1))
+        self.cube.map_or_else(in_launch, |cube| self.val(cube, self.header.index_type(), 1))
     }
 
     /// Runs `body` for each of the launch's tasks.
@@ -170,10 +170,11 @@ impl<'k> Code<'k> {
         first: &[Val<'c>],
         next: impl FnOnce(Val<'c>, Vec<Val<'c>>) -> Vec<Val<'c>>,
     ) -> Vec<Val<'c>> {
-        let declare = |own: &Val| self.scope.create_local_mut(vector_type(self.scope, own.ty, own.width), None);
+        let declare =
+            |number: &Val| self.scope.create_local_mut(vector_type(self.scope, number.ty, number.width), None);
         let variables: Vec<_> = first.iter().map(declare).collect();
         let set = |values: &[Val]| variables.iter().zip(values).for_each(|(&at, value)| self.put(at, *value));
-        let get = || first.iter().zip(&variables).map(|(own, &at)| own.with(read_value(self.scope, at))).collect();
+        let get = || first.iter().zip(&variables).map(|(value, &at)| value.with(read_value(self.scope, at))).collect();
         set(first);
         self.repeat(start, end, step, |position| set(&next(position, get())));
         get()

@@ -251,8 +251,8 @@ impl<'c> Val<'c> {
         let [then, otherwise] = Self::alike(then, otherwise.beside(then));
         let operands = [self, then, otherwise];
         assert_eq!(self.ty, Bool);
-        let width = operands.iter().fold(1, |width, own| width.max(own.width));
-        let [condition, first, second] = operands.map(|own| own.spread(width).value);
+        let width = operands.iter().fold(1, |width, value| width.max(value.width));
+        let [condition, first, second] = operands.map(|operand| operand.spread(width).value);
         self.code.val(self.code.add(|ctx| SelectOp::new(ctx, condition, first, second)), then.ty, width)
     }
 

@@ -57,10 +57,10 @@ impl Program for CrossEntropy {
                 }),
                 Some(gradient) => {
                     let gradient = code.load(gradient.0, start(gradient));
-                    row.for_columns(|own| {
-                        let share = (logit(own) - peak).exp() * (gradient / sum);
-                        let slope = own.eq(class).select(share - gradient, share);
-                        code.store(self.out.0, start(self.out) + own, slope.settled(self.dtype));
+                    row.for_columns(|value| {
+                        let share = (logit(value) - peak).exp() * (gradient / sum);
+                        let slope = value.eq(class).select(share - gradient, share);
+                        code.store(self.out.0, start(self.out) + value, slope.settled(self.dtype));
                     });
                 }
             }

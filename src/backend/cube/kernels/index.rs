@@ -74,7 +74,7 @@ pub fn scatter_add(schedule: &mut Schedule, axis: usize, operands: [&View; 3], o
     let count = updates.shape[axis];
     for start in (0..count).step_by(BATCH) {
         let [indices, updates] =
-            [indices, updates].map(|own| own.span(axis, start as i64, 1, BATCH.min(count - start)));
+            [indices, updates].map(|view| view.span(axis, start as i64, 1, BATCH.min(count - start)));
         let lines = Space::of((0..out.rank()).filter(|&other| other != axis), &[&sums, &indices, &updates]);
         let owners = (schedule.device.parallelism / lines.len().max(1)).min(out.shape[axis]).max(1);
         let owners = 1usize << owners.ilog2();
@@ -85,7 +85,7 @@ pub fn scatter_add(schedule: &mut Schedule, axis: usize, operands: [&View; 3], o
             target: Target::new(&mut call, axis, &sums),
             walk: call.walk(&lines),
             counts: [lines.len(), owners, updates.shape[axis]].map(|count| call.word(count)),
-            steps: [&indices, &updates].map(|own| call.word(own.strides[axis])),
+            steps: [&indices, &updates].map(|view| call.word(view.strides[axis])),
         };
         call.launch(scatter, lines.len() * owners)?;
     }
@@ -106,7 +106,8 @@ struct Scatter {
 
 impl Program for Scatter {
     fn write(&self, code: &Code) {
-        let ([sums, indices, updates], [lines, owners, count]) = (self.slots, self.counts.map(|own| code.word(own)));
+        let ([sums, indices, updates], [lines, owners, count]) =
+            (self.slots, self.counts.map(|count| code.word(count)));
         code.each(|task| {
             let (point, owner) = (self.walk.at(code, task % lines), task / lines);
             let starts = [0, 1, 2].map(|array| point.offset(array));

@@ -37,12 +37,13 @@ pub(super) fn can_fail(device: &Capabilities, op: &Op, results: &[View]) -> bool
     let may_overflow = |dtype| dtype == DType::I64 && !device.has(dtype);
     match op {
         Op::Region(region) => {
-            let computes = |own: &Instruction| !own.operands.is_empty() && may_overflow(own.dtype);
+            let computes =
+                |instruction: &Instruction| !instruction.operands.is_empty() && may_overflow(instruction.dtype);
             region.can_fail() || region.instructions.iter().any(computes)
         }
         Op::Reduce(..) | Op::CumulativeSum => may_overflow(results[0].dtype),
         Op::IndexSelect(_) | Op::IndexAdd(_) | Op::Gather(_) | Op::ScatterAdd(_) => true,
-        Op::Heavy(own) => own.is_built_in() && (may_overflow(results[0].dtype) || heavy::checks_elements(own)),
+        Op::Heavy(heavy) => heavy.is_built_in() && (may_overflow(results[0].dtype) || heavy::checks_elements(heavy)),
         _ => false,
     }
 }
@@ -96,7 +97,7 @@ pub(super) fn add(
             index::scatter_add(schedule, *axis, [&operands[0], &indices, &operands[2]], out)
         }
         Op::ScatterAdd(axis) => index::scatter_add(schedule, *axis, [0, 1, 2].map(|at| &operands[at]), out),
-        Op::Heavy(own) => heavy::add(schedule, own, [operands, results], value),
+        Op::Heavy(heavy) => heavy::add(schedule, heavy, [operands, results], value),
         op => Err(error!(Compile, "{op:?} is not a kernel")),
     })
 }

@@ -47,8 +47,8 @@ impl Program for Stretches {
                 Some(_) => code.fold(code.up_to(task), [code.index(0)], |at, [sum]| [sum + code.load(self.counts, at)]),
                 None => [code.index(0)],
             };
-            let own = [task * stretch, (task * stretch + stretch).smaller(len), code.index(1)];
-            let [count] = code.fold(own, [before], |at, [count]| {
+            let values = [task * stretch, (task * stretch + stretch).smaller(len), code.index(1)];
+            let [count] = code.fold(values, [before], |at, [count]| {
                 let is_true = code.load(self.mask, at * code.word(self.stride));
                 if let Some(out) = self.out {
                     code.when(is_true & count.lt(room), || {

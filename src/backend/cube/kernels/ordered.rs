@@ -70,7 +70,7 @@ struct Sums {
 
 impl Program for Sums {
     fn write(&self, code: &Code) {
-        let [len, stride, stretches] = [self.input.len, self.input.stride, self.stretches].map(|own| code.word(own));
+        let [len, stride, stretches] = [self.input.len, self.input.stride, self.stretches].map(|word| code.word(word));
         code.each(|task| {
             let (row, first) = (task / stretches, task % stretches * STRETCH as u32);
             let start = self.input.walk.at(code, row).offset(0);
@@ -124,14 +124,15 @@ struct Swaps {
 
 impl Program for Swaps {
     fn write(&self, code: &Code) {
-        let [len, stride, distance] = [self.input.len, self.input.stride, self.distance].map(|own| code.word(own));
+        let [len, stride, distance] = [self.input.len, self.input.stride, self.distance].map(|word| code.word(word));
         code.each(|task| {
             let (row, place) = (task / len, task % len);
             let partner = place ^ distance;
             code.when(place.lt(partner) & partner.lt(len), || {
                 let (start, places) = (self.input.walk.at(code, row).offset(0), [task, row * len + partner]);
                 let positions = places.map(|at| code.load(self.positions, at));
-                let [a, b] = positions.map(|own| code.load(self.input.slot, start + own.bits().as_index() * stride));
+                let [a, b] =
+                    positions.map(|position| code.load(self.input.slot, start + position.bits().as_index() * stride));
                 // The larger one beats the other. Among equals that must be the later one if the smallest come first.
                 let must_swap = match self.extreme {
                     Extreme::Max => beats(Extreme::Max, [b, positions[1]], [a, positions[0]]),

@@ -55,7 +55,7 @@ impl Program for PagedAttention {
         let [queries, new, pool, list, places] = self.inputs;
         let [heads, key_heads, features, chunks, page_len, window] = self.sizes.map(|size| code.word(size));
         let ([tokens, pages, listed], strides) =
-            (self.lens.map(|len| code.word(len)), self.query_strides.map(|own| code.word(own)));
+            (self.lens.map(|len| code.word(len)), self.query_strides.map(|query_stride| code.word(query_stride)));
         code.each(|task| {
             let (task, lane) = (task / self.lanes, task % self.lanes);
             let (token, head, first) = (task / chunks / heads, task / chunks % heads, task % chunks * self.chunk);

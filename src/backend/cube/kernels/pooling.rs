@@ -37,11 +37,11 @@ pub fn add(
     let area = window.kernel[0].saturating_mul(window.kernel[1]);
     schedule.check_iterations(area.saturating_add(2 * window.kernel[0]))?;
     let axis = |axis: usize| {
-        let (own, tap) = (target.strides[axis], taps.map_or(0, |taps| taps.strides[axis]));
+        let (number, tap) = (target.strides[axis], taps.map_or(0, |taps| taps.strides[axis]));
         let strides = match axis {
-            0 | 1 => [own, source.strides[axis], tap, 0, 0],
-            2 => [own, 0, if sight.is_backward { 0 } else { tap }, sight.pace(0), 0],
-            _ => [own, 0, if sight.is_backward { 0 } else { tap }, 0, sight.pace(1)],
+            0 | 1 => [number, source.strides[axis], tap, 0, 0],
+            2 => [number, 0, if sight.is_backward { 0 } else { tap }, sight.pace(0), 0],
+            _ => [number, 0, if sight.is_backward { 0 } else { tap }, 0, sight.pace(1)],
         };
         Axis::new(target.shape[axis], strides)
     };
@@ -75,7 +75,8 @@ struct Pooling {
 
 impl Program for Pooling {
     fn write(&self, code: &Code) {
-        let ([height, width], reach) = (self.kernel.map(|own| code.word(own)), self.reach.map(|own| code.word(own)));
+        let ([height, width], reach) =
+            (self.kernel.map(|word| code.word(word)), self.reach.map(|word| code.word(word)));
         code.each(|task| {
             let point = self.walk.at(code, task);
             let [plane, tap_plane, row, column] = [SOURCE, TAPS, ROW, COLUMN].map(|array| point.offset(array));

@@ -101,7 +101,7 @@ impl Matrix {
             Q4_K | Q5_K => {
                 let [scale, least, rest] = [4, 8, 12].map(|at| block.skip(part & 3).byte(at));
                 let six_bits =
-                    |own: Val<'c>, low: Val<'c>| part.lt(4).select(own & 63, own >> 6 << 4 | low).convert(F32);
+                    |value: Val<'c>, low: Val<'c>| part.lt(4).select(value & 63, value >> 6 << 4 | low).convert(F32);
                 ([block.half(0) * six_bits(scale, rest & 15); 2], Some(-(block.half(2) * six_bits(least, rest >> 4))))
             }
             Q6_K => ([192, 193].map(|at| block.half(208) * signed_byte(block.skip(part * 2).bits(at), 0)), None),
@@ -209,7 +209,7 @@ pub fn linear(schedule: &mut Schedule, x: &View, weight: &View, out: &View) -> R
     call.launch(program, rows * parts)?;
 
     if !packs {
-        let step = (STRETCH.min(schedule.device.most_bytes as usize / 8) / depth).max(1);
+        let step = (STRETCH.min(schedule.device.max_bytes as usize / 8) / depth).max(1);
         return (0..columns).step_by(step).try_for_each(|first| {
             schedule.scoped(|schedule| {
                 let count = step.min(columns - first);
@@ -245,7 +245,8 @@ struct RoundParts {
 impl Program for RoundParts {
     fn write(&self, code: &Code) {
         let ([rounded, x], [depth, parts]) = (self.slots, self.sizes.map(|size| code.word(size)));
-        let ([row_stride, stride], all) = (self.strides.map(|own| code.word(own)), code.up_to(code.index(PART_LEN)));
+        let ([row_stride, stride], all) =
+            (self.strides.map(|stride| code.word(stride)), code.up_to(code.index(PART_LEN)));
         code.each(|task| {
             let element = |at| {
                 let column = task % parts * PART_LEN + at;

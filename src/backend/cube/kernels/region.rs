@@ -15,7 +15,7 @@ use std::sync::Arc;
 const WIDTH: usize = 4;
 
 pub fn add(schedule: &mut Schedule, region: &Arc<Region>, operands: &[View], results: &[View]) -> Result<()> {
-    region.instructions.iter().try_for_each(|own| schedule.device.stored(own.dtype).map(drop))?;
+    region.instructions.iter().try_for_each(|instruction| schedule.device.stored(instruction.dtype).map(drop))?;
     let (full, has_rows) = (&operands[0], region.has_rows());
     // Results come first, for the sake of those that replace an operand.
     let mut views: Vec<View> = results.iter().chain(operands).cloned().collect();
@@ -32,9 +32,11 @@ pub fn add(schedule: &mut Schedule, region: &Arc<Region>, operands: &[View], res
             (space, inner)
         }
     };
-    let divides = |own: &Instruction| matches!(own.action, Action::Apply(Op::Binary(Binary::FloorDiv | Binary::Rem)));
+    let divides = |instruction: &Instruction| {
+        matches!(instruction.action, Action::Apply(Op::Binary(Binary::FloorDiv | Binary::Rem)))
+    };
     let suits_vectors = !schedule.step.can_fail && !region.instructions.iter().any(divides);
-    let passes = 1 + 2 * region.instructions.iter().filter(|own| own.needs_rows()).count();
+    let passes = 1 + 2 * region.instructions.iter().filter(|item| item.needs_rows()).count();
     let width =
         if suits_vectors && !Call::is_small(full.len()) { vectorise(&views, &mut space, &mut inner) } else { 1 };
     let team = has_rows.then(|| Team::new(schedule, inner.len, passes)).transpose()?;
@@ -60,7 +62,12 @@ pub fn add(schedule: &mut Schedule, region: &Arc<Region>, operands: &[View], res
 /// Counts in vectors, if every array has whole and aligned ones along `inner` or repeats one element there.
 fn vectorise(views: &[View], outer: &mut Space, inner: &mut Axis) -> usize {
     let is_aligned = |at: usize| {
-        outer.axes.iter().map(|axis| axis.strides[at]).chain([views[at].offset]).all(|own| own % WIDTH as i64 == 0)
+        outer
+            .axes
+            .iter()
+            .map(|axis| axis.strides[at])
+            .chain([views[at].offset])
+            .all(|number| number % WIDTH as i64 == 0)
     };
     let suits = |at: usize| inner.strides[at] == 0 || inner.strides[at] == 1 && is_aligned(at);
     if !inner.len.is_multiple_of(WIDTH) || !(0..views.len()).all(suits) {
@@ -200,7 +207,7 @@ impl<'c> Writer<'c> {
     fn store(&self, column: Option<Val<'c>>, per_row: bool) {
         let Region { instructions, results } = &*self.fused.region;
         let (arrays, wanted): (Vec<_>, Vec<_>) =
-            results.iter().copied().enumerate().filter(|&(_, own)| instructions[own].per_row == per_row).unzip();
+            results.iter().copied().enumerate().filter(|&(_, number)| instructions[number].per_row == per_row).unzip();
         for (array, value) in arrays.into_iter().zip(self.values(&wanted, column)) {
             self.code.store(self.fused.slots[array], self.offset(array, column), value);
         }

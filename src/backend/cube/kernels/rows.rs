@@ -89,7 +89,7 @@ impl<'c> Row<'c> {
         let run = |start: Val<'c>, end| {
             code.fold([start, end, code.index(lanes)], [identity], |column, [sum]| [combine(sum, element(column))])[0]
         };
-        let own = if reduction == Reduction::Sum && dtype.is_float() {
+        let value = if reduction == Reduction::Sum && dtype.is_float() {
             let blocks = [self.lane, self.columns, code.index(lanes * BLOCK)];
             code.fold(blocks, [identity], |start, [sum]| {
                 [sum + run(start, (start + lanes * BLOCK).smaller(self.columns))]
@@ -97,34 +97,34 @@ impl<'c> Row<'c> {
         } else {
             run(self.lane, self.columns)
         };
-        let own = own.lanes().into_iter().reduce(combine).unwrap_or(own);
+        let number = value.lanes().into_iter().reduce(combine).unwrap_or(value);
         match dtype {
-            DType::Bool => self.exchange(own.count(), reduction, DType::U32).ne(0),
-            _ => self.exchange(own, reduction, dtype),
+            DType::Bool => self.exchange(number.count(), reduction, DType::U32).ne(0),
+            _ => self.exchange(number, reduction, dtype),
         }
     }
 
-    fn exchange(&self, mut own: Val<'c>, reduction: Reduction, dtype: DType) -> Val<'c> {
+    fn exchange(&self, mut value: Val<'c>, reduction: Reduction, dtype: DType) -> Val<'c> {
         let (code, Team { lanes, plane }) = (self.code, self.team);
         // Not every device can shuffle 64 bits.
-        let mut done = if own.ty.size() == 4 { plane } else { 1 };
+        let mut done = if value.ty.size() == 4 { plane } else { 1 };
         for bit in 0..done.ilog2() {
-            own = own.combine(reduction, dtype, own.shuffle(1 << bit));
+            value = value.combine(reduction, dtype, value.shuffle(1 << bit));
         }
-        let shared = (done < lanes).then(|| code.shared(own.ty, 1, code.units()));
+        let shared = (done < lanes).then(|| code.shared(value.ty, 1, code.units()));
         while let Some(shared) = shared.filter(|_| done < lanes) {
             let (unit, span) = (code.unit(), lanes.min(done * RADIX));
-            code.write(shared, unit, own);
+            code.write(shared, unit, value);
             code.barrier();
             let first = unit & !(span - 1);
             let others = [first + done, first + span, code.index(done)];
-            [own] = code.fold(others, [code.read(shared, first)], |other, [sum]| {
+            [value] = code.fold(others, [code.read(shared, first)], |other, [sum]| {
                 [sum.combine(reduction, dtype, code.read(shared, other))]
             });
             code.barrier();
             done = span;
         }
-        own
+        value
     }
 
     pub fn sum(&self, width: usize, element: impl FnOnce(Val<'c>) -> Val<'c>) -> Val<'c> {

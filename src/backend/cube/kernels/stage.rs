@@ -12,14 +12,14 @@ pub type Spot<'c> = (Val<'c>, Val<'c>);
 
 /// An operand. Half precision is read a vector of words at a time, or a word at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Source {
+pub struct Reader {
     slot: Slot,
     dtype: DType,
     /// If not, each element is loaded by itself.
     pub is_vectorised: bool,
 }
 
-impl Source {
+impl Reader {
     /// `are_neighbours` says whether the kernel's runs of eight lie side by side.
     pub fn new(call: &mut Call, view: &View, are_neighbours: bool) -> Self {
         Self::of_words(call, view, are_neighbours, 4)

@@ -6,7 +6,7 @@ use crate::backend::cube::view::View;
 use crate::dtype::DType;
 use crate::error::Result;
 
-const MOST_MOVES: usize = 8;
+const MAX_MOVES: usize = 8;
 
 /// The first `bytes` of one buffer go to another. They are a multiple of 16.
 #[derive(Clone, Copy)]
@@ -19,15 +19,15 @@ pub struct Move {
 /// No buffer is both read and written. If the step is gated, nothing moves after a fault.
 pub fn add(schedule: &mut Schedule, moves: &[Move]) -> Result<()> {
     let is_gated = schedule.step.is_gated;
-    for batch in moves.chunks(((schedule.device.most_bindings - 1) / 2).clamp(1, MOST_MOVES)) {
-        let longest = batch.iter().map(|own| own.bytes as usize / 16).max().unwrap_or(0);
+    for batch in moves.chunks(((schedule.device.max_bindings - 1) / 2).clamp(1, MAX_MOVES)) {
+        let longest = batch.iter().map(|copy| copy.bytes as usize / 16).max().unwrap_or(0);
         let mut call = Call::new(schedule, longest);
         if is_gated {
             call.bind_record(false);
         }
-        let bind = |own: &Move| {
+        let bind = |copy: &Move| {
             let words = |buffer| View::dense(buffer, DType::U32, &[]);
-            (call.bind(&words(own.from), 4, false), call.bind(&words(own.to), 4, true), call.word(own.bytes / 16))
+            (call.bind(&words(copy.from), 4, false), call.bind(&words(copy.to), 4, true), call.word(copy.bytes / 16))
         };
         let transfer = Transfer { moves: batch.iter().map(bind).collect(), is_gated };
         call.launch(transfer, longest)?;

@@ -25,8 +25,7 @@ pub fn batched(device: &Capabilities, launches: &[Arc<dyn Launch>]) -> Launches 
             };
             let earliest = batches.iter().rposition(clashes).map_or(0, |at| at + 1);
             let header = launch.kernel.header();
-            let room =
-                MAX_MEMBERS.min(device.most_bindings / header.bindings.len()).min(MAX_WORDS / (header.words + 2));
+            let room = MAX_MEMBERS.min(device.max_bindings / header.bindings.len()).min(MAX_WORDS / (header.words + 2));
             match batches[earliest..]
                 .iter_mut()
                 .find(|batch| batch.len() < room && batch[0].kernel.id() == launch.kernel.id())

@@ -162,7 +162,7 @@ impl<'s, 'd> Call<'s, 'd> {
     /// Adds the launch to the schedule, with a unit for each task, or a thread for each share of them.
     pub fn launch<P: Program>(mut self, program: P, tasks: usize) -> Result<()> {
         self.schedule.check_count(tasks)?;
-        let (bound, most) = (self.buffers.len(), self.schedule.device.most_bindings);
+        let (bound, most) = (self.buffers.len(), self.schedule.device.max_bindings);
         ensure!(bound <= most, Device, "a kernel needs {bound} buffers, but this device binds only {most}");
         (self.words[Word::TASKS.0], self.header.words) = (tasks as u64, self.words.len());
         let cubes = if self.header.is_threaded { tasks.min(1) } else { tasks.div_ceil(self.header.units as usize) };

@@ -25,12 +25,12 @@ pub(super) fn grid(cubes: usize) -> [u32; 2] {
     [cubes.div_ceil(rows) as u32, rows as u32]
 }
 
-trait Source: Send + Sync {
+trait AnyProgram: Send + Sync {
     fn header(&self) -> &Header;
     fn write(&self, code: &Code);
 }
 
-impl<P: Program> Source for (Header, P) {
+impl<P: Program> AnyProgram for (Header, P) {
     fn header(&self) -> &Header {
         &self.0
     }
@@ -43,7 +43,7 @@ impl<P: Program> Source for (Header, P) {
 #[derive(Clone)]
 pub struct Kernel {
     id: KernelId,
-    source: Arc<dyn Source>,
+    source: Arc<dyn AnyProgram>,
     properties: Option<Arc<DeviceProperties>>,
     pub(super) is_wgsl: bool,
 }

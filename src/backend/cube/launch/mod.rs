@@ -42,7 +42,7 @@ pub(super) unsafe fn submit(launches: &[Arc<dyn Launch>], client: &Client, table
 
 /// The operation that launches are being added for.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Step {
+pub(super) struct StepContext {
     /// The number by which its faults are known.
     pub site: u32,
     pub can_fail: bool,
@@ -57,7 +57,7 @@ pub(super) struct Schedule<'d> {
     /// Without one, only plain kernels are scheduled.
     pub judge: Option<&'d dyn Judge>,
     pub launches: Launches,
-    pub step: Step,
+    pub step: StepContext,
     /// The sizes of the scratch buffers, which end the table. Each operation has them all to itself.
     pub scratch: Vec<u64>,
     first_scratch: usize,
@@ -71,7 +71,15 @@ impl<'d> Schedule<'d> {
     /// The caller has numbered `buffers` buffers, the record among them.
     pub fn new(device: &'d Capabilities, buffers: usize) -> Self {
         let (launches, scratch) = (Vec::new(), Vec::new());
-        Self { device, judge: None, launches, step: Step::default(), scratch, first_scratch: buffers, scratch_taken: 0 }
+        Self {
+            device,
+            judge: None,
+            launches,
+            step: StepContext::default(),
+            scratch,
+            first_scratch: buffers,
+            scratch_taken: 0,
+        }
     }
 
     /// The number of the candidate to schedule for a class of sizes, or `None` for the plain kernel.
@@ -117,7 +125,7 @@ impl<'d> Schedule<'d> {
     }
 
     pub fn check_iterations(&self, iterations: usize) -> Result<()> {
-        let most = self.device.most_iterations;
+        let most = self.device.max_iterations;
         ensure!(
             iterations <= most,
             Device,

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 /// The operations and graphs whose origins a record remembers: half the oldest, and half the latest.
-const MOST_SITES: usize = 64;
+const MAX_SITES: usize = 64;
 
 /// Consecutively numbered steps that can fail: where each comes from, and the types of its operands.
 pub struct Sites {
@@ -70,13 +70,13 @@ impl Fault {
         unsafe { queue.submit(&schedule, table) }?;
 
         let mut known: Vec<Arc<Sites>> = Vec::new();
-        for own in sources.iter().flat_map(|fault| &fault.sites).chain(sites) {
-            if !known.iter().any(|other| Arc::ptr_eq(other, own)) {
-                known.push(own.clone());
+        for more in sources.iter().flat_map(|fault| &fault.sites).chain(sites) {
+            if !known.iter().any(|other| Arc::ptr_eq(other, more)) {
+                known.push(more.clone());
             }
         }
-        if known.len() > MOST_SITES {
-            known.drain(MOST_SITES / 2..known.len() - MOST_SITES / 2);
+        if known.len() > MAX_SITES {
+            known.drain(MAX_SITES / 2..known.len() - MAX_SITES / 2);
         }
         Ok(Some(Arc::new(Self { record, sites: known, is_cleared: AtomicBool::new(false) })))
     }

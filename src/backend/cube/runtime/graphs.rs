@@ -7,7 +7,7 @@ use std::sync::Weak;
 use std::sync::atomic::AtomicU64;
 
 /// A graph is dropped once so many compiled calls have passed it by.
-const MOST_IDLE_CALLS: u64 = 1024;
+const MAX_IDLE_CALLS: u64 = 1024;
 
 /// Counts the runs of an executable that found no graph.
 #[derive(Default)]
@@ -40,10 +40,10 @@ impl Graphs {
     /// Counts a call, and drops the graphs that no later one is likely to use.
     pub fn age(&mut self) {
         self.calls += 1;
-        self.graphs.retain(|own| {
+        self.graphs.retain(|graph| {
             let is_alive =
-                own.owner.strong_count() > 0 && own.parameters.iter().all(|memory| memory.strong_count() > 0);
-            is_alive && self.calls - own.last_call <= MOST_IDLE_CALLS
+                graph.owner.strong_count() > 0 && graph.parameters.iter().all(|memory| memory.strong_count() > 0);
+            is_alive && self.calls - graph.last_call <= MAX_IDLE_CALLS
         });
     }
 }

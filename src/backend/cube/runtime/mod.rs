@@ -31,7 +31,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 /// From this size on, an allocation is confirmed at once. A smaller one that fails shows when its result is read.
 pub(super) const LARGE_BYTES: u64 = 16 << 20;
 /// The most scalars that stay on the device for the next plan that needs them.
-const MOST_CONSTANTS: usize = 1024;
+const MAX_CONSTANTS: usize = 1024;
 
 pub(super) struct Runtime {
     pub name: String,
@@ -225,7 +225,7 @@ impl Queue {
         let handle = self.upload(bytes, contents)?;
         if contents.len() <= size_of::<u64>() {
             self.confirm([&handle])?;
-            if self.state.constants.len() == MOST_CONSTANTS {
+            if self.state.constants.len() == MAX_CONSTANTS {
                 self.state.constants.clear();
             }
             self.state.constants.insert(contents.to_vec(), handle.clone());

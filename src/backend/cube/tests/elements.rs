@@ -64,7 +64,7 @@ fn check(devices: &[Device], ops: &[Op], tolerance: [f64; 2], make: impl Fn(Devi
             let loads = on_cpu
                 .iter()
                 .enumerate()
-                .map(|(index, own)| instruction(Action::Load(index), [].as_slice().into(), own));
+                .map(|(index, array)| instruction(Action::Load(index), [].as_slice().into(), array));
             let apply = |(op, result): &(&Op, Array)| {
                 instruction(Action::Apply((*op).clone()), (0..on_cpu.len()).collect(), result)
             };
@@ -108,8 +108,9 @@ fn tolerance(dtype: DType) -> [f64; 2] {
 fn functions_of_one_element_agree_with_the_cpu() {
     for &dtype in DType::ALL {
         let is_wide = matches!(dtype, F32 | F64);
-        let ops = UNARIES.into_iter().filter(|&own| own.accepts(dtype) && (is_wide || (own as u8) <= Unary::Exp as u8));
-        let (gelus, others): (Vec<_>, Vec<_>) = ops.partition(|&own| own as u8 >= Unary::Gelu as u8);
+        let ops =
+            UNARIES.into_iter().filter(|&unary| unary.accepts(dtype) && (is_wide || (unary as u8) <= Unary::Exp as u8));
+        let (gelus, others): (Vec<_>, Vec<_>) = ops.partition(|&unary| unary as u8 >= Unary::Gelu as u8);
         let make = |device| {
             let spread = draws(1).take(400).map(|draw| Number::Float(12.0 * draw - 6.0));
             vec![vector(device, dtype, edges(dtype).into_iter().chain(spread).collect())]
@@ -126,7 +127,7 @@ fn functions_of_one_element_agree_with_the_cpu() {
 #[test]
 fn functions_of_two_elements_agree_with_the_cpu() {
     for &dtype in DType::ALL {
-        let binaries = BINARIES.into_iter().filter(|own| own.accepts(dtype)).map(Op::Binary);
+        let binaries = BINARIES.into_iter().filter(|binary| binary.accepts(dtype)).map(Op::Binary);
         let ops: Vec<_> =
             binaries.chain([Compare::Eq, Compare::Ne, Compare::Lt, Compare::Le].map(Op::Compare)).collect();
         let make = |device| {

@@ -85,7 +85,7 @@ impl Trainer {
         let loss = graph.sum(losses, 0);
         let ones = graph.op(Op::Fill(Number::Float(1.0), graph.graph.ty(losses).clone()), &[]);
         let slopes = graph.op(heavy(CrossEntropyGradient), &[ones, logits, labels]);
-        let [xt, wt] = [x, weights].map(|own| graph.op(Op::Permute([1, 0].as_slice().into()), &[own]));
+        let [xt, wt] = [x, weights].map(|value| graph.op(Op::Permute([1, 0].as_slice().into()), &[value]));
         let (for_weights, for_x) = (graph.product(xt, slopes), graph.product(slopes, wt));
         let zeros = graph.op(Op::Fill(Number::Float(0.0), graph.graph.ty(table).clone()), &[]);
         let for_table = graph.op(Op::IndexAdd(0), &[zeros, tokens, for_x]);
@@ -250,7 +250,7 @@ fn two_hundred_lengths_share_a_few_kernels() {
             agree(&[device], [1e-3, 1e-3], length, |device| {
                 let (inputs, mut outputs) = ([length as usize, 96].map(|rows| random(device, &[rows, 96])), Vec::new());
                 let program = device.backend().bind(&block(device), &[length]).unwrap();
-                program.run(&Vec::from_iter(&inputs), &|_| false, &mut |own| outputs.push(own)).unwrap();
+                program.run(&Vec::from_iter(&inputs), &|_| false, &mut |array| outputs.push(array)).unwrap();
                 outputs
             });
         }
@@ -284,7 +284,10 @@ fn threads_share_a_step_and_a_device() {
             for _ in 0..3 {
                 scope.spawn(|| {
                     let losses = train(Trainer { step: step.clone(), ..Trainer::new(device) });
-                    losses.iter().zip(&expected).for_each(|(own, wanted)| assert_close(own, wanted, CLOSE, "a loss"));
+                    losses
+                        .iter()
+                        .zip(&expected)
+                        .for_each(|(array, wanted)| assert_close(array, wanted, CLOSE, "a loss"));
                 });
             }
         });
@@ -295,9 +298,11 @@ fn threads_share_a_step_and_a_device() {
 fn memory_that_the_device_refuses_is_an_error_and_changes_no_parameter() {
     for runtime in runtimes() {
         // Past the limit that CubeCL itself enforces, where a buffer can be so large; else past ours.
-        let len = (runtime.capabilities.most_bytes as usize / runtime.capabilities.stored(I64).unwrap().size() + 64)
+        let len = (runtime.capabilities.max_bytes as usize / runtime.capabilities.stored(I64).unwrap().size() + 64)
             .min(1 << 31);
-        let device = variant(runtime, "hopeful", |own| (own.most_bytes, own.wide_from) = (2 * own.most_bytes, None));
+        let device = variant(runtime, "hopeful", |capabilities| {
+            (capabilities.max_bytes, capabilities.wide_from) = (2 * capabilities.max_bytes, None)
+        });
         let mut graph = Builder::default();
         let x = graph.input(Role::Updated(0), F32, &[1]);
         let many = graph.op(Op::Iota(len.into()), &[]);
@@ -341,8 +346,9 @@ fn the_updates_of_many_parameters_share_launches() {
         let parameters =
             Vec::from_iter(lens().enumerate().map(|(at, len)| graph.input(Role::Updated(at), F32, &[len])));
         let gradients = Vec::from_iter(lens().map(|len| graph.input(Role::Argument, F32, &[len])));
-        let outputs =
-            Vec::from_iter(parameters.into_iter().zip(gradients).map(|(own, gradient)| graph.descend(own, gradient)));
+        let outputs = Vec::from_iter(
+            parameters.into_iter().zip(gradients).map(|(value, gradient)| graph.descend(value, gradient)),
+        );
         graph.compile(&outputs, device)
     };
     agree(&every(), [1e-6, 1e-6], "the parameters", |device| {

@@ -108,14 +108,14 @@ fn row_wise_operations_take_rows_of_any_length() {
             let back = results(heavy(NormalizeGradient), &[&gradient, &normal[0], &normal[1]]);
             let rms = results(heavy(RmsNormalize { epsilon: 1e-5 }), &[&x]);
             let back = [back, results(heavy(RmsNormalizeGradient { epsilon: 1e-5 }), &[&gradient, &x, &rms[1]]), rms];
-            let shares = [heavy(Softmax::default()), heavy(LogSoftmax::default())].map(|own| results(own, &[&x]));
+            let shares = [heavy(Softmax::default()), heavy(LogSoftmax::default())].map(|op| results(op, &[&x]));
             [normal].into_iter().chain(back).chain(shares).flatten().collect()
         });
     }
     agree(&actual(), CLOSE, "rows that are far from zero, or not finite", |device| {
         let rows = [[1e4, 10_001.0, 10_002.0, 10_003.0], [0.0, f64::NAN, 1.0, 2.0], [f64::NEG_INFINITY; 4]];
         let x = run(Op::Reshape(sizes(&[3, 4])), &[&floats(device, DType::F32, rows.as_flattened())]);
-        [heavy(Normalize { epsilon: 1e-5 }), heavy(Softmax::default())].map(|own| results(own, &[&x]).remove(0)).into()
+        [heavy(Normalize { epsilon: 1e-5 }), heavy(Softmax::default())].map(|op| results(op, &[&x]).remove(0)).into()
     });
 }
 

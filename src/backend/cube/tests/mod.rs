@@ -57,9 +57,10 @@ fn variant(runtime: &'static Runtime, name: &str, change: impl FnOnce(&mut Capab
 /// With the least that WebGPU promises.
 fn least() -> &'static [Device] {
     static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
-        let least = |own: &mut Capabilities| {
-            (own.types, own.wide_from) = (vec![DType::F32, DType::I32, DType::U32], None);
-            (own.most_bindings, own.most_bytes, own.plane, own.has_quick_barriers) = (7, 1 << 22, None, true);
+        let least = |capabilities: &mut Capabilities| {
+            (capabilities.types, capabilities.wide_from) = (vec![DType::F32, DType::I32, DType::U32], None);
+            (capabilities.max_bindings, capabilities.max_bytes, capabilities.plane, capabilities.has_quick_barriers) =
+                (7, 1 << 22, None, true);
         };
         runtimes().into_iter().map(|runtime| variant(runtime, "least", least)).collect()
     });
@@ -71,10 +72,10 @@ fn wide() -> &'static [Device] {
     static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
         let wide = |runtime: &'static Runtime| {
             let hardware = runtime.queue().client.properties().hardware.clone();
-            variant(runtime, "wide", |own| {
-                (own.parallelism, own.has_quick_barriers) = (1 << 12, true);
-                if matches!(own.units, Units::Cubes(_)) && hardware.plane_size_min == hardware.plane_size_max {
-                    own.plane = Some(hardware.plane_size_min);
+            variant(runtime, "wide", |capabilities| {
+                (capabilities.parallelism, capabilities.has_quick_barriers) = (1 << 12, true);
+                if matches!(capabilities.units, Units::Cubes(_)) && hardware.plane_size_min == hardware.plane_size_max {
+                    capabilities.plane = Some(hardware.plane_size_min);
                 }
             })
         };
@@ -87,7 +88,7 @@ fn wide() -> &'static [Device] {
 fn with_wide_indices() -> &'static [Device] {
     static DEVICES: LazyLock<Vec<Device>> = LazyLock::new(|| {
         let able = runtimes().into_iter().filter(|runtime| runtime.capabilities.wide_from.is_some());
-        able.map(|runtime| variant(runtime, "wide indices", |own| own.wide_from = Some(0))).collect()
+        able.map(|runtime| variant(runtime, "wide indices", |capabilities| capabilities.wide_from = Some(0))).collect()
     });
     &DEVICES
 }
@@ -161,13 +162,13 @@ fn numbers(array: &Array) -> Vec<Number> {
 #[track_caller]
 fn assert_close(found: &Array, expected: &Array, [relative, absolute]: [f64; 2], what: &str) {
     assert_eq!(found.ty(), expected.ty(), "{what}");
-    for (index, (own, wanted)) in numbers(found).into_iter().zip(numbers(expected)).enumerate() {
-        let is_close = match (own, wanted) {
+    for (index, (number, wanted)) in numbers(found).into_iter().zip(numbers(expected)).enumerate() {
+        let is_close = match (number, wanted) {
             (Number::Float(a), Number::Float(b)) if b.is_finite() => (a - b).abs() <= relative * b.abs() + absolute,
             (Number::Float(a), Number::Float(b)) => a == b || a.is_nan() && b.is_nan(),
-            _ => own == wanted,
+            _ => number == wanted,
         };
-        assert!(is_close, "{what} on {}: element {index} of {} is {own}, not {wanted}", found.device(), found.ty());
+        assert!(is_close, "{what} on {}: element {index} of {} is {number}, not {wanted}", found.device(), found.ty());
     }
 }
 

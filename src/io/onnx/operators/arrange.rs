@@ -23,8 +23,8 @@ fn constant(call: &Call) -> Result<Value> {
     };
     match setting {
         Setting::Tensor(stored) => Value::of(stored, call.device),
-        Setting::Integers(own) => listed(DType::I64, bytemuck::cast_slice(own)),
-        Setting::Floats(own) => listed(DType::F32, bytemuck::cast_slice(own)),
+        Setting::Integers(numbers) => listed(DType::I64, bytemuck::cast_slice(numbers)),
+        Setting::Floats(floats) => listed(DType::F32, bytemuck::cast_slice(floats)),
         Setting::Narrow(stored, bits) => Ok(Value::Narrow(stored.tensor()?.to(call.device), *bits)),
         Setting::Texts(_) | Setting::Body(_) => Err(error!(Format, "its value is not of numbers")),
     }
@@ -32,8 +32,8 @@ fn constant(call: &Call) -> Result<Value> {
 
 fn constant_of_shape(call: &Call) -> Result<Tensor> {
     let value = match call.node.settings.get("value") {
-        Some(Setting::Tensor(own)) => only_float(own)
-            .map_or_else(|| Value::of(own, call.device), |float| Ok(Value::Float(float, own.ty.dtype)))?,
+        Some(Setting::Tensor(stored)) => only_float(stored)
+            .map_or_else(|| Value::of(stored, call.device), |float| Ok(Value::Float(float, stored.ty.dtype)))?,
         _ => Value::Float(0.0, DType::F32),
     };
     Ok(value.tensor(call.device)?.reshape([0; 0]).broadcast_to(call.sizes(0, "shape")?))
@@ -43,13 +43,13 @@ fn range(call: &Call) -> Result<Tensor> {
     let (start, step) = (call.x(0)?, call.x(2)?);
     let whole = |at| match call.value(at)? {
         Value::Float(float, _) => ratio::whole(*float).map(Dim::from),
-        Value::Ratio(own) => own.integers().filter(|items| items.len() == 1).map(|items| items[0]),
+        Value::Ratio(ratio) => ratio.integers().filter(|items| items.len() == 1).map(|items| items[0]),
         _ => None,
     };
     let len = if let [Some(start), Some(limit), Some(delta)] = [0, 1, 2].map(whole) {
         -((start - limit) / delta)
     } else if start.dtype().is_float() {
-        let number = |at| call.number(at).map(|own| own.unwrap_or(f64::NAN));
+        let number = |at| call.number(at).map(|number| number.unwrap_or(f64::NAN));
         let len = ((number(1)? - number(0)?) / number(2)?).ceil();
         ensure!(len.is_finite(), Value, "the range has no end");
         Dim::from(len as i64)
@@ -66,7 +66,7 @@ fn range(call: &Call) -> Result<Tensor> {
 fn shape(call: &Call) -> Result<Value> {
     let sizes = dims(&call.x(0)?);
     let rank = sizes.len() as i64;
-    let bound = |own: i64| if own < 0 { own + rank } else { own }.clamp(0, rank) as usize;
+    let bound = |number: i64| if number < 0 { number + rank } else { number }.clamp(0, rank) as usize;
     Ok(Value::Known(Known::vector(
         sizes.get(bound(call.int("start", 0))..bound(call.int("end", rank))).unwrap_or(&[]).to_vec(),
     )))
@@ -76,7 +76,7 @@ fn flatten(call: &Call) -> Result<Tensor> {
     let (x, axis) = (call.x(0)?, call.int("axis", 1));
     let (sizes, axis) = (dims(&x), if axis == x.rank() as i64 { x.rank() } else { position(axis, x.rank())? });
     Ok(x.reshape(
-        [&sizes[..axis], &sizes[axis..]].map(|part| part.iter().fold(Dim::from(1), |product, &own| product * own)),
+        [&sizes[..axis], &sizes[axis..]].map(|part| part.iter().fold(Dim::from(1), |product, &dim| product * dim)),
     ))
 }
 
@@ -118,7 +118,7 @@ fn pad(call: &Call) -> Result<Tensor> {
     let value = call.optional(2)?.unwrap_or_else(|| x.zeros_shaped(()).full_like(call.float("value", 0.0))).reshape(());
     for (at, &axis) in axes.iter().enumerate() {
         let (axis, both) = (position(axis, x.rank())?, [amounts[at], amounts[at + axes.len()]]);
-        let ([before, after], [front, back]) = (both.map(|own| own.max(0)), both.map(|own| (-own).max(0)));
+        let ([before, after], [front, back]) = (both.map(|dim| dim.max(0)), both.map(|dim| (-dim).max(0)));
         let len = x.dim(axis) - front - back;
         if len <= 0 {
             let total = before + len + after;

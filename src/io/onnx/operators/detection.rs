@@ -102,9 +102,9 @@ impl Operation for Suppression {
             })
         };
         Kernels::new().host(&[DType::F32, DType::I64], move |operands, results| {
-            let [most, most_overlap, least_score] =
+            let [most, max_overlap, least_score] =
                 [2, 3, 4].map(|at| operands[at].elements::<f32>().map(|limit| limit[0]));
-            let (most, most_overlap, least_score) = (most? as usize, most_overlap?, least_score?);
+            let (most, max_overlap, least_score) = (most? as usize, max_overlap?, least_score?);
             let (classes, len) = (operands[1].shape()[1], operands[1].shape()[2].max(1));
             let boxes = Vec::from_iter(operands[0].elements::<f32>()?.as_chunks().0.iter().map(sides));
             let rows =
@@ -115,7 +115,7 @@ impl Operation for Suppression {
                 order.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
                 for index in order {
                     if kept.len() < most
-                        && kept.iter().all(|&other| overlap(&boxes[index], &boxes[other]) <= most_overlap)
+                        && kept.iter().all(|&other| overlap(&boxes[index], &boxes[other]) <= max_overlap)
                     {
                         kept.push(index);
                     }

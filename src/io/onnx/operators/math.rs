@@ -141,7 +141,7 @@ fn top(call: &Call) -> Result<[Tensor; 2]> {
         return Ok(x.topk(axis, count).into());
     }
     let (values, positions) = x.sort(axis, Order::Ascending);
-    Ok([values, positions].map(|own| own.narrow(axis, 0, count)))
+    Ok([values, positions].map(|tensor| tensor.narrow(axis, 0, count)))
 }
 
 /// Before opset 13 it is over all the axes from the given one on.

@@ -39,7 +39,9 @@ fn group_norm(call: &Call, groups: Dim) -> Result<Tensor> {
     let x = call.x(0)?;
     ensure!(groups > 0, Value, "there must be at least one group");
     let by_channel = |at| {
-        call.x(at).map(|own| if own.dim(0) == x.dim(1) { own } else { own.repeat_interleave(0, x.dim(1) / groups) })
+        call.x(at).map(
+            |tensor| if tensor.dim(0) == x.dim(1) { tensor } else { tensor.repeat_interleave(0, x.dim(1) / groups) },
+        )
     };
     Ok(ops::group_norm(&x, groups.try_get()?, &by_channel(1)?, &by_channel(2)?, epsilon(call)).cast(x.dtype()))
 }

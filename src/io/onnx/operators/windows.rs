@@ -13,10 +13,10 @@ use crate::tensor::{Tensor, apply};
 const MAX_SETTING: i64 = 1 << 20;
 
 pub(super) fn numbers(call: &Call, name: &str, count: usize, least: i64) -> Result<Vec<usize>> {
-    let given = call.list(name).filter(|own| !own.is_empty()).map_or_else(|| vec![least; count], <[_]>::to_vec);
-    let fits = given.len() == count && given.iter().all(|own| (least..=MAX_SETTING).contains(own));
+    let given = call.list(name).filter(|numbers| !numbers.is_empty()).map_or_else(|| vec![least; count], <[_]>::to_vec);
+    let fits = given.len() == count && given.iter().all(|number| (least..=MAX_SETTING).contains(number));
     ensure!(fits, Value, "its `{name}` must be {count} numbers from {least} to 2^20, not {given:?}");
-    Ok(given.into_iter().map(|own| own as usize).collect())
+    Ok(given.into_iter().map(|number| number as usize).collect())
 }
 
 fn auto_pad(call: &Call) -> Result<&'static str> {
@@ -29,7 +29,7 @@ fn halves(total: Dim, is_upper: bool) -> [Dim; 2] {
 
 pub(super) fn walks(call: &Call, x: &Tensor, weight: Option<&Tensor>) -> Result<Vec<Walk>> {
     ensure!(
-        x.rank() > 2 && weight.is_none_or(|own| own.rank() == x.rank()),
+        x.rank() > 2 && weight.is_none_or(|tensor| tensor.rank() == x.rank()),
         Shape,
         "the input {} and any weight must have one rank, of 3 or more",
         x.shape()
@@ -37,14 +37,14 @@ pub(super) fn walks(call: &Call, x: &Tensor, weight: Option<&Tensor>) -> Result<
     let (count, mode) = (x.rank() - 2, auto_pad(call)?);
     let kernel = weight.map_or_else(
         || numbers(call, "kernel_shape", count, 1),
-        |own| dims(own)[2..].iter().map(|own| own.try_get()).collect(),
+        |tensor| dims(tensor)[2..].iter().map(|dim| dim.try_get()).collect(),
     )?;
     ensure!(
-        kernel.iter().all(|own| (1..=MAX_SETTING as usize).contains(own)),
+        kernel.iter().all(|number| (1..=MAX_SETTING as usize).contains(number)),
         Shape,
         "the kernel {kernel:?} must have sizes from 1 to 2^20"
     );
-    let planes = kernel.iter().rev().skip(2).fold(1usize, |planes, own| planes.saturating_mul(*own));
+    let planes = kernel.iter().rev().skip(2).fold(1usize, |planes, number| planes.saturating_mul(*number));
     ensure!(planes <= MAX_PLANES, Shape, "the kernel {kernel:?} has more than {MAX_PLANES} planes");
     let (strides, dilations, pads) = (
         numbers(call, "strides", count, 1)?,
@@ -69,7 +69,7 @@ fn spread(x: &Tensor, weight: &Tensor, walks: &[Walk], groups: usize) -> Result<
     match *walks {
         [rows, columns] => {
             let shape = [x.dim(0), weight.dim(1) * groups, rows.spread(x.dim(2)), columns.spread(x.dim(3))];
-            sweep([rows, columns].map(|own| Walk { pads: [0.into(); 2], ..own }), groups).spread(x, weight, &shape)
+            sweep([rows, columns].map(|walk| Walk { pads: [0.into(); 2], ..walk }), groups).spread(x, weight, &shape)
         }
         [only] => Ok(spread(&x.unsqueeze(2), &weight.unsqueeze(2), &[Walk::still(), only], groups)?.squeeze(2)),
         _ => over_taps(&walks[0], |tap| {
@@ -109,11 +109,11 @@ fn conv_transpose(call: &Call) -> Result<Tensor> {
         numbers(call, "output_padding", walks.len(), 0)?,
         spread(&x, &weight, &walks, numbers(call, "group", 1, 1)?[0])?,
     );
-    let wanted = call.list("output_shape").and_then(|own| own.get(own.len().checked_sub(walks.len())?..));
+    let wanted = call.list("output_shape").and_then(|numbers| numbers.get(numbers.len().checked_sub(walks.len())?..));
     for (at, walk) in walks.iter().enumerate() {
         let (axis, whole) = (at + 2, result.dim(at + 2) + extra[at]);
         let len = wanted
-            .map(|own| Dim::from(own[at]))
+            .map(|numbers| Dim::from(numbers[at]))
             .or_else(|| mode.starts_with("SAME").then(|| x.dim(axis) * walk.stride));
         let start = len.map_or(walk.pads[0], |len| halves(whole - len, mode == "SAME_UPPER")[0]);
         let len = len.unwrap_or(whole - start - walk.pads[1]);
@@ -136,7 +136,7 @@ fn rounded(call: &Call, x: &Tensor, walks: &[Walk]) -> Vec<Walk> {
 fn pool(x: &Tensor, walks: &[Walk], is_max: bool) -> Result<Tensor> {
     let is_plain = || {
         x.dtype().is_float()
-            && walks.iter().all(|own| own.dilation == 1 && own.pads.iter().all(|&pad| pad < own.kernel))
+            && walks.iter().all(|walk| walk.dilation == 1 && walk.pads.iter().all(|&pad| pad < walk.kernel))
     };
     match *walks {
         [rows, columns] if is_plain() => sweep([rows, columns], 1).pool(x, [rows.kernel, columns.kernel], is_max),

@@ -29,7 +29,7 @@ impl Block {
 
 pub(super) fn add(schedule: &mut Schedule, attention: &Attention) -> Result<()> {
     let (shape, keys) = (&attention.inputs[0].shape, attention.lens()[1]);
-    let rows = MAX_SCORE_BYTES.min(schedule.device.most_bytes / 2) as usize / size_of::<f32>() / keys.max(1);
+    let rows = MAX_SCORE_BYTES.min(schedule.device.max_bytes / 2) as usize / size_of::<f32>() / keys.max(1);
     let steps = [rows / (shape[1] * shape[2]).max(1), rows / shape[2].max(1), rows].map(|step| step.max(1));
     // Without queries there is still a block, which writes the keys' gradients.
     let ranges = |axis: usize| {

@@ -2,7 +2,7 @@
 
 use super::contraction::{Contraction, LEFT, RIGHT, Tile};
 use crate::backend::cube::code::{Code, PLANE, SQUARE, Side, Square, Val};
-use crate::backend::cube::kernels::stage::{Sink, Source, Stage, sweep};
+use crate::backend::cube::kernels::stage::{Reader, Sink, Stage, sweep};
 use crate::backend::cube::launch::Program;
 use crate::dtype::DType;
 
@@ -53,7 +53,7 @@ pub struct Cores {
     /// The operands whose lines go down and across a cube.
     pub sides: [usize; 2],
     pub out: Sink,
-    pub operands: [Source; 2],
+    pub operands: [Reader; 2],
     /// For each operand, whether neighbours in memory are neighbours in depth. Its stage keeps that order.
     pub lies_along_depth: [bool; 2],
     pub product: Contraction,

@@ -15,7 +15,7 @@ pub use library::Pass;
 pub use matmul::{matmul, multiply};
 
 use super::image::Sight;
-use super::stage::{Sink, Source};
+use super::stage::{Reader, Sink};
 use super::{reduce, region};
 use crate::backend::cube::code::PLANE;
 use crate::backend::cube::launch::{Call, Schedule};
@@ -206,7 +206,7 @@ impl Product<'_> {
                 shape,
                 sides,
                 out: Sink::new(&mut call, out, product.has_vectors(OUT, 1 + sides[1]) && !overwrites_addend),
-                operands: [LEFT, RIGHT].map(|at| Source::new(&mut call, views[at], has_vectors[at])),
+                operands: [LEFT, RIGHT].map(|at| Reader::new(&mut call, views[at], has_vectors[at])),
                 lies_along_depth,
                 product: product.contraction(&mut call, spans, split)?,
             };

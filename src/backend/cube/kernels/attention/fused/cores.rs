@@ -4,7 +4,7 @@
 use super::cube::{Block, Cube, Multiplier, Numbers};
 use super::{Array, Shape};
 use crate::backend::cube::code::{PLANE, SQUARE, Side, Square, Val};
-use crate::backend::cube::kernels::stage::{Source, Spot, Stage, sweep};
+use crate::backend::cube::kernels::stage::{Reader, Spot, Stage, sweep};
 use crate::backend::cube::view::VECTOR;
 
 /// The elements between two rows of a stage.
@@ -35,7 +35,7 @@ impl<'c> Cores<'c> {
         2 * Stage::bytes(shape.block * (features + GAP))
     }
 
-    fn hold(&self, array: &Array<Source>) -> Vec<Square<'c>> {
+    fn hold(&self, array: &Array<Reader>) -> Vec<Square<'c>> {
         let (cube, rows) = (self.cube, self.rows());
         let places = self.places(cube.kernel.features).into_iter();
         let spots = Vec::from_iter(places.map(|(row, column)| cube.spot(array, [rows[row], column])));

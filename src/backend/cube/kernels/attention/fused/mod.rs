@@ -12,7 +12,7 @@ use super::dropout::Dropping;
 use super::{Attention, projection};
 use crate::backend::cube::capabilities::{Capabilities, Units};
 use crate::backend::cube::code::{PLANE, Slot, Word};
-use crate::backend::cube::kernels::stage::{Sink, Source};
+use crate::backend::cube::kernels::stage::{Reader, Sink};
 use crate::backend::cube::launch::{Call, Candidate, Schedule};
 use crate::backend::cube::view::View;
 use crate::dtype::DType;
@@ -155,12 +155,12 @@ fn launch(
             call.bind(attention.statistics, 1, projections.is_none())
         }),
         held: held.map(|view| {
-            view.map(|view| Array::of_features(call, view, |call| Source::of_pairs(call, view, are_neighbours(view))))
+            view.map(|view| Array::of_features(call, view, |call| Reader::of_pairs(call, view, are_neighbours(view))))
         }),
         swept: swept
             .into_iter()
             .flatten()
-            .map(|view| Array::of_features(call, view, |call| Source::new(call, view, are_neighbours(view))))
+            .map(|view| Array::of_features(call, view, |call| Reader::new(call, view, are_neighbours(view))))
             .collect(),
         projections: projections.map(|view| Array::input(call, view)),
         mask: attention.mask.map(|view| Array::input(call, view)),
@@ -217,8 +217,8 @@ struct FusedAttention {
     /// The scores' gradients times the first swept array, and the weights times the second.
     results: [Option<Array<Sink>>; 2],
     statistics: Array<Slot>,
-    held: [Option<Array<Source>>; 2],
-    swept: Vec<Array<Source>>,
+    held: [Option<Array<Reader>>; 2],
+    swept: Vec<Array<Reader>>,
     /// Only a backward pass has them.
     projections: Option<Array<Slot>>,
     mask: Option<Array<Slot>>,

@@ -4,7 +4,7 @@
 use super::cube::{Block, Cube, Multiplier, Numbers};
 use super::{Array, Engine, Shape};
 use crate::backend::cube::code::{Shared, Val};
-use crate::backend::cube::kernels::stage::Source;
+use crate::backend::cube::kernels::stage::Reader;
 use crate::dtype::DType::F32;
 
 /// The columns of the grid, and the terms that are staged at once.
@@ -42,7 +42,7 @@ impl<'c> Units<'c> {
     }
 
     /// Copies so many rows and columns from a corner on to the stage, where they start at `start` and have this pitch.
-    fn fill(&self, array: &Array<Source>, corner: [Val<'c>; 2], [rows, columns]: [u32; 2], [start, pitch]: [u32; 2]) {
+    fn fill(&self, array: &Array<Reader>, corner: [Val<'c>; 2], [rows, columns]: [u32; 2], [start, pitch]: [u32; 2]) {
         let cube @ Cube { code, .. } = self.cube;
         for row in self.lines(0, rows) {
             for column in self.lines(1, columns) {
