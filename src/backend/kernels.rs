@@ -45,7 +45,7 @@ impl Kernels {
 
     /// The first of a user's kernels of the type `K` that takes these types.
     pub(super) fn find<K: Any + Send + Sync>(heavy: &Heavy, types: &[DType]) -> Option<Arc<K>> {
-        let Self(kernels) = heavy.signature.own_kernels()?.downcast_ref()?;
+        let Self(kernels) = heavy.signature.custom_kernels()?.downcast_ref()?;
         let mut fitting = kernels.iter().filter(|(taken, _)| types.iter().all(|dtype| taken.contains(dtype)));
         fitting.find_map(|(_, kernel)| kernel.clone().downcast().ok())
     }

@@ -19,7 +19,7 @@ pub(crate) mod world;
 
 pub(crate) use array::{Array, Arrays};
 pub use cpu::{HostArray, num_threads, set_num_threads};
-pub(crate) use cpu::{Small, uniform_runs};
+pub(crate) use cpu::{Small, heavy as host, heavy::host_kernels, uniform_runs};
 pub use device::Device;
 pub(crate) use device::{release_memory, sum_on_devices};
 pub use kernels::Kernels;

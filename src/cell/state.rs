@@ -270,9 +270,16 @@ pub(crate) fn publish(mut writes: Vec<(Parameter, Tensor)>) -> Result<()> {
 
 /// The positions of parameters in the one order in which any thread locks them.
 fn lock_order(parameters: &[Parameter]) -> Vec<usize> {
-    let mut order: Vec<_> = (0..parameters.len()).collect();
-    order.sort_unstable_by_key(|&position| parameters[position].identity());
-    order
+    let mut order = Vec::from_iter(parameters.iter().map(Parameter::identity).zip(0..));
+    order.sort_unstable();
+    order.into_iter().map(|(_, position)| position).collect()
+}
+
+/// The generators among these parameters, in the one order in which any thread waits for them.
+pub(crate) fn generators<'a>(parameters: &mut dyn Iterator<Item = &'a Parameter>) -> Vec<&'a Parameter> {
+    let mut generators = Vec::from_iter(parameters.filter(|parameter| parameter.is_random_state()));
+    generators.sort_unstable_by_key(|generator| generator.identity());
+    generators
 }
 
 fn lock_all<'a, G>(parameters: &'a [Parameter], lock: impl Fn(&'a Parameter) -> G) -> impl Iterator<Item = G> {

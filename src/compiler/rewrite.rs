@@ -76,8 +76,9 @@ pub(super) fn share_common(graph: &Graph) -> Graph {
 pub(super) fn defer_writes(graph: &Graph) -> Graph {
     let mut is_read = vec![false; graph.nodes.len()];
     graph.nodes.iter().flat_map(|node| &node.operands).for_each(|operand| is_read[operand.node] = true);
-    let mut order = Vec::from_iter(0..graph.nodes.len());
-    order.sort_by_key(|&index| graph.nodes[index].op == Op::PutRows && !is_read[index]);
+    let (late, mut order): (Vec<_>, Vec<_>) =
+        (0..graph.nodes.len()).partition(|&index| graph.nodes[index].op == Op::PutRows && !is_read[index]);
+    order.extend(late);
     let mut positions = order.clone();
     order.iter().enumerate().for_each(|(position, &index)| positions[index] = position);
     let moved = |value: &Value| Value { node: positions[value.node], ..*value };

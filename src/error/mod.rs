@@ -72,8 +72,13 @@ impl Error {
     pub(crate) fn at(self, context: impl FnOnce() -> (Origin, String)) -> Self {
         match self.0.context {
             Some(_) => self,
-            None => Self(Arc::new(Details { context: Some(context()), ..Details::clone(&self.0) })),
+            None => self.with_context(context()),
         }
+    }
+
+    #[cold]
+    fn with_context(self, context: (Origin, String)) -> Self {
+        Self(Arc::new(Details { context: Some(context), ..Details::clone(&self.0) }))
     }
 
     /// Says what the message is about.

@@ -66,8 +66,13 @@ pub(crate) trait Signature: Any + Send + Sync {
         false
     }
 
-    /// The `backend::Kernels` of a user's operation. No back end knows its name, and its types are its own affair.
-    fn own_kernels(&self) -> Option<&dyn Any> {
+    /// The host's kernels for a built-in operation, unless it runs inside regions. `host_kernels!` writes this.
+    fn host_kernels(&self) -> Option<&'static dyn Any> {
+        None
+    }
+
+    /// The `backend::Kernels` of a user's operation. No back end knows its name or checks its types.
+    fn custom_kernels(&self) -> Option<&dyn Any> {
         None
     }
 }
@@ -160,7 +165,7 @@ impl Heavy {
     }
 
     pub fn is_built_in(&self) -> bool {
-        self.signature.own_kernels().is_none()
+        self.signature.custom_kernels().is_none()
     }
 
     pub fn infer(&self, operands: &[&Type]) -> Result<Types> {

@@ -99,8 +99,7 @@ impl<'a> Updates<'a> {
         if parameters.is_empty() {
             return work(key, Updates { parameters: &[], locked: None, are_stale: false });
         }
-        let mut generators = Vec::from_iter(parameters.iter().filter(|parameter| parameter.is_random_state()));
-        generators.sort_unstable_by_key(|generator| generator.identity());
+        let generators = state::generators(&mut parameters.iter());
         let _draws = Vec::from_iter(generators.into_iter().map(Parameter::hold_draws));
         let locked = (key.tracked.is_empty() && !state::in_transaction()).then(|| Locked::new(&parameters));
         let (mut values, mut are_stale) = (locked.iter().flat_map(Locked::values), false);

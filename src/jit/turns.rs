@@ -1,7 +1,7 @@
 //! Makes calls follow one another where the host reads what they go on to change: a parameter, or a generator's numbers.
 
 use super::key::Key;
-use crate::cell::Drawing;
+use crate::cell::{Drawing, state};
 use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -32,8 +32,7 @@ impl Turns {
     pub fn take(&self, key: &Key) -> Box<Turn> {
         static MODELS: [ReentrantMutex<()>; 256] = [const { ReentrantMutex::new(()) }; 256];
         let parameters = || key.inputs.iter().filter_map(|input| input.parameter.as_ref());
-        let mut generators = Vec::from_iter(parameters().filter(|parameter| parameter.is_random_state()));
-        generators.sort_unstable_by_key(|generator| generator.identity());
+        let generators = state::generators(&mut parameters());
         let _generators =
             generators.into_iter().filter_map(|generator| self.wait(|time| Drawing::start(generator, time))).collect();
         let identity = parameters().next().map_or(std::ptr::from_ref(self).addr(), |parameter| parameter.identity());

@@ -1,5 +1,6 @@
 //! All steps of an LSTM layer as one heavy operation. It is not among the others, because its decomposition is a [`scan`].
 
+use crate::backend::host_kernels;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::ir::{Attribute, Attributes, Precision, Signature, Type, Types};
@@ -53,6 +54,7 @@ fn states_type(gates: &Type, weights: &Type, first: &Type, precision: Precision)
 }
 
 impl Signature for LstmSteps {
+    host_kernels!(LSTM);
     sizeless!();
 
     fn name(&self) -> &'static str {
@@ -118,6 +120,7 @@ impl Definition for LstmSteps {
 struct LstmGradient(LstmSteps);
 
 impl Signature for LstmGradient {
+    host_kernels!(LSTM);
     sizeless!();
 
     fn name(&self) -> &'static str {

@@ -182,7 +182,7 @@ impl<O: Operation> Signature for Custom<O> {
         other.downcast_ref::<Self>().is_some_and(|other| self.operation == other.operation)
     }
 
-    fn own_kernels(&self) -> Option<&dyn Any> {
+    fn custom_kernels(&self) -> Option<&dyn Any> {
         Some(&self.kernels)
     }
 }

@@ -2,6 +2,7 @@
 
 use super::heavy::{Batch, Definition, GradientStep, Gradients, heavy};
 use super::{Body, Tensor, apply, watch};
+use crate::backend::host_kernels;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::ir::{Attributes, Op, Precision, Signature, Type, Types};
@@ -13,6 +14,8 @@ use std::sync::Arc;
 pub(crate) struct Dequantize;
 
 impl Signature for Dequantize {
+    host_kernels!(DEQUANTIZE);
+
     fn name(&self) -> &'static str {
         "dequantize"
     }

@@ -28,7 +28,7 @@ impl Axes {
     /// Sorts the axes as the first array has them in memory, and merges them.
     pub fn in_memory_order(shape: &[usize], strides: &[&[isize]]) -> Self {
         let mut order: SmallVec<[usize; 8]> = (0..shape.len()).collect();
-        order.sort_by_key(|&axis| Reverse(strides[0][axis].unsigned_abs()));
+        sort_outermost_first(&mut order, strides[0]);
         Self::merged_along(order, shape, strides)
     }
 
@@ -142,4 +142,9 @@ mod tests {
             }
         }
     }
+}
+
+/// Puts axes in the order that these strides give them in memory.
+pub(super) fn sort_outermost_first(axes: &mut [usize], strides: &[isize]) {
+    axes.sort_by_key(|&axis| Reverse(strides[axis].unsigned_abs()));
 }

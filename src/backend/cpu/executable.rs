@@ -1,10 +1,9 @@
 //! A plan bound to exact sizes: prepared kernels, and an offset for each of their operands.
 
 use super::arena::{Arena, with_arena};
-use super::conv::Bands;
 use super::kernel::Address;
 use super::memory::{ALIGN, out_of_memory};
-use super::packing::{Packing, Replacement};
+use super::packing::{Chained, Packing, Replacement};
 use super::prepare::{Geometry, Launch, Weights, prepare};
 use super::storage::Storage;
 use super::threads::num_threads;
@@ -56,7 +55,7 @@ struct BoundStep {
     /// The input that holds the kernel's weights, and how it takes them.
     weights: Option<(usize, Weights)>,
     /// What runs it together with the next steps, and how many they are in all.
-    chain: Option<Box<(Bands, usize)>>,
+    chain: Option<(Box<dyn Chained>, usize)>,
 }
 
 impl BoundStep {
@@ -89,7 +88,7 @@ impl BoundStep {
 /// `places` are the operands and the results of the chain's `members`.
 #[inline(never)]
 unsafe fn run_chain(
-    bands: &Bands,
+    chain: &dyn Chained,
     members: &[BoundStep],
     places: Vec<(&[Address], &[Address])>,
     inputs: &[&Array],
@@ -98,12 +97,12 @@ unsafe fn run_chain(
     let links = members.iter().zip(places).zip(&mut replacements).map(|((step, (operands, results)), replacement)| {
         // SAFETY: the caller's promise.
         match unsafe { step.packed(inputs, operands, replacement) } {
-            Some((Packing::Filters(packed), _)) => (operands, results, Some(packed)),
+            Some((Packing::Kernel(packed), _)) => (operands, results, Some(packed)),
             _ => (operands, results, None),
         }
     });
     // SAFETY: the caller's promise.
-    unsafe { bands.run(&Vec::from_iter(links)) }
+    unsafe { chain.run(&Vec::from_iter(links)) }
 }
 
 impl contract::Executable for Executable {
@@ -161,10 +160,11 @@ impl Executable {
             plan.steps.iter().map(|step| bind_step(plan, step, &sizes).map_err(|error| sizes.blame(error, step)));
         let mut steps = steps.collect::<Result<Vec<_>>>()?;
         for chain in &plan.chains {
-            let convolution =
-                |step: &BoundStep| if let Launch::Convolution(conv) = &step.launch { Some(conv.clone()) } else { None };
-            let bands = steps[chain.clone()].iter().map(convolution).collect::<Option<_>>().and_then(Bands::new);
-            steps[chain.start].chain = bands.map(|bands| Box::new((bands, chain.len())));
+            let kernel =
+                |step: &BoundStep| if let Launch::Packing(kernel) = &step.launch { Some(kernel.clone()) } else { None };
+            let kernels: Option<Vec<_>> = steps[chain.clone()].iter().map(kernel).collect();
+            let chained = kernels.and_then(|kernels| kernels[0].clone().chained(kernels));
+            steps[chain.start].chain = chained.map(|chained| (chained, chain.len()));
         }
         let inputs = sizes.inputs(plan)?.into_iter().zip(settle_weights(plan, &mut steps));
         let inputs = inputs.map(|(ty, is_replaceable)| Some(Input { ty: ty?, is_replaceable })).collect();
@@ -267,10 +267,10 @@ impl Executable {
             // reads it, or to the end of a chain, and lets only kernels that allow it write over an operand.
             let outcome = unsafe {
                 // A profile times the steps of a chain one by one.
-                if let Some((bands, len)) = step.chain.as_deref().filter(|_| stopwatch.is_none()) {
+                if let Some((chain, len)) = step.chain.as_ref().filter(|_| stopwatch.is_none()) {
                     let members = &self.steps[index..][..*len];
                     index += len;
-                    run_chain(bands, members, members.iter().map(&mut next).collect(), inputs)
+                    run_chain(&**chain, members, members.iter().map(&mut next).collect(), inputs)
                 } else {
                     let ((operands, results), mut replacement) = (next(step), None);
                     index += 1;

@@ -1,4 +1,4 @@
-//! The host's kernels for heavy operations, by name.
+//! The host's kernels for heavy operations.
 
 use super::custom::HostKernel;
 use super::kernel::Operand;
@@ -14,6 +14,7 @@ use crate::dtype::DType;
 use crate::error::{Result, error};
 use crate::ir::{Attributes, Epilogue, Heavy, Window};
 use crate::shape::Size;
+use std::sync::Arc;
 
 /// A heavy operation at exact sizes.
 struct Call<'a> {
@@ -25,40 +26,78 @@ struct Call<'a> {
     value: &'a dyn Fn(&Size) -> i64,
 }
 
-static KERNELS: Table<fn(&Call) -> Launch> = Table(&[
-    ("matmul", MULTIPLIED, |c| Launch::Product(gemm::prepare(c.level, c.epilogue, c.inputs, c.outputs[0]).into())),
-    ("attention", MIXED, |c| plain(attention::forward(c.level, c.attention(), c.inputs, c.outputs))),
-    ("attention_gradient", MIXED, |c| plain(attention::backward(c.level, c.attention(), c.inputs, c.outputs))),
-    ("paged_attention", MIXED, |c| plain(paged_attention::PagedAttention::new(c.level, &c.attributes, c.inputs))),
-    ("rotate", SINGLE, |c| plain(rotate::Rotate::new(c.level, c.attributes.flag("interleaved"), c.inputs))),
-    ("resample", SINGLE, |c| {
-        plain(resample::Resample::new(c.level, c.attributes.count("axis") as usize, c.inputs, c.outputs[0], false))
-    }),
-    ("resample_gradient", SINGLE, |c| {
-        plain(resample::Resample::new(c.level, c.attributes.count("axis") as usize, c.inputs, c.outputs[0], true))
-    }),
-    ("linear", MIXED, |c| plain(linear::Linear::new(c.level, c.inputs))),
-    ("quantized_linear", SINGLE, |c| plain(quantized::Product::new(c.level, c.inputs))),
-    ("integer_matmul", SINGLE, |c| Launch::Bytes(quantized::ByteProduct::new(c.level, c.inputs).into())),
-    ("lstm", SINGLE, |c| plain(lstm::Forward(lstm::Steps::new(c.level, &c.attributes, c.inputs[0], false)))),
-    ("lstm_gradient", SINGLE, |c| plain(lstm::Backward(lstm::Steps::new(c.level, &c.attributes, c.inputs[0], true)))),
-    ("dequantize", SINGLE, |c| plain(quantized::Rows::new(c.level, c.inputs))),
-    ("conv", MIXED, |c| {
-        Launch::Convolution(conv::forward(c.level, &c.window(), c.groups(), c.epilogue, c.inputs, c.outputs[0]).into())
-    }),
-    ("conv_input_gradient", MIXED, |c| {
-        plain(conv::input_gradient(c.level, &c.window(), c.groups(), c.inputs, c.outputs[0]))
-    }),
-    ("conv_weight_gradient", MIXED, |c| {
-        plain(conv::weight_gradient(c.level, &c.window(), c.groups(), c.inputs, c.outputs[0]))
-    }),
-    ("cross_entropy", SINGLE, |c| plain(cross_entropy::forward(c.level, c.inputs, c.outputs[0]))),
-    ("cross_entropy_gradient", SINGLE, |c| plain(cross_entropy::backward(c.level, c.inputs, c.outputs[0]))),
-    ("max_pool", SINGLE, |c| plain(pooling::max(c.level, &c.window(), c.inputs[0], c.outputs))),
-    ("max_pool_gradient", SINGLE, |c| plain(pooling::max_gradient(c.level, &c.window(), c.inputs, c.outputs[0]))),
-    ("sum_pool", SINGLE, |c| plain(pooling::sum(c.level, &c.window(), c.inputs[0], c.outputs[0]))),
-    ("sum_pool_gradient", SINGLE, |c| plain(pooling::sum_gradient(c.level, &c.window(), c.inputs[0], c.outputs[0]))),
-]);
+/// The kernels of an operation and of its gradients. Only its signature leads to them, so a program that never applies it does
+/// not link them.
+pub(crate) struct Family(Table<fn(&Call) -> Launch>);
+
+macro_rules! families {
+    ($($(#[$attribute:meta])* $family:ident: $kernels:expr;)*) => {
+        $($(#[$attribute])* pub(crate) static $family: Family = Family(Table(&$kernels));)*
+    };
+}
+
+families! {
+    PRODUCT: [
+        ("matmul", MULTIPLIED, |c| Launch::Product(gemm::prepare(c.level, c.epilogue, c.inputs, c.outputs[0]).into())),
+    ];
+    ATTENTION: [
+        ("attention", MIXED, |c| plain(attention::forward(c.level, c.attention(), c.inputs, c.outputs))),
+        ("attention_gradient", MIXED, |c| plain(attention::backward(c.level, c.attention(), c.inputs, c.outputs))),
+    ];
+    PAGED_ATTENTION: [
+        ("paged_attention", MIXED, |c| plain(paged_attention::PagedAttention::new(c.level, &c.attributes, c.inputs))),
+    ];
+    ROTATE: [("rotate", SINGLE, |c| plain(rotate::Rotate::new(c.level, c.attributes.flag("interleaved"), c.inputs)))];
+    RESAMPLE: [
+        ("resample", SINGLE, |c| plain(resample::Resample::new(c.level, c.axis(), c.inputs, c.outputs[0], false))),
+        ("resample_gradient", SINGLE, |c| plain(resample::Resample::new(c.level, c.axis(), c.inputs, c.outputs[0], true))),
+    ];
+    LINEAR: [
+        ("linear", MIXED, |c| plain(linear::Linear::new(c.level, c.inputs))),
+        ("quantized_linear", SINGLE, |c| plain(quantized::Product::new(c.level, c.inputs))),
+    ];
+    #[cfg_attr(not(feature = "onnx"), expect(dead_code))]
+    INTEGER_PRODUCT: [
+        ("integer_matmul", SINGLE, |c| Launch::Packing(Arc::new(quantized::ByteProduct::new(c.level, c.inputs)))),
+    ];
+    LSTM: [
+        ("lstm", SINGLE, |c| plain(lstm::Forward(lstm::Steps::new(c.level, &c.attributes, c.inputs[0], false)))),
+        ("lstm_gradient", SINGLE, |c| plain(lstm::Backward(lstm::Steps::new(c.level, &c.attributes, c.inputs[0], true)))),
+    ];
+    DEQUANTIZE: [("dequantize", SINGLE, |c| plain(quantized::Rows::new(c.level, c.inputs)))];
+    CONVOLUTION: [
+        ("conv", MIXED, |c| {
+            Launch::Packing(Arc::new(conv::forward(c.level, &c.window(), c.groups(), c.epilogue, c.inputs, c.outputs[0])))
+        }),
+        ("conv_input_gradient", MIXED, |c| {
+            plain(conv::input_gradient(c.level, &c.window(), c.groups(), c.inputs, c.outputs[0]))
+        }),
+        ("conv_weight_gradient", MIXED, |c| {
+            plain(conv::weight_gradient(c.level, &c.window(), c.groups(), c.inputs, c.outputs[0]))
+        }),
+    ];
+    CROSS_ENTROPY: [
+        ("cross_entropy", SINGLE, |c| plain(cross_entropy::forward(c.level, c.inputs, c.outputs[0]))),
+        ("cross_entropy_gradient", SINGLE, |c| plain(cross_entropy::backward(c.level, c.inputs, c.outputs[0]))),
+    ];
+    POOLING: [
+        ("max_pool", SINGLE, |c| plain(pooling::max(c.level, &c.window(), c.inputs[0], c.outputs))),
+        ("max_pool_gradient", SINGLE, |c| plain(pooling::max_gradient(c.level, &c.window(), c.inputs, c.outputs[0]))),
+        ("sum_pool", SINGLE, |c| plain(pooling::sum(c.level, &c.window(), c.inputs[0], c.outputs[0]))),
+        ("sum_pool_gradient", SINGLE, |c| plain(pooling::sum_gradient(c.level, &c.window(), c.inputs[0], c.outputs[0]))),
+    ];
+}
+
+/// The part of a signature that names its [`Family`].
+macro_rules! host_kernels {
+    ($family:ident) => {
+        fn host_kernels(&self) -> Option<&'static dyn std::any::Any> {
+            Some(&$crate::backend::host::$family)
+        }
+    };
+}
+
+pub(crate) use host_kernels;
 
 /// Those that run inside regions, with the attribute that is their parameter. The casts around them join the region too.
 static ROW_LOOPS: Table<(RowLoop, Option<&str>)> = Table(&[
@@ -73,6 +112,10 @@ static ROW_LOOPS: Table<(RowLoop, Option<&str>)> = Table(&[
 impl Call<'_> {
     fn window(&self) -> Window {
         self.attributes.window("window").map(|padding| (self.value)(padding) as usize)
+    }
+
+    fn axis(&self) -> usize {
+        self.attributes.count("axis") as usize
     }
 
     fn groups(&self) -> usize {
@@ -92,10 +135,14 @@ impl Call<'_> {
     }
 }
 
+fn find(heavy: &Heavy, types: &[DType]) -> Option<&'static fn(&Call) -> Launch> {
+    let Family(kernels) = heavy.signature.host_kernels()?.downcast_ref()?;
+    kernels.find(heavy, types.iter().copied())
+}
+
 pub(super) fn has_kernel(heavy: &Heavy, types: &[DType]) -> bool {
-    let each_type = || types.iter().copied();
-    KERNELS.find(heavy, each_type()).is_some()
-        || ROW_LOOPS.find(heavy, each_type()).is_some()
+    find(heavy, types).is_some()
+        || ROW_LOOPS.find(heavy, types.iter().copied()).is_some()
         || Kernels::find::<HostKernel>(heavy, types).is_some()
 }
 
@@ -106,7 +153,7 @@ pub(super) fn prepare(
     value: &dyn Fn(&Size) -> i64,
 ) -> Result<Launch> {
     let types: ElementTypes = inputs.iter().chain(outputs).map(|operand| operand.dtype).collect();
-    if let Some(kernel) = KERNELS.find(heavy, types.iter().copied()) {
+    if let Some(kernel) = find(heavy, &types) {
         return Ok(kernel(&Call {
             level,
             attributes: heavy.attributes(),

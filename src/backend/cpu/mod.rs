@@ -15,7 +15,7 @@ mod custom;
 mod eager;
 mod executable;
 mod gemm;
-mod heavy;
+pub(crate) mod heavy;
 mod index;
 mod kernel;
 mod linear;

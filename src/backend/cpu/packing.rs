@@ -4,15 +4,14 @@
 //! storage that holds only the packed form. Whoever then needs the plain elements turns that storage back for good. Small
 //! weights, and layouts that cannot be turned back, are kept as copies beside the plain elements, up to a budget.
 
-use super::conv::Convolution;
 use super::gemm::{self, Packed};
-use super::kernel::{Address, Operand};
+use super::kernel::{Address, Kernel, Operand};
 use super::memory::Block;
-use super::quantized::BytePanels;
 use super::simd::Level;
 use crate::dtype::DType;
 use crate::error::Result;
 use parking_lot::{Mutex, RwLock};
+use std::any::Any;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use std::sync::{Arc, OnceLock};
@@ -28,20 +27,55 @@ const USES: [u32; 2] = [2, 64];
 
 static BYTES_OF_COPIES: AtomicUsize = AtomicUsize::new(0);
 
+/// A kernel that packs its weights, which are its second input, in a layout of its own.
+pub(super) trait PackingKernel: Kernel + Any {
+    /// Names that layout, if the kernel gains from it. Kernels that give the same name for the same weights can share them.
+    fn layout(&self) -> Option<u64>;
+
+    /// Those of the plain weights.
+    fn weight_bytes(&self) -> usize;
+
+    /// Those of the packed weights, if the kernel needs no others and they can be [unpacked](Self::unpack).
+    fn replacing_bytes(&self) -> Option<usize>;
+
+    /// # Safety
+    /// `weights` is valid for the operand that the kernel was prepared with.
+    unsafe fn pack(&self, weights: Address) -> Result<Block>;
+
+    /// # Safety
+    /// `weights` is writable for that operand, and [`Self::pack`] has made `packed`.
+    unsafe fn unpack(&self, packed: &Block, weights: Address);
+
+    /// # Safety
+    /// As for [`Kernel::run`]. `packed` holds these weights, from a kernel with the same [`Self::layout`].
+    unsafe fn run_with(&self, inputs: &[Address], outputs: &[Address], packed: Option<&Block>) -> Result<()>;
+
+    /// What runs a chain of kernels that starts with this one faster than they run in turn.
+    fn chained(&self, _chain: Vec<Arc<dyn PackingKernel>>) -> Option<Box<dyn Chained>> {
+        None
+    }
+}
+
+/// The operands, the result and the packed weights of one kernel in a chain.
+pub(super) type Link<'a> = (&'a [Address], &'a [Address], Option<&'a Block>);
+
+pub(super) trait Chained: Send + Sync {
+    /// # Safety
+    /// Each link is as for [`PackingKernel::run_with`], and the last result overlaps no operand of any.
+    unsafe fn run(&self, links: &[Link]) -> Result<()>;
+}
+
 /// How to pack some weights.
 pub(super) enum Form {
     /// The right operand of a product.
     Matrix { dtype: DType, shape: [usize; 2], strides: [isize; 2] },
     /// The weights of this kernel, and what tells its layout from others.
-    Filters(Arc<Convolution>, u64),
-    /// The right operand of a product of bytes.
-    Bytes(BytePanels),
+    Kernel(Arc<dyn PackingKernel>, u64),
 }
 
 pub(super) enum Packing {
     Matrix(Packed),
-    Filters(Block),
-    Bytes(Block),
+    Kernel(Block),
 }
 
 impl PartialEq for Form {
@@ -50,8 +84,7 @@ impl PartialEq for Form {
             (Self::Matrix { shape, strides, .. }, Self::Matrix { shape: sizes, strides: steps, .. }) => {
                 (shape, strides) == (sizes, steps)
             }
-            (Self::Filters(_, layout), Self::Filters(_, other)) => layout == other,
-            (Self::Bytes(panels), Self::Bytes(other)) => panels == other,
+            (Self::Kernel(_, layout), Self::Kernel(_, other)) => layout == other,
             _ => false,
         }
     }
@@ -62,8 +95,7 @@ impl Form {
     fn bytes(&self) -> usize {
         match self {
             Self::Matrix { dtype, shape, .. } => shape[0] * shape[1] * dtype.size(),
-            Self::Filters(conv, _) => conv.weights_len() * size_of::<f32>(),
-            Self::Bytes(panels) => panels.depth * panels.columns,
+            Self::Kernel(kernel, _) => kernel.weight_bytes(),
         }
     }
 
@@ -77,8 +109,7 @@ impl Form {
                     let matrix = Operand { dtype: *dtype, shape, strides };
                     gemm::pack(Level::chosen(), matrix, weights).map(Packing::Matrix)
                 }
-                Self::Filters(conv, _) => conv.pack(weights).map(Packing::Filters),
-                Self::Bytes(panels) => panels.pack(Level::chosen(), weights).map(Packing::Bytes),
+                Self::Kernel(kernel, _) => kernel.pack(weights).map(Packing::Kernel),
             }
         }
     }
@@ -92,8 +123,7 @@ impl Form {
                 (Self::Matrix { strides, .. }, Packing::Matrix(packed)) => {
                     packed.unpack(Level::chosen(), weights, *strides)
                 }
-                (Self::Filters(conv, _), Packing::Filters(packed)) => conv.unpack(packed, weights),
-                (Self::Bytes(panels), Packing::Bytes(packed)) => panels.unpack(packed, weights),
+                (Self::Kernel(kernel, _), Packing::Kernel(packed)) => kernel.unpack(packed, weights),
                 _ => unreachable!("a packing is kept with its form"),
             }
         }
@@ -103,7 +133,7 @@ impl Form {
 impl Packing {
     fn block(&mut self) -> &mut Block {
         match self {
-            Self::Matrix(Packed { block, .. }) | Self::Filters(block) | Self::Bytes(block) => block,
+            Self::Matrix(Packed { block, .. }) | Self::Kernel(block) => block,
         }
     }
 }

@@ -2,9 +2,9 @@
 
 use super::chain::row_major;
 use super::kernel::{Address, Kernel, Operand};
-use super::packing::{Form, MAX_COPIED_BYTES, Packing};
+use super::packing::{Form, MAX_COPIED_BYTES, Packing, PackingKernel};
 use super::simd::Level;
-use super::{assemble, collective, conv, copy, gemm, heavy, index, ordered, quantized, random, reduce, region};
+use super::{assemble, collective, copy, gemm, heavy, index, ordered, random, reduce, region};
 use crate::compiler::Layout;
 use crate::dtype::DType;
 use crate::error::{Result, error};
@@ -50,8 +50,7 @@ impl Geometry {
 pub(super) enum Launch {
     Plain(Box<dyn Kernel>),
     Product(Box<gemm::Gemm>),
-    Convolution(Arc<conv::Convolution>),
-    Bytes(Box<quantized::ByteProduct>),
+    Packing(Arc<dyn PackingKernel>),
 }
 
 /// How a kernel takes weights that stay the same from call to call.
@@ -89,17 +88,11 @@ impl Launch {
                     gains: gemm.wants_packed(),
                 })
             }
-            (Self::Bytes(product), &[depth, columns], &[down, 1]) if down == columns as isize && len > 0 => {
-                let form = Form::Bytes(product.panels).into();
-                Some(match !is_small && depth * columns == len && is_tight(product.panels.bytes()) {
-                    true => Weights::Replaced { form, column: 0, gains: true },
-                    false => Weights::Copied(form),
-                })
-            }
-            (Self::Convolution(conv), _, strides) => {
-                let form = Form::Filters(conv.clone(), conv.packing()?).into();
-                let is_whole = conv.weights_len() == len && strides == &row_major(&weights.shape)[..];
-                Some(match !is_small && is_whole && conv.replacing_len().is_some_and(is_tight) {
+            (Self::Packing(kernel), _, strides) => {
+                let form = Form::Kernel(kernel.clone(), kernel.layout()?).into();
+                let is_whole = kernel.weight_bytes() == len * dtype.size() && strides == &row_major(&weights.shape)[..];
+                let fits = kernel.replacing_bytes().is_some_and(|bytes| is_tight(bytes / dtype.size()));
+                Some(match !is_small && is_whole && fits {
                     true => Weights::Replaced { form, column: 0, gains: true },
                     false => Weights::Copied(form),
                 })
@@ -120,14 +113,10 @@ impl Launch {
                     gemm.run_with(inputs, outputs, Some((packed, column)))
                 }
                 (Self::Product(gemm), _) => gemm.run(inputs, outputs),
-                (Self::Convolution(conv), Some((Packing::Filters(packed), _))) => {
-                    conv.run_with(inputs, outputs, Some(packed))
+                (Self::Packing(kernel), Some((Packing::Kernel(packed), _))) => {
+                    kernel.run_with(inputs, outputs, Some(packed))
                 }
-                (Self::Convolution(conv), _) => conv.run(inputs, outputs),
-                (Self::Bytes(product), Some((Packing::Bytes(packed), _))) => {
-                    product.run_with(inputs, outputs, Some(packed.address()))
-                }
-                (Self::Bytes(product), _) => product.run(inputs, outputs),
+                (Self::Packing(kernel), _) => kernel.run(inputs, outputs),
             }
         }
     }

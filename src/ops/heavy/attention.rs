@@ -2,6 +2,7 @@
 
 use super::softmax::shifted;
 use super::{gradient_kernel, sizeless};
+use crate::backend::host_kernels;
 use crate::dtype::Number;
 use crate::error::{Result, ensure};
 use crate::ir::{Attribute, Attributes, Op, Order, Precision, Signature, Type, Types};
@@ -62,6 +63,7 @@ impl Attention {
 }
 
 impl Signature for Attention {
+    host_kernels!(ATTENTION);
     sizeless!();
 
     fn name(&self) -> &'static str {
@@ -149,6 +151,7 @@ impl Definition for Attention {
 pub(crate) struct AttentionGradient(pub Attention);
 
 impl Signature for AttentionGradient {
+    host_kernels!(ATTENTION);
     sizeless!();
 
     fn name(&self) -> &'static str {

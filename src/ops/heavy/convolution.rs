@@ -3,6 +3,7 @@
 
 use super::pooling::taps;
 use super::{apply_wide, elements, gradient_kernel};
+use crate::backend::host_kernels;
 use crate::error::{Result, ensure};
 use crate::ir::{Attribute, Attributes, Fusion, Op, Order, Precision, Signature, Span, Type, Types, Window};
 use crate::ops::{Operand, stack};
@@ -54,6 +55,8 @@ fn multiplications(outputs: &AxisList, weights: &AxisList) -> u64 {
 }
 
 impl Signature for Conv {
+    host_kernels!(CONVOLUTION);
+
     fn name(&self) -> &'static str {
         "conv"
     }
@@ -109,6 +112,8 @@ impl Definition for Conv {
 }
 
 impl Signature for ConvInputGradient {
+    host_kernels!(CONVOLUTION);
+
     fn name(&self) -> &'static str {
         "conv_input_gradient"
     }
@@ -167,6 +172,8 @@ impl Definition for ConvInputGradient {
 }
 
 impl Signature for ConvWeightGradient {
+    host_kernels!(CONVOLUTION);
+
     fn name(&self) -> &'static str {
         "conv_weight_gradient"
     }

@@ -1,6 +1,7 @@
 //! The cross-entropy of rows of logits against labels.
 
 use super::{apply_wide, elements, gradient_kernel, sizeless};
+use crate::backend::host_kernels;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::{Attributes, Precision, Signature, Type, Types, alike};
@@ -12,6 +13,7 @@ use crate::tensor::heavy::{Batch, Definition, GradientStep, Gradients};
 pub(crate) struct CrossEntropy;
 
 impl Signature for CrossEntropy {
+    host_kernels!(CROSS_ENTROPY);
     sizeless!();
 
     fn name(&self) -> &'static str {
@@ -57,6 +59,7 @@ impl Definition for CrossEntropy {
 pub(crate) struct CrossEntropyGradient;
 
 impl Signature for CrossEntropyGradient {
+    host_kernels!(CROSS_ENTROPY);
     sizeless!();
 
     fn name(&self) -> &'static str {

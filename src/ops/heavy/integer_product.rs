@@ -1,6 +1,7 @@
 //! The exact product of two matrices of bytes, each less its zero points.
 
 use super::{elements, sizeless};
+use crate::backend::host_kernels;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::ir::{Attributes, Precision, Signature, Type, Types};
@@ -17,6 +18,7 @@ pub(crate) const MAX_EXACT_TERMS: usize = 256;
 pub(crate) struct IntegerProduct;
 
 impl Signature for IntegerProduct {
+    host_kernels!(INTEGER_PRODUCT);
     sizeless!();
 
     fn name(&self) -> &'static str {

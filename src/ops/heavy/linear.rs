@@ -1,6 +1,7 @@
 //! The product with a weight that serving uses: each row of the result depends on its own row of the input alone, to the last bit.
 
 use super::{apply, elements, sizeless};
+use crate::backend::host_kernels;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::ir::{Attributes, Precision, Signature, Type, Types};
@@ -18,6 +19,7 @@ pub(crate) struct Linear {
 }
 
 impl Signature for Linear {
+    host_kernels!(LINEAR);
     sizeless!();
 
     fn name(&self) -> &'static str {

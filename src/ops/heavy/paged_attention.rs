@@ -1,6 +1,7 @@
 //! Causal attention over a pool of pages, for serving.
 
 use super::{elements, sizeless};
+use crate::backend::host_kernels;
 use crate::dtype::{DType, Number};
 use crate::error::{Result, ensure, error};
 use crate::ir::{Attribute, Attributes, Precision, Signature, Type, Types};
@@ -26,6 +27,7 @@ pub(crate) struct PagedAttention {
 }
 
 impl Signature for PagedAttention {
+    host_kernels!(PAGED_ATTENTION);
     sizeless!();
 
     fn name(&self) -> &'static str {

@@ -1,6 +1,7 @@
 //! The maximum and the sum of each window of images `[n, c, h, w]`.
 
 use super::{apply_wide, elements, gradient_kernel};
+use crate::backend::host_kernels;
 use crate::dtype::{DType, Number};
 use crate::error::Result;
 use crate::ir::{Attribute, Attributes, Op, Order, Precision, Signature, Span, Type, Types, Window};
@@ -36,6 +37,8 @@ impl Pool {
 }
 
 impl Signature for Pool {
+    host_kernels!(POOLING);
+
     fn name(&self) -> &'static str {
         if self.is_max { "max_pool" } else { "sum_pool" }
     }
@@ -95,6 +98,8 @@ impl Definition for Pool {
 }
 
 impl Signature for PoolGradient {
+    host_kernels!(POOLING);
+
     fn name(&self) -> &'static str {
         if self.0.is_max { "max_pool_gradient" } else { "sum_pool_gradient" }
     }

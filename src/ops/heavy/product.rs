@@ -1,6 +1,7 @@
 //! The matrix product.
 
 use super::{apply, elements, sizeless};
+use crate::backend::host_kernels;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
 use crate::ir::{Attributes, Fusion, Precision, Signature, Type, Types};
@@ -14,6 +15,7 @@ use crate::tensor::heavy::{Batch, Definition, GradientStep, Gradients};
 pub(crate) struct Product;
 
 impl Signature for Product {
+    host_kernels!(PRODUCT);
     sizeless!();
 
     fn name(&self) -> &'static str {

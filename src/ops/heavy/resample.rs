@@ -1,6 +1,7 @@
 //! Weighted sums of slices along one axis, as every interpolation is.
 
 use super::{apply, elements, gradient_kernel, sizeless};
+use crate::backend::host_kernels;
 use crate::dtype::DType;
 use crate::error::{Result, ensure};
 use crate::ir::{Attribute, Attributes, Order, Precision, Signature, Type, Types};
@@ -21,6 +22,7 @@ pub(crate) struct Resample {
 }
 
 impl Signature for Resample {
+    host_kernels!(RESAMPLE);
     sizeless!();
 
     fn name(&self) -> &'static str {
@@ -79,6 +81,8 @@ impl Definition for Resample {
 struct ResampleGradient(Resample, Sizes);
 
 impl Signature for ResampleGradient {
+    host_kernels!(RESAMPLE);
+
     fn name(&self) -> &'static str {
         "resample_gradient"
     }

@@ -1,6 +1,7 @@
 //! Turning pairs of features, for rotary positions.
 
 use super::{apply, elements, sizeless};
+use crate::backend::host_kernels;
 use crate::error::{Result, ensure};
 use crate::ir::{Attribute, Attributes, Precision, Signature, Type, Types};
 use crate::ops::{concat, stack};
@@ -17,6 +18,7 @@ pub(crate) struct Rotate {
 }
 
 impl Signature for Rotate {
+    host_kernels!(ROTATE);
     sizeless!();
 
     fn name(&self) -> &'static str {

@@ -4,7 +4,7 @@ use super::channels::Classes;
 use super::{Arrays, Convolution, Method, Placed};
 use crate::backend::cpu::gemm::{Scratch, blocks};
 use crate::backend::cpu::kernel::Address;
-use crate::backend::cpu::memory::Block;
+use crate::backend::cpu::packing::{Chained, Link};
 use crate::backend::cpu::threads;
 use crate::error::Result;
 use std::ops::Range;
@@ -16,7 +16,7 @@ const CACHED: usize = 48 << 10;
 const MAX_BAND: usize = 80 << 10;
 const MAX_WEIGHTS: usize = 64 << 10;
 
-pub(crate) struct Bands {
+pub(super) struct Bands {
     /// Each but the last writes the next one's source, which nothing else reads.
     chain: Vec<Arc<Convolution>>,
     /// The lines of the last target in a band, and the most that each earlier one needs for that.
@@ -24,9 +24,6 @@ pub(crate) struct Bands {
     capacities: Vec<usize>,
     tasks: usize,
 }
-
-/// The operands, the result and the packed weights of one convolution.
-pub(crate) type Link<'a> = (&'a [Address], &'a [Address], Option<&'a Block>);
 
 impl Convolution {
     fn height(&self) -> usize {
@@ -80,23 +77,6 @@ impl Bands {
         needs
     }
 
-    /// # Safety
-    /// Each link is as for [`Convolution::run_with`], and the last result overlaps no operand of any.
-    pub unsafe fn run(&self, links: &[Link]) -> Result<()> {
-        // SAFETY: the caller's promise. The images in between are in place, so they are not touched.
-        let place = |(conv, (inputs, outputs, packed)): (&Arc<Convolution>, &Link)| unsafe {
-            conv.place(inputs, outputs, *packed)
-        };
-        let mut placed = self.chain.iter().zip(links).map(place).collect::<Result<Vec<_>>>()?;
-        let arrays = Vec::from_iter(placed.iter().map(|placed: &Placed| placed.arrays));
-        // SAFETY: as above, and tasks take different lines.
-        threads::try_run(self.tasks, &|task| unsafe { self.run_share(arrays.clone(), task) })?;
-        let last = self.chain.len() - 1;
-        // SAFETY: the tasks have filled the target.
-        unsafe { self.chain[last].gather.target.write_back(placed.swap_remove(last).target, links[last].1[0]) };
-        Ok(())
-    }
-
     unsafe fn run_share(&self, mut arrays: Vec<Arrays>, task: usize) -> Result<()> {
         let last = &self.chain[self.chain.len() - 1];
         let (height, share) = (last.height(), threads::share(last.gather.batch * last.height(), task, self.tasks));
@@ -140,6 +120,23 @@ impl Bands {
                 }
             }
         }
+        Ok(())
+    }
+}
+
+impl Chained for Bands {
+    unsafe fn run(&self, links: &[Link]) -> Result<()> {
+        // SAFETY: the caller's promise. The images in between are in place, so they are not touched.
+        let place = |(conv, (inputs, outputs, packed)): (&Arc<Convolution>, &Link)| unsafe {
+            conv.place(inputs, outputs, *packed)
+        };
+        let mut placed = self.chain.iter().zip(links).map(place).collect::<Result<Vec<_>>>()?;
+        let arrays = Vec::from_iter(placed.iter().map(|placed: &Placed| placed.arrays));
+        // SAFETY: as above, and tasks take different lines.
+        threads::try_run(self.tasks, &|task| unsafe { self.run_share(arrays.clone(), task) })?;
+        let last = self.chain.len() - 1;
+        // SAFETY: the tasks have filled the target.
+        unsafe { self.chain[last].gather.target.write_back(placed.swap_remove(last).target, links[last].1[0]) };
         Ok(())
     }
 }

@@ -13,23 +13,26 @@ pub(crate) mod tests;
 mod weight_gradient;
 mod winograd;
 
-pub(crate) use bands::Bands;
 pub(crate) use weight_gradient::weight_gradient;
 
 use super::chain::{Chain, row_major};
 use super::copy::staging::{BATCH_LAST, CHANNELS_LAST, Staged, Staging, suits};
 use super::kernel::{Address, AxisOrder, Epilogue, Kernel, Operand};
 use super::memory::Block;
+use super::packing::{Chained, PackingKernel};
 use super::simd::Level;
 use super::threads;
 use crate::dtype::DType;
 use crate::error::Result;
 use crate::ir::Window;
+use bands::Bands;
 use channels::Panels;
 use depthwise::Depthwise;
 use finish::Finish;
 use product::Loop;
+use std::any::Any;
 use std::hash::BuildHasher;
+use std::sync::Arc;
 use sweep::{Direction, Reach, Sweep, sweeps};
 use winograd::Winograd;
 
@@ -223,9 +226,35 @@ impl Convolution {
         }
     }
 
-    /// Names the layout that [`Self::pack`] gives the weights, if the kernel gains from one.
-    /// Kernels that give the same name for the same weights can share them.
-    pub fn packing(&self) -> Option<u64> {
+    fn weights_len(&self) -> usize {
+        let filters = self.gather.filters;
+        filters.groups * filters.targets * filters.sources * filters.taps()
+    }
+
+    /// # Safety
+    /// As for [`PackingKernel::run_with`].
+    unsafe fn place(&self, inputs: &[Address], outputs: &[Address], packed: Option<&Block>) -> Result<Placed> {
+        let (gather, epilogue) = (&self.gather, self.epilogue);
+        // SAFETY: the caller's promise.
+        unsafe {
+            let fresh = if packed.is_none() { self.pack(inputs[1])? } else { Block::EMPTY };
+            let (source, target) = (gather.source.read(inputs[0])?, gather.target.reserve(outputs[0])?);
+            let addend = epilogue.addend.then(|| gather.target.read(inputs[2 + epilogue.vectors()])).transpose()?;
+            let norm = &inputs[2 + usize::from(epilogue.bias)..];
+            let arrays = Arrays {
+                source: source.address,
+                weights: packed.unwrap_or(&fresh).address(),
+                target: target.address,
+                bias: epilogue.bias.then(|| inputs[2]),
+                finish: Finish::new(epilogue, norm, addend.as_ref().map(|addend| addend.address)),
+            };
+            Ok(Placed { arrays, target, _memory: (fresh, source, addend) })
+        }
+    }
+}
+
+impl PackingKernel for Convolution {
+    fn layout(&self) -> Option<u64> {
         let layout = match &self.method {
             Method::Winograd(winograd) => (&winograd.panels, Some(winograd.direction)),
             _ => (self.panels()?, None),
@@ -238,27 +267,21 @@ impl Convolution {
         )))
     }
 
-    pub fn weights_len(&self) -> usize {
-        let filters = self.gather.filters;
-        filters.groups * filters.targets * filters.sources * filters.taps()
+    fn weight_bytes(&self) -> usize {
+        self.weights_len() * size_of::<f32>()
     }
 
-    /// The number of packed weights, if the kernel needs no others and they can be [unpacked](Self::unpack).
-    pub fn replacing_len(&self) -> Option<usize> {
-        self.panels().filter(|_| self.gather.widening.is_empty()).map(Panels::packed_len)
+    fn replacing_bytes(&self) -> Option<usize> {
+        self.panels().filter(|_| self.gather.widening.is_empty()).map(|panels| panels.packed_len() * size_of::<f32>())
     }
 
-    /// # Safety
-    /// `weights` is writable for the operand that the kernel was prepared with, and [`Self::pack`] has made `packed`.
-    pub unsafe fn unpack(&self, packed: &Block, weights: Address) {
+    unsafe fn unpack(&self, packed: &Block, weights: Address) {
         let panels = self.panels().expect("no other packing replaces its weights");
         // SAFETY: the caller's promise.
         unsafe { panels.unpack(&self.gather, packed, weights) }
     }
 
-    /// # Safety
-    /// `weights` is valid for the operand that the kernel was prepared with.
-    pub unsafe fn pack(&self, weights: Address) -> Result<Block> {
+    unsafe fn pack(&self, weights: Address) -> Result<Block> {
         match &self.method {
             // SAFETY: the caller's promise.
             Method::Winograd(winograd) => unsafe { winograd.pack(&self.gather, weights) },
@@ -267,9 +290,7 @@ impl Convolution {
         }
     }
 
-    /// # Safety
-    /// As for [`Kernel::run`]. `packed` holds these weights, from a kernel with the same [`Self::packing`].
-    pub unsafe fn run_with(&self, inputs: &[Address], outputs: &[Address], packed: Option<&Block>) -> Result<()> {
+    unsafe fn run_with(&self, inputs: &[Address], outputs: &[Address], packed: Option<&Block>) -> Result<()> {
         let gather = &self.gather;
         if gather.pixels() == 0 {
             return Ok(());
@@ -291,25 +312,9 @@ impl Convolution {
         Ok(())
     }
 
-    /// # Safety
-    /// As for [`Self::run_with`].
-    unsafe fn place(&self, inputs: &[Address], outputs: &[Address], packed: Option<&Block>) -> Result<Placed> {
-        let (gather, epilogue) = (&self.gather, self.epilogue);
-        // SAFETY: the caller's promise.
-        unsafe {
-            let fresh = if packed.is_none() { self.pack(inputs[1])? } else { Block::EMPTY };
-            let (source, target) = (gather.source.read(inputs[0])?, gather.target.reserve(outputs[0])?);
-            let addend = epilogue.addend.then(|| gather.target.read(inputs[2 + epilogue.vectors()])).transpose()?;
-            let norm = &inputs[2 + usize::from(epilogue.bias)..];
-            let arrays = Arrays {
-                source: source.address,
-                weights: packed.unwrap_or(&fresh).address(),
-                target: target.address,
-                bias: epilogue.bias.then(|| inputs[2]),
-                finish: Finish::new(epilogue, norm, addend.as_ref().map(|addend| addend.address)),
-            };
-            Ok(Placed { arrays, target, _memory: (fresh, source, addend) })
-        }
+    fn chained(&self, chain: Vec<Arc<dyn PackingKernel>>) -> Option<Box<dyn Chained>> {
+        let convolutions = chain.into_iter().map(|kernel| (kernel as Arc<dyn Any + Send + Sync>).downcast().ok());
+        Some(Box::new(Bands::new(convolutions.collect::<Option<_>>()?)?))
     }
 }
 

@@ -214,7 +214,7 @@ fn the_epilogue_normalises_adds_and_clamps_with_packed_weights() {
                 let kernel = forward(level, &window, groups, epilogue, &operands, y.operand());
                 // SAFETY: the kernel was prepared for these images.
                 unsafe {
-                    let packed = kernel.packing().map(|_| kernel.pack(w.input()).unwrap());
+                    let packed = kernel.layout().map(|_| kernel.pack(w.input()).unwrap());
                     kernel.run_with(&addresses, &[y.output()], packed.as_ref()).unwrap();
                 }
                 assert_close(&y.values(), &expected, &format!("{shape:?} in order {order:?} at {}", level.name()));

@@ -6,10 +6,13 @@ use crate::backend::cpu::chain::Chain;
 use crate::backend::cpu::gemm::{Scratch, blocks};
 use crate::backend::cpu::kernel::{Address, Kernel, Operand};
 use crate::backend::cpu::memory::Block;
+use crate::backend::cpu::packing::PackingKernel;
 use crate::backend::cpu::simd::{Level, Vector, prefetch, registers};
 use crate::backend::cpu::threads;
 use crate::dtype::DType;
 use crate::error::Result;
+use rustc_hash::FxBuildHasher;
+use std::hash::BuildHasher;
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
@@ -26,16 +29,16 @@ pub(in crate::backend::cpu) struct ByteProduct {
     /// What the top bit of the left operand's bytes is flipped with.
     flip: u8,
     rows: usize,
-    pub panels: BytePanels,
+    panels: BytePanels,
 }
 
 /// How a row-major right operand is packed. A panel has a row of words for each four terms, and then a row of its columns' sums.
-#[derive(Clone, Copy, PartialEq)]
-pub(in crate::backend::cpu) struct BytePanels {
+#[derive(Clone, Copy, Hash)]
+struct BytePanels {
     /// What the top bit of its bytes is flipped with.
     flip: u8,
-    pub depth: usize,
-    pub columns: usize,
+    depth: usize,
+    columns: usize,
 }
 
 type Panel = [[u32; WIDTH]];
@@ -45,7 +48,7 @@ impl BytePanels {
         self.depth.div_ceil(4) + 1
     }
 
-    pub fn bytes(self) -> usize {
+    fn bytes(self) -> usize {
         self.height() * self.columns.div_ceil(WIDTH) * size_of::<[u32; WIDTH]>()
     }
 
@@ -73,7 +76,7 @@ impl BytePanels {
 
     /// # Safety
     /// `b` is the row-major matrix.
-    pub unsafe fn pack(self, level: Level, b: Address) -> Result<Block> {
+    unsafe fn pack(self, level: Level, b: Address) -> Result<Block> {
         let block = Block::new(self.bytes())?;
         // SAFETY: the caller's promise, and the block is cleared before it is borrowed.
         let (b, all) = unsafe {
@@ -92,7 +95,7 @@ impl BytePanels {
 
     /// # Safety
     /// [`Self::pack`] has made the block, and `b` is writable for the matrix.
-    pub unsafe fn unpack(self, block: &Block, b: Address) {
+    unsafe fn unpack(self, block: &Block, b: Address) {
         for columns in blocks(self.columns, WIDTH) {
             // SAFETY: the caller's promise.
             unsafe {
@@ -220,12 +223,31 @@ impl Kernel for ByteProduct {
     }
 }
 
-impl ByteProduct {
-    /// As [`Kernel::run`]. With `packed`, which has the right operand as its panels, that is not read.
-    ///
-    /// # Safety
-    /// As for [`Kernel::run`].
-    pub unsafe fn run_with(&self, inputs: &[Address], outputs: &[Address], packed: Option<Address>) -> Result<()> {
+impl PackingKernel for ByteProduct {
+    fn layout(&self) -> Option<u64> {
+        (self.dense[1].is_empty() && self.weight_bytes() > 0).then(|| FxBuildHasher.hash_one(self.panels))
+    }
+
+    fn weight_bytes(&self) -> usize {
+        self.panels.depth * self.panels.columns
+    }
+
+    fn replacing_bytes(&self) -> Option<usize> {
+        Some(self.panels.bytes())
+    }
+
+    unsafe fn pack(&self, weights: Address) -> Result<Block> {
+        // SAFETY: the caller's promise, and only a row-major operand has a layout.
+        unsafe { self.panels.pack(self.level, weights) }
+    }
+
+    unsafe fn unpack(&self, packed: &Block, weights: Address) {
+        // SAFETY: the caller's promise.
+        unsafe { self.panels.unpack(packed, weights) }
+    }
+
+    unsafe fn run_with(&self, inputs: &[Address], outputs: &[Address], packed: Option<&Block>) -> Result<()> {
+        let packed = packed.map(Block::address);
         let Self { level, rows, panels: panels @ BytePanels { depth, columns, .. }, .. } = *self;
         if rows == 0 || columns == 0 {
             return Ok(());

@@ -8,7 +8,7 @@ mod panels;
 mod product;
 mod rows;
 
-pub(super) use bytes::{BytePanels, ByteProduct};
+pub(super) use bytes::ByteProduct;
 pub(super) use product::Product;
 pub(super) use rows::Rows;
 

@@ -7,6 +7,7 @@ mod stage;
 #[cfg(test)]
 mod tests;
 
+use super::axes::sort_outermost_first;
 use super::chain::{Chain, Map, Strides, row_major};
 use super::kernel::{Kernel, Operand};
 use super::loops;
@@ -16,7 +17,6 @@ use crate::ir::{Binary, Reduction};
 pub(crate) use arg::arg;
 use smallvec::SmallVec;
 use stage::Stage;
-use std::cmp::Reverse;
 
 type Sizes = SmallVec<[usize; 8]>;
 
@@ -41,7 +41,7 @@ pub(crate) fn prepare(level: Level, reduction: Reduction, input: Operand, output
     let axes = || (0..input.shape.len()).filter(|&axis| input.shape[axis] != 1);
     let repeats: usize = axes().filter(|&axis| skipped(axis) && reduced(axis)).map(|axis| input.shape[axis]).product();
     let mut order: Sizes = axes().filter(|&axis| !skipped(axis)).collect();
-    order.sort_by_key(|&axis| Reverse(input.strides[axis].unsigned_abs()));
+    sort_outermost_first(&mut order, input.strides);
     let shape: Sizes = order.iter().map(|&axis| input.shape[axis]).collect();
     let strides: Strides = order.iter().map(|&axis| input.strides[axis]).collect();
 

@@ -5,7 +5,7 @@ mod accumulator;
 mod program;
 mod stream;
 
-use super::axes::{Axes, Axis};
+use super::axes::{Axes, Axis, sort_outermost_first};
 use super::kernel::{Address, Kernel, Operand};
 use super::loops::LoopInput;
 use super::memory::{ALIGN, Block};
@@ -62,7 +62,7 @@ pub(super) fn prepare(level: Level, region: &Region, inputs: &[Operand], outputs
         let columns = Axis { len: shape[last], strides: strides.iter().map(|strides| strides[last]).collect() };
         (Axes::merged_along(order, shape, &strides), columns)
     } else {
-        order.sort_by_key(|&axis| std::cmp::Reverse(outputs[0].strides[axis]));
+        sort_outermost_first(&mut order, outputs[0].strides);
         let mut planes = Axes::merged_along(order, shape, &strides);
         let columns = planes.pop();
         (planes, columns)

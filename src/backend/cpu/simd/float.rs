@@ -250,8 +250,10 @@ impl Float for f16 {
     }
 }
 
-/// The conversions have no branches, so the compiler vectorises this and [`store_lanes`].
-#[inline(always)]
+/// The conversions have no branches, so the compiler vectorises this and [`store_lanes`]. An x86-64 seldom runs them, and is
+/// spared a copy in every kernel.
+#[cfg_attr(target_arch = "x86_64", inline(never))]
+#[cfg_attr(not(target_arch = "x86_64"), inline(always))]
 unsafe fn load_lanes<S: Simd, T: Float>(simd: S, from: *const T) -> Vector<S> {
     let mut lanes = [0.0; MAX_LANES];
     // SAFETY: the caller vouches for a whole vector, which the array holds too.
@@ -261,7 +263,8 @@ unsafe fn load_lanes<S: Simd, T: Float>(simd: S, from: *const T) -> Vector<S> {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(target_arch = "x86_64", inline(never))]
+#[cfg_attr(not(target_arch = "x86_64"), inline(always))]
 unsafe fn store_lanes<S: Simd, T>(vector: Vector<S>, to: *mut T, narrow: impl Fn(f32) -> T) {
     // SAFETY: the caller vouches for a whole vector.
     vector.as_slice().iter().enumerate().for_each(|(lane, &x)| unsafe { to.add(lane).write(narrow(x)) });

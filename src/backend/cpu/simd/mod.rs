@@ -200,7 +200,10 @@ impl<S: Simd> Vector<S> {
     #[inline(always)]
     pub unsafe fn load_first(simd: S, from: *const f32, len: usize) -> Self {
         // SAFETY: the mask covers only the elements that the caller vouches for.
-        Self { simd, raw: unsafe { simd.mask_load_ptr_f32s(Self::first(simd, len), from) } }
+        Self::masked(
+            #[inline(always)]
+            move || Self { simd, raw: unsafe { simd.mask_load_ptr_f32s(Self::first(simd, len), from) } },
+        )
     }
 
     /// Stores the first `len` lanes.
@@ -210,7 +213,21 @@ impl<S: Simd> Vector<S> {
     #[inline(always)]
     pub unsafe fn store_first(self, to: *mut f32, len: usize) {
         // SAFETY: the mask covers only the elements that the caller vouches for.
-        unsafe { self.simd.mask_store_ptr_f32s(Self::first(self.simd, len), to, self.raw) }
+        Self::masked(
+            #[inline(always)]
+            move || unsafe { self.simd.mask_store_ptr_f32s(Self::first(self.simd, len), to, self.raw) },
+        )
+    }
+
+    /// Runs a masked load or store. The portable level spells it out lane by lane, so an x86-64, which seldom runs that level,
+    /// keeps one copy.
+    #[inline(always)]
+    fn masked<R>(access: impl FnOnce() -> R) -> R {
+        #[inline(never)]
+        fn call<R>(access: impl FnOnce() -> R) -> R {
+            access()
+        }
+        if const { cfg!(target_arch = "x86_64") && S::F32_LANES == 4 } { call(access) } else { access() }
     }
 
     /// The mask of the first `len` lanes. Rebuilding it selects the masked instruction over an indirect call.
