@@ -54,7 +54,7 @@ fn states_type(gates: &Type, weights: &Type, first: &Type, precision: Precision)
 }
 
 impl Signature for LstmSteps {
-    host_kernels!(LSTM);
+    host_kernels!(&LSTM);
     sizeless!();
 
     fn name(&self) -> &'static str {
@@ -120,7 +120,7 @@ impl Definition for LstmSteps {
 struct LstmGradient(LstmSteps);
 
 impl Signature for LstmGradient {
-    host_kernels!(LSTM);
+    host_kernels!(&LSTM);
     sizeless!();
 
     fn name(&self) -> &'static str {

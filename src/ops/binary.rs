@@ -130,6 +130,11 @@ impl Tensor {
     /// Each element to the power `exponent`.
     #[track_caller]
     pub fn pow(&self, exponent: impl Operand) -> Tensor {
+        self.power(&exponent)
+    }
+
+    #[track_caller]
+    fn power(&self, exponent: &dyn Operand) -> Tensor {
         let x = &*self.autocast(Operations::Pow);
         let sides = [x.side(), exponent.side()];
         operation("pow", &tensors(&sides), || {

@@ -26,27 +26,31 @@ fn first<'a>(parts: &[&'a Tensor]) -> Result<&'a Tensor> {
 #[track_caller]
 pub fn concat(parts: &[impl Borrow<Tensor>], axis: impl Axis) -> Tensor {
     let parts: Vec<&Tensor> = parts.iter().map(Borrow::borrow).collect();
-    operation("concat", &parts, || {
-        let (axis, _) = first(&parts)?.axis(axis)?;
-        let dtype = parts.iter().try_fold(parts[0].dtype(), |dtype, part| promote(dtype, part.dtype()))?;
-        let split = parts.iter().copied().find(|part| part.is_split());
-        let parts = parts.iter().map(|part| Ok(beside(part, split)?.cast(dtype))).collect::<Result<Vec<_>>>()?;
-        apply(Op::Concat(axis), &parts.iter().collect::<Vec<_>>())
-    })
+    operation("concat", &parts, || concatenated(&parts, axis.index()))
+}
+
+fn concatenated(parts: &[&Tensor], axis: i64) -> Result<Tensor> {
+    let (axis, _) = first(parts)?.axis(axis)?;
+    let dtype = parts.iter().try_fold(parts[0].dtype(), |dtype, part| promote(dtype, part.dtype()))?;
+    let split = parts.iter().copied().find(|part| part.is_split());
+    let parts = parts.iter().map(|part| Ok(beside(part, split)?.cast(dtype))).collect::<Result<Vec<_>>>()?;
+    apply(Op::Concat(axis), &parts.iter().collect::<Vec<_>>())
 }
 
 /// Joins tensors of one shape along a new axis.
 #[track_caller]
 pub fn stack(parts: &[impl Borrow<Tensor>], axis: impl Axis) -> Tensor {
     let parts: Vec<&Tensor> = parts.iter().map(Borrow::borrow).collect();
-    operation("stack", &parts, || {
-        let shape = &first(&parts)?.ty()?.shape;
-        for part in &parts {
-            let sizes = &part.ty()?.shape;
-            ensure!(all_equal(sizes, shape), Shape, "the shapes {} and {} must be equal", show(shape), show(sizes));
-        }
-        Ok(concat(&parts.iter().map(|part| part.unsqueeze(axis)).collect::<Vec<_>>(), axis))
-    })
+    operation("stack", &parts, || stacked(&parts, axis.index()))
+}
+
+fn stacked(parts: &[&Tensor], axis: i64) -> Result<Tensor> {
+    let shape = &first(parts)?.ty()?.shape;
+    for part in parts {
+        let sizes = &part.ty()?.shape;
+        ensure!(all_equal(sizes, shape), Shape, "the shapes {} and {} must be equal", show(shape), show(sizes));
+    }
+    Ok(concat(&parts.iter().map(|part| part.unsqueeze(axis)).collect::<Vec<_>>(), axis))
 }
 
 impl Tensor {

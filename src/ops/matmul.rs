@@ -2,7 +2,7 @@
 
 use super::heavy::{self, Linear, Product};
 use super::operand::{broadcast, expand, promote, unwatched};
-use super::precision::{IS_BATCH_INVARIANT, Operations};
+use super::precision::{BATCH_INVARIANT, Operations};
 use super::split::beside;
 use crate::dtype::DType;
 use crate::error::{Result, ensure, error};
@@ -21,10 +21,10 @@ impl Tensor {
     pub fn matmul(&self, other: &Tensor) -> Tensor {
         let a = &*self.autocast(Operations::MatMul);
         if let Some(weight) = other.quantized_source().filter(|_| a.dtype() != DType::F64) {
-            return operation("matmul", &[a, weight], || linear(a, weight, heavy::float_type(a)));
+            return operation("matmul", &[a, weight], || linear::<true>(a, weight, heavy::float_type(a)));
         }
         let b = &*other.autocast(Operations::MatMul);
-        if IS_BATCH_INVARIANT.get()
+        if let Some(linear) = BATCH_INVARIANT.get()
             && b.rank() == 2
             && b.is_transposed()
             && [a, b].iter().all(|x| x.dtype().widened() == DType::F32)
@@ -44,7 +44,7 @@ impl Tensor {
             return self.matmul(other) + &*bias.autocast(Operations::MatMul);
         }
         let [a, b, bias] = [self, other, bias].map(|x| x.autocast(Operations::MatMul));
-        if !a.dtype().is_half() || a.dtype() != b.dtype() || IS_BATCH_INVARIANT.get() {
+        if !a.dtype().is_half() || a.dtype() != b.dtype() || BATCH_INVARIANT.get().is_some() {
             return a.matmul(&b) + &*bias;
         }
         let dtype = || promote(a.dtype(), bias.dtype());
@@ -52,15 +52,20 @@ impl Tensor {
     }
 }
 
+/// Runs `work` with products whose rows do not depend on the batch around them.
+pub(crate) fn batch_invariant<R>(work: impl FnOnce() -> R) -> R {
+    BATCH_INVARIANT.during(Some(linear::<false>), work)
+}
+
 /// `x · weightᵀ`, as elements of `dtype`.
-fn linear(x: &Tensor, weight: &Tensor, dtype: DType) -> Result<Tensor> {
+fn linear<const IS_QUANTIZED: bool>(x: &Tensor, weight: &Tensor, dtype: DType) -> Result<Tensor> {
     let shape = x.ty()?.shape.clone();
     let Some((inputs, outer)) = shape.split_last() else {
         return Err(error!(Shape, "both operands need an axis; scale with `*`"));
     };
     let rows = if x.dtype() == weight.dtype() && !x.is_quantized() { x.clone() } else { x.cast(DType::F32) };
     let rows = rows.reshaped([crate::shape::product(outer), inputs.clone()])?;
-    let product = heavy::apply(Linear { is_quantized: weight.is_quantized() }, DType::F32, &[&rows, weight])?;
+    let product = heavy::apply(Linear::<IS_QUANTIZED>, DType::F32, &[&rows, weight])?;
     Ok(product.reshaped(outer.iter().chain(&weight.ty()?.shape[..1]).cloned())?.cast(dtype))
 }
 

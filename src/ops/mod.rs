@@ -66,6 +66,7 @@ pub(crate) use index::positions;
 pub use join::{concat, stack};
 pub(crate) use loss::{IGNORED, mean_of_counted};
 pub use loss::{cross_entropy, cross_entropy_per_item, mse_loss};
+pub(crate) use matmul::batch_invariant;
 pub(crate) use norm::normalize_batch;
 pub use norm::{batch_norm, group_norm, layer_norm, rms_norm};
 pub use operand::Operand;

@@ -3,20 +3,23 @@
 use super::Side;
 use crate::backend::allows_tf32;
 use crate::dtype::DType;
-use crate::error::Operation;
+use crate::error::{Operation, Result};
 use crate::tensor::{Tensor, watch};
 use crate::thread::{Name, Part};
 use std::borrow::Cow;
 use std::cell::Cell;
 
 pub(crate) const SCOPE: Part<Cell<Option<Policy>>> = Part::new(Name::Precision);
-/// Whether each row of a product with a weight must get the bits that it would get alone.
-pub(crate) const IS_BATCH_INVARIANT: Part<Cell<bool>> = Part::new(Name::BatchInvariance);
+/// Set while each row of a product with a weight must get the bits that it would get alone. It holds that product, so that only
+/// programs which set it link the kernels.
+pub(super) const BATCH_INVARIANT: Part<Cell<Option<Linear>>> = Part::new(Name::BatchInvariance);
+
+type Linear = fn(&Tensor, &Tensor, DType) -> Result<Tensor>;
 
 /// What a cache key has of both, and of the leave to use TF32.
 #[inline]
 pub(crate) fn scope_word() -> u64 {
-    let flags = u64::from(IS_BATCH_INVARIANT.get()) << 61 | u64::from(allows_tf32()) << 60;
+    let flags = u64::from(BATCH_INVARIANT.get().is_some()) << 61 | u64::from(allows_tf32()) << 60;
     SCOPE.get().map_or(0, |policy| policy.word() | 1 << 62) | flags
 }
 

@@ -77,29 +77,29 @@ impl Tensor {
     /// [`slice`](Self::slice), it is an error if they are not all there.
     #[track_caller]
     pub fn narrow(&self, axis: impl Axis, start: impl Into<Dim>, len: impl Into<Dim>) -> Tensor {
-        operation("narrow", &[self], || {
-            let ((axis, size), given, len) = (self.axis(axis)?, start.into().size()?, len.into().size()?);
-            let start = position(&given, &size);
-            let fits = at_most(&Size::ZERO, &start) && at_most(&Size::ZERO, &len) && at_most(&(&start + &len), &size);
-            ensure!(
-                fits,
-                Shape,
-                "{len} elements from position {given} do not fit in axis {axis}, whose size is {size}"
-            );
-            self.part(axis, start, len)
-        })
+        operation("narrow", &[self], || self.narrowed(axis.index(), start.into(), len.into()))
+    }
+
+    fn narrowed(&self, axis: i64, start: Dim, len: Dim) -> Result<Tensor> {
+        let ((axis, size), given, len) = (self.axis(axis)?, start.size()?, len.size()?);
+        let start = position(&given, &size);
+        let fits = at_most(&Size::ZERO, &start) && at_most(&Size::ZERO, &len) && at_most(&(&start + &len), &size);
+        ensure!(fits, Shape, "{len} elements from position {given} do not fit in axis {axis}, whose size is {size}");
+        self.part(axis, start, len)
     }
 
     /// The elements at one position of an axis, without that axis. A negative position counts from the end.
     #[track_caller]
     pub fn select(&self, axis: impl Axis, index: impl Into<Dim>) -> Tensor {
-        operation("select", &[self], || {
-            let ((axis, size), given) = (self.axis(axis)?, index.into().size()?);
-            let index = position(&given, &size);
-            let inside = at_most(&Size::ZERO, &index) && at_most(&(&index + 1), &size);
-            ensure!(inside, Index, "index {given} is out of range for axis {axis} of size {size}");
-            Ok(self.part(axis, index, Size::ONE)?.squeeze(axis))
-        })
+        operation("select", &[self], || self.selected(axis.index(), index.into()))
+    }
+
+    fn selected(&self, axis: i64, index: Dim) -> Result<Tensor> {
+        let ((axis, size), given) = (self.axis(axis)?, index.size()?);
+        let index = position(&given, &size);
+        let inside = at_most(&Size::ZERO, &index) && at_most(&(&index + 1), &size);
+        ensure!(inside, Index, "index {given} is out of range for axis {axis} of size {size}");
+        Ok(self.part(axis, index, Size::ONE)?.squeeze(axis))
     }
 
     /// A range of an axis. As in Python, a negative bound counts from the end, and one past an end stops there.

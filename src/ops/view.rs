@@ -39,15 +39,17 @@ impl Tensor {
     /// Merges the axes from `first` to `last`, both included, into one.
     #[track_caller]
     pub fn flatten(&self, first: impl Axis, last: impl Axis) -> Tensor {
-        operation("flatten", &[self], || {
-            let mut shape = self.ty()?.shape.clone();
-            shape.resize(shape.len().max(1), Size::ONE);
-            let (first, last) = (resolve_axis(first.index(), shape.len())?, resolve_axis(last.index(), shape.len())?);
-            ensure!(first <= last, Shape, "the first axis, {first}, comes after the last, {last}");
-            shape[first] = product(&shape[first..=last]);
-            shape.drain(first + 1..=last);
-            self.reshaped(shape)
-        })
+        operation("flatten", &[self], || self.flattened(first.index(), last.index()))
+    }
+
+    fn flattened(&self, first: i64, last: i64) -> Result<Tensor> {
+        let mut shape = self.ty()?.shape.clone();
+        shape.resize(shape.len().max(1), Size::ONE);
+        let (first, last) = (resolve_axis(first, shape.len())?, resolve_axis(last, shape.len())?);
+        ensure!(first <= last, Shape, "the first axis, {first}, comes after the last, {last}");
+        shape[first] = product(&shape[first..=last]);
+        shape.drain(first + 1..=last);
+        self.reshaped(shape)
     }
 
     /// Splits an axis into several of these sizes, of which one may be -1.
@@ -81,14 +83,16 @@ impl Tensor {
     /// Removes one axis or several. Each must have size 1.
     #[track_caller]
     pub fn squeeze(&self, axes: impl Axes) -> Tensor {
-        operation("squeeze", &[self], || {
-            let shape = &self.ty()?.shape;
-            let axes = resolve_axes(&axes.indices(), shape.len())?;
-            for &axis in &axes {
-                ensure!(equal(&shape[axis], &Size::ONE), Shape, "axis {axis} has size {}, not 1", shape[axis]);
-            }
-            self.reshaped((0..shape.len()).filter(|axis| !axes.contains(axis)).map(|axis| shape[axis].clone()))
-        })
+        operation("squeeze", &[self], || self.squeezed(&axes.indices()))
+    }
+
+    fn squeezed(&self, axes: &[i64]) -> Result<Tensor> {
+        let shape = &self.ty()?.shape;
+        let axes = resolve_axes(axes, shape.len())?;
+        for &axis in &axes {
+            ensure!(equal(&shape[axis], &Size::ONE), Shape, "axis {axis} has size {}, not 1", shape[axis]);
+        }
+        self.reshaped((0..shape.len()).filter(|axis| !axes.contains(axis)).map(|axis| shape[axis].clone()))
     }
 
     /// Reorders the axes: axis `i` of the result is axis `axes[i]` of this tensor.
@@ -100,12 +104,14 @@ impl Tensor {
     /// Swaps two axes.
     #[track_caller]
     pub fn transpose(&self, a: impl Axis, b: impl Axis) -> Tensor {
-        operation("transpose", &[self], || {
-            let mut axes: AxisList = (0..self.ty()?.rank()).collect();
-            let (a, b) = (resolve_axis(a.index(), axes.len())?, resolve_axis(b.index(), axes.len())?);
-            axes.swap(a, b);
-            if a == b { Ok(self.clone()) } else { apply(Op::Permute(axes), &[self]) }
-        })
+        operation("transpose", &[self], || self.transposed(a.index(), b.index()))
+    }
+
+    fn transposed(&self, a: i64, b: i64) -> Result<Tensor> {
+        let mut axes: AxisList = (0..self.ty()?.rank()).collect();
+        let (a, b) = (resolve_axis(a, axes.len())?, resolve_axis(b, axes.len())?);
+        axes.swap(a, b);
+        if a == b { Ok(self.clone()) } else { apply(Op::Permute(axes), &[self]) }
     }
 
     /// Swaps the last two axes.

@@ -14,7 +14,7 @@ use std::sync::Arc;
 pub(crate) struct Dequantize;
 
 impl Signature for Dequantize {
-    host_kernels!(DEQUANTIZE);
+    host_kernels!(&DEQUANTIZE);
 
     fn name(&self) -> &'static str {
         "dequantize"

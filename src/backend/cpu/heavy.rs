@@ -52,10 +52,8 @@ families! {
         ("resample", SINGLE, |c| plain(resample::Resample::new(c.level, c.axis(), c.inputs, c.outputs[0], false))),
         ("resample_gradient", SINGLE, |c| plain(resample::Resample::new(c.level, c.axis(), c.inputs, c.outputs[0], true))),
     ];
-    LINEAR: [
-        ("linear", MIXED, |c| plain(linear::Linear::new(c.level, c.inputs))),
-        ("quantized_linear", SINGLE, |c| plain(quantized::Product::new(c.level, c.inputs))),
-    ];
+    LINEAR: [("linear", MIXED, |c| plain(linear::Linear::new(c.level, c.inputs)))];
+    QUANTIZED_LINEAR: [("quantized_linear", SINGLE, |c| plain(quantized::Product::new(c.level, c.inputs)))];
     #[cfg_attr(not(feature = "onnx"), expect(dead_code))]
     INTEGER_PRODUCT: [
         ("integer_matmul", SINGLE, |c| Launch::Packing(Arc::new(quantized::ByteProduct::new(c.level, c.inputs)))),
@@ -90,9 +88,10 @@ families! {
 
 /// The part of a signature that names its [`Family`].
 macro_rules! host_kernels {
-    ($family:ident) => {
+    ($family:expr) => {
         fn host_kernels(&self) -> Option<&'static dyn std::any::Any> {
-            Some(&$crate::backend::host::$family)
+            use $crate::backend::host::*;
+            Some($family)
         }
     };
 }

@@ -10,7 +10,7 @@ use crate::cell::Return;
 use crate::cell::state::in_transaction;
 use crate::error::{Origin, Result, ensure, error};
 use crate::ir::{Type, sized};
-use crate::ops::precision::IS_BATCH_INVARIANT;
+use crate::ops::batch_invariant;
 use crate::tensor::{Tensor, operation};
 use crate::{DType, Device, Parameter};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -186,7 +186,7 @@ impl PagedCache {
         let batch = origin.run(|| self.batch(inputs));
         let outcome = batch.and_then(|batch| {
             let before = Vec::from_iter(self.pools.iter().map(Parameter::version));
-            let output = IS_BATCH_INVARIANT.during(true, || model(&batch)).into_result()?;
+            let output = batch_invariant(|| model(&batch)).into_result()?;
             output
                 .parts()
                 .iter()

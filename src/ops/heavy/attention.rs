@@ -63,7 +63,7 @@ impl Attention {
 }
 
 impl Signature for Attention {
-    host_kernels!(ATTENTION);
+    host_kernels!(&ATTENTION);
     sizeless!();
 
     fn name(&self) -> &'static str {
@@ -151,7 +151,7 @@ impl Definition for Attention {
 pub(crate) struct AttentionGradient(pub Attention);
 
 impl Signature for AttentionGradient {
-    host_kernels!(ATTENTION);
+    host_kernels!(&ATTENTION);
     sizeless!();
 
     fn name(&self) -> &'static str {

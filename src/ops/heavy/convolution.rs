@@ -55,7 +55,7 @@ fn multiplications(outputs: &AxisList, weights: &AxisList) -> u64 {
 }
 
 impl Signature for Conv {
-    host_kernels!(CONVOLUTION);
+    host_kernels!(&CONVOLUTION);
 
     fn name(&self) -> &'static str {
         "conv"
@@ -112,7 +112,7 @@ impl Definition for Conv {
 }
 
 impl Signature for ConvInputGradient {
-    host_kernels!(CONVOLUTION);
+    host_kernels!(&CONVOLUTION);
 
     fn name(&self) -> &'static str {
         "conv_input_gradient"
@@ -172,7 +172,7 @@ impl Definition for ConvInputGradient {
 }
 
 impl Signature for ConvWeightGradient {
-    host_kernels!(CONVOLUTION);
+    host_kernels!(&CONVOLUTION);
 
     fn name(&self) -> &'static str {
         "conv_weight_gradient"

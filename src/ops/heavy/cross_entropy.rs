@@ -13,7 +13,7 @@ use crate::tensor::heavy::{Batch, Definition, GradientStep, Gradients};
 pub(crate) struct CrossEntropy;
 
 impl Signature for CrossEntropy {
-    host_kernels!(CROSS_ENTROPY);
+    host_kernels!(&CROSS_ENTROPY);
     sizeless!();
 
     fn name(&self) -> &'static str {
@@ -59,7 +59,7 @@ impl Definition for CrossEntropy {
 pub(crate) struct CrossEntropyGradient;
 
 impl Signature for CrossEntropyGradient {
-    host_kernels!(CROSS_ENTROPY);
+    host_kernels!(&CROSS_ENTROPY);
     sizeless!();
 
     fn name(&self) -> &'static str {

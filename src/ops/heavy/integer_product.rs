@@ -18,7 +18,7 @@ pub(crate) const MAX_EXACT_TERMS: usize = 256;
 pub(crate) struct IntegerProduct;
 
 impl Signature for IntegerProduct {
-    host_kernels!(INTEGER_PRODUCT);
+    host_kernels!(&INTEGER_PRODUCT);
     sizeless!();
 
     fn name(&self) -> &'static str {

@@ -14,16 +14,14 @@ use crate::tensor::heavy::{Batch, Definition, GradientStep, Gradients};
 /// `[rows, inputs]`, of `f32` or the weight's own floats, by the transpose of `[outputs, inputs]`, to `f32`. Beside a quantised weight, each 32 elements of a row are
 /// first rounded to integers from -127 to 127 times a scale.
 #[derive(Clone, Copy)]
-pub(crate) struct Linear {
-    pub is_quantized: bool,
-}
+pub(crate) struct Linear<const IS_QUANTIZED: bool>;
 
-impl Signature for Linear {
-    host_kernels!(LINEAR);
+impl<const IS_QUANTIZED: bool> Signature for Linear<IS_QUANTIZED> {
+    host_kernels!(if IS_QUANTIZED { &QUANTIZED_LINEAR } else { &LINEAR });
     sizeless!();
 
     fn name(&self) -> &'static str {
-        if self.is_quantized { "quantized_linear" } else { "linear" }
+        if IS_QUANTIZED { "quantized_linear" } else { "linear" }
     }
 
     fn attributes(&self) -> Attributes {
@@ -42,7 +40,7 @@ impl Signature for Linear {
         );
         ensure!(
             (x.dtype == DType::F32 || x.dtype.is_half() && x.dtype == weight.dtype)
-                && weight.dtype.is_quantized() == self.is_quantized,
+                && weight.dtype.is_quantized() == IS_QUANTIZED,
             DType,
             "it is not defined for {x} and {weight}"
         );
@@ -62,10 +60,10 @@ impl Signature for Linear {
     }
 }
 
-impl Definition for Linear {
+impl<const IS_QUANTIZED: bool> Definition for Linear<IS_QUANTIZED> {
     /// Every back end has a kernel for a quantised weight.
     fn decompose(&self, operands: &[Tensor]) -> Result<Option<Vec<Tensor>>> {
-        (!self.is_quantized)
+        (!IS_QUANTIZED)
             .then(|| Ok(vec![apply(super::Product, DType::F32, &[&operands[0], &operands[1].t()])?]))
             .transpose()
     }

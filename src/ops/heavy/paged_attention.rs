@@ -27,7 +27,7 @@ pub(crate) struct PagedAttention {
 }
 
 impl Signature for PagedAttention {
-    host_kernels!(PAGED_ATTENTION);
+    host_kernels!(&PAGED_ATTENTION);
     sizeless!();
 
     fn name(&self) -> &'static str {

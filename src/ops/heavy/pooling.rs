@@ -37,7 +37,7 @@ impl Pool {
 }
 
 impl Signature for Pool {
-    host_kernels!(POOLING);
+    host_kernels!(&POOLING);
 
     fn name(&self) -> &'static str {
         if self.is_max { "max_pool" } else { "sum_pool" }
@@ -98,7 +98,7 @@ impl Definition for Pool {
 }
 
 impl Signature for PoolGradient {
-    host_kernels!(POOLING);
+    host_kernels!(&POOLING);
 
     fn name(&self) -> &'static str {
         if self.0.is_max { "max_pool_gradient" } else { "sum_pool_gradient" }

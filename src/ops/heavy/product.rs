@@ -15,7 +15,7 @@ use crate::tensor::heavy::{Batch, Definition, GradientStep, Gradients};
 pub(crate) struct Product;
 
 impl Signature for Product {
-    host_kernels!(PRODUCT);
+    host_kernels!(&PRODUCT);
     sizeless!();
 
     fn name(&self) -> &'static str {

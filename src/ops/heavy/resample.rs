@@ -22,7 +22,7 @@ pub(crate) struct Resample {
 }
 
 impl Signature for Resample {
-    host_kernels!(RESAMPLE);
+    host_kernels!(&RESAMPLE);
     sizeless!();
 
     fn name(&self) -> &'static str {
@@ -81,7 +81,7 @@ impl Definition for Resample {
 struct ResampleGradient(Resample, Sizes);
 
 impl Signature for ResampleGradient {
-    host_kernels!(RESAMPLE);
+    host_kernels!(&RESAMPLE);
 
     fn name(&self) -> &'static str {
         "resample_gradient"

@@ -18,7 +18,7 @@ pub(crate) struct Rotate {
 }
 
 impl Signature for Rotate {
-    host_kernels!(ROTATE);
+    host_kernels!(&ROTATE);
     sizeless!();
 
     fn name(&self) -> &'static str {

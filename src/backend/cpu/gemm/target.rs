@@ -2,7 +2,7 @@
 
 use super::ahead::LINE;
 use super::matrix::{Matrix, blocks};
-use crate::backend::cpu::simd::{Vector, prefetch};
+use crate::backend::cpu::simd::{Vector, enter, prefetch};
 use pulp::Simd;
 
 /// Where sums go, and what happens to them on the way.
@@ -61,6 +61,27 @@ impl Target {
                 self.skip(0, lanes.start).store(simd, [[Vector::load(simd, sums.add(lanes.start))]], lanes.len())
             };
         }
+    }
+
+    /// As [`Self::store`], with one copy of the code for any number of rows.
+    #[inline(never)]
+    pub(super) unsafe fn store_rows<S: Simd, const VECTORS: usize>(
+        &self,
+        simd: S,
+        sums: &[[Vector<S>; VECTORS]],
+        last: usize,
+    ) {
+        let target = *self;
+        enter(
+            simd,
+            #[inline(always)]
+            move || {
+                for (row, sums) in sums.iter().enumerate() {
+                    // SAFETY: the caller's promise.
+                    unsafe { target.skip(row, 0).store(simd, [*sums], last) };
+                }
+            },
+        )
     }
 
     /// Finishes and stores `sums`, whose last vector holds `last` columns.

@@ -33,6 +33,8 @@ pub(crate) fn panel_width(level: Level) -> usize {
 
 /// An element of `b`, as tiles multiply by it. The functions need an instruction set that has been [entered](Self::enter).
 pub(crate) trait Factor: Copy {
+    const IS_F32: bool = false;
+
     /// # Safety
     /// A whole vector is readable.
     unsafe fn factors<S: Simd>(simd: S, from: *const Self) -> Vector<S>;
@@ -51,6 +53,8 @@ pub(crate) trait Factor: Copy {
 }
 
 impl<T: Float> Factor for T {
+    const IS_F32: bool = size_of::<T>() == 4;
+
     #[inline(always)]
     unsafe fn factors<S: Simd>(simd: S, from: *const Self) -> Vector<S> {
         // SAFETY: the caller's promise.
@@ -207,7 +211,13 @@ unsafe fn tiles<S: Simd, T: Factor, const ROWS: usize, const VECTORS: usize>(str
             move || {
                 for _ in 0..count {
                     let sums = strip.sum::<S, T, ROWS, VECTORS>(simd);
-                    strip.target.store(simd, sums, strip.columns - (VECTORS - 1) * S::F32_LANES);
+                    let last = strip.columns - (VECTORS - 1) * S::F32_LANES;
+                    // The epilogue is most of a tile's code, so only the tiles that matter most have a copy each.
+                    if const { T::IS_F32 && !(cfg!(target_arch = "x86_64") && S::F32_LANES == 4) } {
+                        strip.target.store(simd, sums, last);
+                    } else {
+                        strip.target.store_rows(simd, &{ sums }, last);
+                    }
                     strip.a = strip.tile_step.map_or(strip.a.skip(ROWS, 0), |step| strip.a.shifted(step as isize));
                     strip.target = strip.target.skip(ROWS, 0);
                 }

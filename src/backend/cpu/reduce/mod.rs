@@ -87,6 +87,10 @@ fn push_stages(
             return len(&groups);
         };
         let sizes = [len(&groups[..index]), groups[index].len, len(&groups[index + 1..])];
+        if !Stage::takes_half(reduction, sizes[2]) {
+            chain.cast(level, dtype, dtype.widened(), len(&groups));
+            dtype = dtype.widened();
+        }
         let stage = Stage::new(level, reduction, dtype, sizes);
         groups[index].len = stage.blocks;
         dtype = dtype.widened();

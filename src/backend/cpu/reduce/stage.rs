@@ -34,8 +34,14 @@ pub(super) struct Stage {
 }
 
 impl Stage {
+    /// Whether it reads half precision, where `inner` elements lie between those that it folds.
+    pub fn takes_half(reduction: Reduction, inner: usize) -> bool {
+        inner == 1 || reduction == Reduction::Sum
+    }
+
     /// `len` may be 0 only if `inner` is 1.
     pub fn new(level: Level, reduction: Reduction, dtype: DType, [outer, len, inner]: [usize; 3]) -> Self {
+        assert!(!dtype.is_half() || Self::takes_half(reduction, inner));
         let blocks = len.div_ceil(if inner == 1 { ROW_BLOCK } else { COLUMN_BLOCK }).max(1);
         Self { level, reduction, dtype, outer, len, inner, blocks }
     }
@@ -81,10 +87,10 @@ impl Stage {
             unsafe {
                 match self.reduction {
                     _ if self.dtype.widened() != DType::F32 => self.fold_plainly(panel),
-                    Reduction::Sum => panel.fold::<Sum>(self.level, self.dtype),
-                    Reduction::Prod => panel.fold::<Product>(self.level, self.dtype),
-                    Reduction::Max => panel.fold::<Max>(self.level, self.dtype),
-                    Reduction::Min => panel.fold::<Min>(self.level, self.dtype),
+                    Reduction::Sum => with_float!(self.dtype, T => panel.fold::<Sum, T>(self.level)),
+                    Reduction::Prod => panel.fold::<Product, f32>(self.level),
+                    Reduction::Max => panel.fold::<Max, f32>(self.level),
+                    Reduction::Min => panel.fold::<Min, f32>(self.level),
                 }
             }
         }
@@ -138,9 +144,9 @@ struct Panel {
 }
 
 impl Panel {
-    unsafe fn fold<F: Fold>(self, level: Level, dtype: DType) {
-        // SAFETY: the caller's promise that the panel is valid and holds `dtype`.
-        unsafe { with_float!(dtype, T => vectorize!(level, |simd| self.fold_vectors::<F, T, _>(simd))) }
+    unsafe fn fold<F: Fold, T: Float>(self, level: Level) {
+        // SAFETY: the caller's promise that the panel is valid and holds `T`.
+        unsafe { vectorize!(level, |simd| self.fold_vectors::<F, T, _>(simd)) }
     }
 
     #[inline(always)]

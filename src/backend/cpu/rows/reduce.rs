@@ -11,17 +11,17 @@ use std::slice::from_raw_parts;
 
 /// Writes one element a row, of the type `result`. Rows without columns give 0, or 1 for a product.
 pub(crate) fn reduce(reduction: Reduction, dtype: DType, result: DType) -> RowLoop {
-    fn floats<A: Float, B: Float>(reduction: Reduction) -> RowLoop {
+    fn floats<T: Float, const WIDENS: bool>(reduction: Reduction) -> RowLoop {
         match reduction {
-            Reduction::Sum => reduce_floats::<Sum, A, B>,
-            Reduction::Prod => reduce_floats::<Product, A, B>,
-            Reduction::Max => reduce_floats::<Max, A, B>,
-            Reduction::Min => reduce_floats::<Min, A, B>,
+            Reduction::Sum => reduce_floats::<Sum, T, WIDENS>,
+            Reduction::Prod => reduce_floats::<Product, T, WIDENS>,
+            Reduction::Max => reduce_floats::<Max, T, WIDENS>,
+            Reduction::Min => reduce_floats::<Min, T, WIDENS>,
         }
     }
     match (reduction, dtype) {
-        _ if result == DType::F32 => with_float!(dtype, T => floats::<T, f32>(reduction)),
-        _ if result.is_half() => with_float!(dtype, T => floats::<T, T>(reduction)),
+        _ if result == DType::F32 => with_float!(dtype, T => floats::<T, true>(reduction)),
+        _ if result.is_half() => with_float!(dtype, T => floats::<T, false>(reduction)),
         (Reduction::Sum, _) => with_element!(dtype, T => accumulate::<T, false>),
         (Reduction::Prod, _) => with_element!(dtype, T => accumulate::<T, true>),
         (Reduction::Max, _) => with_element!(dtype, T => extremes::<T, true>),
@@ -42,7 +42,7 @@ pub(crate) fn expand(dtype: DType) -> RowLoop {
     }
 }
 
-unsafe fn reduce_floats<F: Fold, A: Float, B: Float>(
+unsafe fn reduce_floats<F: Fold, T: Float, const WIDENS: bool>(
     level: Level,
     &[out, _]: &[Address; 2],
     &[input, ..]: &[Address; 3],
@@ -51,24 +51,30 @@ unsafe fn reduce_floats<F: Fold, A: Float, B: Float>(
     _: f32,
 ) {
     // SAFETY: the contract of `RowLoop`.
-    unsafe { vectorize!(level, |simd| fold_rows::<F, A, B, _>(simd, out.cast(), input.cast(), rows, columns)) }
+    unsafe { fold_rows::<F, T>(level, out, WIDENS, input.cast(), rows, columns) }
 }
 
-#[inline(always)]
-unsafe fn fold_rows<F: Fold, A: Float, B: Float, S: Simd>(
-    simd: S,
-    out: *mut B,
-    input: *const A,
+/// The results are `f32` if it `widens`, and otherwise `T`.
+#[inline(never)]
+unsafe fn fold_rows<F: Fold, T: Float>(
+    level: Level,
+    out: Address,
+    widens: bool,
+    input: *const T,
     rows: usize,
     columns: usize,
 ) {
-    for row in 0..rows {
-        // SAFETY: the row is within the tile.
-        unsafe {
+    // SAFETY: the rows are within the tile.
+    vectorize!(level, |simd| unsafe {
+        for row in 0..rows {
             let total = fold_spans!(F, simd, columns, |span| span.load(input.add(row * columns)));
-            out.add(row).write(B::narrow(total));
+            if widens {
+                out.cast::<f32>().add(row).write(total)
+            } else {
+                out.cast::<T>().add(row).write(T::narrow(total))
+            }
         }
-    }
+    })
 }
 
 /// Writes a function of each row of the input.
