@@ -34,7 +34,7 @@ def operand(value: Any) -> str:
 
 def node(kind: str, *operands: Any, results: int = 1, **settings: Any) -> str:
     names = [f"{kind}{len(nodes)}.{at}" for at in range(results)]
-    nodes.append(helper.make_node(kind, [operand(own) for own in operands], names, **settings))
+    nodes.append(helper.make_node(kind, [operand(given) for given in operands], names, **settings))
     outputs.extend(names)
     return names[0]
 
@@ -189,5 +189,5 @@ bad = {
     "outside": external(location="../mlp.ckpt"),
     "beyond": external(location="settings.data", offset="99999", length="16"),
 }
-for name, own in bad.items():
-    (folder / f"{name}.onnx").write_bytes(own.SerializeToString())
+for name, refused in bad.items():
+    (folder / f"{name}.onnx").write_bytes(refused.SerializeToString())

@@ -50,7 +50,7 @@ def layer_case(name, inputs, layer, function=None, names=None):
 
 
 def flat(*tensors):
-    return torch.cat([own.flatten().double() for own in tensors])
+    return torch.cat([tensor.flatten().double() for tensor in tensors])
 
 
 def assigned(x, value):

@@ -74,7 +74,7 @@ fn every_type_and_empty_tensors_travel() {
     on_ranks(&[3], |rank, _| {
         use DType::*;
         for dtype in
-            [F64, F32, F16, BF16, I8, I16, I32, I64, U8, U16, U32, U64].into_iter().filter(|&own| supports(own))
+            [F64, F32, F16, BF16, I8, I16, I32, I64, U8, U16, U32, U64].into_iter().filter(|&dtype| supports(dtype))
         {
             let x = integers(&[100, rank as i64]).cast(dtype);
             let (sum, wraps) = (all_reduce(&x, ReduceOp::Sum), dtype.size() == 1);

@@ -50,17 +50,17 @@ pub fn assert_losses(whole: &impl Construct<(Tensor, Tensor)>, step: impl FnMut(
 }
 
 pub fn elements(cell: &impl Cell) -> usize {
-    cell.get_parameters().iter().map(|own| own.value().numel().get()).sum()
+    cell.get_parameters().iter().map(|parameter| parameter.value().numel().get()).sum()
 }
 
 #[test]
 fn a_group_exchanges_only_among_its_ranks() {
     on_ranks(&[4], |rank, _| {
-        let (mesh, own) = (Mesh::new([("rows", 2), ("columns", 2)])?, floats(&[rank as f32]));
+        let (mesh, mine) = (Mesh::new([("rows", 2), ("columns", 2)])?, floats(&[rank as f32]));
         let (row, column) = ((rank / 2 * 2) as f64, (rank % 2) as f64);
-        assert_values(&mesh.group("columns")?.all_gather(&own), &[row, row + 1.0]);
-        assert_values(&mesh.group("rows")?.all_reduce(&own, distributed::ReduceOp::Sum), &[2.0 * column + 2.0]);
-        assert_values(&mesh.group("rows")?.broadcast(&own, 1), &[column + 2.0]);
+        assert_values(&mesh.group("columns")?.all_gather(&mine), &[row, row + 1.0]);
+        assert_values(&mesh.group("rows")?.all_reduce(&mine, distributed::ReduceOp::Sum), &[2.0 * column + 2.0]);
+        assert_values(&mesh.group("rows")?.broadcast(&mine, 1), &[column + 2.0]);
         assert_error(&Mesh::new([("rows", 3)])?.group("rows").unwrap_err(), ErrorKind::Distributed, "the job has 4");
         Ok(())
     });
@@ -85,8 +85,8 @@ fn data_tensor_and_optimizer_parallelism_combine() {
         let opt = adam(split.trainable_params()).sharded_among(data);
         let all = DataParallel::among(data, &(&split, &opt))?;
         assert_losses(&whole, |step| {
-            let own = share(step, data).into();
-            let (loss, gradients) = all.value_and_grad(&split, share(step, data)[0].dim(0), || split.call(&own))?;
+            let batch = share(step, data).into();
+            let (loss, gradients) = all.value_and_grad(&split, share(step, data)[0].dim(0), || split.call(&batch))?;
             opt.step(&gradients.clip_by_global_norm(1)).map(|()| loss)
         })?;
         // Half of the weights, and a quarter of both moments.

@@ -107,9 +107,9 @@ fn train(
 
 #[track_caller]
 pub fn assert_same(cell: &impl Cell, expected: &impl Cell) {
-    let (own, expected) = (io::Weights::of(cell).tensors, io::Weights::of(expected).tensors);
-    assert!(own.keys().eq(expected.keys()));
-    own.iter().for_each(|(name, own)| assert_close(own, &expected[name], TOLERANCE, name));
+    let (weights, expected) = (io::Weights::of(cell).tensors, io::Weights::of(expected).tensors);
+    assert!(weights.keys().eq(expected.keys()));
+    weights.iter().for_each(|(name, tensor)| assert_close(tensor, &expected[name], TOLERANCE, name));
 }
 
 fn assert_trains_as_one<O: Optimizer>(is_split: bool, bucket: usize, optimizer: impl Fn(&Net, bool) -> O) -> Result<O> {
@@ -279,8 +279,8 @@ fn losses_that_are_not_means_of_items_match_one_process() {
             one.fit(1, &dataset().batch(BATCH), &dataset().batch(ITEMS), &mut [])?;
             assert_same(all.optimizer(), one.optimizer());
             for name in ["loss", "eval_loss"] {
-                let [own, expected] = [&all, &one].map(|model| floats(model.history().get(name).unwrap()));
-                assert_close(&own, &expected, TOLERANCE, name);
+                let [actual, expected] = [&all, &one].map(|model| floats(model.history().get(name).unwrap()));
+                assert_close(&actual, &expected, TOLERANCE, name);
             }
         }
         Ok(())
@@ -349,8 +349,8 @@ fn a_model_trains_evaluates_stops_and_resumes_as_one() {
         one.fit(EPOCHS, &dataset().batch(BATCH), &dataset().batch(BATCH), &mut [])?;
         assert_same(all.optimizer(), one.optimizer());
         for name in ["loss", "eval_loss", "eval_accuracy"] {
-            let [own, expected] = [&all, &one].map(|model| floats(model.history().get(name).unwrap()));
-            assert_close(&own, &expected, TOLERANCE, name);
+            let [actual, expected] = [&all, &one].map(|model| floats(model.history().get(name).unwrap()));
+            assert_close(&actual, &expected, TOLERANCE, name);
         }
         Ok(())
     });

@@ -64,7 +64,7 @@ impl Dice {
     }
 
     fn amounts(&self) -> Vec<(i64, i64)> {
-        self.list(|own| (own.signed(), own.signed()))
+        self.list(|draw| (draw.signed(), draw.signed()))
     }
 
     fn pair(&self) -> (usize, usize) {
@@ -90,9 +90,11 @@ impl Dice {
     }
 
     fn init(&self) -> Init {
-        let (own, sigma) = (self.number(), self.number());
-        let fanned = [Init::XavierNormal(own), Init::VarianceScaling(own, nn::Fan::Out), Init::Orthogonal(own)];
-        self.pick(&[&fanned[..], &[Init::Identity, Init::Uniform(own), Init::Sparse { sparsity: own, sigma }]].concat())
+        let (gain, sigma) = (self.number(), self.number());
+        let fanned = [Init::XavierNormal(gain), Init::VarianceScaling(gain, nn::Fan::Out), Init::Orthogonal(gain)];
+        self.pick(
+            &[&fanned[..], &[Init::Identity, Init::Uniform(gain), Init::Sparse { sparsity: gain, sigma }]].concat(),
+        )
     }
 
     /// Three tensors whose shapes often fit together.
@@ -252,15 +254,15 @@ const OPERATIONS: &[Case] = cases! { |a, b, c, d|
     nn::Batch::new(b).with_positions(c).layer(d.size()).attend(a, a, a, &AttentionOptions::new()); nn::Batch::new(b).last_positions(a);
     optim::Schedule::cosine(d.size(), d.number()).warmup(d.size()).factor(a);
 
-    COOTensor::new(&b.cast(DType::I64), c, d.shape()).map(|own| own.coalesce().t().matmul(a));
-    COOTensor::from_dense(a).map(|own| own.with_values(b).to_csr().to_dense());
-    CSRTensor::new(&integers(&[0, d.signed(), 2]), &integers(&[d.signed(), 0]), a, (2, d.size())).map(|own| own.to_coo().to_dense());
-    CSRTensor::from_dense(a).map(|own| own.matmul(b)); RowTensor::new(&b.cast(DType::I64), a, d.shape()).map(|own| own.to_dense());
+    COOTensor::new(&b.cast(DType::I64), c, d.shape()).map(|matrix| matrix.coalesce().t().matmul(a));
+    COOTensor::from_dense(a).map(|matrix| matrix.with_values(b).to_csr().to_dense());
+    CSRTensor::new(&integers(&[0, d.signed(), 2]), &integers(&[d.signed(), 0]), a, (2, d.size())).map(|matrix| matrix.to_coo().to_dense());
+    CSRTensor::from_dense(a).map(|sparse| sparse.matmul(b)); RowTensor::new(&b.cast(DType::I64), a, d.shape()).map(|sparse| sparse.to_dense());
 
     cond(a, || b.clone(), || c.clone()); scan(a.clone(), b, |sum, x| (sum + &x, x)).1; vmap(&(a.clone(), b.clone()), |(x, y)| x * y);
     while_loop(a.clone(), |_| b.ne(b) & false, |x| x + c); bprop(a, Tensor::sin, |_, y, _| y.sum(0)); recompute(|| a.matmul(b));
     grad(a, |x| x * b); jacrev(a, |x| x * b); jacfwd(a, |x| x.matmul(b)); hessian(a, |x| x.sin().sum_all());
-    jvp(a, b, |x| x * c).map(|own| own.1); vjp(a, Tensor::sin).and_then(|(_, back)| back.call(b));
+    jvp(a, b, |x| x * c).map(|pair| pair.1); vjp(a, Tensor::sin).and_then(|(_, back)| back.call(b));
     amp::autocast(amp::Policy::new(amp::Level::O2, d.dtype()), || a.matmul(b));
     distributed::reduce_scatter(a, distributed::ReduceOp::Mean); distributed::broadcast(a, d.size() % 2); distributed::all_gather(a);
     distributed::all_gather_uneven(a); distributed::all_reduce(a, distributed::ReduceOp::Prod);
@@ -268,7 +270,7 @@ const OPERATIONS: &[Case] = cases! { |a, b, c, d|
 
 /// Those that make parameters or leave the graph.
 const OTHERS: &[Case] = cases! { |a, b, c, d|
-    a.to_vec::<f32>().map(|own| floats(&own)); a.item::<i64>().map(Tensor::scalar); Tensor::scalar(format!("{a} {a:?}").len() as i64);
+    a.to_vec::<f32>().map(|elements| floats(&elements)); a.item::<i64>().map(Tensor::scalar); Tensor::scalar(format!("{a} {a:?}").len() as i64);
     nn::initializer(d.init(), d.shape()); nn::Dense::new(d.size(), d.size()).weight_init(d.init()).call(a);
     nn::Dense::from_parameters(Parameter::new(b.clone()).shard(d.axis()), Some(Parameter::new(c.clone()))).call(a);
     nn::Embedding::new(d.size(), d.size()).sparse(d.flag()).shard(d.axis()).call(a); nn::PReLU::new(d.size()).call(a);
@@ -282,27 +284,27 @@ const OTHERS: &[Case] = cases! { |a, b, c, d|
     nn::LSTM::new(d.size(), d.size()).num_layers(d.size()).bidirectional(d.flag()).run(a, None, d.flag().then_some(b)).0;
     nn::GRU::new(d.size(), d.size()).dropout(d.number()).run(a, Some(b), None).1; nn::RNN::new(d.size(), d.size()).relu(true).call(a);
     nn::MultiheadAttention::new(d.size(), d.size()).causal(d.flag()).attend(a, b, b, d.flag().then_some(c));
-    { let own = nn::MultiheadAttention::new(d.size(), d.size()); own.attend_cached(a, &own.new_cache(d.size())).0 };
+    { let layer = nn::MultiheadAttention::new(d.size(), d.size()); layer.attend_cached(a, &layer.new_cache(d.size())).0 };
     a.quantize(d.pick(&[DType::Q4_1, DType::Q8_0, DType::Q6_K, d.dtype()])) + b; b.matmul(&a.quantize(DType::Q5_0).t());
     a.cast(DType::I8).quantize_with(&b.narrow(-1, 0, 1), DType::Q8_0); a.quantize(DType::Q4_0).index_select(d.axis(), &b.cast(DType::I64));
     nn::GroupedQueryAttention::new(d.size(), d.size(), d.size(), d.size()).window(d.size()).call(&(a.clone(), nn::Batch::new(&a.select(-1, 0)).layer(0)));
-    { let own = nn::Dense::new(d.size(), d.size()); nn::LoRA::attach(&own, d.size(), d.number()).map(|_| own.call(a)) };
-    { let mut own = nn::PagedCache::new(1, d.size(), d.size(), d.size()); let one = own.join(); own.step(&[(one, &vec![0; d.1])], |batch| batch.layer(d.size() % 2).attend(a, b, c, &AttentionOptions::new())) };
+    { let layer = nn::Dense::new(d.size(), d.size()); nn::LoRA::attach(&layer, d.size(), d.number()).map(|_| layer.call(a)) };
+    { let mut cache = nn::PagedCache::new(1, d.size(), d.size(), d.size()); let one = cache.join(); cache.step(&[(one, &vec![0; d.1])], |batch| batch.layer(d.size() % 2).attend(a, b, c, &AttentionOptions::new())) };
     llm::Sampler::new().temperature(d.number()).top_k(d.size()).top_p(d.number()).min_p(d.number()).repetition_penalty(d.number()).sample(a, &[0, 9]).map(Tensor::scalar);
     nn::TransformerEncoderLayer::new(d.size(), d.size(), d.size()).encode(a, d.flag().then_some(b));
     nn::TransformerDecoderLayer::new(d.size(), d.size(), d.size()).decode(a, b, d.flag().then_some(c), None);
-    { let own = Parameter::new(a.clone()); own.assign(b).map(|()| own.value()) };
-    { let own = Generator::new(0); own.set_state(&a.flatten(0, -1).cast(DType::U32)).map(|()| own.draw(|| b.rand_like())) };
-    stepped(a, b, |own| Box::new(optim::Adam::new(own, d.number()).betas(d.number(), d.number()).weight_decay(d.number())));
-    stepped(a, b, |own| Box::new(optim::Accumulate::new(optim::SGD::new(own, 0.1).momentum(d.number()), d.size())));
-    stepped(a, b, |own| Box::new(optim::RMSProp::new(own, 0.1).schedule(optim::Schedule::milestones(&d.shape(), d.number()))));
-    stepped(a, b, |own| Box::new(optim::Momentum::new(own, d.number(), d.number())));
-    stepped(a, b, |own| Box::new(optim::Adagrad::new(own, d.number()))); set_rng_state(&a.flatten(0, -1).cast(DType::U32)).map(|()| b.rand_like());
-    { let own = Parameter::new(a.clone()); amp::LossScaler::new().initial_scale(d.number()).window(d.size()).value_and_grad(&own, || own.value() * b).map(|own| own.0) };
-    { let own = nn::Dropout::new(d.number()); own.set_train(true); own.call(a) };
+    { let parameter = Parameter::new(a.clone()); parameter.assign(b).map(|()| parameter.value()) };
+    { let generator = Generator::new(0); generator.set_state(&a.flatten(0, -1).cast(DType::U32)).map(|()| generator.draw(|| b.rand_like())) };
+    stepped(a, b, |params| Box::new(optim::Adam::new(params, d.number()).betas(d.number(), d.number()).weight_decay(d.number())));
+    stepped(a, b, |params| Box::new(optim::Accumulate::new(optim::SGD::new(params, 0.1).momentum(d.number()), d.size())));
+    stepped(a, b, |params| Box::new(optim::RMSProp::new(params, 0.1).schedule(optim::Schedule::milestones(&d.shape(), d.number()))));
+    stepped(a, b, |params| Box::new(optim::Momentum::new(params, d.number(), d.number())));
+    stepped(a, b, |params| Box::new(optim::Adagrad::new(params, d.number()))); set_rng_state(&a.flatten(0, -1).cast(DType::U32)).map(|()| b.rand_like());
+    { let parameter = Parameter::new(a.clone()); amp::LossScaler::new().initial_scale(d.number()).window(d.size()).value_and_grad(&parameter, || parameter.value() * b).map(|pair| pair.0) };
+    { let layer = nn::Dropout::new(d.number()); layer.set_train(true); layer.call(a) };
     first(data::Dataset::from_tensors(a.clone()).shuffle_buffer(1, d.size()).batch(d.size()));
     first(data::Dataset::from_vec(vec![a.clone(), b.clone()]).bucket_by_length(&d.shape(), d.size(), &d.list(Dice::number)));
-    { let own = Parameter::new(a.clone()); optim::SGD::new(own.clone(), 0.1).step_if(c, &Gradients::from_iter([(own.clone(), b.clone())])).map(|()| own.value()) };
+    { let parameter = Parameter::new(a.clone()); optim::SGD::new(parameter.clone(), 0.1).step_if(c, &Gradients::from_iter([(parameter.clone(), b.clone())])).map(|()| parameter.value()) };
     Gradients::from_iter([(Parameter::new(a.clone()), b.clone())]).clip_by_global_norm(c).clip_by_value(d.number()).global_norm();
     first(data::Dataset::from_tensors(a.clone()).shuffle(1).shard(d.size() % 2, d.size()).batch(d.size()));
     first(data::Dataset::from_vec(vec![a.clone(), b.clone()]).padded_batch(d.size(), &d.list(Dice::number)).prefetch(d.size()));
@@ -330,16 +332,16 @@ fn throw(case: usize, run: fn(&Tensor, &Tensor, &Tensor, &Dice) -> Tensor, seed:
     if case < OPERATIONS.len() {
         set_seed(seed);
         match (&eager, &outcome(compiled(case, seed, tensors))) {
-            (Ok(eager), Ok(own)) => {
-                assert_eq!((own.0, &own.1), (eager.0, &eager.1));
-                assert_near(&own.2, &eager.2, if own.0.size() < 4 { 2e-2 } else { 1e-4 }, "compiled");
+            (Ok(eager), Ok(actual)) => {
+                assert_eq!((actual.0, &actual.1), (eager.0, &eager.1));
+                assert_near(&actual.2, &eager.2, if actual.0.size() < 4 { 2e-2 } else { 1e-4 }, "compiled");
             }
             (Err(_), Err(_)) => {}
             // Only one of the two may need the memory.
             (Err(error), _) | (_, Err(error)) => assert!(error.kind() == ErrorKind::Memory, "only one fails: {error}"),
         }
     }
-    if eager.as_ref().is_ok_and(|own| own.1.iter().all(|&size| size < 1 << 16)) {
+    if eager.as_ref().is_ok_and(|outcome| outcome.1.iter().all(|&size| size < 1 << 16)) {
         _ = grad(a, |a| run(a, b, c, &Dice::new(seed)).cast(DType::F32).sum_all()).map(outcome);
     }
     eager.is_ok()
@@ -353,7 +355,7 @@ fn throw_all() {
     for (case, (name, run)) in OPERATIONS.iter().chain(OTHERS).enumerate() {
         for seed in (0..rounds).map(|round| (round << 16 | case as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15)) {
             let tensors = Dice::new(seed ^ 1).tensors();
-            let types = tensors.each_ref().map(|own| format!("{} {}", own.dtype(), own.shape()));
+            let types = tensors.each_ref().map(|tensor| format!("{} {}", tensor.dtype(), tensor.shape()));
             match catch_unwind(AssertUnwindSafe(|| throw(case, *run, seed, &tensors))) {
                 Ok(is_ok) => passed += u64::from(is_ok),
                 Err(_) => {

@@ -145,20 +145,21 @@ fn a_parameter_is_stepped_if_any_batch_of_the_window_has_used_it() {
     let rules: [fn(optim::AdamW) -> Box<dyn Optimizer>; 2] =
         [|adam| Box::new(Accumulate::new(adam, 2)), |adam| Box::new(Accumulate::new(Accumulate::new(adam, 2), 1))];
     for (rule, is_compiled) in rules.iter().flat_map(|rule| [(rule, false), (rule, true)]) {
-        let [own, twins] = [(); 2].map(|()| [1.0, 2.0, 3.0].map(|value| Parameter::new(floats(&[value]))));
+        let [parameters, twins] = [(); 2].map(|()| [1.0, 2.0, 3.0].map(|value| Parameter::new(floats(&[value]))));
         let adam =
             |parameters: &[Parameter; 3]| optim::AdamW::new(parameters.clone(), 0.1).epsilon(1.0).weight_decay(0.5);
-        let (opt, plain) = (rule(adam(&own)), adam(&twins));
+        let (opt, plain) = (rule(adam(&parameters)), adam(&twins));
         let step = maybe_compiled(is_compiled, |used: &Parameter| {
             opt.step(&value_and_grad(used, || used.value().square().sum_all())?.1)
         });
         for window in [[0, 1], [1, 1], [2, 0], [0, 0]] {
-            window.iter().for_each(|&used| step(&own[used]));
+            window.iter().for_each(|&used| step(&parameters[used]));
             // Half of the gradient of each square.
             plain.step(&window.iter().map(|&used| (twins[used].clone(), twins[used].value())).collect()).unwrap();
-            own.iter()
+            parameters
+                .iter()
                 .zip(&twins)
-                .for_each(|(own, twin)| assert_close(&own.value(), &twin.value(), 1e-5, "a parameter"));
+                .for_each(|(parameter, twin)| assert_close(&parameter.value(), &twin.value(), 1e-5, "a parameter"));
         }
     }
 }

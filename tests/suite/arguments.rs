@@ -16,8 +16,8 @@ fn a_mutable_number_acts_as_the_plain_one_and_does_not_trace_again() {
         for (scale, shift, negate) in [(0.1, 3, false), (1e-9, -4, true), (7.0, 0, false)] {
             let x = floats(&[1.0, 2000.0]).cast(dtype);
             let expected = [&x * if negate { -scale } else { scale }, &x + shift];
-            for (own, expected) in scaled(&x, mutable(scale), mutable(shift), mutable(negate)).iter().zip(expected) {
-                assert_eq!((own.dtype(), values(own)), (expected.dtype(), values(&expected)));
+            for (actual, expected) in scaled(&x, mutable(scale), mutable(shift), mutable(negate)).iter().zip(expected) {
+                assert_eq!((actual.dtype(), values(actual)), (expected.dtype(), values(&expected)));
             }
         }
     });
@@ -38,7 +38,7 @@ fn a_mutable_sequence_is_joined_and_scanned_at_any_length() {
         joined(&mutable(parts))
             .iter()
             .zip(expected)
-            .for_each(|(own, expected)| assert_close(own, &expected, 1e-6, "joined"));
+            .for_each(|(actual, expected)| assert_close(actual, &expected, 1e-6, "joined"));
     }
     assert_traces("joined", 1);
 

@@ -206,7 +206,7 @@ fn a_new_process_finds_its_graphs_on_disk_unless_they_are_stale_or_damaged() {
     assert!(results.contains(file!()), "{results}");
     assert_eq!(run(), Some((results.clone(), 2)));
     let entries =
-        Vec::from_iter(std::fs::read_dir(folder.path().join("graphs")).unwrap().map(|own| own.unwrap().path()));
+        Vec::from_iter(std::fs::read_dir(folder.path().join("graphs")).unwrap().map(|entry| entry.unwrap().path()));
     let [mut damaged, mut stale] = [0, 1].map(|entry| std::fs::read(&entries[entry]).unwrap());
     *damaged.last_mut().unwrap() ^= 1;
     // After the checksum comes what tells the program's build.

@@ -60,7 +60,7 @@ fn assigning_casts_keeps_the_shape_and_leaves_other_parameters_alone() {
     assert_values(grads.get(&q).unwrap(), &[0.0, 0.0]);
     p.assign(&integers(&[3, 4])).unwrap();
     assert_error(&p.assign(&floats(&[1.0])).unwrap_err(), ErrorKind::Shape, "has the shape [2], not [1]");
-    assert_eq!([&p, &q].map(|own| own.value().to_vec::<f32>().unwrap()), [[3.0, 4.0], [1.0, 2.0]]);
+    assert_eq!([&p, &q].map(|parameter| parameter.value().to_vec::<f32>().unwrap()), [[3.0, 4.0], [1.0, 2.0]]);
 }
 
 #[test]

@@ -147,8 +147,8 @@ fn what_the_code_puts_aside_has_its_elements_and_its_gradient() {
     }
     let aside = ASIDE.lock().unwrap();
     assert_eq!(
-        Vec::from_iter(aside.iter().map(|(own, len)| (values(own)[0], len.get()))),
-        [1.0, 9.0, 16.0, 25.0].map(|own| (own, 2))
+        Vec::from_iter(aside.iter().map(|(tensor, len)| (values(tensor)[0], len.get()))),
+        [1.0, 9.0, 16.0, 25.0].map(|square| (square, 2))
     );
 }
 
@@ -328,7 +328,11 @@ fn on_threads<T: Send>(work: impl Fn(usize) -> T + Sync) -> Vec<T> {
     let (work, start) = (&work, &Barrier::new(4));
     let run = move |thread| (start.wait(), Vec::from_iter((0..cases(200).max(10)).map(|_| work(thread)))).1;
     std::thread::scope(|scope| {
-        [0, 1, 2, 3].map(|own| scope.spawn(move || run(own))).into_iter().flat_map(|own| own.join().unwrap()).collect()
+        [0, 1, 2, 3]
+            .map(|index| scope.spawn(move || run(index)))
+            .into_iter()
+            .flat_map(|thread| thread.join().unwrap())
+            .collect()
     })
 }
 
@@ -453,7 +457,7 @@ fn compile_once_tells_an_argument_from_the_same_tensor_outside() -> Result<()> {
         assert_values(&net.call(&x), &[f64::from(value) - 1.0]);
     }
 
-    let distance = jit::closure(|own: &Tensor| own - &x).compile_once();
+    let distance = jit::closure(|point: &Tensor| point - &x).compile_once();
     assert_values(&distance.call(&x), &[0.0]);
     assert_values(&distance.call(&floats(&[5.0])), &[4.0]);
     Ok(())

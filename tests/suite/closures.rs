@@ -90,7 +90,7 @@ fn closures_that_are_made_at_one_place_share_their_graphs() {
             assert_values(&function(&weights[weight], scale, way), &[expected]);
         }
         let location = format!("{}:{}", file!(), FIRST_LINE + way);
-        let report = jit::report().functions.into_iter().find(|own| own.location == location).unwrap();
+        let report = jit::report().functions.into_iter().find(|function| function.location == location).unwrap();
         assert_eq!((runs.take(), report.traces), (code_runs, 2), "{report}");
     }
     assert_values(&function(&weights[0], 1.0, 3), &[2.0]);

@@ -37,7 +37,7 @@ fn run_model(model: usize, x: &Tensor, w: &Tensor) -> Tensor {
 }
 
 fn both_gradients(x: &Tensor, w: &Tensor, model: impl Fn(&Tensor, &Tensor) -> Tensor) -> Result<Vec<Tensor>> {
-    Ok(value_and_grad_at(&(), &[x, w], |own| model(&own[0], &own[1]).sin().sum_all())?.2)
+    Ok(value_and_grad_at(&(), &[x, w], |inputs| model(&inputs[0], &inputs[1]).sin().sum_all())?.2)
 }
 
 #[jit(fullgraph)]
@@ -56,8 +56,8 @@ fn control_flow_equals_eager_code_and_finite_differences_with_one_trace() {
             let eager = both_gradients(&x, &w, model).unwrap();
             let inside = gradients_of_model(index, &x.stop_gradient(), &w.stop_gradient()).unwrap();
             let around = both_gradients(&x, &w, |x, w| run_model(index, x, w)).unwrap();
-            for (own, expected) in inside.iter().chain(&around).zip(eager.iter().cycle()) {
-                assert_close(own, expected, 1e-4, &case);
+            for (actual, expected) in inside.iter().chain(&around).zip(eager.iter().cycle()) {
+                assert_close(actual, expected, 1e-4, &case);
             }
             if rows == 2 {
                 assert_near(
@@ -119,7 +119,7 @@ fn a_branch_that_is_not_taken_neither_fails_nor_spoils_the_gradient() {
     }
     assert_values(&guarded(&floats(&[0.0, -1.0]), &Tensor::scalar(7i64)).unwrap(), &[1.0, 1.0]);
     assert_values(&guarded(&floats(&[1.0, 4.0]), &Tensor::scalar(1i64)).unwrap(), &[0.0, 0.25]);
-    let failed = guarded(&floats(&[1.0, 4.0]), &Tensor::scalar(-1i64)).and_then(|own| own.check());
+    let failed = guarded(&floats(&[1.0, 4.0]), &Tensor::scalar(-1i64)).and_then(|result| result.check());
     assert_error(&failed.unwrap_err(), ErrorKind::Index, "index -1 is out of range");
 }
 
@@ -149,7 +149,7 @@ fn branches_and_loops_assign_parameters() {
     train(skipping_step)
         .iter()
         .zip(train(step))
-        .for_each(|(own, expected)| assert_close(own, &expected, 1e-5, "training"));
+        .for_each(|(actual, expected)| assert_close(actual, &expected, 1e-5, "training"));
     assert_traces("skipping_step", 1);
 }
 
@@ -184,9 +184,9 @@ fn random_numbers_in_branches_and_loops_are_those_of_eager_code() {
     }
     for (seed, x) in [(1, [1.0, -1.0, 1.0]), (2, [1.0; 3])] {
         let run = |function: fn(&Tensor) -> [Tensor; 3]| (set_seed(seed), function(&floats(&x)), Tensor::rand([])).1;
-        let (own, expected) = (run(compiled_noisy), run(noisy));
-        own.iter().zip(&expected).for_each(|(own, expected)| assert_close(own, expected, 1e-6, "draws"));
-        assert_ne!(values(&own[0])[0], values(&own[0])[2], "each step draws anew");
+        let (actual, expected) = (run(compiled_noisy), run(noisy));
+        actual.iter().zip(&expected).for_each(|(actual, expected)| assert_close(actual, expected, 1e-6, "draws"));
+        assert_ne!(values(&actual[0])[0], values(&actual[0])[2], "each step draws anew");
     }
     // The gradient computes each step again, with the same mask.
     #[jit(fullgraph)]

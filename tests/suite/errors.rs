@@ -81,7 +81,7 @@ fn each_mistake_is_named_eager_and_compiled() {
         assert_fails(&compiled_mistake(function, &x), kind, words);
         assert_error(
             &sporecast::grad(&x, |x| compiled_mistake(function, x).sum_all())
-                .and_then(|own| own.check().and(compiled_mistake(function, &x).check()))
+                .and_then(|result| result.check().and(compiled_mistake(function, &x).check()))
                 .unwrap_err(),
             kind,
             words,
@@ -188,8 +188,8 @@ fn an_unknown_device_is_an_error_from_every_constructor() {
 fn the_cause_of_an_error_can_be_had_as_its_source() {
     use std::error::Error as _;
     let missing = sporecast::io::Weights::open("missing.safetensors").unwrap_err();
-    let kind = missing.source().and_then(|own| own.downcast_ref()).map(std::io::Error::kind);
+    let kind = missing.source().and_then(|source| source.downcast_ref()).map(std::io::Error::kind);
     assert_eq!(kind, Some(std::io::ErrorKind::NotFound));
-    let own = Tensor::from(Err(sporecast::Error::other(std::fmt::Error))).exp().check().unwrap_err();
-    assert!(own.source().is_some_and(|own| own.is::<std::fmt::Error>()));
+    let error = Tensor::from(Err(sporecast::Error::other(std::fmt::Error))).exp().check().unwrap_err();
+    assert!(error.source().is_some_and(|source| source.is::<std::fmt::Error>()));
 }

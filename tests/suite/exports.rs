@@ -10,11 +10,11 @@ use std::path::PathBuf;
 pub fn assert_exports(name: &str, cell: &dyn Construct, inputs: &[Tensor], imports: bool) {
     let scratch = tempfile::tempdir().unwrap();
     let kept = std::env::var_os("SPORECAST_ONNX_DIR").map_or(scratch.path().into(), PathBuf::from);
-    let (own, onnx) = (scratch.path().join("net.sporecast"), kept.join(format!("{name}.onnx")));
+    let (native, onnx) = (scratch.path().join("net.sporecast"), kept.join(format!("{name}.onnx")));
     let wanted = Vec::from_iter(inputs.iter().map(|x| cell.construct(x)));
-    for path in [own.clone()].into_iter().chain(cfg!(feature = "onnx").then_some(onnx)) {
+    for path in [native.clone()].into_iter().chain(cfg!(feature = "onnx").then_some(onnx)) {
         io::export(cell, &inputs[0], &path).unwrap_or_else(|error| panic!("{name}: {error}"));
-        if path == own || imports {
+        if path == native || imports {
             let graph = io::load(&path).unwrap();
             for (x, wanted) in inputs.iter().zip(&wanted) {
                 let output =
@@ -25,7 +25,7 @@ pub fn assert_exports(name: &str, cell: &dyn Construct, inputs: &[Tensor], impor
         }
     }
     let named = |name: &'static str, tensors: &[Tensor]| {
-        Vec::from_iter(tensors.iter().enumerate().map(|(at, own)| (format!("{name}{at}"), own.clone())))
+        Vec::from_iter(tensors.iter().enumerate().map(|(at, tensor)| (format!("{name}{at}"), tensor.clone())))
     };
     io::save_tensors(
         [named("input", inputs), named("output", &wanted)].concat(),

@@ -90,7 +90,8 @@ fn requests_get_what_they_would_alone_however_small_the_cache() -> Result<()> {
     let sampler = |seed| {
         if seed % 2 == 0 { Sampler::greedy() } else { Sampler::new().top_k(5).repetition_penalty(1.2).seed(seed) }
     };
-    let request = |own: usize| Request::new(tokens(own, [3, 30, 14, 1, 25, 9][own]), 20).sampler(sampler(own as u64));
+    let request =
+        |index: usize| Request::new(tokens(index, [3, 30, 14, 1, 25, 9][index]), 20).sampler(sampler(index as u64));
     let (requests, folder) =
         (Vec::from_iter((0..cases(75).min(6) as usize).map(request)), tempfile::tempdir().unwrap());
     let wanted = serve(engine(16 * 4)?.infer_boost(false), &requests)?;

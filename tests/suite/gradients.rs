@@ -114,7 +114,11 @@ fn objective(function: Function, order: usize, x: &[Tensor]) -> Tensor {
         return ((&y * 0.5 + 0.3).sin() * weights(&y, 1.0)).sum_all();
     }
     let gradients = gradients(function, order - 1, x);
-    gradients.iter().map(|own| (own * weights(own, order as f64)).sum_all()).reduce(|a, b| a + b).unwrap()
+    gradients
+        .iter()
+        .map(|gradient| (gradient * weights(gradient, order as f64)).sum_all())
+        .reduce(|a, b| a + b)
+        .unwrap()
 }
 
 fn gradients(function: Function, order: usize, x: &[Tensor]) -> Vec<Tensor> {

@@ -18,7 +18,7 @@ impl Construct for Function {
 pub type Case = (&'static str, fn(&Tensor) -> Tensor);
 
 fn flat(parts: &[Tensor]) -> Tensor {
-    ops::concat(&Vec::from_iter(parts.iter().map(|own| own.cast(DType::F32).flatten(0, -1))), 0)
+    ops::concat(&Vec::from_iter(parts.iter().map(|part| part.cast(DType::F32).flatten(0, -1))), 0)
 }
 
 fn waves(shape: impl sporecast::IntoShape) -> Tensor {
@@ -56,8 +56,12 @@ pub const PLAIN: [Case; 9] = [
             [Tensor::floor, Tensor::ceil, Tensor::round, Tensor::trunc],
         );
         flat(
-            &[&signed.map(|own| own(x))[..], &positive.map(|own| own(&(x + 2))), &whole.map(|own| own(&(x * -5)))]
-                .concat(),
+            &[
+                &signed.map(|function| function(x))[..],
+                &positive.map(|function| function(&(x + 2))),
+                &whole.map(|function| function(&(x * -5))),
+            ]
+            .concat(),
         )
     }),
     ("binary", |x| {
@@ -133,13 +137,13 @@ pub const PLAIN: [Case; 9] = [
         let masked = AttentionOptions::new().mask(&x.narrow(1, 0, 1).slice(0, 1..).gt(0));
         flat(
             &[AttentionOptions::new(), AttentionOptions::new().causal(true), masked]
-                .map(|own| ops::attention(&queries, &keys, &keys.sin(), &own)),
+                .map(|options| ops::attention(&queries, &keys, &keys.sin(), &options)),
         )
     }),
     ("convolutions", |x| {
         let plain = Conv2dOptions::new();
         let all = [plain.stride(2).padding(Padding::Same), plain.dilation(2).padding(1)]
-            .map(|own| ops::conv2d(&images(x), &waves([3, 2, 2, 3]), None, &own));
+            .map(|options| ops::conv2d(&images(x), &waves([3, 2, 2, 3]), None, &options));
         flat(
             &[
                 &all[..],
@@ -156,7 +160,7 @@ pub const PLAIN: [Case; 9] = [
     }),
     ("pools", |x| {
         let options = [Pool2dOptions::new(2), Pool2dOptions::new(3).stride(2).padding(Padding::Same)];
-        flat(&options.map(|own| ops::max_pool2d(&images(x), &own) + ops::avg_pool2d(&images(x), &own)))
+        flat(&options.map(|options| ops::max_pool2d(&images(x), &options) + ops::avg_pool2d(&images(x), &options)))
     }),
 ];
 
@@ -164,7 +168,10 @@ pub const PLAIN: [Case; 9] = [
 pub const FURTHER: [Case; 6] = [
     ("asinh", Tensor::asinh),
     ("angles", |x| {
-        flat(&[Tensor::tan, Tensor::asin, Tensor::acos, Tensor::atan, Tensor::sinh, Tensor::cosh].map(|own| own(x)))
+        flat(
+            &[Tensor::tan, Tensor::asin, Tensor::acos, Tensor::atan, Tensor::sinh, Tensor::cosh]
+                .map(|function| function(x)),
+        )
     }),
     ("cond", |x| cond(&x.select(0, -1).sum_all().gt(0), || x * 2, || x.exp())),
     ("scan", |x| {
@@ -199,11 +206,16 @@ fn a_loaded_graph_has_the_gradients_of_its_cell_and_learns() -> Result<()> {
         io::export(&net, &waves([2, 6, 8]), folder.path().join(name))?;
         let graph = io::load(folder.path().join(name))?;
         let step = || value_and_grad(&graph, || (graph.call(&x) - x.cos()).square().mean_all());
-        let ((first, gradients), own) = (step()?, graph.trainable_params());
+        let ((first, gradients), parameters) = (step()?, graph.trainable_params());
         for (name, parameter) in net.trainable_params().names().iter().zip(&net.trainable_params()) {
-            assert_close(gradients.get(own.named(name).unwrap()).unwrap(), wanted.get(parameter).unwrap(), 1e-5, name);
+            assert_close(
+                gradients.get(parameters.named(name).unwrap()).unwrap(),
+                wanted.get(parameter).unwrap(),
+                1e-5,
+                name,
+            );
         }
-        let opt = optim::Adam::new(own, 0.02);
+        let opt = optim::Adam::new(parameters, 0.02);
         (0..20).try_for_each(|_| opt.step(&step()?.1))?;
         assert!(step()?.0.item::<f32>()? < first.item::<f32>()? / 2.0);
     }

@@ -160,7 +160,7 @@ fn a_row_of_any_length_gets_its_sum_and_the_same_bits_in_any_batch() -> Result<(
         let (weights, rows) = (values(&layer.weight.value()), values(&x));
         let dots = rows
             .chunks(inputs)
-            .flat_map(|row| weights.chunks(inputs).map(move |own| own.iter().zip(row).map(|(a, b)| a * b).sum()));
+            .flat_map(|row| weights.chunks(inputs).map(move |filter| filter.iter().zip(row).map(|(a, b)| a * b).sum()));
         let all = project(&layer, &x);
         assert_near(&values(&all), &Vec::from_iter(dots), 2.0 * rounding(DType::BF16), "the products");
         for rows in [1, 3, 9].into_iter().filter(|_| x.device() == Device::CPU) {

@@ -27,7 +27,7 @@ fn a_graph_reads_with_its_lines_and_counts_its_work() {
     let inspection = jit::inspect(|| powers(&Tensor::ones([5]), &Tensor::ones([3, 3]))).unwrap();
     let text = inspection.traced.text();
     assert!(
-        text.contains("x.dim(0) steps") && text.lines().any(|own| own.contains("= matmul(") && own.contains(&line)),
+        text.contains("x.dim(0) steps") && text.lines().any(|row| row.contains("= matmul(") && row.contains(&line)),
         "{text}"
     );
     assert_eq!((inspection.kernels, inspection.flops), (1, 5 * 2 * 27));

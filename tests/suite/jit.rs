@@ -313,7 +313,8 @@ fn the_profiler_lists_each_kernel_with_its_line_and_its_work() {
     }
     let (x, weight, folder) = (Tensor::ones([5, 7]), Tensor::ones([7, 3]), tempfile::tempdir().unwrap());
     let ((), profile) = jit::profile(|| (0..2).for_each(|_| profiled(&x, &weight).check().unwrap()));
-    let rows: Vec<_> = profile.kernels.iter().map(|own| (&*own.name, own.launches, own.flops, own.bytes)).collect();
+    let rows: Vec<_> =
+        profile.kernels.iter().map(|kernel| (&*kernel.name, kernel.launches, kernel.flops, kernel.bytes)).collect();
     assert_eq!(
         rows,
         [("matmul", 2, 2 * 210, 2 * 4 * (35 + 21 + 15)), ("tanh mul exp", 2, 2 * 45, 2 * 4 * (15 + 1 + 15))]
@@ -358,8 +359,9 @@ fn a_weight_that_is_assigned_in_the_forward_pass_still_gets_its_gradient() {
     fn compiled_clipped(w: &Parameter, reads: bool) -> Result<Tensor> {
         clipped(w, reads)
     }
-    for (function, reads) in
-        [clipped, compiled_clipped].into_iter().flat_map(|own| [(own, false), (own, true), (own, false)])
+    for (function, reads) in [clipped, compiled_clipped]
+        .into_iter()
+        .flat_map(|function| [(function, false), (function, true), (function, false)])
     {
         let w = Parameter::new(floats(&[5.0]));
         let (loss, grads) = value_and_grad(&w, || function(&w, reads).map(|loss| loss + &w)).unwrap();

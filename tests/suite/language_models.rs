@@ -19,7 +19,7 @@ pub fn small(family: &str, dtype: DType) -> Result<(Llama, BTreeMap<String, Tens
 
 fn check_logits(model: &Llama, results: &BTreeMap<String, Tensor>, case: &str) -> Result<()> {
     // The model rounds its activations to the 8 bits of `bf16` weights, and Transformers has computed in `f32`.
-    let rounds = model.get_parameters().iter().any(|own| own.value().dtype() == DType::BF16);
+    let rounds = model.get_parameters().iter().any(|parameter| parameter.value().dtype() == DType::BF16);
     let [tolerance, with_cache] = if rounds { [3e-2; 2] } else { [2e-5, 3e-5] };
     let (whole, wanted) = (nn::Batch::new(&results["tokens"]), &results["logits"]);
     for logits in both_ways(&whole, |batch| Ok(model.logits(&model.features(batch)))) {
@@ -97,11 +97,12 @@ fn windows_and_grouped_keys_equal_a_mask_and_copied_heads_with_their_gradients()
             Ok((attend(inputs), vjp(inputs, attend)?.1.call(&factors)?))
         };
         let (wanted, gradients) = results(&inputs, &written_out).unwrap();
-        for (mixed, own) in both_ways(&inputs, |inputs| results(inputs, &fused)) {
+        for (mixed, actual) in both_ways(&inputs, |inputs| results(inputs, &fused)) {
             assert_close(&mixed, &wanted, 1e-5, "the result");
-            own.iter()
+            actual
+                .iter()
                 .zip(&gradients)
-                .for_each(|(own, wanted)| assert_within(&values(own), &values(wanted), 1e-4, "a gradient"));
+                .for_each(|(gradient, wanted)| assert_within(&values(gradient), &values(wanted), 1e-4, "a gradient"));
         }
     }
 }

@@ -68,9 +68,9 @@ fn a_guard_on_a_count_is_checked_during_the_run() {
         (0..).zip([([1.0, 2.0], 2.0), ([-1.0, -2.0], -3.0), ([3.0, -2.0], 3.0), ([-4.0, 0.0], -4.0)])
     {
         set_seed(seed);
-        let [own, noise] = compiled_largest(&calls, &floats(&x)).unwrap();
+        let [largest, noise] = compiled_largest(&calls, &floats(&x)).unwrap();
         set_seed(seed);
-        assert_values(&own, &[expected]);
+        assert_values(&largest, &[expected]);
         assert_close(&noise, &Tensor::rand([2]), 0.0, "a run that misses draws nothing");
     }
     assert_values(&calls.value(), &[4.0]);

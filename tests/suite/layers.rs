@@ -167,10 +167,17 @@ fn an_lstm_whose_steps_are_one_operation_agrees_with_one_that_scans() -> Result<
             outputs.sin().sum_all() + hidden.square().sum_all() + cell.cos().sum_all()
         };
         let (value, gradients, of_inputs) = value_and_grad_at(lstm, &[x], |x| loss(&x[0]))?;
-        let slope =
-            |x: &Tensor| value_and_grad_at(&(), &[x], |x| loss(&x[0])).map(|(_, _, own)| own[0].square().sum_all());
+        let slope = |x: &Tensor| {
+            value_and_grad_at(&(), &[x], |x| loss(&x[0])).map(|(_, _, gradients)| gradients[0].square().sum_all())
+        };
         let (_, _, second) = value_and_grad_at(&(), &[x], |x| slope(&x[0]))?;
-        Ok(gradients.iter().map(|(_, own)| own.clone()).chain([value]).chain(of_inputs).chain(second).collect())
+        Ok(gradients
+            .iter()
+            .map(|(_, gradient)| gradient.clone())
+            .chain([value])
+            .chain(of_inputs)
+            .chain(second)
+            .collect())
     }
     if Tensor::zeros([]).device() != Device::CPU {
         return Ok(()); // Only the CPU has that operation.

@@ -78,8 +78,8 @@ impl Construct for Attention {
     fn construct(&self, ids: &Tensor) -> Tensor {
         let x = self.embed.call(ids);
         let h = self.ln1.call(&x);
-        let [q, k, v] =
-            [&self.q, &self.k, &self.v].map(|own| own.call(&h).reshape((h.dim(0), h.dim(1), 4, 4)).transpose(1, 2));
+        let [q, k, v] = [&self.q, &self.k, &self.v]
+            .map(|projection| projection.call(&h).reshape((h.dim(0), h.dim(1), 4, 4)).transpose(1, 2));
         let x = x + self.proj.call(&ops::attention(&q, &k, &v, &Default::default()).transpose(1, 2).flatten(2, 3));
         &x + self.fc2.call(&self.fc1.call(&self.ln2.call(&x)).gelu())
     }

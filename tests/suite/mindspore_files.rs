@@ -68,14 +68,14 @@ fn a_checkpoint_keeps_every_type_and_its_extra_values() -> Result<()> {
     let (folder, read) = (tempfile::tempdir().unwrap(), io::Weights::open("tests/data/mlp_dtypes.ckpt")?);
     read.save(folder.path().join("net.ckpt"))?;
     for weights in [io::Weights::open(folder.path().join("net.ckpt"))?, read] {
-        let own = |name: &str| weights.tensors[name].to(Device::CPU);
+        let tensor = |name: &str| weights.tensors[name].to(Device::CPU);
         ["f16", "bf16", "f32", "f64"]
             .into_iter()
-            .for_each(|name| assert_values(&own(name), &[0.0, 1.0, -2.0, 0.5, -0.375, 96.0]));
-        assert_eq!(own("i8").to_vec::<i8>()?, [i8::MIN, 1, 2, i8::MAX]);
-        assert_eq!(own("u64").to_vec::<u64>()?, [0, 1, 2, u64::MAX]);
-        assert_eq!(own("bool").to_vec::<bool>()?, [true, false, false, true]);
-        assert!(own("epoch").rank() == 0 && own("epoch").item::<i64>()? == 7 && own("done").item::<bool>()?);
+            .for_each(|name| assert_values(&tensor(name), &[0.0, 1.0, -2.0, 0.5, -0.375, 96.0]));
+        assert_eq!(tensor("i8").to_vec::<i8>()?, [i8::MIN, 1, 2, i8::MAX]);
+        assert_eq!(tensor("u64").to_vec::<u64>()?, [0, 1, 2, u64::MAX]);
+        assert_eq!(tensor("bool").to_vec::<bool>()?, [true, false, false, true]);
+        assert!(tensor("epoch").rank() == 0 && tensor("epoch").item::<i64>()? == 7 && tensor("done").item::<bool>()?);
         assert_eq!(weights.texts["note"], "héllo 世界");
     }
     Ok(())

@@ -156,7 +156,7 @@ fn sorting_scattering_and_padding_at_their_edges() {
     );
     assert_fails(&x.topk(0, 6).0, sporecast::ErrorKind::Shape, "cannot take 6 of 5");
     let empty = Tensor::zeros([2, 0]);
-    for own in [
+    for result in [
         empty.sort(1, Ascending).0,
         empty.cumsum(1),
         empty.roll(1, 3),
@@ -164,7 +164,7 @@ fn sorting_scattering_and_padding_at_their_edges() {
         empty.tile([1, 3]),
         empty.tril(0),
     ] {
-        assert_close(&own, &empty, 0.0, "empty");
+        assert_close(&result, &empty, 0.0, "empty");
     }
     let scattered = |updates: &Tensor| Tensor::ones([3]).scatter(0, &integers(&[2, 0, 2]), updates);
     assert_values(&scattered(&floats(&[f32::NAN, 5.0, 6.0])), &[5.0, 1.0, 6.0]);

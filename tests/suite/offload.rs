@@ -40,11 +40,11 @@ fn an_offloaded_model_trains_as_one_in_memory() -> Result<()> {
         io::Weights::of(&model).save(&path)?;
         model.step(&x, loss)?;
         model.restore(&path)?;
-        let own = io::Weights::of(&model).tensors;
+        let trained = io::Weights::of(&model).tensors;
         io::Weights::of(&whole)
             .tensors
             .iter()
-            .for_each(|(name, expected)| assert_close(&own[name], expected, 1e-5, name));
+            .for_each(|(name, expected)| assert_close(&trained[name], expected, 1e-5, name));
     }
     Ok(())
 }

@@ -25,7 +25,7 @@ fn check_unusual_settings() -> Result<()> {
         }
     }
     assert_eq!(report("GraphCell").eager_calls, 0, "every shape stays symbolic: {}", report("GraphCell"));
-    let frozen = graph.get_parameters().iter().filter(|own| !own.requires_grad()).count();
+    let frozen = graph.get_parameters().iter().filter(|parameter| !parameter.requires_grad()).count();
     assert_eq!(frozen, 2, "the statistics of the batch norm");
     Ok(())
 }

@@ -107,7 +107,7 @@ fn frozen_parameters_stay_and_groups_must_be_known() {
     let (body, head) = (nn::Dense::new(2, 2), nn::BatchNorm::new(2));
     let opt = optim::SGD::new((&body, &head).trainable_params(), 1.0);
     let moves = || {
-        let before = [&body.weight, &head.beta].map(|own| values(&own.value()));
+        let before = [&body.weight, &head.beta].map(|parameter| values(&parameter.value()));
         opt.step(
             &value_and_grad(&(&body, &head), || head.call(&body.call(&Tensor::ones([1, 2]))).sum_all()).unwrap().1,
         )

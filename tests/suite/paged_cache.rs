@@ -33,16 +33,16 @@ pub fn check_invariance() -> Result<()> {
         for round in 0..cases(100) as usize / 8 + 2 {
             cache.leave(std::mem::replace(&mut sequences[round % 5], nn::PagedCache::new(0, 1, 1, 1).join()));
             sequences[round % 5] = cache.join();
-            let parts = [0, 1, 2, 3, 4].map(|own| {
-                let start = cache.len(sequences[own]).unwrap();
-                start..start + [1, 1, 17, 2, 70, 1, 5][(own * 3 + round) % 7]
+            let parts = [0, 1, 2, 3, 4].map(|at| {
+                let start = cache.len(sequences[at]).unwrap();
+                start..start + [1, 1, 17, 2, 70, 1, 5][(at * 3 + round) % 7]
             });
-            let inputs = [0, 1, 2, 3, 4].map(|own| (sequences[own], &texts[own][parts[own].clone()]));
+            let inputs = [0, 1, 2, 3, 4].map(|at| (sequences[at], &texts[at][parts[at].clone()]));
             let logits = cache.step(&inputs, |batch| model.call(batch))?;
-            for own in 0..5 {
+            for at in 0..5 {
                 assert_same(
-                    &logits.narrow(0, own, 1),
-                    &alone(&model, &texts[own][..parts[own].end])?,
+                    &logits.narrow(0, at, 1),
+                    &alone(&model, &texts[at][..parts[at].end])?,
                     &format!("{family}, round {round}"),
                 );
             }

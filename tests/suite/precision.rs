@@ -42,10 +42,10 @@ fn each_level_gives_each_kind_of_operation_its_type() {
     ] {
         for results in [amp::autocast(policy, || kinds(&x)), amp::autocast(policy, || compiled_kinds(&x))] {
             assert_eq!(
-                String::from_iter(results.iter().map(|own| if own.dtype() == BF16 { 'h' } else { 'f' })),
+                String::from_iter(results.iter().map(|result| if result.dtype() == BF16 { 'h' } else { 'f' })),
                 expected
             );
-            results.iter().zip(kinds(&x)).for_each(|(own, exact)| assert_close(own, &exact, 2e-2, expected));
+            results.iter().zip(kinds(&x)).for_each(|(result, exact)| assert_close(result, &exact, 2e-2, expected));
         }
     }
     assert_traces("compiled_kinds", 6);

@@ -19,7 +19,7 @@ fn a_cipher_of_ones_own_covers_weights_and_graphs() -> Result<()> {
     let (folder, net, x) = (tempfile::tempdir().unwrap(), net(), counting([2, 6]).sin());
     let flip = |bytes: &[u8]| Ok(bytes.iter().map(|byte| !byte).collect());
     let (options, path) = (io::Options::new().cipher(flip, flip), folder.path().join("net.safetensors"));
-    let is_hidden = |path: &std::path::Path| !std::fs::read(path).unwrap().windows(6).any(|own| own == b"weight");
+    let is_hidden = |path: &std::path::Path| !std::fs::read(path).unwrap().windows(6).any(|bytes| bytes == b"weight");
     io::Weights::of(&net).save_with(&path, &options)?;
     assert!(is_hidden(&path));
     let failing = io::Options::new().cipher(|_| Err(Error::other("the vault is shut")), flip);

@@ -11,7 +11,7 @@ static SAVED: LazyLock<BTreeMap<String, Tensor>> =
     LazyLock::new(|| io::load_checkpoint("tests/data/pytorch.safetensors").unwrap());
 
 fn under(prefix: &str) -> BTreeMap<String, Tensor> {
-    SAVED.iter().filter_map(|(name, own)| Some((name.strip_prefix(prefix)?.to_owned(), own.clone()))).collect()
+    SAVED.iter().filter_map(|(name, tensor)| Some((name.strip_prefix(prefix)?.to_owned(), tensor.clone()))).collect()
 }
 
 fn flat(parts: &[Tensor]) -> Tensor {
@@ -24,11 +24,11 @@ fn differentiate<C: Cell>(
     inputs: &[Tensor],
     function: impl Fn(&C, &[Tensor]) -> Tensor,
 ) -> Result<(Tensor, Gradients, Vec<Tensor>)> {
-    let (floats, mut result) = (Vec::from_iter(inputs.iter().filter(|own| own.dtype() == DType::F32)), None);
+    let (floats, mut result) = (Vec::from_iter(inputs.iter().filter(|input| input.dtype() == DType::F32)), None);
     let (_, gradients, of_inputs) = value_and_grad_at(cell, &floats, |floats| {
         let mut floats = floats.iter();
         let inputs =
-            inputs.iter().map(|own| if own.dtype() == DType::F32 { floats.next().unwrap() } else { own }.clone());
+            inputs.iter().map(|input| if input.dtype() == DType::F32 { floats.next().unwrap() } else { input }.clone());
         let result = result.insert(function(cell, &Vec::from_iter(inputs)));
         (result.flatten(0, -1) * Tensor::arange(result.numel()).cos()).sum_all()
     })?;
@@ -46,19 +46,21 @@ fn layer<C: Cell>(name: &str, cell: C, function: fn(&C, &[Tensor]) -> Tensor) {
     });
     let compiled = compiled.hash_args(name).compile_once();
     for size in 0..2 {
-        let inputs =
-            || Vec::from_iter(under(&format!("{name}/{size}/input/")).values().map(|own| own.reshape(own.shape())));
+        let inputs = || {
+            Vec::from_iter(under(&format!("{name}/{size}/input/")).values().map(|input| input.reshape(input.shape())))
+        };
         let eager = (size == 0).then(|| differentiate(&cell, &inputs(), function));
         for (mode, outcome) in
-            eager.into_iter().map(|own| ("eager", own)).chain([("compiled", compiled.call(&(&cell, inputs())))])
+            eager.into_iter().map(|outcome| ("eager", outcome)).chain([("compiled", compiled.call(&(&cell, inputs())))])
         {
             let case = format!("{name}, {mode}, at the sizes {size}");
             let (result, gradients, of_inputs) = outcome.unwrap_or_else(|error| panic!("{case}: {error}"));
             assert_close(&result, &SAVED[&format!("{name}/{size}/result")], 2e-5, &case);
             let (parameters, mut of_inputs) = (cell.get_parameters(), of_inputs.iter());
             for (key, expected) in under(&format!("{name}/{size}/gradient/")) {
-                let own = parameters.named(&key).map_or_else(|| of_inputs.next(), |own| gradients.get(own));
-                assert_close(own.unwrap(), &expected, 5e-5, &format!("{case}: the gradient of {key}"));
+                let gradient =
+                    parameters.named(&key).map_or_else(|| of_inputs.next(), |parameter| gradients.get(parameter));
+                assert_close(gradient.unwrap(), &expected, 5e-5, &format!("{case}: the gradient of {key}"));
             }
         }
     }
@@ -137,7 +139,7 @@ fn activations_and_losses() {
         ])
     });
     case("rotary", |_, x| {
-        flat(&[false, true].map(|own| nn::Rotary::new().base(100.0).interleaved(own).apply(&x[0], 3)))
+        flat(&[false, true].map(|interleaved| nn::Rotary::new().base(100.0).interleaved(interleaved).apply(&x[0], 3)))
     });
     case("differences", |_, x| {
         flat(&[
@@ -230,7 +232,12 @@ fn optimizers_with_groups_a_schedule_and_clipping() {
             _ => Box::new(optim::Adagrad::new(pair.clone(), 0.1).weight_decay(0.1).schedule(schedule)),
         };
         (0..5).for_each(|_| scheduled_step(&pair, &*opt).unwrap());
-        assert_close(&ops::stack(&pair.map(|own| own.value()), 0), &SAVED[&format!("optim/{name}")], 1e-5, name);
+        assert_close(
+            &ops::stack(&pair.map(|parameter| parameter.value()), 0),
+            &SAVED[&format!("optim/{name}")],
+            1e-5,
+            name,
+        );
     }
     assert_traces("scheduled_step", 2);
 }

@@ -38,12 +38,12 @@ fn product(x: &[f64], weight: &[f64], depth: usize) -> Vec<f64> {
 
 pub fn check_kernels() -> Result<()> {
     let is_cpu = Device::default_device()? == Device::CPU;
-    for own in TYPES {
+    for kind in TYPES {
         for [rows, columns, depth] in
             [[19, 37, 512], [1, 70, 256], [2, 1, 768], [70, 300, 256]].into_iter().take(if is_cpu { 4 } else { 1 })
         {
-            let ((weight, numbers), (x, rounded)) = (scattered(own, [columns, depth])?, rows_to_round(rows, depth));
-            let case = format!("{} {:?}", own.0, [rows, columns, depth]);
+            let ((weight, numbers), (x, rounded)) = (scattered(kind, [columns, depth])?, rows_to_round(rows, depth));
+            let case = format!("{} {:?}", kind.0, [rows, columns, depth]);
             assert_near(&values(&weight), &numbers, 1e-7, &case);
             let indices = [columns - 1, 0, columns / 2, columns - 1];
             let wanted = Vec::from_iter(indices.iter().flat_map(|row| &numbers[row * depth..][..depth]).copied());
@@ -128,7 +128,7 @@ fn blocks_pass_through_control_flow_and_transformations() {
         |w| recompute(|| w.clone()),
         |w| grad(w, |w| w.square().sum_all() + w.index_select(0, &integers(&[1, 1])).sum_all()).into(),
         |w| grad(&counting([2, 40]), |x| recompute(|| x.matmul(&w.t())).sum_all()).into(),
-        |w| jvp(w, &counting([5, 40]), |w| w.sin()).map(|own| own.1).into(),
+        |w| jvp(w, &counting([5, 40]), |w| w.sin()).map(|pair| pair.1).into(),
         |w| bprop(w, |w| w.clone(), |_, _, g| g.clone()),
         |w| distributed::all_reduce(w, distributed::ReduceOp::Sum),
     ];
@@ -136,7 +136,7 @@ fn blocks_pass_through_control_flow_and_transformations() {
     for (number, case) in cases.into_iter().enumerate() {
         let ([eager, compiled], name) = (both_ways(&weight, |weight| Ok(case(weight))), format!("case {number}"));
         assert_eq!(eager.dtype(), compiled.dtype(), "{name}");
-        [eager, compiled].iter().for_each(|own| assert_close(own, &case(&weight.cast(DType::F32)), 1e-6, &name));
+        [eager, compiled].iter().for_each(|actual| assert_close(actual, &case(&weight.cast(DType::F32)), 1e-6, &name));
     }
 }
 
@@ -150,9 +150,9 @@ fn compiled_code_assigns_and_returns_blocks() {
             parameter.assign(new).map(|()| [before, new.clone(), new.clone()])
         };
         let results = maybe_compiled(is_compiled, swap)(&new);
-        for (own, wanted) in results.iter().chain([&parameter.value()]).zip([&old, &new, &new, &new]) {
-            assert_eq!(own.dtype(), DType::Q5_0);
-            assert_close(own, wanted, 0.0, "blocks");
+        for (actual, wanted) in results.iter().chain([&parameter.value()]).zip([&old, &new, &new, &new]) {
+            assert_eq!(actual.dtype(), DType::Q5_0);
+            assert_close(actual, wanted, 0.0, "blocks");
         }
     }
 }
@@ -181,7 +181,7 @@ fn check_cell<C: Construct>(new: impl Fn() -> C + Sync, x: &Tensor) -> Result<()
     io::Weights::open(folder.path().join("net.safetensors"))?.load_as_stored(&loaded)?;
     assert_close(&loaded.call(x), &eager, 0.0, name);
     loaded.dequantize(DType::F32)?;
-    assert!(loaded.get_parameters().iter().all(|own| own.value().dtype() == DType::F32));
+    assert!(loaded.get_parameters().iter().all(|parameter| parameter.value().dtype() == DType::F32));
     assert_close(&loaded.call(x), &eager, 0.03, name);
     Ok(())
 }
@@ -262,7 +262,7 @@ fn what_cannot_be_quantised_says_why_and_changes_nothing() {
     assert_fails(&Tensor::ones([2, 31]).matmul(&weight.t()), ErrorKind::Shape, "31 columns");
     let net = vec![Parameter::new(x.clone()), Parameter::new(&x / 0)];
     assert_error(&net.quantize(DType::Q8_0).unwrap_err(), ErrorKind::Value, "not finite");
-    assert!(net.iter().all(|own| own.value().dtype() == DType::F32));
+    assert!(net.iter().all(|parameter| parameter.value().dtype() == DType::F32));
 }
 
 #[test]
@@ -276,8 +276,8 @@ fn code_that_is_compiled_once_keeps_the_blocks_that_it_captures() {
         captures(x)
     }
     let (x, wanted) = (counting([2, 32]), captures(&counting([2, 32])));
-    for (own, wanted) in [(); 2].into_iter().flat_map(|()| captures_blocks(&x)).zip(wanted.iter().cycle()) {
-        assert_eq!(own.dtype(), wanted.dtype());
-        assert_close(&own, wanted, 1e-6, "captured");
+    for (actual, wanted) in [(); 2].into_iter().flat_map(|()| captures_blocks(&x)).zip(wanted.iter().cycle()) {
+        assert_eq!(actual.dtype(), wanted.dtype());
+        assert_close(&actual, wanted, 1e-6, "captured");
     }
 }

@@ -105,7 +105,8 @@ fn norms_and_their_gradients() {
         let y = Vec::from_iter(x.iter().map(|x| x * scale));
         // The loss is the first result, in a unit that keeps its gradient among the normal numbers.
         let (unit, mean) = (scale.recip().sqrt(), if name == "rms" { 0.0 } else { 1.0 / len });
-        let slope = |(index, own): (usize, &f64)| (f64::from(index == 0) - mean - own * y[0] / len) * scale * unit;
+        let slope =
+            |(index, element): (usize, &f64)| (f64::from(index == 0) - mean - element * y[0] / len) * scale * unit;
         let both =
             |x: &Tensor| Ok((norm(x, epsilon), grad(x, |x| norm(x, epsilon).flatten(0, -1).select(0, 0) * unit)?));
         for (actual, gradient) in both_ways(&floats(&row), both) {

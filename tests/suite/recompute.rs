@@ -35,9 +35,13 @@ fn gradients_statistics_and_random_numbers_are_those_without_it() {
         let mut all = Vec::new();
         for rows in [4, 6] {
             let (loss, gradients) = step(&net, &Tensor::randn([rows, 3])).unwrap();
-            all.extend(gradients.iter().map(|(_, own)| own.clone()).chain([loss]).flat_map(|own| values(&own)));
+            all.extend(
+                gradients.iter().map(|(_, tensor)| tensor.clone()).chain([loss]).flat_map(|tensor| values(&tensor)),
+            );
         }
-        all.into_iter().chain(net.get_parameters().iter().flat_map(|own| values(&own.value()))).collect::<Vec<_>>()
+        all.into_iter()
+            .chain(net.get_parameters().iter().flat_map(|parameter| values(&parameter.value())))
+            .collect::<Vec<_>>()
     };
     let steps: [Step; 4] = [
         |net, x| value_and_grad(net, || twice(net, x)),
@@ -70,8 +74,8 @@ fn it_composes_with_the_other_transformations() {
         tangle(x, true)
     }
     let x = floats(&[0.5, -1.0, 0.8]);
-    for own in [tangle(&x, true), compiled_tangle(&x)] {
-        assert_close(&own.unwrap(), &tangle(&x, false).unwrap(), 1e-5, "second derivatives");
+    for result in [tangle(&x, true), compiled_tangle(&x)] {
+        assert_close(&result.unwrap(), &tangle(&x, false).unwrap(), 1e-5, "second derivatives");
     }
 }
 
@@ -125,7 +129,7 @@ fn mixed_precision_is_the_same_the_second_time() -> Result<()> {
         let (net, x) = (block(), counting([4, 3]).sin());
         net.set_recompute(is_recomputed)?;
         let (_, gradients) = if is_compiled { mixed_step(&net, &x) } else { value_and_grad(&net, || mixed(&net, &x)) }?;
-        Ok::<_, sporecast::Error>(Vec::from_iter(gradients.iter().flat_map(|(_, own)| values(own))))
+        Ok::<_, sporecast::Error>(Vec::from_iter(gradients.iter().flat_map(|(_, gradient)| values(gradient))))
     };
     // In `f32` the second pass would differ by a thousandth.
     for is_compiled in [false, true] {

@@ -157,7 +157,7 @@ fn sixteen_threads_share_a_model() {
     };
     std::thread::scope(|scope| {
         let threads = Vec::from_iter((0..16).map(|thread| scope.spawn(move || serve(thread))));
-        for weights in weights.iter().cycle().take_while(|_| threads.iter().any(|own| !own.is_finished())) {
+        for weights in weights.iter().cycle().take_while(|_| threads.iter().any(|thread| !thread.is_finished())) {
             weights.load_into(&net).unwrap();
             std::thread::yield_now();
         }

@@ -18,7 +18,7 @@ fn calls() -> impl Strategy<Value = Vec<Call>> {
         let change = |(kind, place, size): (u8, usize, usize)| {
             let before = call.clone();
             let ([first, second], is_integer) = &mut call;
-            let set = |shape: &mut Vec<usize>| shape.iter_mut().rev().nth(place % 3).map(|own| *own = size);
+            let set = |shape: &mut Vec<usize>| shape.iter_mut().rev().nth(place % 3).map(|axis| *axis = size);
             match kind {
                 0..10 => _ = (set(first), set(second)),
                 10..13 => _ = set(first),
@@ -141,7 +141,7 @@ fn check_against_eager(programs: impl Strategy<Value = Vec<Step>>) {
     let reports = ["compiled_gradient", "compiled_forward"].map(report);
     // Under a gradient call, the programs with a `bprop` run eagerly.
     assert!(
-        reports.iter().zip([100, 5]).all(|(own, share)| own.eager_calls <= own.calls / share),
+        reports.iter().zip([100, 5]).all(|(report, share)| report.eager_calls <= report.calls / share),
         "{}\n{}",
         reports[0],
         reports[1]
@@ -164,7 +164,7 @@ fn signatures_refuse_just_the_calls_that_break_them_and_mutable_numbers_act_as_p
     let (admitted, refused) = (std::cell::Cell::new(0), std::cell::Cell::new(0));
     let check = |(program, calls, rules, level): (Vec<Step>, Vec<Call>, Vec<_>, Level)| {
         let (weight, rules) = (Parameter::new(Tensor::ones([3, 3])), &rules[..calls[0].0[0].len()]);
-        let axes = Vec::from_iter(rules.iter().map(|&own| rule(own, 0).0));
+        let axes = Vec::from_iter(rules.iter().map(|&kind| rule(kind, 0).0));
         let compiled = jit::closure(|(x, y, scale, cut): &(Tensor, Tensor, Mutable<f64>, Mutable<usize>)| {
             let last = forward(&program, &weight, x, &(y * scale)).pop().unwrap();
             last.flatten(0, -1).slice(0, cut..)
@@ -178,14 +178,14 @@ fn signatures_refuse_just_the_calls_that_break_them_and_mutable_numbers_act_as_p
             let meets = |axis: usize| rule(rules[axis], shape[axis]).1 && (0..axis).all(|other| agrees((axis, other)));
             let is_valid = !call.1 && shape.len() == rules.len() && (0..shape.len()).all(meets);
             set_seed(0);
-            let own = compiled.call(&(x.clone(), y.clone(), mutable(scale), mutable(cut)));
-            prop_assert_eq!(own.check().is_ok(), is_valid, "{}", own);
+            let actual = compiled.call(&(x.clone(), y.clone(), mutable(scale), mutable(cut)));
+            prop_assert_eq!(actual.check().is_ok(), is_valid, "{}", actual);
             let count = if is_valid { &admitted } else { &refused };
             count.set(count.get() + 1);
             if is_valid {
                 set_seed(0);
                 let expected = forward(&program, &weight, &x, &(y * scale)).pop().unwrap();
-                assert_close(&own, &expected.flatten(0, -1).slice(0, cut..), 1e-4, &format!("{call:?}"));
+                assert_close(&actual, &expected.flatten(0, -1).slice(0, cut..), 1e-4, &format!("{call:?}"));
             }
         }
         Ok(())
@@ -237,7 +237,7 @@ fn traces_are_bounded_and_each_call_is_served_by_the_cache_that_the_design_names
     let counts = || {
         jit::report()
             .function("counted")
-            .map_or([0; 4], |own| [own.traces, own.real.hits, own.partial.hits, own.full.hits])
+            .map_or([0; 4], |report| [report.traces, report.real.hits, report.partial.hits, report.full.hits])
     };
     let check = |(program, calls): (Vec<Step>, Vec<Call>)| {
         case.set(case.get() + 1);
@@ -286,9 +286,9 @@ fn a_broadcast_that_depends_on_a_size_of_one_is_kept_apart() {
     fn gradient_of_sum(x: &Tensor, z: &Tensor) -> Result<Tensor> {
         grad(z, |z| (x + z).sum_all())
     }
-    for (rows, own, expected) in [(3, 1, 3.0), (3, 3, 1.0), (5, 1, 5.0), (1, 1, 1.0), (0, 1, 0.0), (2, 2, 1.0)] {
-        let gradient = gradient_of_sum(&Tensor::zeros([rows, 4]), &Tensor::zeros([own, 4])).unwrap();
-        assert_eq!(gradient.to_vec::<f32>().unwrap(), vec![expected; own * 4]);
+    for (rows, other_rows, expected) in [(3, 1, 3.0), (3, 3, 1.0), (5, 1, 5.0), (1, 1, 1.0), (0, 1, 0.0), (2, 2, 1.0)] {
+        let gradient = gradient_of_sum(&Tensor::zeros([rows, 4]), &Tensor::zeros([other_rows, 4])).unwrap();
+        assert_eq!(gradient.to_vec::<f32>().unwrap(), vec![expected; other_rows * 4]);
     }
     assert_eq!(report("gradient_of_sum").traces, 2);
 }

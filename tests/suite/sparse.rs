@@ -15,13 +15,13 @@ fn the_formats_convert_into_each_other() {
         [&[0.0, 1.0, 1.0, 3.0, 3.0][..], &[2.0, 0.0, 1.0], &[2.0, 4.0, 4.0]]
     );
     let rebuilt = CSRTensor::new(&csr.indptr(), csr.indices(), csr.values(), csr.shape()).unwrap();
-    for own in [
+    for actual in [
         coo.to_dense(),
         coo.t().to_dense().t(),
         rebuilt.to_dense(),
         CSRTensor::from_dense(&csr.to_dense()).unwrap().to_coo().to_dense(),
     ] {
-        assert_values(&own, &dense);
+        assert_values(&actual, &dense);
     }
     assert_values(
         &RowTensor::new(&integers(&[1, 1]), &counting([2, 2]), [3, 2]).unwrap().to_dense(),
@@ -39,8 +39,9 @@ fn invalid_indices_are_refused_eager_and_compiled() {
         built(indptr, indices)
     }
     for build in [built, compiled_built] {
-        let outcome =
-            |indptr: &[i64], indices: &[i64]| build(&integers(indptr), &integers(indices)).and_then(|own| own.check());
+        let outcome = |indptr: &[i64], indices: &[i64]| {
+            build(&integers(indptr), &integers(indices)).and_then(|matrix| matrix.check())
+        };
         outcome(&[0, 0, 2], &[2, 0]).unwrap();
         for (indptr, indices, words) in [
             (&[0, 1, 2][..], [0, 3], "must lie"),
@@ -61,8 +62,9 @@ fn invalid_indices_are_refused_eager_and_compiled() {
 fn products_and_their_gradients_are_the_dense_ones_for_any_number_of_entries() {
     #[jit]
     fn sparse_product(a: &CSRTensor, x: &Tensor) -> Result<(Tensor, Vec<Tensor>)> {
-        let (loss, _, gradients) =
-            value_and_grad_at(&(), &[a.values(), x], |own| a.with_values(&own[0]).matmul(&own[1]).sin().sum_all())?;
+        let (loss, _, gradients) = value_and_grad_at(&(), &[a.values(), x], |inputs| {
+            a.with_values(&inputs[0]).matmul(&inputs[1]).sin().sum_all()
+        })?;
         Ok((loss, gradients))
     }
     set_seed(3);
@@ -71,7 +73,7 @@ fn products_and_their_gradients_are_the_dense_ones_for_any_number_of_entries() {
             (Tensor::randn([rows, columns]) * Tensor::rand([rows, columns]).lt(share), Tensor::randn([columns, 2]));
         let (loss, gradients) = sparse_product(&CSRTensor::from_dense(&dense).unwrap(), &x).unwrap();
         let (expected, _, of_dense) =
-            value_and_grad_at(&(), &[&dense, &x], |own| own[0].matmul(&own[1]).sin().sum_all()).unwrap();
+            value_and_grad_at(&(), &[&dense, &x], |inputs| inputs[0].matmul(&inputs[1]).sin().sum_all()).unwrap();
         assert_close(&loss, &expected, 1e-5, "the loss");
         assert_close(&gradients[0], &of_dense[0].masked_select(&dense.ne(0)), 1e-5, "the values' gradient");
         assert_close(&gradients[1], &of_dense[1], 1e-5, "the dense gradient");

@@ -80,9 +80,9 @@ pub fn assert_values(actual: &Tensor, expected: &[f64]) {
 
 #[track_caller]
 pub fn assert_close(actual: &Tensor, expected: &Tensor, tolerance: f64, case: &str) {
-    let (own, other) = (values(actual), values(expected));
+    let (given, other) = (values(actual), values(expected));
     assert_eq!(actual.shape().to_vec(), expected.shape().to_vec(), "{case}: the shape");
-    assert_near(&own, &other, tolerance, case);
+    assert_near(&given, &other, tolerance, case);
 }
 
 #[track_caller]

@@ -99,7 +99,7 @@ fn early_stopping_and_the_best_checkpoint_go_by_the_history() {
         std::fs::read(std::fs::read_dir(folder.path().join("board")).unwrap().next().unwrap().unwrap().path()).unwrap();
     assert_eq!(events[..12], [26, 0, 0, 0, 0, 0, 0, 0, 18, 155, 216, 45]);
     let scalar = [&b"\n\x04loss\x15"[..], &96f32.to_le_bytes()].concat();
-    assert!(events.windows(scalar.len()).any(|own| own == scalar));
+    assert!(events.windows(scalar.len()).any(|bytes| bytes == scalar));
 
     let unknown = model.train(1, &set(0.0), &mut [&mut EarlyStopping::new(Goal::highest("accuracy"), 1)]);
     assert_error(&unknown.unwrap_err(), ErrorKind::Value, "there is no figure `accuracy`");

@@ -78,7 +78,8 @@ fn vmap_nests_and_takes_what_it_cannot_batch_row_by_row() {
     assert_values(&vmap(&indices, |indices| xs.index_select(0, &indices)), &[3.0, 1.0, 2.0, 2.0]);
     let picked = |tables: &Tensor| vmap(&(tables.clone(), indices.clone()), |(table, at)| table.index_select(0, &at));
     assert_values(&picked(&tables), &[2.0, 0.0, 4.0, 4.0]);
-    let counts = vmap(&(tables, indices.clone()), |(table, at)| grad(&table, |own| own.index_select(0, &at).sum_all()));
+    let counts =
+        vmap(&(tables, indices.clone()), |(table, at)| grad(&table, |table| table.index_select(0, &at).sum_all()));
     assert_values(&counts.unwrap(), &[1.0, 0.0, 1.0, 0.0, 2.0, 0.0]);
     assert_fails(&vmap(&(&indices + 1), |indices| xs.index_select(0, &indices)), ErrorKind::Index, "index 3");
 }
@@ -171,7 +172,7 @@ fn a_custom_gradient_holds_under_every_transformation() {
 fn a_custom_gradient_may_read_elements_and_is_checked() {
     #[jit]
     fn host_slope(x: &Tensor) -> Tensor {
-        bprop(x, |x| x * 2, |_, _, gradient| gradient.item::<f32>().map(|own| Tensor::full([], own + 1.0)))
+        bprop(x, |x| x * 2, |_, _, gradient| gradient.item::<f32>().map(|value| Tensor::full([], value + 1.0)))
     }
     for scale in [3.0, 5.0] {
         assert_values(&grad(&Tensor::ones([]), |x| host_slope(x) * scale).unwrap(), &[scale + 1.0]);

@@ -26,9 +26,10 @@ fn collectives_and_split_layers_change_nothing() -> Result<()> {
         assert_close(&split(net.clone()).call(&x), &net.call(&x), 1e-6, "split");
     }
     let forward = || net.call(&x).square().mean_all();
-    let (own, plain) = (DataParallel::new(&net)?.value_and_grad(&net, 3, forward)?, value_and_grad(&net, forward)?);
-    assert_close(&own.0, &plain.0, 0.0, "the loss");
-    assert_close(own.1.get(&net.weight).unwrap(), plain.1.get(&net.weight).unwrap(), 0.0, "the gradient");
+    let (parallel, plain) =
+        (DataParallel::new(&net)?.value_and_grad(&net, 3, forward)?, value_and_grad(&net, forward)?);
+    assert_close(&parallel.0, &plain.0, 0.0, "the loss");
+    assert_close(parallel.1.get(&net.weight).unwrap(), plain.1.get(&net.weight).unwrap(), 0.0, "the gradient");
     assert_error(&DataParallel::new(&net)?.value_and_grad(&net, -1, forward).unwrap_err(), ErrorKind::Value, "weight");
     distributed::barrier()
 }

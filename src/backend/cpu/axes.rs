@@ -116,6 +116,11 @@ impl Walk<'_> {
     }
 }
 
+/// Puts axes in the order that these strides give them in memory.
+pub(super) fn sort_outermost_first(axes: &mut [usize], strides: &[isize]) {
+    axes.sort_by_key(|&axis| Reverse(strides[axis].unsigned_abs()));
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -142,9 +147,4 @@ mod tests {
             }
         }
     }
-}
-
-/// Puts axes in the order that these strides give them in memory.
-pub(super) fn sort_outermost_first(axes: &mut [usize], strides: &[isize]) {
-    axes.sort_by_key(|&axis| Reverse(strides[axis].unsigned_abs()));
 }

@@ -360,7 +360,7 @@ mod tests {
             // SAFETY: as above.
             unsafe {
                 let packed = kernel.panels.pack(level, inputs[1]).unwrap();
-                kernel.run_with(&inputs, &[Address(again.as_mut_ptr().cast())], Some(packed.address())).unwrap();
+                kernel.run_with(&inputs, &[Address(again.as_mut_ptr().cast())], Some(&packed)).unwrap();
                 kernel.panels.unpack(&packed, Address(unpacked.as_mut_ptr()));
             }
             assert_eq!((again, unpacked), (out, b));

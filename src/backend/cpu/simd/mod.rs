@@ -200,10 +200,13 @@ impl<S: Simd> Vector<S> {
     #[inline(always)]
     pub unsafe fn load_first(simd: S, from: *const f32, len: usize) -> Self {
         // SAFETY: the mask covers only the elements that the caller vouches for.
-        Self::masked(
-            #[inline(always)]
-            move || Self { simd, raw: unsafe { simd.mask_load_ptr_f32s(Self::first(simd, len), from) } },
-        )
+        let raw = unsafe {
+            Self::masked(
+                #[inline(always)]
+                move || simd.mask_load_ptr_f32s(Self::first(simd, len), from),
+            )
+        };
+        Self { simd, raw }
     }
 
     /// Stores the first `len` lanes.
