@@ -65,6 +65,7 @@ pub mod prelude {
 #[doc = include_str!("../docs/files.md")]
 #[doc = include_str!("../docs/jit.md")]
 #[doc = include_str!("../docs/language-models.md")]
+#[doc = include_str!("../docs/onnx.md")]
 #[doc = include_str!("../docs/performance.md")]
 #[doc = include_str!("../docs/quantization.md")]
 #[doc = include_str!("../docs/start.md")]
