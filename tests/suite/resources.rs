@@ -56,9 +56,10 @@ fn memory_is_flat_without_gradients() {
             (0..calls).for_each(|_| (net.call(&x) + served(&net, &x)).check().unwrap());
             BYTES.load(Relaxed)
         };
-        let (calls, slack) = if x.device() == Device::CPU { (10_000, 0) } else { (500, 1 << 20) };
-        let warm = after(200);
-        assert!(after(calls) <= warm + slack);
+        let (calls, slack) = if x.device() == Device::CPU { (10_000, 0) } else { (200, 1 << 18) };
+        // A leak grows in every stretch. The harness's own thread allocates too, but only as it starts the test.
+        let bytes = [200, calls, calls, calls].map(after);
+        assert!(bytes.windows(2).any(|pair| pair[1] <= pair[0] + slack), "{bytes:?}");
     });
 }
 
