@@ -3,6 +3,7 @@
 use sporecast::jit::FunctionReport;
 use sporecast::prelude::*;
 use sporecast::{Error, ErrorKind, IntoShape};
+use std::ffi::OsString;
 use std::process::Command;
 
 /// An `f32` vector.
@@ -163,14 +164,23 @@ pub fn is_own_process() -> bool {
     std::env::var_os(CHILD).is_some()
 }
 
+/// The words that start this program. One that is emulated has to start the emulator.
+fn this_program() -> Vec<OsString> {
+    let runner = std::env::var("CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER").unwrap_or_default();
+    let emulator = runner.split_whitespace().filter(|_| cfg!(target_arch = "aarch64")).map(OsString::from);
+    emulator.chain([std::env::current_exe().unwrap().into()]).collect()
+}
+
 /// What runs the calling test again, after `ulimit` with these options if there are any.
 pub fn own_process(limits: &str) -> Command {
-    let mut command = Command::new(if limits.is_empty() { std::env::current_exe().unwrap() } else { "sh".into() });
+    let mut words = this_program();
     if !limits.is_empty() {
         // A write past a limit then fails, as on a full disk.
         let script = format!(r#"trap "" XFSZ && ulimit {limits} && exec "$0" "$@""#);
-        command.args(["-c", &script]).arg(std::env::current_exe().unwrap());
+        words.splice(..0, ["sh", "-c", &script].map(OsString::from));
     }
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]);
     command.args([std::thread::current().name().unwrap(), "--exact", "--nocapture"]).env(CHILD, "1");
     command
 }

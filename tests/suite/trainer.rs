@@ -59,10 +59,8 @@ fn a_run_that_is_killed_and_resumed_ends_on_the_same_bits() {
     run(whole.path(), 0);
     // A device compiles its kernels anew in each process.
     for last_step in if cases(1) == 1 { &[4, 8, 11, 21, 0][..] } else { &[11, 0] } {
-        let mut child = std::process::Command::new(std::env::current_exe().unwrap());
-        child
-            .args([std::thread::current().name().unwrap(), "--exact"])
-            .env(FOLDER, format!("{last_step} {}", broken.path().display()));
+        let mut child = own_process("");
+        child.env(FOLDER, format!("{last_step} {}", broken.path().display()));
         assert_eq!(child.output().unwrap().status.code(), Some(if *last_step == 0 { 0 } else { 9 }));
     }
     let [a, b] = [&whole, &broken]
