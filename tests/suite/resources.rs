@@ -83,8 +83,12 @@ fn a_warm_call_allocates_only_its_result() {
 fn the_cache_keeps_no_weights_alive() {
     let resident = || memory("RssAnon");
     in_own_process(ON_CPU, || {
+        let serve = |net: &_| (0..3).for_each(|_| served(net, &Tensor::ones([2, 4])).check().unwrap());
+        // An emulator takes memory for the code that it meets.
+        serve(&net(1 << 15));
+        memory_recycle();
         let (before, large) = (resident(), net(1 << 21));
-        (0..3).for_each(|_| served(&large, &Tensor::ones([2, 4])).check().unwrap());
+        serve(&large);
         let held = 4 * large.summary().trainable;
         assert!(resident() > before + held);
         drop(large);
