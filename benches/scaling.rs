@@ -1,5 +1,5 @@
 //! The throughput of data-parallel training on the `gpt_train` model, with that workload's batch on each rank.
-//! docs/distributed.md has the commands. The ranks take turns between the kinds of step, so noise hits all alike.
+//! docs/performance.md has the commands. The ranks take turns between the kinds of step, so noise hits all alike.
 
 #[path = "../examples/models/gpt.rs"]
 mod gpt;
