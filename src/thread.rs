@@ -167,7 +167,7 @@ impl<T: Default + 'static> Part<RefCell<T>> {
         self.with(|part| part.replace(value))
     }
 
-    #[inline]
+    #[inline(never)]
     pub fn set(&self, value: T) {
         self.replace(value);
     }

@@ -131,7 +131,7 @@ impl Array {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn len(&self) -> usize {
         self.ty.shape.iter().map(|size| size.constant().unwrap_or(0) as usize).product()
     }
@@ -181,6 +181,7 @@ impl Array {
         Ok(self.device().apply(&Op::Copy, &[self])?.remove(0))
     }
 
+    #[inline(never)]
     pub fn row_major(&self) -> Result<Cow<'_, Self>> {
         if self.is_row_major() { Ok(Cow::Borrowed(self)) } else { self.copied().map(Cow::Owned) }
     }
@@ -196,6 +197,7 @@ impl Array {
     }
 
     /// `T` is the type of the elements.
+    #[inline(never)]
     pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
         self.read(|bytes| collect(bytemuck::checked::cast_slice(bytes)))
     }

@@ -89,6 +89,7 @@ impl Transaction {
         Self::over(Snapshot::default())
     }
 
+    #[inline(never)]
     pub fn over(snapshot: Snapshot) -> Self {
         Self::start(Level { snapshot, ..Level::default() })
     }

@@ -121,6 +121,7 @@ impl Walk<'_> {
         }
     }
 
+    #[inline(never)]
     fn enter(&mut self, name: &dyn Display) -> usize {
         let path = self.path.get_or_insert_default();
         let outer = path.len();

@@ -18,6 +18,7 @@ pub(super) fn rewrite(old: &Graph, mut rule: impl FnMut(&mut Graph, usize, Node)
 }
 
 /// Adds a node as it is, and gives its results.
+#[inline(never)]
 pub(super) fn keep(graph: &mut Graph, node: Node) -> Values {
     let ports = 0..node.types.len();
     let node = graph.push(node).node;

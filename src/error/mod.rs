@@ -55,6 +55,8 @@ struct Details {
 impl std::panic::RefUnwindSafe for Details {}
 
 impl Error {
+    #[cold]
+    #[inline(never)]
     pub(crate) fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self(Arc::new(Details { kind, message: message.into(), context: None, source: None }))
     }

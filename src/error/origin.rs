@@ -65,7 +65,7 @@ pub(crate) struct Operation {
 
 impl Operation {
     #[track_caller]
-    #[inline]
+    #[inline(never)]
     pub fn enter(name: &'static str) -> Self {
         let outer = OPERATION.get();
         OPERATION.set(outer.or(Some((name, Location::caller()))));
@@ -88,7 +88,7 @@ impl Operation {
 }
 
 impl Drop for Operation {
-    #[inline]
+    #[inline(never)]
     fn drop(&mut self) {
         OPERATION.set(self.outer);
     }

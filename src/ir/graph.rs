@@ -56,6 +56,7 @@ pub(crate) struct Graph {
 
 impl Graph {
     /// Appends a node and gives its first result.
+    #[inline(never)]
     pub fn push(&mut self, node: Node) -> Value {
         self.nodes.push(node);
         Value::first(self.nodes.len() - 1)

@@ -9,7 +9,7 @@ use std::fmt;
 /// No machine holds a larger tensor, and below this no size arithmetic overflows.
 const MAX_ELEMENTS: i64 = if usize::BITS < 64 { 1 << 28 } else { 1 << 36 };
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "compile-cache", derive(serde::Serialize, serde::Deserialize))]
 pub(crate) struct Type {
     pub dtype: DType,
@@ -18,7 +18,14 @@ pub(crate) struct Type {
 
 pub(crate) type Types = SmallVec<[Type; 1]>;
 
+impl Clone for Type {
+    fn clone(&self) -> Self {
+        Self::new(self.dtype, &self.shape)
+    }
+}
+
 impl Type {
+    #[inline(never)]
     pub fn new(dtype: DType, shape: &[Size]) -> Self {
         Self { dtype, shape: shape.into() }
     }

@@ -156,7 +156,7 @@ impl Caches {
         match self.trace.config.shapes {
             Shapes::Auto if self.real.is_empty() && sizes == self.first => return true,
             Shapes::Exact => {
-                self.real.sort_by_key(|(_, used)| std::cmp::Reverse(*used));
+                self.real.sort_unstable_by_key(|(_, used)| std::cmp::Reverse(*used));
                 self.real.truncate(MAX_REAL - 1);
                 return true;
             }

@@ -75,6 +75,7 @@ impl Hasher for Words<'_> {
         0
     }
 
+    #[inline(never)]
     fn write(&mut self, bytes: &[u8]) {
         self.0.extend(bytes.chunks(8).map(|chunk| chunk.iter().fold(0, |word, &byte| word << 8 | u64::from(byte))));
     }

@@ -116,6 +116,7 @@ impl Tensor {
     }
 
     /// In `f32` if it has half precision.
+    #[inline(never)]
     pub(crate) fn widened(&self) -> Tensor {
         self.cast(self.dtype().widened())
     }

@@ -14,6 +14,7 @@ impl Tensor {
         (0..count).fold(self.clone(), |x, _| x.unsqueeze(-1))
     }
 
+    #[inline(never)]
     pub(crate) fn reshaped(&self, shape: impl IntoIterator<Item = Size>) -> Result<Tensor> {
         apply(Op::Reshape(shape.into_iter().collect()), &[self])
     }

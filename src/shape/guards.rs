@@ -66,6 +66,7 @@ pub(crate) struct Guard {
 }
 
 impl Guard {
+    #[inline(never)]
     pub fn holds(&self, symbols: &[i64]) -> bool {
         self.size.evaluate(symbols).is_some_and(|value| self.sign.admits(value))
     }
@@ -324,7 +325,7 @@ fn with_examples<R>(question: impl FnOnce(&mut Vec<i64>) -> R) -> R {
     SCOPE.with_borrow_mut(|scope| question(&mut scope.get_or_insert_default().examples))
 }
 
-#[inline]
+#[inline(never)]
 pub(crate) fn equal(a: &Size, b: &Size) -> bool {
     match (a, b) {
         (Size::Const(a), Size::Const(b)) => a == b,
@@ -372,7 +373,7 @@ pub(crate) fn pin(size: &Size) -> i64 {
 
 /// The size's value in the call being traced. It records nothing, so it may only choose between things that are
 /// right for every value: which guard to ask for, or the wording of a message.
-#[inline]
+#[inline(never)]
 pub(crate) fn example(size: &Size) -> i64 {
     size.constant().unwrap_or_else(|| with_examples(|examples| size.evaluate(examples).unwrap_or(i64::MAX)))
 }

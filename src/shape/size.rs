@@ -92,7 +92,7 @@ impl Size {
     }
 
     fn from_terms(mut terms: Vec<Term>) -> Self {
-        terms.sort();
+        terms.sort_unstable();
         terms.dedup_by(|next, kept| {
             let alike = next.factors == kept.factors;
             if alike {
@@ -216,7 +216,7 @@ impl Size {
     }
 
     /// The value when the symbols have these values, or `None` for a zero divisor or an overflow.
-    #[inline]
+    #[inline(never)]
     pub fn evaluate(&self, symbols: &[i64]) -> Option<i64> {
         match self {
             Self::Const(value) => Some(*value),
@@ -413,7 +413,7 @@ impl Mul for &Size {
 fn multiply_out(left: &[Term], right: &[Term]) -> Size {
     let times = |a: &Term, b: &Term| {
         let mut factors: SmallVec<[Factor; 2]> = a.factors.iter().chain(&b.factors).cloned().collect();
-        factors.sort();
+        factors.sort_unstable();
         Term { factors, coefficient: a.coefficient.saturating_mul(b.coefficient) }
     };
     Size::from_terms(left.iter().flat_map(|a| right.iter().map(move |b| times(a, b))).collect())

@@ -89,6 +89,7 @@ enum Body {
 }
 
 impl Tensor {
+    #[inline(never)]
     fn new(body: Body) -> Self {
         Self(Arc::new(Inner {
             body,
@@ -102,6 +103,8 @@ impl Tensor {
         Self::new(Body::Stored(array))
     }
 
+    #[cold]
+    #[inline(never)]
     pub(crate) fn failed(error: Error) -> Self {
         Self::new(Body::Failed(error))
     }
@@ -189,7 +192,7 @@ impl Tensor {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     pub(crate) fn ty(&self) -> Result<Cow<'_, Type>> {
         match (&self.0.body, current_trace()) {
             (Body::Traced { trace, ty, .. }, Some(current)) if *trace == current => Ok(Cow::Borrowed(ty)),
@@ -209,11 +212,13 @@ impl Tensor {
     }
 
     /// The type of the elements; `f32` for a failed tensor.
+    #[inline(never)]
     pub fn dtype(&self) -> DType {
         self.ty().map_or(DType::F32, |ty| ty.dtype)
     }
 
     /// The number of axes; 0 for a failed tensor.
+    #[inline(never)]
     pub fn rank(&self) -> usize {
         self.ty().map_or(0, |ty| ty.rank())
     }
@@ -239,6 +244,7 @@ impl Tensor {
     }
 
     /// Where the elements are; the CPU for a failed tensor.
+    #[inline(never)]
     pub fn device(&self) -> Device {
         match &self.0.body {
             Body::Stored(array) => array.device(),

@@ -104,7 +104,7 @@ impl Walk<'_> {
     }
 
     /// Moves to the next position, or from the last to the first.
-    #[inline]
+    #[inline(never)]
     pub fn advance(&mut self) {
         for (axis, index) in self.axes.iter().zip(&mut self.position).rev() {
             if *index + 1 < axis.len {

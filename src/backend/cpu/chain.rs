@@ -12,6 +12,7 @@ use smallvec::SmallVec;
 
 pub(super) type Strides = SmallVec<[isize; 8]>;
 
+#[inline(never)]
 pub(super) fn row_major(shape: &[usize]) -> Strides {
     let (mut strides, mut stride) = (Strides::from_elem(0, shape.len()), 1isize);
     for (slot, &len) in strides.iter_mut().zip(shape).rev() {

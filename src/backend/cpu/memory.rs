@@ -47,6 +47,7 @@ impl Allocation {
 }
 
 impl Drop for Allocation {
+    #[inline(never)]
     fn drop(&mut self) {
         if let Some(layout) = Self::layout(self.capacity).filter(|_| self.piece.is_none()) {
             // SAFETY: `new` allocated this address with this layout.

@@ -50,11 +50,13 @@ pub(crate) fn limit_threads(cores: usize) {
 }
 
 /// How many tasks to cut a kernel into, when less than `grain` of its `work` is not worth handing to another thread.
+#[inline(never)]
 pub(crate) fn tasks_for(work: usize, grain: usize) -> usize {
     (work / grain).clamp(1, num_threads())
 }
 
 /// The part of `0..len` that task `task` of `tasks` takes.
+#[inline(never)]
 pub(crate) fn share(len: usize, task: usize, tasks: usize) -> std::ops::Range<usize> {
     let edge = |task: usize| len / tasks * task + task.min(len % tasks);
     edge(task)..edge(task + 1)

@@ -73,6 +73,7 @@ pub(crate) struct Tape {
 }
 
 impl Tape {
+    #[inline(never)]
     pub fn tracks(&self, tensor: &Tensor) -> bool {
         let identity = tensor.identity();
         self.tracked.contains(&identity) || self.outer.iter().any(|outer| outer.contains(&identity))

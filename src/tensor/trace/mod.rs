@@ -198,7 +198,7 @@ pub(crate) enum Guide {
 }
 
 impl Drop for Tracing {
-    #[inline]
+    #[inline(never)]
     fn drop(&mut self) {
         if self.0.is_some() {
             RECORDER.set(None);

@@ -90,7 +90,7 @@ pub(crate) trait Segment: Any + Send + Sync {
 
 impl Path {
     /// `found` has the value of every symbol so far, starting with the key's sizes.
-    #[inline]
+    #[inline(never)]
     pub fn admits(&self, found: &[i64]) -> bool {
         self.guards.iter().all(|guard| guard.holds(found)) && self.late_guards.iter().all(|guard| guard.may_hold(found))
     }

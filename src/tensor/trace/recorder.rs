@@ -61,7 +61,7 @@ impl Recorder {
         here
     }
 
-    #[inline]
+    #[inline(never)]
     pub fn value(&mut self, tensor: &Tensor) -> Result<Value> {
         let value = self.find(tensor)?;
         for handles in self.bodies.last_mut().into_iter().chain(&mut self.sections) {

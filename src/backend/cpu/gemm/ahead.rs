@@ -58,7 +58,10 @@ impl Ahead {
             return;
         }
         self.rounds -= 1;
-        for _ in 0..self.lines_in_round {
+        let mut left = self.lines_in_round;
+        while left > 0 {
+            // Every tile has a copy of this loop, so the compiler must not unroll it.
+            left = std::hint::black_box(left - 1);
             prefetch(self.next);
             self.next = self.next.wrapping_add(ALIGN);
             if self.next == self.run_end {

@@ -81,7 +81,7 @@ impl Product {
     ///
     /// # Safety
     /// As for [`Self::run`], but if there is `packed` and all else is `f32`, `scratch` is not used.
-    #[inline]
+    #[inline(never)]
     pub(super) unsafe fn run_with(&self, scratch: *mut f32, packed: Option<(&Packed, usize)>) {
         let Self { level, sizes: Sizes { rows, depth, columns }, a, b, target, .. } = *self;
         let width = panel_width(level);
@@ -166,7 +166,7 @@ impl Product {
     }
 
     /// For one row, whose first column is `first` among the packed ones.
-    #[inline]
+    #[inline(never)]
     unsafe fn by_panels(&self, packed: &Packed, first: usize) {
         // SAFETY: the promise of `run_with`.
         unsafe {

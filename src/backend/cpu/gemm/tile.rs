@@ -174,7 +174,8 @@ impl Strip<'_> {
         while done < self.depth {
             let mut left = self.depth - done;
             if ROWS > 1 && !self.ahead.iter().all(Ahead::is_done) {
-                self.ahead.iter_mut().for_each(Ahead::fetch);
+                // Hiding that there are two keeps one copy of the loop.
+                black_box(&mut self.ahead[..]).iter_mut().for_each(Ahead::fetch);
                 left = left.min(self.round);
             }
             // If it sees how the rows are related, the compiler spends an addition on each of them for each term.

@@ -119,7 +119,8 @@ pub(super) unsafe fn run_blocked<A: Copy, B: Copy, C: Copy, R: Copy + Default>(
             }
             out.add(block * BLOCK).cast::<[R; BLOCK]>().write(results);
         }
-        for index in 0..len % BLOCK {
+        // If it saw the indices, the compiler would vectorise this short loop too, in every copy of it.
+        for index in (0..len % BLOCK).map(std::hint::black_box) {
             let result = function(*a.at.add(index), *b.at.add(index), *c.at.add(index));
             out.add(len / BLOCK * BLOCK + index).write(result);
         }

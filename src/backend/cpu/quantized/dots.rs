@@ -43,7 +43,8 @@ impl Dots for Portable {
         BASELINE
     }
 
-    #[inline(always)]
+    #[cfg_attr(target_arch = "x86_64", inline(never))]
+    #[cfg_attr(not(target_arch = "x86_64"), inline(always))]
     fn dot<F: Format>(self, weights: &[Vector<Self::S>], inputs: &[i32], bias: i32) -> Vector<Self::S> {
         let mut sums = [bias; 4];
         for (weights, inputs) in weights.iter().zip(inputs) {
