@@ -68,7 +68,7 @@ impl Kernel for Uniform {
 }
 
 /// The compiler vectorises this loop.
-#[inline(never)]
+#[inline(always)]
 unsafe fn fill(out: *mut [f32; 2], key: [u32; 2], pairs: Range<usize>) {
     for pair in pairs {
         let [first, second] = threefry(key, pair as u64);

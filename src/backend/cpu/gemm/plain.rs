@@ -37,7 +37,7 @@ pub(super) unsafe fn by_elements<T: Copy + Num>(sizes: Sizes, [a, b, out]: [Matr
 
 /// # Safety
 /// The three matrices are valid for the sizes.
-#[inline(never)]
+#[inline(always)]
 pub(super) unsafe fn by_blocks<T: Copy + Num>(sizes: Sizes, [a, b, out]: [Matrix<T>; 3]) {
     let mut panel = [[T::zero(); TILE_COLUMNS]; BLOCK_DEPTH];
     // An empty sum still takes one pass, to write its zeros.
